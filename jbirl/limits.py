@@ -1,0 +1,14 @@
+"""The largest inputs that jbirl takes."""
+
+from jbirl.errors import InputError
+
+MAX_STATES = 4_000_000
+MAX_PAIRS = 50_000_000
+MAX_TRANSITIONS = 50_000_000
+MAX_DECISIONS = 20_000_000
+MAX_DISCOUNT = 0.999999
+
+
+def require_within(count: int, limit: int, what: str, source: str) -> None:
+    if count > limit:
+        raise InputError(f"{source}: {count:,} {what} are more than the limit of {limit:,}")

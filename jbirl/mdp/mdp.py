@@ -1,0 +1,208 @@
+"""The labelled finite MDP."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Bool, Float, Int
+
+from jbirl import limits
+from jbirl.errors import InputError, Origin
+from jbirl.mdp.kernel import Kernel
+from jbirl.mdp.labels import Labels
+
+SUM_TOLERANCE = 0.02
+
+
+class Transitions(NamedTuple):
+    """The non-zero P(next_state | state, action), sorted by state, action and next state."""
+
+    state: Int[np.ndarray, " entries"]
+    action: Int[np.ndarray, " entries"]
+    next_state: Int[np.ndarray, " entries"]
+    probability: Float[np.ndarray, " entries"]
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False, repr=False)
+class MDP:
+    """A finite MDP. Build one with `from_dense`, `from_sparse` or `jbirl.read_mdp`.
+
+    A pair with no transitions is illegal, and a state with no legal action is terminal.
+    `layout` holds the row and column at which maps draw each state, with −1 for one that they leave out.
+    """
+
+    states: Labels
+    actions: Labels
+    transitions: Transitions
+    discount: float
+    layout: Int[np.ndarray, "states 2"] | None = None
+
+    def __post_init__(self) -> None:
+        check_discount(self.discount)
+        if self.layout is not None and self.layout.shape != (self.n_states, 2):
+            raise InputError(f"the layout needs a row and a column for each of the {self.n_states} states")
+
+    @staticmethod
+    def from_dense(
+        probabilities: Float[ArrayLike, "states actions states"],
+        discount: float,
+        *,
+        states: Iterable[Any] | None = None,
+        actions: Iterable[Any] | None = None,
+        layout: Int[ArrayLike, "states 2"] | None = None,
+    ) -> MDP:
+        """From P[state, action, next_state]. A row of zeros is an illegal action."""
+        tensor = np.asarray(probabilities, float)
+        if tensor.ndim != 3 or tensor.shape[0] != tensor.shape[2]:
+            raise InputError(f"transitions: expected the shape (states, actions, states), got {tensor.shape}")
+        state, action, next_state = np.nonzero(tensor)
+        return MDP.from_sparse(
+            state,
+            action,
+            next_state,
+            tensor[state, action, next_state],
+            discount,
+            states=Labels.of(states, tensor.shape[0], "state"),
+            actions=Labels.of(actions, tensor.shape[1], "action"),
+            layout=layout,
+        )
+
+    @staticmethod
+    def from_sparse(
+        state: Int[ArrayLike, " entries"],
+        action: Int[ArrayLike, " entries"],
+        next_state: Int[ArrayLike, " entries"],
+        probability: Float[ArrayLike, " entries"],
+        discount: float,
+        *,
+        states: Iterable[Any] | None = None,
+        actions: Iterable[Any] | None = None,
+        layout: Int[ArrayLike, "states 2"] | None = None,
+        origin: Origin | None = None,
+    ) -> MDP:
+        """From entries that give positions in `states` and `actions`. Repeated entries add up."""
+        check_discount(discount)
+        source = origin or Origin("transitions")
+        entries = Transitions(
+            np.asarray(state), np.asarray(action), np.asarray(next_state), np.asarray(probability, float)
+        )
+        if entries.state.ndim != 1 or len({part.shape for part in entries}) != 1:
+            raise source.error("state, action, next_state and probability must be flat and of one length")
+        if not len(entries.state):
+            raise source.error("there are no transitions")
+        limits.require_within(len(entries.state), limits.MAX_TRANSITIONS, "transitions", source.name)
+        state_labels = _labels_for(states, (entries.state, entries.next_state), "state", source)
+        action_labels = _labels_for(actions, (entries.action,), "action", source)
+        pairs = len(state_labels) * len(action_labels)
+        limits.require_within(pairs, limits.MAX_PAIRS, "pairs of a state and an action", source.name)
+        transitions = _normalised(entries, state_labels, action_labels, source, cite_rows=origin is not None)
+        cells = None if layout is None else np.asarray(layout, np.int32)
+        return MDP(state_labels, action_labels, transitions, float(discount), cells)
+
+    @property
+    def n_states(self) -> int:
+        return len(self.states)
+
+    @property
+    def n_actions(self) -> int:
+        return len(self.actions)
+
+    @functools.cached_property
+    def legal(self) -> Bool[np.ndarray, "states actions"]:
+        legal = np.zeros((self.n_states, self.n_actions), bool)
+        legal[self.transitions.state, self.transitions.action] = True
+        return legal
+
+    @functools.cached_property
+    def terminal(self) -> Bool[np.ndarray, " states"]:
+        return ~self.legal.any(axis=1)
+
+    @functools.cached_property
+    def kernel(self) -> Kernel:
+        return Kernel.build(*self.transitions, self.legal, self.discount)
+
+    def probability(
+        self, state: Int[np.ndarray, " n"], action: Int[np.ndarray, " n"], next_state: Int[np.ndarray, " n"]
+    ) -> Float[np.ndarray, " n"]:
+        """P(next_state | state, action) at the given positions."""
+        shape = (self.n_states, self.n_actions, self.n_states)
+        known = np.ravel_multi_index(self.transitions[:3], shape)
+        wanted = np.ravel_multi_index((state, action, next_state), shape)
+        found = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
+        return np.where(known[found] == wanted, self.transitions.probability[found], 0.0)
+
+    def to_dense(self) -> Float[np.ndarray, "states actions states"]:
+        tensor = np.zeros((self.n_states, self.n_actions, self.n_states))
+        tensor[self.transitions[:3]] = self.transitions.probability
+        return tensor
+
+    def __repr__(self) -> str:
+        return (
+            f"MDP({self.n_states} states, {self.terminal.sum()} terminal, {self.n_actions} actions, "
+            f"discount {self.discount})"
+        )
+
+
+def check_discount(discount: float) -> None:
+    if not 0 <= discount < 1:
+        raise InputError(f"the discount must be at least 0 and below 1, got {discount}")
+    if discount > limits.MAX_DISCOUNT:
+        raise InputError(
+            f"the discount {discount} is too near 1 for float64; the limit is {limits.MAX_DISCOUNT}"
+        )
+
+
+def _labels_for(
+    names: Iterable[Any] | None, columns: tuple[np.ndarray, ...], kind: str, origin: Origin
+) -> Labels:
+    if any(column.dtype.kind not in "iu" or column.min() < 0 for column in columns):
+        raise origin.error(
+            f"{kind}s must be given as positions 0, 1, 2, ...; for labels use `jbirl.read_mdp`"
+        )
+    needed = max(int(column.max()) for column in columns) + 1
+    listed = names if names is None or isinstance(names, Labels) else list(names)
+    count = needed if listed is None else max(needed, len(listed))
+    limits.require_within(count, limits.MAX_STATES, f"{kind}s", origin.name)
+    return Labels.of(listed, count, kind)
+
+
+def _normalised(
+    entries: Transitions, states: Labels, actions: Labels, origin: Origin, *, cite_rows: bool
+) -> Transitions:
+    """Check the probabilities, divide out rounding, add up repeats and drop zeros."""
+    state, action, next_state, probability = entries
+
+    def refuse(
+        faulty: Bool[np.ndarray, " entries"], cause: str, values: Float[np.ndarray, " entries"]
+    ) -> None:
+        if faulty.any():
+            first = np.argmax(faulty)
+            pair = f"state {states[state[first]]!r}, action {actions[action[first]]!r}"
+            raise origin.error(cause.format(pair=pair, value=values[first]), first if cite_rows else None)
+
+    refuse(np.isnan(probability), "a probability of {pair} is missing", probability)
+    refuse(probability < 0, "a probability of {pair} is negative ({value:g})", probability)
+    pair = state.astype(np.int64) * len(actions) + action.astype(np.int64)
+    total = np.bincount(pair, probability)[pair]
+    refuse(
+        np.abs(total - 1) > SUM_TOLERANCE + 1e-12,
+        "the probabilities of {pair} sum to {value:.6g}, not 1",
+        total,
+    )
+
+    key = pair * len(states) + next_state.astype(np.int64)
+    probability = probability / total
+    del pair, total
+    if not (key[1:] > key[:-1]).all():
+        key, repeat_of = np.unique(key, return_inverse=True)
+        probability = np.bincount(repeat_of, probability)
+    possible = probability > 0
+    positions = np.unravel_index(key[possible], (len(states), len(actions), len(states)))
+    state, action, next_state = (part.astype(np.int32) for part in positions)
+    return Transitions(state, action, next_state, probability[possible])

@@ -1,0 +1,142 @@
+"""Three layouts of the discounted transition tensor γ·P[slot, state, next_state], and the choice among them.
+
+Each gives the two products that all solvers are made of:
+
+    expect(v)[a, s]       = γ Σ_t P(t | s, a) v[t]
+    carrier(w)(mass)[t]   = γ Σ_{s,a} P(t | s, a) w[a, s] mass[s]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jbirl.mdp.sparse import SparseMatrix, add_up, rank_in_group, take_rows
+from jbirl.tracing import AnyArray, pytree
+
+MAX_UNROLLED_TERMS = 64
+MAX_PREDECESSORS = 12
+MAX_PADDING = 6
+MIN_DENSE_SHARE = 0.15
+
+PerState = Float[Array, "states lanes"]
+PerSlot = Float[Array, "slots states lanes"]
+Operator = Callable[[PerState], PerState]
+
+
+@pytree
+class Entries:
+    """The non-zero entries of γ·P."""
+
+    slot: Int[np.ndarray, " entries"]
+    state: Int[np.ndarray, " entries"]
+    next_state: Int[np.ndarray, " entries"]
+    weight: Float[np.ndarray, " entries"]
+
+
+@pytree
+class LocalMoves:
+    """One short list of successors a state, shared by its actions: grids, trees and chains."""
+
+    successors: Int[AnyArray, "width states"]
+    weights: Float[AnyArray, "slots width states"]
+    predecessors: Int[AnyArray, "fan_in states"]
+    # Where each incoming edge stands in the flattened successor table; padding points past its end.
+    incoming: Int[AnyArray, "fan_in states"]
+
+    @staticmethod
+    def build(entries: Entries, slots: int, states: int) -> LocalMoves | None:
+        """None if the world has hubs, or actions with little in common, that would be mostly padding."""
+        edges, edge_of = np.unique(
+            entries.state.astype(np.int64) * states + entries.next_state, return_inverse=True
+        )
+        source, target = (part.astype(np.int32) for part in np.divmod(edges, states))
+        out_rank, in_rank = rank_in_group(source), rank_in_group(target)
+        width, fan_in = int(out_rank.max()) + 1, int(in_rank.max()) + 1
+        if (
+            slots * width > MAX_UNROLLED_TERMS
+            or slots * width * states > MAX_PADDING * len(entries.state)
+            or fan_in > MAX_PREDECESSORS
+        ):
+            return None
+        successors, predecessors = np.zeros((width, states), np.int32), np.zeros((fan_in, states), np.int32)
+        weights, incoming = (
+            np.zeros((slots, width, states)),
+            np.full((fan_in, states), width * states, np.int32),
+        )
+        successors[out_rank, source] = target
+        weights[entries.slot, out_rank[edge_of], entries.state] = entries.weight
+        predecessors[in_rank, target] = source
+        incoming[in_rank, target] = out_rank * states + source
+        return LocalMoves(successors, weights, predecessors, incoming)
+
+    def expect(self, values: PerState) -> PerSlot:
+        return add_up(
+            take_rows(values, self.successors[k]) * self.weights[:, k, :, None]
+            for k in range(len(self.successors))
+        )
+
+    def carrier(self, policy: PerSlot) -> Operator:
+        outgoing = add_up(policy[a] * self.weights[a, :, :, None] for a in range(len(policy)))
+        outgoing = outgoing.reshape(-1, policy.shape[-1])
+        is_edge = self.incoming < len(outgoing)
+        incoming = take_rows(outgoing, self.incoming * is_edge) * is_edge[..., None]
+        return lambda mass: add_up(
+            incoming[j] * take_rows(mass, self.predecessors[j]) for j in range(len(incoming))
+        )
+
+
+@pytree
+class SparseMoves:
+    """A list of successors for each pair. A state with very many successors or predecessors pads no other."""
+
+    forward: SparseMatrix
+    backward: SparseMatrix
+
+    @staticmethod
+    def build(entries: Entries, slots: int, states: int) -> SparseMoves:
+        pair = entries.slot * states + entries.state
+        return SparseMoves(
+            SparseMatrix.from_entries(pair, entries.next_state, entries.weight, slots * states),
+            SparseMatrix.from_entries(entries.next_state, pair, entries.weight, states),
+        )
+
+    def expect(self, values: PerState) -> PerSlot:
+        return (self.forward @ values).reshape(-1, *values.shape)
+
+    def carrier(self, policy: PerSlot) -> Operator:
+        return lambda mass: self.backward @ (policy * mass).reshape(-1, mass.shape[-1])
+
+
+@pytree
+class DenseMoves:
+    """The whole tensor, for matrix products. GPUs would round their factors without `precision`."""
+
+    weights: Float[AnyArray, "slots states states"]
+
+    @staticmethod
+    def build(entries: Entries, slots: int, states: int) -> DenseMoves:
+        weights = np.zeros((slots, states, states))
+        weights[entries.slot, entries.state, entries.next_state] = entries.weight
+        return DenseMoves(weights)
+
+    def expect(self, values: PerState) -> PerSlot:
+        return jnp.einsum("ast,tl->asl", self.weights, values, precision="highest")
+
+    def carrier(self, policy: PerSlot) -> Operator:
+        flat = jnp.asarray(self.weights).reshape(-1, self.weights.shape[-1]).T
+        return lambda mass: jnp.matmul(flat, (policy * mass).reshape(-1, mass.shape[-1]), precision="highest")
+
+
+Moves = LocalMoves | SparseMoves | DenseMoves
+
+
+def choose_moves(entries: Entries, slots: int, states: int) -> Moves:
+    if local := LocalMoves.build(entries, slots, states):
+        return local
+    if len(entries.state) >= MIN_DENSE_SHARE * slots * states * states:
+        return DenseMoves.build(entries, slots, states)
+    return SparseMoves.build(entries, slots, states)

@@ -1,0 +1,106 @@
+"""Policies as tables [states, actions] of probabilities, with a row of zeros at a terminal state."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike, Bool, Float, Int, ScalarLike
+
+from jbirl.errors import InputError, Origin
+from jbirl.mdp.mdp import MDP, SUM_TOLERANCE
+from jbirl.tracing import AnyArray, is_traced
+
+
+def _namespace(x: object) -> ModuleType:
+    return jnp if isinstance(x, jax.Array) else np
+
+
+def best_actions(q: Float[AnyArray, "*batch states actions"]) -> Bool[AnyArray, "*batch states actions"]:
+    """Which legal actions are best, counting as tied those that differ by no more than a solver's rounding."""
+    xp = _namespace(q)
+    legal = q > -np.inf
+    scale = xp.where(legal, xp.abs(q), 0).max(axis=(-2, -1), keepdims=True)
+    rounding = 1e-11 if q.dtype == np.float64 else 1e-5
+    return legal & (q >= q.max(axis=-1, keepdims=True) - rounding * scale)
+
+
+def greedy_policy(q: Float[AnyArray, "*batch states actions"]) -> Float[AnyArray, "*batch states actions"]:
+    """The policy that splits evenly among each state's best actions."""
+    best = best_actions(q)
+    return best / _namespace(q).maximum(best.sum(axis=-1, keepdims=True), 1)
+
+
+def greedy_actions(q: Float[AnyArray, "*batch states actions"]) -> Int[AnyArray, "*batch states"]:
+    """The first of each state's best actions, or −1 at a terminal state."""
+    best = best_actions(q)
+    return _namespace(q).where(best.any(axis=-1), best.argmax(axis=-1), -1)
+
+
+def choice_policy(
+    q: Float[AnyArray, "states actions"], alpha: ScalarLike, lapse: ScalarLike = 0.0
+) -> Float[AnyArray, "states actions"]:
+    """(1 − lapse) · softmax(α·Q) + lapse / |A(s)| over the legal actions."""
+    xp = _namespace(q)
+    legal = q > -np.inf
+    best = xp.where(legal.any(axis=-1), q.max(axis=-1), 0)[..., None]
+    weights = xp.exp(alpha * (q - best))
+    deliberate = weights / xp.maximum(weights.sum(axis=-1, keepdims=True), 1)
+    return (1 - lapse) * deliberate + lapse * legal / xp.maximum(legal.sum(axis=-1, keepdims=True), 1)
+
+
+def uniform_policy(mdp: MDP) -> Float[np.ndarray, "states actions"]:
+    return mdp.legal / np.maximum(mdp.legal.sum(axis=1, keepdims=True), 1)
+
+
+def as_probabilities(
+    mdp: MDP,
+    policy: Int[ArrayLike, " states"] | Float[ArrayLike, "states actions"],
+    origin: Origin | None = None,
+) -> Float[AnyArray, "states actions"]:
+    """A checked table from one action a state or from probabilities, whose rounding is divided out."""
+    origin = origin or Origin("policy")
+    table = jnp.asarray(policy) if is_traced(policy) else np.asarray(policy)
+    if table.shape == (mdp.n_states,) and table.dtype.kind in "iu":
+        table = (table[:, None] == np.arange(mdp.n_actions)) & ~mdp.terminal[:, None]
+    if table.shape != mdp.legal.shape:
+        raise origin.error(
+            f"expected {mdp.n_states} action positions or the shape {mdp.legal.shape}, got {table.shape}"
+        )
+    table = table.astype(float)
+    if not isinstance(table, np.ndarray):
+        return table
+
+    for faulty, cause in (
+        (np.isnan(table), "has a missing probability"),
+        (table < 0, "has a negative probability"),
+        ((table > 0) & ~mdp.legal, "is illegal"),
+    ):
+        if faulty.any():
+            state, action = np.argwhere(faulty)[0]
+            raise origin.error(f"action {mdp.actions[action]!r} at state {mdp.states[state]!r} {cause}")
+    total = np.where(mdp.terminal, 1.0, table.sum(axis=1))
+    if (off := np.abs(total - 1) > SUM_TOLERANCE + 1e-12).any():
+        state = np.argmax(off)
+        if total[state] == 0:
+            raise origin.error(f"state {mdp.states[state]!r} is missing: it has no action")
+        raise origin.error(
+            f"the probabilities at state {mdp.states[state]!r} sum to {total[state]:.6g}, not 1"
+        )
+    return table / total[:, None]
+
+
+def start_distribution(
+    mdp: MDP, start: str | int | Float[ArrayLike, " states"] | None
+) -> Float[np.ndarray, " states"]:
+    """From a state's label, from probabilities, or by default uniform over the non-terminal states."""
+    if start is None:
+        return ~mdp.terminal / (~mdp.terminal).sum()
+    if np.ndim(start) == 0:
+        return (np.arange(mdp.n_states) == mdp.states.position(start, "state")).astype(float)
+    weights = np.asarray(start, float)
+    if weights.shape != (mdp.n_states,) or (weights < 0).any() or not abs(weights.sum() - 1) <= SUM_TOLERANCE:
+        raise InputError(f"the start must be a state, or {mdp.n_states} probabilities that sum to 1")
+    return weights / weights.sum()

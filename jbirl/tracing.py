@@ -1,0 +1,87 @@
+"""The JAX transformations that every layer shares: pytrees, precision and the batch layout."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jbirl.errors import InputError
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+AnyArray = Array | np.ndarray
+
+
+def static(**options: Any) -> Any:
+    """A field of a `pytree` that is fixed at compile time."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """A frozen dataclass that passes through `jit` and `vmap`."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def in_float64(function: Callable[P, T]) -> Callable[P, T]:
+    """Run a plain call in float64 and return NumPy arrays. Inside a transformation the caller's precision holds."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        if is_traced(args, kwargs) or is_traced(jax.device_put(0.0)):
+            return function(*args, **kwargs)
+        with jax.enable_x64(True):
+            return jax.device_get(function(*args, **kwargs))
+
+    return wrapper
+
+
+def require_float64(reason: str) -> None:
+    if jax.dtypes.canonicalize_dtype(float) != np.float64:
+        raise InputError(
+            f"float32 is too coarse {reason}. Run this inside `with jax.enable_x64(True):`, "
+            "or call `jax.config.update('jax_enable_x64', True)` first"
+        )
+
+
+def lanes_last(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
+    """Turn `function(shared, lanes)`, whose `lanes` and results end in a batch axis, into one of a single example.
+
+    `vmap` of the result fills that last axis. A gather then moves whole SIMD vectors, which makes a sparse
+    Bellman sweep several times faster than in `vmap`'s own layout, and a loop needs no mask for each lane.
+    """
+    batched = jax.custom_batching.custom_vmap(function)
+
+    @batched.def_vmap
+    def fold_into_lanes(size: int, is_mapped: Any, shared: Any, lanes: Any) -> tuple[Any, Any]:
+        def fold(x: Array, mapped: bool) -> Array:
+            x = jnp.moveaxis(x, 0, -1) if mapped else jnp.broadcast_to(x[..., None], (*x.shape, size))
+            return x.reshape(*x.shape[:-2], x.shape[-2] * size)
+
+        def unfold(x: Array) -> Array:
+            return jnp.moveaxis(x.reshape(*x.shape[:-1], x.shape[-1] // size, size), -1, 0)
+
+        if any(jax.tree.leaves(is_mapped[0])):
+            axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(is_mapped))
+            results = jax.vmap(function, axes)(shared, lanes)
+        else:
+            results = jax.tree.map(unfold, batched(shared, jax.tree.map(fold, lanes, is_mapped[1])))
+        return results, jax.tree.map(lambda _: True, results)
+
+    def single(shared: Any, lanes: Any) -> T:
+        results = batched(shared, jax.tree.map(lambda x: jnp.asarray(x)[..., None], lanes))
+        return jax.tree.map(lambda x: x[..., 0], results)
+
+    return single
