@@ -1,0 +1,1 @@
+"""Demonstrations, rewards, priors and experts, and the `Problem` that joins them into a log density."""

@@ -1,0 +1,94 @@
+"""The posterior density as a pytree: what a `Problem` hands to compiled code.
+
+It holds no labels, and data only as arrays, so problems of the same shape share their compiled programs.
+A `position` is a point in the free coordinates that samplers move in; `theta` is the parameters there.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, ScalarLike
+
+from jbirl.model.likelihood import Behaviour, Likelihood, Truncation
+from jbirl.model.priors import Prior
+from jbirl.model.rewards import RewardMap
+from jbirl.tracing import pytree, static
+
+Position = Float[Array, " free"]
+Theta = Float[Array, " parameters"]
+Hint = Float[Array, " states"]
+Scalar = Float[Array, ""]
+
+
+@pytree
+class Density:
+    likelihood: Likelihood
+    prior: Prior
+    reward: RewardMap
+    # None for one that is inferred, and for a lapse rate of 0.
+    alpha: ScalarLike | None
+    lapse: ScalarLike | None
+    weights: int = static()
+
+    def behaviour(self, theta: Theta) -> Behaviour:
+        """θ is the reward's weights, then α if it is inferred, then the lapse rate if it is."""
+        inferred = [theta[index] for index in range(self.weights, len(theta))]
+        alpha = inferred.pop(0) if self.alpha is None else jnp.asarray(self.alpha, theta.dtype)
+        lapse = (
+            inferred.pop()
+            if inferred
+            else None
+            if self.lapse is None
+            else jnp.asarray(self.lapse, theta.dtype)
+        )
+        return Behaviour(jnp.asarray(self.reward(theta[: self.weights]), theta.dtype), alpha, lapse)
+
+    def _in_slots(self, theta: Theta) -> Behaviour:
+        behaviour = self.behaviour(theta)
+        if self.likelihood.on != "pair":
+            return behaviour
+        return behaviour._replace(reward=jnp.asarray(self.likelihood.kernel.to_slots(behaviour.reward)))
+
+    def cold_hint(self) -> Hint:
+        return jnp.zeros(self.likelihood.kernel.states)
+
+    def log_likelihood(self, theta: Theta, hint: Hint) -> tuple[Scalar, Hint]:
+        """Exact and differentiable, less the constant `likelihood.saturated`."""
+        return _differentiable(self.likelihood, self._in_slots(theta), jax.lax.stop_gradient(hint))
+
+    def log_density(self, position: Position, hint: Hint) -> tuple[Scalar, Hint]:
+        """What samplers draw from: exact and differentiable, up to a constant."""
+        theta, log_prior, log_jacobian = self.prior.constrain(position)
+        log_likelihood, hint = self.log_likelihood(theta, hint)
+        return log_likelihood + log_prior + log_jacobian, hint
+
+    def force(self, position: Position, anchor: Hint, truncation: Truncation) -> tuple[Position, Hint]:
+        """A cheap stand-in for the gradient of `log_density`. Direct solves are not truncated."""
+        if self.likelihood.kernel.system is not None:
+            return jax.grad(self.log_density, has_aux=True)(position, anchor)
+
+        def unpack(position: Position) -> tuple[Behaviour, Scalar]:
+            theta, log_prior, log_jacobian = self.prior.constrain(position)
+            return self._in_slots(theta), log_prior + log_jacobian
+
+        (behaviour, log_prior), pull_back = jax.vjp(unpack, position)
+        gradient, hint = self.likelihood.truncated_gradient(behaviour, anchor, truncation)
+        return pull_back((gradient, jnp.ones_like(log_prior)))[0], hint
+
+
+@jax.custom_jvp
+def _differentiable(likelihood: Likelihood, behaviour: Behaviour, hint: Hint) -> tuple[Scalar, Hint]:
+    return likelihood.value(behaviour, hint)
+
+
+@_differentiable.defjvp
+def _implicit_derivative(primals: Any, tangents: Any) -> tuple[tuple[Scalar, Hint], tuple[Scalar, Hint]]:
+    likelihood, behaviour, hint = primals
+    value, hint, gradient = likelihood.value_and_gradient(behaviour, hint)
+    change = sum(
+        jax.tree.leaves(jax.tree.map(lambda slope, step: (slope * step).sum(), gradient, tangents[1]))
+    )
+    return (value, hint), (jnp.asarray(change), jnp.zeros_like(hint))

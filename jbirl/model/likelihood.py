@@ -1,0 +1,169 @@
+"""The log likelihood of counted choices, and its implicit gradient, for all lanes at once.
+
+With ℓ(Q) the log likelihood and π = ∂V/∂Q the policy of the Bellman operator at its fixed point,
+
+    λ = γ·Pᵀ(∂ℓ/∂Q) + γ·P_πᵀ λ        ∂ℓ/∂r = ∂ℓ/∂Q + π·λ
+
+so a gradient costs one transposed solve, whatever the number of parameters.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jbirl.mdp.fixed_point import solve_backup, solve_transposed, sweep, transposed_operator
+from jbirl.mdp.kernel import Backup, Kernel, PerLane, RewardOn, log_softmax, slot_max, slot_sum, softmax
+from jbirl.mdp.moves import PerSlot, PerState
+from jbirl.tracing import AnyArray, lanes_last, pytree, static
+
+
+class Behaviour(NamedTuple):
+    """What the choice probabilities depend on. `lapse` is None for an expert without one."""
+
+    reward: Array
+    alpha: Array
+    lapse: Array | None
+
+
+class Truncation(NamedTuple):
+    """A fixed number of pairs of sweeps, forward and transposed, in place of solves to convergence."""
+
+    forward_pairs: Int[AnyArray, ""]
+    forward_momentum: Float[AnyArray, ""]
+    adjoint_pairs: Int[AnyArray, ""]
+    adjoint_momentum: Float[AnyArray, ""]
+
+
+@pytree
+class Likelihood:
+    """Solves start from a `hint`: values less the best immediate reward, which moves less with θ than values do."""
+
+    kernel: Kernel
+    counts: Float[AnyArray, "slots states"]
+    # Taken off each term, so that the sum stays small enough for float32 to resolve differences in it.
+    log_frequencies: Float[AnyArray, "slots states"]
+    uniform: Float[AnyArray, "slots states"]
+    on: RewardOn = static()
+    soft: bool = static()
+
+    @staticmethod
+    def build(
+        kernel: Kernel,
+        counts: Int[np.ndarray, "states actions"],
+        uniform: Float[np.ndarray, "states actions"],
+        on: RewardOn,
+        *,
+        soft: bool,
+    ) -> Likelihood:
+        slots = np.asarray(kernel.to_slots(counts.astype(float)))
+        frequencies = np.where(slots > 0, slots / np.maximum(slots.sum(0), 1), 1.0)
+        return Likelihood(kernel, slots, np.log(frequencies), kernel.to_slots(uniform), on, soft)
+
+    @property
+    def saturated(self) -> Float[AnyArray, ""]:
+        """The log likelihood of the observed frequencies, which `value` is measured from."""
+        return (self.counts * self.log_frequencies).sum()
+
+    def value(
+        self, behaviour: Behaviour, hint: Float[Array, " states"]
+    ) -> tuple[Array, Float[Array, " states"]]:
+        """The exact log likelihood less `saturated`, and a new hint."""
+        return _value(self, (behaviour, hint))
+
+    def value_and_gradient(
+        self, behaviour: Behaviour, hint: Float[Array, " states"]
+    ) -> tuple[Array, Float[Array, " states"], Behaviour]:
+        return _value_and_gradient(self, (behaviour, hint))
+
+    def truncated_gradient(
+        self, behaviour: Behaviour, hint: Float[Array, " states"], truncation: Truncation
+    ) -> tuple[Behaviour, Float[Array, " states"]]:
+        """Nearly the gradient, as a fixed function of its arguments, and a new hint."""
+        return _truncated_gradient((self, truncation), (behaviour, hint))
+
+    def _backup(self, behaviour: Behaviour) -> Backup:
+        reward = self.kernel.slot_rewards(behaviour.reward, self.on)
+        return Backup(self.kernel, reward, behaviour.alpha if self.soft else None)
+
+    def _total(self, q: PerSlot, behaviour: Behaviour) -> PerLane:
+        log_choice = log_softmax(q, behaviour.alpha)
+        if behaviour.lapse is not None:
+            lapses = jnp.log(behaviour.lapse * self.uniform[..., None])
+            log_choice = jnp.logaddexp(jnp.log1p(-behaviour.lapse) + log_choice, lapses)
+        counts = self.counts[..., None]
+        return slot_sum(
+            jnp.where(counts > 0, counts * (log_choice - self.log_frequencies[..., None]), 0)
+        ).sum(0)
+
+    def _gradient(
+        self, backup: Backup, values: PerState, behaviour: Behaviour, truncation: Truncation | None
+    ) -> Behaviour:
+        kernel, (_, alpha, lapse) = self.kernel, behaviour
+        q = backup.q(values)
+        choice, deliberate, by_lapse = softmax(q, alpha), self.counts[..., None], None
+        if lapse is not None:
+            uniform = self.uniform[..., None]
+            odds = jnp.where(deliberate > 0, deliberate / ((1 - lapse) * choice + lapse * uniform), 0)
+            deliberate, by_lapse = odds * (1 - lapse) * choice, (odds * (uniform - choice)).sum((0, 1))
+        by_logit = deliberate - choice * slot_sum(deliberate)
+        by_q = alpha * by_logit
+
+        policy = backup.policy(q)
+        source = kernel.carrier(by_q)(jnp.ones_like(values))
+        if truncation is None:
+            adjoint = solve_transposed(kernel, policy, source)
+        else:
+            operator = transposed_operator(kernel, policy, source)
+            adjoint = sweep(operator, source, source, truncation.adjoint_pairs, truncation.adjoint_momentum)[
+                0
+            ]
+
+        advantage = q - slot_max(q)
+        by_alpha = (by_logit * advantage).sum((0, 1))
+        if self.soft:
+            # ∂V/∂α is the policy's entropy over −α².
+            by_alpha += (adjoint * jnp.where(choice > 0, choice * log_softmax(q, alpha), 0).sum(0)).sum(
+                0
+            ) / alpha**2
+        by_reward = by_q + policy * adjoint
+        if self.on == "arrival":
+            by_reward = kernel.arrival_transposed(by_reward)
+        elif self.on == "occupying":
+            # Summed over a state's actions, ∂ℓ/∂Q is 0 and the policy is 1.
+            by_reward = adjoint
+        return Behaviour(by_reward, by_alpha, by_lapse)
+
+    def _solved(self, behaviour: Behaviour, hint: PerState) -> tuple[Backup, PerState, PerLane, PerState]:
+        backup = self._backup(behaviour)
+        immediate = slot_max(backup.reward)
+        point = solve_backup(backup, hint + immediate)
+        total = jnp.where(point.converged, self._total(backup.q(point.values), behaviour), jnp.nan)
+        return backup, point.values, total, point.values - immediate
+
+
+Lanes = tuple[Behaviour, PerState]
+
+
+@lanes_last
+def _value(likelihood: Likelihood, lanes: Lanes) -> tuple[PerLane, PerState]:
+    return likelihood._solved(*lanes)[2:]
+
+
+@lanes_last
+def _value_and_gradient(likelihood: Likelihood, lanes: Lanes) -> tuple[PerLane, PerState, Behaviour]:
+    backup, values, total, hint = likelihood._solved(*lanes)
+    return total, hint, likelihood._gradient(backup, values, lanes[0], None)
+
+
+@lanes_last
+def _truncated_gradient(shared: tuple[Likelihood, Truncation], lanes: Lanes) -> tuple[Behaviour, PerState]:
+    (likelihood, truncation), (behaviour, hint) = shared, lanes
+    backup = likelihood._backup(behaviour)
+    immediate = slot_max(backup.reward)
+    start = hint + immediate
+    values = sweep(backup, start, start, truncation.forward_pairs, truncation.forward_momentum)[0]
+    return likelihood._gradient(backup, values, behaviour, truncation), values - immediate

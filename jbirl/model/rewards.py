@@ -1,0 +1,94 @@
+"""How parameters θ become a reward: an array [states] or [states, actions]."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jbirl.errors import InputError
+from jbirl.mdp.kernel import RewardOn
+from jbirl.mdp.labels import Labels
+from jbirl.mdp.mdp import MDP
+from jbirl.mdp.solvers import check_reward_on
+from jbirl.tracing import AnyArray, pytree
+
+RewardArray = Float[Array, " states"] | Float[Array, "states actions"]
+RewardMap = Callable[[Float[Array, " weights"]], RewardArray]
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """A reward that is linear in named features, with one parameter for each."""
+
+    values: Float[np.ndarray, "states features"] | Float[np.ndarray, "states actions features"]
+    names: Labels
+
+    def __init__(self, values: ArrayLike, names: Iterable[Any] | None = None) -> None:
+        table = np.asarray(values, float)
+        if table.ndim not in (2, 3) or not table.shape[-1]:
+            raise InputError(
+                f"features: expected (states, features) or (states, actions, features), got {table.shape}"
+            )
+        object.__setattr__(self, "values", table)
+        object.__setattr__(self, "names", Labels.of(names, table.shape[-1], "feature"))
+
+
+@dataclass(frozen=True, eq=False)
+class RewardFunction:
+    """Any differentiable JAX function from a vector of parameters, one for each of `names`, to a reward."""
+
+    function: RewardMap
+    names: Labels
+
+    def __init__(self, function: RewardMap, names: Iterable[Any]) -> None:
+        listed = list(names)
+        object.__setattr__(self, "function", function)
+        object.__setattr__(self, "names", Labels.of(listed, len(listed), "parameter"))
+
+
+@pytree
+class _OneAState:
+    def __call__(self, weights: Float[Array, " states"]) -> Float[Array, " states"]:
+        return weights
+
+
+@pytree
+class _Linear:
+    features: Float[AnyArray, "*where features"]
+
+    def __call__(self, weights: Float[Array, " features"]) -> Float[Array, "*where"]:
+        return jnp.matmul(self.features, weights, precision="highest")
+
+
+def reward_model(
+    mdp: MDP, reward: Features | RewardFunction | None, reward_on: RewardOn
+) -> tuple[RewardMap, Labels, RewardOn]:
+    """The map from θ as a pytree, the names of θ, and how the reward is paid."""
+    if reward is None:
+        return _OneAState(), mdp.states, check_reward_on(reward_on, on_pairs=False)
+    if isinstance(reward, Features):
+        shape = reward.values.shape[:-1]
+    elif isinstance(reward, RewardFunction):
+        shape = jax.eval_shape(reward.function, np.zeros(len(reward.names), np.float32)).shape
+    else:
+        raise InputError(
+            f"the reward must be jbirl.Features or jbirl.RewardFunction, got {type(reward).__name__}"
+        )
+    if shape not in ((mdp.n_states,), mdp.legal.shape):
+        raise InputError(
+            f"the reward must have the shape {(mdp.n_states,)} or {mdp.legal.shape}, got {shape}"
+        )
+    on = check_reward_on(reward_on, on_pairs=len(shape) == 2)
+    if isinstance(reward, RewardFunction):
+        return jax.tree_util.Partial(reward.function), reward.names, on
+    values = np.where(mdp.legal[..., None], reward.values, 0.0) if on == "pair" else reward.values
+    if len(faulty := np.argwhere(~np.isfinite(values))):
+        state, feature = mdp.states[faulty[0, 0]], reward.names[faulty[0, -1]]
+        raise InputError(f"feature {feature!r} at state {state!r} is not a finite number")
+    return _Linear(values), reward.names, on

@@ -1,0 +1,1 @@
+"""Grids, random worlds, simulated demonstrators and Gymnasium."""

@@ -1,0 +1,67 @@
+"""Simulated demonstrators. For one that follows an expert model, simulate `expert.policy(mdp, reward)`."""
+
+from __future__ import annotations
+
+import numpy as np
+from jaxtyping import ArrayLike, Float, Int, PRNGKeyArray
+
+from jbirl import limits
+from jbirl.errors import InputError
+from jbirl.mdp.kernel import RewardOn
+from jbirl.mdp.mdp import MDP
+from jbirl.mdp.policies import as_probabilities, greedy_policy, start_distribution, uniform_policy
+from jbirl.mdp.solvers import Policy, Reward, solve
+from jbirl.model.demonstrations import Demonstrations
+from jbirl.model.problem import key_words
+from jbirl.tracing import AnyArray
+
+
+def tutor_policy(
+    mdp: MDP, reward: Reward, *, accuracy: float = 0.95, reward_on: RewardOn = "occupying"
+) -> Float[AnyArray, "states actions"]:
+    """An optimal action with probability `accuracy`, and otherwise a uniformly random legal one."""
+    if not 0 <= accuracy <= 1:
+        raise InputError(f"the tutor's accuracy must be a probability, got {accuracy}")
+    return accuracy * greedy_policy(solve(mdp, reward, reward_on=reward_on).q) + (
+        1 - accuracy
+    ) * uniform_policy(mdp)
+
+
+def simulate(
+    key: PRNGKeyArray,
+    mdp: MDP,
+    policy: Policy,
+    *,
+    episodes: int,
+    steps: int,
+    start: str | int | Float[ArrayLike, " states"] | None = None,
+) -> Demonstrations:
+    """Episodes that end at a terminal state or after `steps` decisions.
+
+    `start` is a state's label or a distribution; by default it is uniform over the non-terminal states.
+    """
+    if episodes < 0 or steps < 0:
+        raise InputError(f"episodes and steps cannot be negative, got {episodes} and {steps}")
+    limits.require_within(episodes * steps, limits.MAX_DECISIONS, "decisions", "the simulation")
+    generator = np.random.default_rng(key_words(key))
+    table = mdp.transitions
+    # One draw picks the action and the next state together, from the state's stretch of the sorted entries.
+    weight = np.asarray(as_probabilities(mdp, policy))[table.state, table.action] * table.probability
+    entries = np.flatnonzero(weight > 0)
+    edges = np.searchsorted(table.state[entries], np.arange(mdp.n_states + 1))
+    cumulative = np.concatenate([[0], np.cumsum(weight[entries])])
+
+    episode: Int[np.ndarray, " running"] = np.arange(episodes)
+    state = generator.choice(mdp.n_states, episodes, p=start_distribution(mdp, start))
+    taken = [np.empty((2, 0), int)]
+    for _ in range(steps):
+        episode, state = episode[~mdp.terminal[state]], state[~mdp.terminal[state]]
+        point = cumulative[edges[state]] + generator.random(len(state))
+        entry = entries[np.minimum(np.searchsorted(cumulative, point, side="right"), edges[state + 1]) - 1]
+        taken.append(np.stack([episode, entry]))
+        state = table.next_state[entry]
+    rows = np.concatenate(taken, axis=1)
+    episode, entry = rows[:, np.argsort(rows[0], kind="stable")]
+    return Demonstrations.from_positions(
+        mdp, table.state[entry], table.action[entry], next_state=table.next_state[entry], episode=episode
+    )
