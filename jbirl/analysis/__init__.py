@@ -1,0 +1,1 @@
+"""What a posterior is for: evaluation, decisions, risk and queries."""

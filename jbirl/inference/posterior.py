@@ -1,0 +1,140 @@
+"""The result of sampling."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Float
+
+from jbirl.errors import InputError
+from jbirl.inference.checkpoint import Checkpoint
+from jbirl.inference.diagnostics import MAX_R_HAT, MIN_TAIL_ESS, Diagnostics
+from jbirl.mdp.labels import Labels
+from jbirl.model.problem import Problem
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """Draws of θ, with the evidence on whether they converged."""
+
+    parameters: Labels
+    """The reward's parameters, then those in `expert_parameters`."""
+    expert_parameters: tuple[str, ...]
+    diagnostics: Diagnostics
+    target_ess: float
+    prior_sd: Float[np.ndarray, " parameters"]
+    checkpoint: Checkpoint
+    """The draws, the settings and the end state of the chains, from which `sample` can go on."""
+    problem: Problem | None
+    """None for a run with a custom prior or reward function that was loaded without its problem."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """The time that this call of `sample` spent on compilation, warm-up, sampling and diagnostics."""
+    command: str | None = None
+    """The command line that made the run, if one did."""
+
+    @property
+    def draws(self) -> Float[np.ndarray, "chains draws parameters"]:
+        return self.checkpoint.draws
+
+    @property
+    def flat_draws(self) -> Float[np.ndarray, "samples parameters"]:
+        return self.draws.reshape(-1, len(self.parameters))
+
+    @property
+    def converged(self) -> bool:
+        return self.diagnostics.shortfall(self.target_ess) <= 1
+
+    @functools.cached_property
+    def mean(self) -> Float[np.ndarray, " parameters"]:
+        return self.flat_draws.mean(axis=0, dtype=float)
+
+    @functools.cached_property
+    def sd(self) -> Float[np.ndarray, " parameters"]:
+        squares = sum(np.square(chain - self.mean).sum(axis=0) for chain in self.draws)
+        return np.sqrt(squares / max(len(self.flat_draws) - 1, 1))
+
+    def quantiles(self, *levels: float) -> Float[np.ndarray, "levels parameters"]:
+        flat = self.flat_draws
+        place = np.array(levels) * (len(flat) - 1)
+        below, above = np.floor(place).astype(int), np.ceil(place).astype(int)
+        parts = []
+        # A vectorised sort is several times faster than the selection in `np.quantile`.
+        for first in range(0, flat.shape[1], 16):
+            ordered = np.sort(np.ascontiguousarray(flat[:, first : first + 16].T))
+            parts.append(ordered[:, below] + (place - below) * (ordered[:, above] - ordered[:, below]))
+        return np.concatenate(parts).T
+
+    @functools.cached_property
+    def interval(self) -> Float[np.ndarray, "2 parameters"]:
+        """The ends of each parameter's central 90% interval."""
+        return self.quantiles(0.05, 0.95)
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each parameter. Every row of an unconverged run says so, in a last column."""
+        import pandas as pd
+
+        columns = {"mean": self.mean, "sd": self.sd, "q05": self.interval[0], "q95": self.interval[1]}
+        columns |= {"prior_sd": self.prior_sd, **self.diagnostics._asdict()}
+        table = pd.DataFrame(columns, index=pd.Index(list(self.parameters), name="parameter"))
+        return table if self.converged else table.assign(warning="NOT CONVERGED")
+
+    def verdict(self) -> str:
+        """Whether the run converged, and on what evidence, in plain words."""
+        chains, length, _ = self.draws.shape
+        size = f"{chains} chains of {length:,} draws"
+        bulk, tail, r_hat = self.diagnostics
+        if np.isnan(self.diagnostics).any():
+            return f"NOT CONVERGED after {size}: there are too few draws to judge, or a chain never moved."
+        if self.converged:
+            return (
+                f"Converged with {size}: every parameter has R-hat at most {r_hat.max():.4f}, "
+                f"bulk ESS at least {bulk.min():,.0f} and tail ESS at least {tail.min():,.0f}."
+            )
+        faults = []
+        if r_hat.max() > MAX_R_HAT:
+            faults.append(
+                f"R-hat is {r_hat.max():.4f} for {self.parameters[r_hat.argmax()]!r}, above {MAX_R_HAT}"
+            )
+        for kind, ess, target in (("bulk", bulk, self.target_ess), ("tail", tail, MIN_TAIL_ESS)):
+            if ess.min() < target:
+                faults.append(
+                    f"{kind} ESS is {ess.min():,.0f} for {self.parameters[ess.argmin()]!r}, below {target:,.0f}"
+                )
+        return f"NOT CONVERGED after {size}: {'; '.join(faults)}."
+
+    def require_converged(self) -> None:
+        if not self.converged:
+            raise NotConvergedError(self)
+
+    def require_problem(self) -> Problem:
+        if self.problem is None:
+            raise InputError(
+                "this run has a custom prior or reward function, so only its draws were loaded; "
+                "pass its Problem again, as in jbirl.load_run(folder, problem)"
+            )
+        return self.problem
+
+    def __repr__(self) -> str:
+        return f"Posterior({len(self.parameters)} parameters. {self.verdict()})"
+
+
+class NotConvergedError(RuntimeError):
+    """The draws cannot be trusted. They are in `posterior`, from which `sample(..., resume=)` can go on."""
+
+    def __init__(self, posterior: Posterior) -> None:
+        self.posterior = posterior
+        shortfall = posterior.diagnostics.shortfall(posterior.target_ess)
+        suggested = int(max(2000, posterior.checkpoint.counters.sampled * np.clip(2 * shortfall, 2, 20)))
+        advice = (
+            f"Extend it: repeat the `jbirl fit` command with --resume --max-draws {suggested} "
+            f"(from Python, sample(..., resume=posterior, max_draws={suggested})). If R-hat does not fall, try "
+        )
+        if posterior.checkpoint.settings.sampler != "hmc":
+            advice += "the hmc sampler, "
+        super().__init__(f"{posterior.verdict()} {advice}a narrower prior or a fixed alpha.")

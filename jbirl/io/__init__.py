@@ -1,0 +1,1 @@
+"""Tables and runs, in and out."""

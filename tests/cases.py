@@ -1,0 +1,65 @@
+"""Small worlds, and plain NumPy answers that share no code with jbirl."""
+
+import functools
+import itertools
+
+import jax
+import numpy as np
+
+import jbirl as jb
+
+
+@functools.cache
+def ferry(discount=0.9):
+    """Three states, of which one is terminal and one lacks an action."""
+    p = np.zeros((3, 3, 3))
+    p[0, 0, 0] = p[1, 0, 1] = p[1, 2, 0] = 1
+    p[0, 1, :2], p[1, 1, 1:] = (0.3, 0.7), (0.25, 0.75)
+    return jb.MDP.from_dense(
+        p, discount, states=["quay", "deck", "shore"], actions=["wait", "sail", "return"]
+    )
+
+
+def ferry_problem(**options):
+    demos = jb.Demonstrations.from_counts(ferry(), [[2, 5, 0], [4, 6, 1], [0, 0, 0]], n_episodes=5)
+    return jb.Problem(ferry(), demos, **{"expert": jb.Boltzmann(alpha=2.0), **options})
+
+
+@functools.cache
+def ferry_posterior():
+    return jb.sample(jax.random.key(0), ferry_problem(), ess=4000, progress=False)
+
+
+def random_mdp(seed, states=4, actions=3, discount=0.9, successors=2, illegal=0.25, terminal=1):
+    rng = np.random.default_rng(seed)
+    p = np.zeros((states, actions, states))
+    for state, action in itertools.product(range(states - terminal), range(actions)):
+        if action == state % actions or rng.random() > illegal:
+            p[state, action, rng.choice(states, successors, replace=False)] = rng.dirichlet(
+                np.ones(successors)
+            )
+    return jb.MDP.from_dense(p, discount)
+
+
+def pair_rewards(mdp, reward, on="occupying"):
+    """r(s, a), and the value of each terminal state."""
+    if reward.ndim == 2:
+        return reward, np.zeros(mdp.n_states)
+    if on == "arrival":
+        return mdp.to_dense() @ reward, np.zeros(mdp.n_states)
+    return np.repeat(reward[:, None], mdp.n_actions, axis=1), reward * mdp.terminal
+
+
+def deterministic_policies(mdp):
+    for choice in itertools.product(*(np.flatnonzero(row) if row.any() else [-1] for row in mdp.legal)):
+        yield (np.array(choice)[:, None] == np.arange(mdp.n_actions)).astype(float)
+
+
+def exact_values(mdp, reward, policy, on="occupying"):
+    r, final = pair_rewards(mdp, reward, on)
+    chain = np.einsum("sa,sat->st", policy, mdp.to_dense())
+    return np.linalg.solve(np.eye(mdp.n_states) - mdp.discount * chain, (policy * r).sum(1) + final)
+
+
+def enumerated_values(mdp, reward, on="occupying"):
+    return np.max([exact_values(mdp, reward, policy, on) for policy in deterministic_policies(mdp)], axis=0)
