@@ -1,0 +1,109 @@
+"""What every experiment shares: its options, its progress, its output, and intervals over worlds."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import jax
+import matplotlib
+import numpy as np
+import pandas as pd
+from jaxtyping import PRNGKeyArray
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import jbirl as jb
+
+T = TypeVar("T")
+
+STYLE = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+    "savefig.dpi": 160,
+}
+
+
+@dataclass(frozen=True)
+class Experiment:
+    seed: int
+    out: Path
+    quick: bool
+
+    @staticmethod
+    def from_command_line(script: str, description: str | None) -> Experiment:
+        parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+        parser.add_argument("--seed", type=int, default=0)
+        parser.add_argument("--out", type=Path, default=Path("results") / Path(script).stem, metavar="DIR")
+        parser.add_argument("--quick", action="store_true", help="a small version, to see that it runs")
+        options = parser.parse_args()
+        jb.use_all_cores()
+        jb.use_compilation_cache()
+        matplotlib.rcParams.update(STYLE)
+        return Experiment(options.seed, options.out, options.quick)
+
+    def key(self, *path: int) -> PRNGKeyArray:
+        """An independent key for each `path`."""
+        words = np.random.SeedSequence(self.seed, spawn_key=path).generate_state(2)
+        return jax.random.wrap_key_data(words)
+
+    def save_table(self, name: str, table: pd.DataFrame, *, show: bool = True) -> None:
+        with jb.staged(self.out) as folder:
+            jb.write_table(table, folder / f"{name}.csv")
+        if show:
+            print(f"\n{name}.csv\n{table.to_string(index=False, float_format='{:.4g}'.format)}")
+
+    def save_figure(self, name: str, figure: Figure) -> None:
+        with jb.staged(self.out) as folder:
+            figure.savefig(folder / f"{name}.png")
+
+
+def progress(items: Sequence[T], label: str) -> Iterator[T]:
+    """Go through `items`, with a line on standard error every few seconds."""
+    start, shown = time.monotonic(), -np.inf
+    for done, item in enumerate(items):
+        if time.monotonic() - shown > 5:
+            shown = time.monotonic()
+            print(f"{label}: {done} of {len(items)} done, {shown - start:.0f} s", file=sys.stderr)
+        yield item
+
+
+def over_worlds(rows: pd.DataFrame, groups: list[str], measures: list[str]) -> pd.DataFrame:
+    """Each measure's mean in each group, with the `_low` and `_high` ends of a 95% bootstrap interval."""
+    generator = np.random.default_rng(0)
+    summaries = []
+    for names, group in rows.groupby(groups, sort=False):
+        summary = dict(zip(groups, names, strict=True), worlds=len(group))
+        for measure in measures:
+            values = group[measure].dropna().to_numpy(float)
+            if len(values):
+                low, high = np.quantile(generator.choice(values, (2000, len(values))).mean(axis=1), [0.025, 0.975])
+                summary |= {measure: values.mean(), f"{measure}_low": low, f"{measure}_high": high}
+        summaries.append(summary)
+    return pd.DataFrame(summaries)
+
+
+def draw_band(axes: Axes, summary: pd.DataFrame, x: str, measure: str, label: str, **style: object) -> None:
+    """A line through a summary from `over_worlds`, inside its intervals."""
+    (line,) = axes.plot(summary[x], summary[measure], label=label, **{"marker": "o", "markersize": 3, **style})
+    low, high = summary[f"{measure}_low"], summary[f"{measure}_high"]
+    axes.fill_between(summary[x], low, high, color=line.get_color(), alpha=0.13, linewidth=0)
+
+
+def reference_data(task: str, source: str) -> Path | None:
+    """The folder of a real data set, or None after saying where its files come from."""
+    folder = Path(os.environ.get("JBIRL_REFERENCE_DATA", "")) / task
+    if "JBIRL_REFERENCE_DATA" in os.environ and folder.is_dir():
+        return folder
+    print(f"Skipped {task}: set JBIRL_REFERENCE_DATA to a folder that holds {task}/. {source}")
+    return None
