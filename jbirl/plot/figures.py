@@ -1,0 +1,120 @@
+"""The figures of a run. In each, `truth` holds the true values of the reward's parameters."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import ArrayLike, Float
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+
+from jbirl.inference.posterior import Posterior
+from jbirl.mdp.policies import greedy_policy
+from jbirl.mdp.solvers import solve
+from jbirl.plot.canvas import FONT_SIZE, add_axes, as_png, new_figure, plain, set_title
+from jbirl.plot.intervals import WIDTH, Intervals, draw_section, section_height
+from jbirl.plot.maps import draw_choices, draw_map, draw_policy
+from jbirl.plot.sheet import MapSheet
+from jbirl.plot.state_rewards import by_state, reward_moments, true_parameters, true_reward
+from jbirl.plot.traces import MAX_TRACES, draw_ranks, draw_traces, worst_parameters
+
+Truth = Float[ArrayLike, " parameters"] | None
+
+WORST_SHOWN = 4
+
+
+def save_figures(posterior: Posterior, folder: str | os.PathLike[str], *, truth: Truth = None) -> list[Path]:
+    """Write `intervals.png`, `world.png` if there is a layout, and `traces.png` if the run has not converged."""
+    figures = {"intervals.png": plot_intervals(posterior, truth=truth)}
+    if posterior.problem is not None and posterior.problem.mdp.layout is not None:
+        figures["world.png"] = plot_world(posterior, truth=truth)
+    if not posterior.converged:
+        figures["traces.png"] = plot_traces(posterior)
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for name, figure in figures.items():
+        Path(folder, name).write_bytes(as_png(figure))
+    return [Path(folder, name) for name in figures]
+
+
+def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
+    """Maps of the true reward, the demonstrations, the reward's posterior, and the policy for its mean.
+
+    A reward on state-action pairs is drawn as its mean over each state's actions.
+    """
+    problem = posterior.require_problem()
+    mdp, on_pairs = problem.mdp, problem.reward_on == "pair"
+    sheet = MapSheet(mdp, panels=4 if truth is None else 5, converged=posterior.converged)
+    moments = reward_moments(posterior)
+    mean = by_state(mdp, moments.mean, on_pairs=on_pairs)
+    subject = "reward, mean over actions" if on_pairs else "reward"
+
+    if truth is not None:
+        reward = by_state(mdp, true_reward(problem, true_parameters(posterior, truth)), on_pairs=on_pairs)
+        sheet.add_scale(draw_map(sheet.next_panel(), mdp, reward, title=f"True {subject}"))
+
+    ax, visits = sheet.next_panel(), problem.demos.counts.sum(axis=1)
+    title = f"Demonstrations: {problem.demos.n_decisions:,} decisions"
+    sheet.add_scale(draw_map(ax, mdp, visits, title=title, limits=(0, max(visits.max(), 1)), cmap="summer_r"))
+    draw_choices(ax, mdp, problem.demos.counts)
+
+    sheet.add_scale(draw_map(sheet.next_panel(), mdp, mean, title=f"Posterior mean {subject}"))
+    limits = (0, np.nan_to_num(moments.sd).max() or 1.0)
+    sheet.add_scale(
+        draw_map(sheet.next_panel(), mdp, moments.sd, title="Posterior sd", limits=limits, cmap="Purples")
+    )
+
+    ax = sheet.next_panel()
+    draw_map(ax, mdp, mean, title="Policy for the mean reward").set_alpha(0.45)
+    ax.set_facecolor("white")
+    if np.isfinite(mean).all():
+        draw_policy(ax, mdp, greedy_policy(solve(mdp, moments.mean, reward_on=problem.reward_on).q))
+    return sheet.figure
+
+
+def plot_intervals(posterior: Posterior, *, truth: Truth = None) -> Figure:
+    """Each parameter's mean and 90% interval, over the 90% interval of its prior."""
+    intervals = Intervals.of(posterior, None if truth is None else true_parameters(posterior, truth))
+    problem, everything = posterior.problem, np.arange(len(posterior.parameters))
+    weights, expert = np.split(everything, [len(everything) - len(posterior.expert_parameters)])
+    # From the bottom up. The expert's parameters are not in the reward's units, so each has an axis of its own.
+    sections = [*expert[::-1, None], weights]
+    heights = np.cumsum([0, *(section_height(len(section)) for section in sections)])
+    figure = new_figure(WIDTH, heights[-1] + 0.3, converged=posterior.converged)
+    one_unit = problem is not None and problem.reward is None
+    for section, bottom in zip(sections, heights, strict=False):
+        names = [posterior.parameters[position] for position in section]
+        draw_section(figure, bottom, names, intervals.take(section), one_unit=one_unit)
+    key = "Posterior mean and 90% interval (blue)"
+    key += "" if problem is None else ", prior 90% interval (grey)"
+    key += "" if truth is None else ", truth (orange ×)"
+    figure.text(0.5, (heights[-1] + 0.05) / figure.get_figheight(), key, ha="center", fontsize=FONT_SIZE + 1)
+    return figure
+
+
+def plot_traces(posterior: Posterior) -> Figure:
+    """Trace and rank plots of the parameters with the worst diagnostics. Mixed chains have pale, even ranks."""
+    worst, chains = worst_parameters(posterior, WORST_SHOWN), len(posterior.draws)
+    row_height = 1.75
+    figure = new_figure(WIDTH, row_height * len(worst) + 0.25, converged=posterior.converged)
+    for row, position in enumerate(worst[::-1]):
+        bottom, draws = 0.5 + row * row_height, posterior.draws[:, :, position]
+        traces, ranks = add_axes(figure, 0.8, bottom, 5.7, 1.15), add_axes(figure, 6.9, bottom, 2.1, 1.15)
+        draw_traces(traces, draws)
+        image = draw_ranks(ranks, draws)
+        bulk, tail, r_hat = (measure[position] for measure in posterior.diagnostics)
+        evidence = f"R-hat {r_hat:.3f}, bulk ESS {bulk:,.0f}, tail ESS {tail:,.0f}"
+        evidence = "too few draws, or a stuck chain" if np.isnan(r_hat) else evidence
+        set_title(traces, f"{plain(posterior.parameters[position])}: {evidence}")
+        ranks.set_ylabel("chains", fontsize=FONT_SIZE)
+        if row == 0:
+            traces.set_xlabel(f"draw ({min(chains, MAX_TRACES)} of {chains} chains)", fontsize=FONT_SIZE)
+            ranks.set_xlabel("rank among all draws", fontsize=FONT_SIZE)
+            _add_rank_scale(figure, image, bottom)
+    return figure
+
+
+def _add_rank_scale(figure: Figure, image: AxesImage, bottom: float) -> None:
+    bar = figure.colorbar(image, add_axes(figure, 9.15, bottom, 0.12, 1.15))
+    bar.set_ticks([0, 1, 2], labels=["none", "even", "twice"])

@@ -1,0 +1,155 @@
+"""Posterior intervals beside the prior's: a labelled row each for a few parameters, a column each for many."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jbirl.inference.posterior import Posterior
+from jbirl.plot.canvas import FONT_SIZE, INK, POSTERIOR, PRIOR, TRUTH, add_axes, plain, plain_style
+
+WIDTH = 10.0
+MAX_ROWS = 30
+MAX_UNSORTED = 200
+ROW_INCHES, COLUMNS_INCHES, MARGIN_INCHES = 0.27, 3.9, 0.65
+# Beyond this ratio of sizes, one axis would flatten the smaller parameters to points.
+MAX_SCALE_RATIO = 20
+
+
+class Intervals(NamedTuple):
+    """90% intervals. What is not known is NaN."""
+
+    low: Float[np.ndarray, " parameters"]
+    mean: Float[np.ndarray, " parameters"]
+    high: Float[np.ndarray, " parameters"]
+    prior_low: Float[np.ndarray, " parameters"]
+    prior_high: Float[np.ndarray, " parameters"]
+    truth: Float[np.ndarray, " parameters"]
+
+    @staticmethod
+    def of(posterior: Posterior, truth: Float[np.ndarray, " parameters"] | None = None) -> Intervals:
+        (low, high), (prior_low, prior_high) = posterior.interval, _prior_interval(posterior)
+        known = np.full_like(low, np.nan) if truth is None else truth
+        return Intervals(low, posterior.mean, high, prior_low, prior_high, known)
+
+    def take(self, positions: Int[np.ndarray, " chosen"]) -> Intervals:
+        return Intervals(*(part[positions] for part in self))
+
+    def over(self, scale: Float[np.ndarray, " parameters"]) -> Intervals:
+        return Intervals(*(part / np.where(scale > 0, scale, 1) for part in self))
+
+    @property
+    def size(self) -> Float[np.ndarray, " parameters"]:
+        return np.fmax(np.abs(self.low), np.abs(self.high))
+
+    @property
+    def prior_size(self) -> Float[np.ndarray, " parameters"]:
+        return np.fmax(np.abs(self.prior_low), np.abs(self.prior_high))
+
+    def as_text(self, position: int) -> tuple[str, str, str]:
+        """The mean and the interval's ends, to two digits of the interval's width."""
+        numbers = self.mean[position], self.low[position], self.high[position]
+        width = numbers[2] - numbers[1]
+        decimals = 1 - math.floor(math.log10(width)) if 0 < width < math.inf else math.inf
+        form = f"z.{max(decimals, 0)}f" if -5 <= decimals <= 6 else ".4g"
+        mean, low, high = (format(number, form).replace("-", "−") for number in numbers)
+        return mean, low, high
+
+
+def section_height(count: int) -> float:
+    return MARGIN_INCHES + (ROW_INCHES * (count + 0.5) if count <= MAX_ROWS else COLUMNS_INCHES)
+
+
+def draw_section(
+    figure: Figure, bottom: float, names: list[str], intervals: Intervals, *, one_unit: bool
+) -> None:
+    """Fill `section_height` inches of `figure`. `one_unit` says that the parameters can share an axis."""
+    if len(names) <= MAX_ROWS:
+        _draw_rows(figure, bottom, names, intervals, one_unit)
+    else:
+        _draw_columns(figure, bottom, names, intervals)
+
+
+def _draw_rows(figure: Figure, bottom: float, names: list[str], intervals: Intervals, one_unit: bool) -> None:
+    views = [_beside_prior(intervals)]
+    if not one_unit and _differ(intervals.size):
+        views.append((intervals.over(intervals.size), "each over its own size"))
+    labels = [plain(name) for name in names]
+    left = 0.3 + 0.085 * max(len(label) * (1 if label.isascii() else 1.7) for label in labels)
+    left = min(left, 2.7)
+    width, height = (WIDTH - 2.6 - left) / len(views), section_height(len(names)) - MARGIN_INCHES
+    rows = np.arange(len(names))
+    for number, (view, unit) in enumerate(views):
+        ax = add_axes(figure, left + number * width, bottom + 0.55, width - 0.25, height)
+        if number == 0:
+            ax.hlines(rows, view.prior_low, view.prior_high, color=PRIOR, linewidth=11)
+            ax.set_yticks(rows, labels, **plain_style())
+        else:
+            ax.set(yticks=[], xlim=(-1.15, 1.15))
+        ax.axvline(0, color="#999999", linewidth=0.6)
+        ax.hlines(rows, view.low, view.high, color=POSTERIOR, linewidth=2.5)
+        ax.plot(view.mean, rows, "o", color=POSTERIOR, markersize=5)
+        ax.plot(view.truth, rows, "x", color=TRUTH, markersize=6, markeredgewidth=1.5)
+        ax.set_ylim(len(names) - 0.25, -0.75)
+        ax.set_xlabel(unit, fontsize=FONT_SIZE)
+        ax.locator_params(axis="x", nbins=6 // len(views) + 1)
+    for row in range(len(names)):
+        numbers = "{}  [{}, {}]".format(*intervals.as_text(row))
+        ax.text(1.04, row, numbers, transform=ax.get_yaxis_transform(), va="center", fontsize=FONT_SIZE)
+
+
+def _draw_columns(figure: Figure, bottom: float, names: list[str], intervals: Intervals) -> None:
+    view, unit = _beside_prior(intervals)
+    count = len(names)
+    order = np.arange(count) if count <= MAX_UNSORTED else np.argsort(view.mean, kind="stable")
+    view, columns = view.take(order), np.arange(count)
+    ax = add_axes(figure, 0.85, bottom + 0.55, WIDTH - 1.35, COLUMNS_INCHES)
+    edges = np.repeat(np.arange(count + 1) - 0.5, 2)[1:-1]
+    ax.fill_between(edges, np.repeat(view.prior_low, 2), np.repeat(view.prior_high, 2), color=PRIOR, lw=0)
+    ax.axhline(0, color="#999999", linewidth=0.6)
+    column_points = 72 * (WIDTH - 1.35) / count
+    is_crowded = count > MAX_UNSORTED
+    # One line with gaps draws several times faster than a line for each parameter.
+    ends = np.stack([view.low, view.high, np.full(count, np.nan)], axis=1).ravel()
+    width = column_points if is_crowded else min(2.5, column_points / 3)
+    ax.plot(np.repeat(columns, 3), ends, color="#7da7d9" if is_crowded else POSTERIOR, lw=width, snap=False)
+    size = float(np.clip(0.65 * column_points, 1.5, 5))
+    ax.plot(columns, view.mean, "o", color=INK if is_crowded else POSTERIOR, markersize=size, mew=0)
+    ax.plot(columns, view.truth, "x", color=TRUTH, markersize=size + 0.5, mew=min(1, size / 3))
+    ax.set_xlim(-1, count)
+    ax.set_ylabel(unit, fontsize=FONT_SIZE)
+    ax.locator_params(axis="y", nbins=5)
+    _name_some(ax, [names[position] for position in order])
+    if is_crowded:
+        ax.set_xlabel(f"{count:,} parameters, in the order of their means", fontsize=FONT_SIZE)
+
+
+def _name_some(ax: Axes, names: list[str]) -> None:
+    ticks = np.linspace(0, len(names) - 1, 7).round().astype(int)
+    ax.set_xticks(ticks, [plain(names[tick], 14) for tick in ticks], **plain_style())
+
+
+def _beside_prior(intervals: Intervals) -> tuple[Intervals, str]:
+    if _differ(intervals.prior_size):
+        return intervals.over(intervals.prior_size), "each over the size of its prior"
+    return intervals, "value"
+
+
+def _differ(sizes: Float[np.ndarray, " parameters"]) -> bool:
+    return bool(sizes.max() > MAX_SCALE_RATIO * sizes.min())
+
+
+def _prior_interval(posterior: Posterior) -> Float[np.ndarray, "2 parameters"]:
+    interval = np.full((2, len(posterior.parameters)), np.nan)
+    if posterior.problem is not None:
+        for block in posterior.problem.density.prior.blocks:
+            draws = posterior.problem.prior_survey.draws[:, block.indices]
+            # Parameters that share a distribution pool their draws, or noise would set their priors apart.
+            pooled = draws if block.distribution.shape() else draws.reshape(-1, 1)[: 2**16]
+            interval[:, block.indices] = np.quantile(pooled, [0.05, 0.95], axis=0)
+    return interval
