@@ -7,10 +7,12 @@ from .analysis.evaluation import predictive_policy as predictive_policy
 from .analysis.evaluation import zero_one_loss as zero_one_loss
 from .analysis.prior_checks import check_priors as check_priors
 from .analysis.queries import ActiveLearner as ActiveLearner
+from .analysis.queries import best_queries as best_queries
 from .analysis.queries import information_scores as information_scores
 from .analysis.risk import Risk as Risk
 from .analysis.risk import assess_risk as assess_risk
 from .analysis.risk import regret as regret
+from .analysis.risk import true_regret as true_regret
 from .errors import InputError as InputError
 from .inference.annealing import CoolingPolicyWalk as CoolingPolicyWalk
 from .inference.annealing import anneal as anneal

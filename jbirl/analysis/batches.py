@@ -1,0 +1,45 @@
+"""Solving a world for many draws, in chunks of one size: one compilation, and memory that stays bounded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jbirl.mdp.kernel import RewardOn
+from jbirl.mdp.mdp import MDP
+from jbirl.mdp.solvers import solve
+
+Draws = Float[np.ndarray, "draws parameters"]
+ChunkQ = Float[Array, "chunk states actions"]
+
+MAX_CHUNK = 128
+# Sweeps are fastest while a chunk's values stay in the processor's cache.
+VALUES_A_CHUNK = 2**15
+MATRIX_ENTRIES_A_CHUNK = 2**22
+
+
+def chunks(mdp: MDP, draws: Draws) -> Iterator[tuple[Draws, int]]:
+    """Chunks in float64, each with the number of its rows that count. The last is padded with repeats."""
+    size = min(MAX_CHUNK, VALUES_A_CHUNK // mdp.n_states, MATRIX_ENTRIES_A_CHUNK // mdp.legal.size)
+    if mdp.kernel.system is not None:
+        size = min(size, MATRIX_ENTRIES_A_CHUNK // mdp.n_states**2)
+    size = 2 ** (max(size, 1).bit_length() - 1)
+    for first in range(0, len(draws), size):
+        rows = np.minimum(np.arange(first, first + size), len(draws) - 1)
+        yield draws[rows].astype(float), min(size, len(draws) - first)
+
+
+def solve_chunk(
+    mdp: MDP,
+    rewards: Float[np.ndarray, "chunk states"] | Float[np.ndarray, "chunk states actions"],
+    reward_on: RewardOn,
+    alpha: Float[np.ndarray, " chunk"] | None = None,
+) -> ChunkQ:
+    """Optimal Q for each reward, soft if `alpha` is given. Call it with float64 enabled."""
+    # No `jit` here: it would key on the MDP itself, while the one inside `solve` keys on its shape.
+    return jax.vmap(lambda reward, alpha: solve(mdp, reward, reward_on=reward_on, alpha=alpha).q)(
+        rewards, alpha
+    )

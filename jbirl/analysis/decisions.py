@@ -1,0 +1,124 @@
+"""Policies that act on a posterior.
+
+Each function plans in the fitted world, or in `mdp`: another whose states, and for a reward on pairs its actions,
+are matched to the fitted ones by label. With its own `features`, matched by name, it may have any states.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jbirl.analysis.batches import ChunkQ, Draws
+from jbirl.analysis.risk import Risk, Start, TunedPolicy, check_share, pair_visits, regrets_of, split_chains
+from jbirl.analysis.scenarios import Scenarios
+from jbirl.errors import InputError
+from jbirl.inference.posterior import Posterior
+from jbirl.mdp.mdp import MDP
+from jbirl.mdp.policies import best_actions, greedy_policy, start_distribution
+from jbirl.model.rewards import Features
+
+# The linear program's time grows with the draws in the tail, so the tuning draws are thinned to leave this many.
+TAIL_DRAWS = 400
+MIN_TUNING_DRAWS = 2000
+
+
+class FrontierPoint(NamedTuple):
+    mean_weight: float
+    policy: TunedPolicy
+    risk: Risk
+
+
+def mean_policy(
+    posterior: Posterior, *, mdp: MDP | None = None, features: Features | None = None
+) -> Float[np.ndarray, "states actions"]:
+    """The optimal policy of the posterior mean reward, which has the lowest mean regret from every start."""
+    return _mean_policy(Scenarios.of(posterior, mdp, features), posterior.flat_draws)
+
+
+def cvar_policy(
+    posterior: Posterior,
+    *,
+    level: float = 0.95,
+    start: Start = None,
+    mdp: MDP | None = None,
+    features: Features | None = None,
+) -> TunedPolicy:
+    """The policy [states, actions] with the lowest mean regret over the worst 1 − `level` of the draws.
+
+    It is tuned to the first half of the chains, and `assess_risk` judges it by the others. At states that it never
+    reaches from `start` it takes the best action for their mean reward.
+    """
+    return _tuned_policies(posterior, Scenarios.of(posterior, mdp, features), level, start, [0.0])[0]
+
+
+def cvar_frontier(
+    posterior: Posterior,
+    *,
+    mean_weights: Sequence[float] = (0.0, 0.25, 0.5, 0.75, 1.0),
+    level: float = 0.95,
+    start: Start = None,
+    mdp: MDP | None = None,
+    features: Features | None = None,
+) -> list[FrontierPoint]:
+    """For each weight w, the policy with the lowest w · mean + (1 − w) · CVaR of regret, and its risk."""
+    if not len(mean_weights) or not all(0 <= weight <= 1 for weight in mean_weights):
+        raise InputError(f"expected one or more weights of the mean from 0 to 1, got {list(mean_weights)}")
+    scenarios = Scenarios.of(posterior, mdp, features)
+    policies = _tuned_policies(posterior, scenarios, level, start, mean_weights)
+    held_out = split_chains(posterior)[1]
+    visits = np.stack([pair_visits(scenarios.mdp, policy, start) for policy in policies])
+    regrets = regrets_of(scenarios, held_out.reshape(-1, held_out.shape[-1]), visits)
+    return [
+        FrontierPoint(float(weight), policy, Risk.of(row.reshape(held_out.shape[:2]), level))
+        for weight, policy, row in zip(mean_weights, policies, regrets, strict=True)
+    ]
+
+
+def optimal_action_probabilities(
+    posterior: Posterior, *, mdp: MDP | None = None, features: Features | None = None
+) -> Float[np.ndarray, "states actions"]:
+    """The posterior probability that each action is optimal. Tied actions all are, so a row may sum to over 1."""
+    scenarios, draws = Scenarios.of(posterior, mdp, features), posterior.flat_draws
+    total = np.zeros(scenarios.mdp.legal.shape)
+    with jax.enable_x64(True):
+        for q, count in scenarios.optima(draws):
+            total += np.asarray(_times_best(q, count))
+    return total / len(draws)
+
+
+@jax.jit
+def _times_best(q: ChunkQ, count: int) -> Int[Array, "states actions"]:
+    return (best_actions(q) & (jnp.arange(len(q)) < count)[:, None, None]).sum(axis=0)
+
+
+def _mean_policy(scenarios: Scenarios, draws: Draws) -> Float[np.ndarray, "states actions"]:
+    return np.asarray(greedy_policy(scenarios.optimum(scenarios.mean_reward(draws))))
+
+
+def _tuned_policies(
+    posterior: Posterior, scenarios: Scenarios, level: float, start: Start, mean_weights: Sequence[float]
+) -> list[TunedPolicy]:
+    from jbirl.analysis.cvar_program import CvarProgram
+
+    check_share("level", level)
+    begin = start_distribution(scenarios.mdp, start)
+    draws = split_chains(posterior)[0].reshape(-1, len(posterior.parameters))
+    kept = min(len(draws), max(MIN_TUNING_DRAWS, math.ceil(TAIL_DRAWS / (1 - level))))
+    draws = draws[np.arange(kept) * len(draws) // kept]
+    fallback = _mean_policy(scenarios, draws)
+    visits = pair_visits(scenarios.mdp, fallback, begin)
+    regrets = regrets_of(scenarios, draws, visits[None])[0]
+    program = CvarProgram(scenarios, begin, level, scenarios.coefficients(draws), visits, regrets)
+    policies = []
+    for weight in mean_weights:
+        best = program.solve(weight)
+        total = best.sum(axis=1, keepdims=True)
+        policies.append(np.divide(best, total, out=fallback.copy(), where=total > 0).view(TunedPolicy))
+    return policies

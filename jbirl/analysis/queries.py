@@ -1,0 +1,75 @@
+"""Where one more demonstration would teach the most."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray
+
+from jbirl.analysis.choices import mean_choices
+from jbirl.errors import InputError
+from jbirl.inference.driver import SAMPLERS, sample
+from jbirl.inference.posterior import Posterior
+from jbirl.inference.sampler import Sampler
+from jbirl.model.demonstrations import Demonstrations
+from jbirl.model.problem import Problem
+
+
+def information_scores(posterior: Posterior) -> Float[np.ndarray, " states"]:
+    """The mutual information in bits between θ and one action of the expert at each state: H(E π) − E H(π)."""
+    policy, entropy = mean_choices(posterior)
+    total = -(policy * np.log2(np.where(policy > 0, policy, 1))).sum(axis=1)
+    return np.where(total > entropy, total - entropy, 0.0)
+
+
+def best_queries(posterior: Posterior, count: int | None = None) -> dict[str, float]:
+    """The labels and scores of the `count` most informative non-terminal states, or of all, best first."""
+    if count is not None and count < 1:
+        raise InputError(f"the number of queries must be at least 1, got {count}")
+    scores, mdp = information_scores(posterior), posterior.require_problem().mdp
+    order = np.argsort(-scores, kind="stable")
+    return {mdp.states[state]: float(scores[state]) for state in order[~mdp.terminal[order]][:count]}
+
+
+class ActiveLearner:
+    """The loop of ask, demonstrate and refit. Each refit starts from the last one's chains and tuning.
+
+    It begins by fitting a `Problem`, or from a `Posterior`. `options` go to every call of `sample`.
+    """
+
+    def __init__(
+        self, key: PRNGKeyArray, start: Problem | Posterior, sampler: Sampler | None = None, **options: Any
+    ) -> None:
+        self._key, self._sampler, self._options = key, sampler, {"progress": False, **options}
+        if isinstance(start, Posterior):
+            start.require_converged()
+            start.require_problem()
+            self._sampler = sampler or SAMPLERS[start.checkpoint.settings.sampler]
+            self._options.setdefault("ess", start.target_ess)
+            self.posterior = start
+        else:
+            self.posterior = self._fit(start, None)
+
+    def ask(self, count: int = 1) -> list[str]:
+        """The labels of the states at which to demonstrate next."""
+        return list(best_queries(self.posterior, count))
+
+    def tell(self, demos: Demonstrations) -> Posterior:
+        """Add `demos` to those so far, and refit."""
+        problem = self.posterior.require_problem()
+        self.posterior = self._fit(problem.with_demos(problem.demos + demos), self.posterior)
+        return self.posterior
+
+    def run(self, demonstrate: Callable[[str], Demonstrations], rounds: int, *, count: int = 1) -> Posterior:
+        """In each round, call `demonstrate` with each of the `count` best states, then refit."""
+        for _ in range(rounds):
+            first, *rest = map(demonstrate, self.ask(count))
+            self.tell(sum(rest, first))
+        return self.posterior
+
+    def _fit(self, problem: Problem, last: Posterior | None) -> Posterior:
+        self._key, key = jax.random.split(self._key)
+        return sample(key, problem, self._sampler, warm_start=last, **self._options)

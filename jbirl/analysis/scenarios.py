@@ -1,0 +1,130 @@
+"""The reward that each draw gives, in the fitted world or in another that shares its states or features."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jbirl.analysis.batches import ChunkQ, Draws, chunks, solve_chunk
+from jbirl.errors import InputError
+from jbirl.inference.posterior import Posterior
+from jbirl.mdp.labels import Labels
+from jbirl.mdp.mdp import MDP
+from jbirl.model.problem import Problem
+from jbirl.model.rewards import Features, RewardFunction, RewardMap, reward_model
+
+
+@dataclass(frozen=True, eq=False)
+class Scenarios:
+    """A draw's reward is `basis @ coefficients(draw)`, or without a basis the coefficients themselves."""
+
+    problem: Problem
+    mdp: MDP
+    basis: Float[np.ndarray, "places coefficients"] | None
+    places: Int[np.ndarray, " places"] | None
+    """Where each of `mdp`'s states or pairs is in the fitted world's flattened reward, if there is no basis."""
+
+    @staticmethod
+    def of(posterior: Posterior, mdp: MDP | None = None, features: Features | None = None) -> Scenarios:
+        posterior.require_converged()
+        problem = posterior.require_problem()
+        mdp = problem.mdp if mdp is None else mdp
+        if features is not None:
+            table = _own_features(problem, mdp, features)
+        elif isinstance(problem.reward, Features):
+            values = problem.reward.values
+            table = values.reshape(-1, values.shape[-1])[_places(problem, mdp)]
+        else:
+            return Scenarios(problem, mdp, None, _places(problem, mdp))
+        # Features need not be finite at illegal pairs.
+        basis = np.where(mdp.legal.reshape(-1, 1), table, 0.0) if problem.reward_on == "pair" else table
+        return Scenarios(problem, mdp, basis, None)
+
+    def coefficients(self, draws: Draws) -> Float[np.ndarray, "draws coefficients"]:
+        weights = draws[:, : len(self.problem.reward_parameters)].astype(float)
+        if self.places is None:
+            return weights
+        if not isinstance(self.problem.reward, RewardFunction):
+            return weights[:, self.places]
+        with jax.enable_x64(True):
+            parts = [
+                np.asarray(_rewards(self.problem.density.reward, chunk), float)[:count]
+                for chunk, count in chunks(self.mdp, weights)
+            ]
+        flat = np.concatenate(parts).reshape(len(draws), -1)[:, self.places]
+        return np.where(self.mdp.legal.ravel(), flat, 0.0) if self.problem.reward_on == "pair" else flat
+
+    def rewards(self, draws: Draws) -> Float[np.ndarray, "draws states *actions"]:
+        coefficients = self.coefficients(draws)
+        flat = coefficients if self.basis is None else coefficients @ self.basis.T
+        return flat.reshape(-1, *self.mdp.legal.shape) if self.problem.reward_on == "pair" else flat
+
+    def mean_reward(self, draws: Draws) -> Float[np.ndarray, "states *actions"]:
+        if not isinstance(self.problem.reward, RewardFunction):
+            return self.rewards(draws.mean(axis=0, dtype=float, keepdims=True))[0]
+        sums = (self.rewards(chunk[:count]).sum(axis=0) for chunk, count in chunks(self.mdp, draws))
+        return sum(sums, np.zeros(())) / len(draws)
+
+    def optimum(self, reward: Float[np.ndarray, "states *actions"]) -> Float[np.ndarray, "states actions"]:
+        """One reward's hard optimal Q. Filling a chunk with it takes less time than compiling a second solver."""
+        rewards, _ = next(chunks(self.mdp, reward[None]))
+        with jax.enable_x64(True):
+            return np.asarray(solve_chunk(self.mdp, rewards, self.problem.reward_on))[0]
+
+    def optima(self, draws: Draws) -> Iterator[tuple[ChunkQ, int]]:
+        """Each chunk's hard optimal Q, and the number of its rows that count. Use it with float64 enabled."""
+        for chunk, count in chunks(self.mdp, draws):
+            yield solve_chunk(self.mdp, self.rewards(chunk), self.problem.reward_on), count
+
+
+@jax.jit
+def _rewards(
+    reward: RewardMap, weights: Float[Array, "chunk weights"]
+) -> Float[Array, "chunk states *actions"]:
+    return jax.vmap(reward)(weights)
+
+
+def _places(problem: Problem, mdp: MDP) -> Int[np.ndarray, " places"]:
+    fitted = problem.mdp
+    remedy = "; give that world's own features" if isinstance(problem.reward, Features) else ""
+
+    def locate(labels: Labels, known: Labels) -> Int[np.ndarray, " labels"]:
+        return np.array([known.positions.get(label, -1) for label in labels])
+
+    states = locate(mdp.states, fitted.states)
+    if (states < 0).any():
+        raise InputError(
+            f"state {mdp.states[states.argmin()]!r} of the other world is not in the fitted world, "
+            f"so its reward is unknown{remedy}"
+        )
+    if problem.reward_on != "pair":
+        return states
+    actions = locate(mdp.actions, fitted.actions)
+    known = fitted.legal[states[:, None], actions] & (actions >= 0)
+    if len(unknown := np.argwhere(mdp.legal & ~known)):
+        state, action = unknown[0]
+        raise InputError(
+            f"action {mdp.actions[action]!r} at state {mdp.states[state]!r} of the other world is not in the "
+            f"fitted world, so its reward is unknown{remedy}"
+        )
+    return (states[:, None] * fitted.n_actions + np.maximum(actions, 0)).ravel()
+
+
+def _own_features(problem: Problem, mdp: MDP, features: Features) -> Float[np.ndarray, "places features"]:
+    if not isinstance(problem.reward, Features):
+        raise InputError("features were given for the other world, but the run was not fitted with features")
+    if features.values.ndim != problem.reward.values.ndim:
+        kind = "state-action pairs" if problem.reward_on == "pair" else "states"
+        raise InputError(f"the other world's features must be on {kind}, as the fitted ones are")
+    names = problem.reward_parameters
+    if missing := [name for name in names if name not in features.names.positions]:
+        raise InputError(f"the other world's features lack {missing[0]!r}")
+    if extra := [name for name in features.names if name not in names.positions]:
+        raise InputError(f"the other world has an {names.unknown(extra[0], 'feature')}")
+    # For its checks of the shape and the numbers.
+    reward_model(mdp, features, problem.reward_on)
+    return features.values[..., [features.names.positions[name] for name in names]].reshape(-1, len(names))
