@@ -1,0 +1,133 @@
+"""A delimited text file as its header and blocks of unconverted cells."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from bs4.dammit import UnicodeDammit
+
+from jbirl.errors import InputError, Origin
+from jbirl.io.cells import unescape
+
+DELIMITERS = ",;\t|"
+HEADER_WITHIN = 100
+BLOCK_CELLS = 2_000_000
+WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods", ".numbers"}
+
+
+@dataclass(frozen=True)
+class DelimitedFile:
+    name: str
+    data: bytes
+    """UTF-8, with every line ended by a line feed."""
+    delimiter: str
+    header: list[str]
+    header_row: int
+    body_start: int
+
+    @staticmethod
+    def open(
+        path: str | os.PathLike[str], most_rows: int, score: Callable[[list[str]], int]
+    ) -> DelimitedFile:
+        """The header is the first of the top rows with the highest `score`, under any of the delimiters."""
+        name = os.fspath(path)
+        data = _as_utf8(name, most_rows)
+        top = io.BytesIO(data)
+        lines = [top.readline().decode() for _ in range(HEADER_WITHIN)]
+        candidates = []
+        for delimiter in DELIMITERS:
+            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+            # A wrong delimiter can make a cell too long for `csv`. Real faults are met again in `blocks`.
+            try:
+                for row, cells in enumerate(reader, 1):
+                    if any(header := [unescape(cell.strip()) for cell in cells]):
+                        candidates.append((header, delimiter, row, reader.line_num))
+            except csv.Error:
+                continue
+        if not candidates:
+            raise InputError(f"{name}: the file is empty, or has no header in its first {HEADER_WITHIN} rows")
+        header, delimiter, row, line = max(candidates, key=lambda found: (score(found[0]), -found[2]))
+        # pandas can overrun its buffer when it pads many blank lines.
+        start = len("".join(lines[:line]).encode())
+        blank = re.compile(rb"\n(?=\n)")
+        if blank.search(data, start - 1):
+            data = data[: start - 1] + blank.sub(b"\n" + delimiter.encode() * len(header), data[start - 1 :])
+        return DelimitedFile(name, data, delimiter, header, row, start)
+
+    def blocks(self, wanted: Collection[int]) -> Iterator[pd.DataFrame]:
+        """The rows under the header, empty ones too, with the `wanted` columns as categorical text."""
+        body = io.BytesIO(self.data)
+        body.seek(self.body_start)
+        # Spare columns catch surplus cells, which pandas would drop or take for an index.
+        width = max(len(self.header), body.readline().count(self.delimiter.encode()) + 1) + 1
+        spare = range(len(self.header), width)
+        body.seek(self.body_start)
+        try:
+            for block in pd.read_csv(
+                body,
+                sep=self.delimiter,
+                names=range(width),
+                index_col=False,
+                dtype={at: "category" if at in wanted or at in spare else "S1" for at in range(width)},
+                na_filter=False,
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                low_memory=False,
+                chunksize=BLOCK_CELLS // width + 1,
+            ):
+                for at in spare:
+                    if filled := [text for text in block[at].cat.categories if text.strip()]:
+                        raise self._too_many_cells(block.index[np.argmax(block[at].isin(filled))])
+                yield block
+        except pd.errors.ParserError as error:
+            if line := re.search(r"fields in line (\d+)", str(error)):
+                raise self._too_many_cells(int(line[1]) - 1) from None
+            if line := re.search(r"inside string starting at row (\d+)", str(error)):
+                raise self._error("a quotation mark opens here and is never closed", int(line[1])) from None
+            raise InputError(f"{self.name}: not a readable table ({str(error).strip()})") from None
+
+    def _too_many_cells(self, index: int) -> InputError:
+        return self._error(
+            f"there are more cells than the header's {len(self.header)}; "
+            f"put quotation marks around a cell that holds {self.delimiter!r}",
+            index,
+        )
+
+    def _error(self, cause: str, index: int) -> InputError:
+        return Origin(self.name, [self.header_row + 1 + index]).error(cause, 0)
+
+
+def _as_utf8(name: str, most_rows: int) -> bytes:
+    if Path(name).suffix.lower() in WORKBOOKS:
+        raise InputError(f"{name}: this is a spreadsheet's own format; save the sheet as CSV")
+    text = UnicodeDammit(_read(name, most_rows), user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    if text is None or "\0" in text:
+        raise InputError(f"{name}: not a text file in a known encoding; save it as CSV in UTF-8")
+    return text.encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def _read(name: str, most_rows: int) -> bytes:
+    """Stops at once when the file has too many lines."""
+    content, lines = io.BytesIO(), 0
+    if os.path.isdir(name):
+        raise InputError(f"{name}: this is a folder, not a file")
+    try:
+        with open(name, "rb") as file:
+            while piece := file.read(1 << 20):
+                lines += piece.count(b"\n")
+                if lines > most_rows + HEADER_WITHIN:
+                    raise InputError(f"{name}: there are more rows than the limit of {most_rows:,}")
+                content.write(piece)
+    except OSError as error:
+        raise InputError(f"{name}: cannot be read: {error.strerror}") from None
+    if not content.tell():
+        raise InputError(f"{name}: the file is empty")
+    return content.getvalue()

@@ -1,0 +1,166 @@
+"""Worlds, demonstrations, features, rewards and policies from CSV files or data frames."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from jbirl import limits
+from jbirl.errors import Origin
+from jbirl.io.episodes import timeline
+from jbirl.io.tables import EMPTY, Schema, Source, Table, read_table
+from jbirl.mdp.mdp import MDP, check_discount
+from jbirl.mdp.policies import as_probabilities
+from jbirl.model.demonstrations import UNSEEN, Demonstrations
+from jbirl.model.rewards import Features
+
+TRANSITIONS = Schema("transitions", ("state", "action", "next_state", "probability"))
+DEMONSTRATIONS = Schema("demonstrations", ("state", "action"), ("episode", "step", "next_state"))
+FEATURES = Schema("features", ("state",), ("action",), open_ended=True)
+REWARDS = Schema("rewards", ("state", "reward"), ("action",))
+LAYOUT = Schema("layout", ("state", "row", "column"))
+POLICY = Schema("policy", ("state", "action", "probability"))
+
+
+def read_mdp(source: Source, discount: float, *, layout: Source | None = None) -> MDP:
+    """From `state, action, next_state, probability`.
+
+    States and actions come in order of first appearance, or in numeric order if all are integers.
+    """
+    check_discount(discount)
+    table = read_table(source, TRANSITIONS, limits.MAX_TRANSITIONS)
+    states, (state, next_state) = table.define("state", "next_state")
+    actions, (action,) = table.define("action")
+    probability, origin = table.numbers["probability"], table.origin
+    # Building the MDP is the peak of memory, and the table's own codes are no longer needed.
+    del table
+    mdp = MDP.from_sparse(
+        state, action, next_state, probability, discount, states=states, actions=actions, origin=origin
+    )
+    return mdp if layout is None else read_layout(layout, mdp)
+
+
+def read_layout(source: Source, mdp: MDP) -> MDP:
+    """`mdp` with the cells of `state, row, column`, shifted to start at 0. Maps omit other states."""
+    table = read_table(source, LAYOUT, limits.MAX_STATES)
+    state = table.positions("state", mdp.states)
+    if not len(state):
+        raise table.origin.error("there are no rows under the header")
+    _refuse_repeats(table, state, lambda row: f"state {mdp.states[state[row]]!r} is listed twice")
+    for name, values in table.numbers.items():
+        table.refuse(
+            ~np.isfinite(values) | (values != np.round(values)), f"the {name} must be a whole number"
+        )
+    cells = np.stack([table.numbers["row"], table.numbers["column"]], axis=-1)
+    cells -= cells.min(axis=0)
+    height, width = (int(extent) + 1 for extent in cells.max(axis=0))
+    limits.require_within(height * width, limits.MAX_PAIRS, "cells of the map", table.name)
+    cell = (cells @ (width, 1)).astype(np.int64)
+
+    def shared(row: int) -> str:
+        first = state[np.argmax(cell == cell[row])]
+        return f"states {mdp.states[first]!r} and {mdp.states[state[row]]!r} are on the same cell"
+
+    _refuse_repeats(table, cell, shared)
+    layout = np.full((mdp.n_states, 2), -1, np.int32)
+    layout[state] = cells
+    return dataclasses.replace(mdp, layout=layout)
+
+
+def read_demonstrations(source: Source, mdp: MDP) -> Demonstrations:
+    """From `state, action` and optionally `episode, step, next_state`. An episode may end on a bare state."""
+    table = read_table(source, DEMONSTRATIONS, limits.MAX_DECISIONS)
+    state = table.positions("state", mdp.states)
+    action = table.positions("action", mdp.actions, allow_empty=True)
+    if len(action) and (action == EMPTY).all():
+        raise table.origin.error("no row has an action")
+    given = np.full(len(state), EMPTY, np.int32)
+    if "next_state" in table:
+        given = table.positions("next_state", mdp.states, allow_empty=True)
+    moved = (given != EMPTY) & (given != state)
+    table.refuse(moved & (action == EMPTY), "the action is missing, though the row has a next_state")
+    order, episode, followed = timeline(table, action == EMPTY)
+    state, action, given = state[order], action[order], given[order]
+    next_state = np.where(given != EMPTY, given, np.where(followed, np.roll(state, -1), UNSEEN))
+    decided = action != EMPTY
+    origin = Origin(table.name, table.rows[order[decided]])
+    del table, order, given
+    return Demonstrations.from_positions(
+        mdp,
+        state[decided],
+        action[decided],
+        next_state=next_state[decided],
+        episode=episode[decided],
+        origin=origin,
+    )
+
+
+def read_features(source: Source, mdp: MDP) -> Features:
+    """From `state`, optionally `action`, and one named column a feature."""
+    table = read_table(source, FEATURES, limits.MAX_PAIRS)
+    if not table.numbers:
+        raise table.origin.error("there are no features: add a named column for each")
+    return Features(_values(table, mdp), table.numbers)
+
+
+def read_rewards(
+    source: Source, mdp: MDP
+) -> Float[np.ndarray, " states"] | Float[np.ndarray, "states actions"]:
+    """From `state`, optionally `action`, and `reward`."""
+    return _values(read_table(source, REWARDS, limits.MAX_PAIRS), mdp)[..., 0]
+
+
+def read_policy(source: Source, mdp: MDP) -> Float[np.ndarray, "states actions"]:
+    """From `state, action, probability`. A pair that is not listed has probability 0."""
+    table = read_table(source, POLICY, limits.MAX_PAIRS)
+    policy = np.zeros(mdp.legal.shape)
+    policy.flat[_places(table, mdp)] = table.numbers["probability"]
+    return np.asarray(as_probabilities(mdp, policy, table.origin))
+
+
+def _values(
+    table: Table, mdp: MDP
+) -> Float[np.ndarray, "states columns"] | Float[np.ndarray, "states actions columns"]:
+    """The table's numbers at every state, or at every legal pair with 0 at the others."""
+    needed = mdp.legal if "action" in table else np.ones(mdp.n_states, bool)
+    place = _places(table, mdp)
+    used = needed.ravel()[place]
+    values = np.zeros((needed.size, len(table.numbers)))
+    for column, (name, numbers) in enumerate(table.numbers.items()):
+        table.refuse(used & np.isnan(numbers), f"the value of {name!r} is missing")
+        table.refuse(used & np.isinf(numbers), f"the value of {name!r} is not a finite number")
+        values[place[used], column] = numbers[used]
+    absent = needed.flatten()
+    absent[place] = False
+    if absent.any():
+        others = f" and {absent.sum() - 1:,} more" if absent.sum() > 1 else ""
+        raise table.origin.error(
+            f"there is no row for {_describe(table, mdp, int(np.argmax(absent)))}{others}"
+        )
+    return values.reshape(*needed.shape, -1)
+
+
+def _places(table: Table, mdp: MDP) -> Int[np.ndarray, " rows"]:
+    """Each row's state or, if the table has actions, its position in the flattened [states, actions]."""
+    place = table.positions("state", mdp.states).astype(np.int64)
+    if "action" in table:
+        place = place * mdp.n_actions + table.positions("action", mdp.actions)
+    _refuse_repeats(table, place, lambda row: f"{_describe(table, mdp, place[row])} is listed twice")
+    return place
+
+
+def _describe(table: Table, mdp: MDP, place: int) -> str:
+    if "action" not in table:
+        return f"state {mdp.states[place]!r}"
+    state, action = divmod(place, mdp.n_actions)
+    return f"state {mdp.states[state]!r}, action {mdp.actions[action]!r}"
+
+
+def _refuse_repeats(table: Table, keys: Int[np.ndarray, " rows"], cause: Callable[[int], str]) -> None:
+    if (repeated := pd.Index(keys).duplicated()).any():
+        row = int(np.argmax(repeated))
+        raise table.origin.error(cause(row), row)

@@ -1,0 +1,252 @@
+"""From a file or a data frame to clean columns of labels and of numbers."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from jbirl import limits
+from jbirl.errors import InputError, Origin
+from jbirl.io.cells import INTEGER, NO_VALUE, BadNumber, Notation, plain_spelling, unescape
+from jbirl.io.delimited import DelimitedFile
+from jbirl.mdp.labels import Labels, as_label
+
+Source = str | os.PathLike[str] | pd.DataFrame
+EMPTY = -1
+LABEL_COLUMNS = ("episode", "state", "action", "next_state")
+
+
+class Schema(NamedTuple):
+    """A kind of table. With `open_ended`, every other named column holds numbers and keeps its own name."""
+
+    kind: str
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+    open_ended: bool = False
+
+    def column(self, heading: str) -> str | None:
+        squeezed = re.sub(r"[\s_.-]", "", heading).casefold()
+        return next(
+            (name for name in self.required + self.optional if name.replace("_", "") == squeezed), None
+        )
+
+    def score(self, headings: list[str]) -> int:
+        """How much a row looks like the header. A title has one cell, so it loses a tie."""
+        return 2 * len(set(map(self.column, headings)) & set(self.required)) + (sum(map(bool, headings)) > 1)
+
+    def holds_labels(self, name: str) -> bool:
+        return name in LABEL_COLUMNS and name in self.required + self.optional
+
+
+class LabelColumn(NamedTuple):
+    texts: list[str]
+    """Distinct, in order of first appearance."""
+    codes: Int[np.ndarray, " rows"]
+    """Positions in `texts`, or `EMPTY`."""
+
+    def recode(self, new: Iterable[int]) -> Int[np.ndarray, " rows"]:
+        """The entry of `new` for each row's text. Empty cells stay `EMPTY`."""
+        return np.array([*new, EMPTY], np.int32)[self.codes]
+
+
+@dataclass(frozen=True)
+class Table:
+    """The rows that hold anything. An empty cell is `EMPTY` among labels and NaN among numbers."""
+
+    name: str
+    rows: Int[np.ndarray, " rows"]
+    """The number that a spreadsheet shows beside each row."""
+    labels: dict[str, LabelColumn]
+    numbers: dict[str, Float[np.ndarray, " rows"]]
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.name, self.rows)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.labels or name in self.numbers
+
+    def refuse(self, faulty: Bool[np.ndarray, " rows"], cause: str) -> None:
+        if faulty.any():
+            raise self.origin.error(cause, np.argmax(faulty))
+
+    def positions(self, name: str, known: Labels, *, allow_empty: bool = False) -> Int[np.ndarray, " rows"]:
+        """Each row's position in `known`. With `allow_empty`, `NA` and the like are `EMPTY` unless known."""
+        column = self.labels[name]
+        if not allow_empty:
+            self.refuse(column.codes == EMPTY, f"the {name} is missing")
+        found = [known.positions.get(text, EMPTY) for text in column.texts]
+        unmatched = [
+            code
+            for code, text in enumerate(column.texts)
+            if found[code] == EMPTY and not (allow_empty and text in NO_VALUE)
+        ]
+        spellings = _by_plain_spelling(known) if unmatched else {}
+        for code in unmatched:
+            found[code] = spellings.get(plain_spelling(column.texts[code]), EMPTY)
+            if found[code] == EMPTY:
+                self.refuse(
+                    column.codes == code, known.unknown(column.texts[code], name.removeprefix("next_"))
+                )
+        return column.recode(found)
+
+    def define(self, *names: str) -> tuple[Labels, list[Int[np.ndarray, " rows"]]]:
+        """The labels that these columns introduce, and each column as positions among them.
+
+        They come in order of first appearance, or in numeric order if all are integers.
+        """
+        spelling_of: dict[str, str] = {}
+        plain = {name: self._plain_spellings(name) for name in names}
+        for name in names:
+            for key, text in zip(plain[name], self.labels[name].texts, strict=True):
+                spelling_of.setdefault(key, text)
+        integers = all(map(INTEGER.fullmatch, spelling_of))
+        keys = sorted(spelling_of, key=int) if integers else list(spelling_of)
+        position = {key: at for at, key in enumerate(keys)}
+        columns = [self.labels[name].recode(map(position.__getitem__, plain[name])) for name in names]
+        return Labels(keys if integers else spelling_of.values()), columns
+
+    def _plain_spellings(self, name: str) -> list[str]:
+        column = self.labels[name]
+        self.refuse(column.codes == EMPTY, f"the {name} is missing")
+        keys = list(map(plain_spelling, column.texts))
+        if len(set(keys)) < len(keys):
+            code = int(np.argmax(pd.Index(keys).duplicated()))
+            twin = column.texts[keys.index(keys[code])]
+            self.refuse(
+                column.codes == code,
+                f"the {name} {column.texts[code]!r} is ambiguous beside {twin!r}: "
+                "spell them alike if they are the same, and rename one if they are not",
+            )
+        return keys
+
+
+def read_table(source: Source, schema: Schema, most_rows: int) -> Table:
+    """An optional column with nothing in it counts as absent."""
+    if isinstance(source, pd.DataFrame):
+        limits.require_within(len(source), most_rows, "rows", schema.kind)
+        frame = source.reset_index([name for name in source.index.names if name and name not in source])
+        places = _find_columns([str(heading).strip() for heading in frame.columns], schema, schema.kind)
+        return _collect([frame], places, schema, schema.kind, first_row=1, usual_decimal=".", escaped=False)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"{schema.kind}: expected a path or a pandas DataFrame, got {type(source).__name__}")
+    file = DelimitedFile.open(source, most_rows, schema.score)
+    places = _find_columns(file.header, schema, file.name)
+    return _collect(
+        file.blocks(places.values()),
+        places,
+        schema,
+        file.name,
+        first_row=file.header_row + 1,
+        usual_decimal="," if file.delimiter == ";" else ".",
+        escaped=True,
+    )
+
+
+def _find_columns(headings: list[str], schema: Schema, source: str) -> dict[str, int]:
+    places: dict[str, int] = {}
+    for place, heading in enumerate(headings):
+        # pandas writes its index under no name, reads that back as `Unnamed: 0`, and resets it as `index`.
+        nameless = re.fullmatch(r"|Unnamed: [\d.]+", heading) or (place == 0 and heading == "index")
+        name = schema.column(heading) or (heading if schema.open_ended and not nameless else None)
+        if name in places:
+            raise InputError(f"{source}: there are two columns for {name!r}")
+        if name is not None:
+            places[name] = place
+    if missing := [name for name in schema.required if name not in places]:
+        found = ", ".join(repr(heading[:40]) for heading in headings[:12]) or "no columns"
+        raise InputError(
+            f"{source}: the column {missing[0]!r} is missing "
+            f"(the {schema.kind} must have {', '.join(schema.required)}; found {found})"
+        )
+    return places
+
+
+def _collect(
+    blocks: Iterable[pd.DataFrame],
+    places: dict[str, int],
+    schema: Schema,
+    source: str,
+    *,
+    first_row: int,
+    usual_decimal: str,
+    escaped: bool,
+) -> Table:
+    """Python sees each distinct text of a block once; the rows themselves stay in NumPy."""
+    seen: dict[str, dict[str, int]] = {name: {} for name in places if schema.holds_labels(name)}
+    parts = {name: [np.empty(0, np.int32 if name in seen else float)] for name in places}
+    notation, count = None, 0
+    for block in blocks:
+        written = {}
+        for name, place in places.items():
+            cells = block.iloc[:, place]
+            if name in seen:
+                parts[name].append(_label_codes(_factorised(cells), seen[name], escaped))
+            elif pd.api.types.is_numeric_dtype(cells):
+                parts[name].append(cells.to_numpy(float, na_value=np.nan))
+            else:
+                written[name] = _factorised(cells)
+        notation = notation or Notation.of(
+            [t for column in written.values() for t in column.texts], usual_decimal
+        )
+        origin = Origin(source, range(first_row + count, first_row + count + len(block)))
+        for name, column in written.items():
+            parts[name].append(_numbers(column, notation, name, origin))
+        count += len(block)
+
+    columns, used = {}, np.zeros(count, bool)
+    for name in places:
+        values = np.concatenate(parts.pop(name))
+        filled = values != EMPTY if name in seen else ~np.isnan(values)
+        used |= filled
+        if name not in schema.optional or filled.any():
+            columns[name] = values
+    kept = slice(None) if used.all() else used
+    return Table(
+        source,
+        np.arange(first_row, first_row + count, dtype=np.int32)[kept],
+        {
+            name: LabelColumn(list(seen[name]), values[kept])
+            for name, values in columns.items()
+            if name in seen
+        },
+        {name: values[kept] for name, values in columns.items() if name not in seen},
+    )
+
+
+def _factorised(cells: pd.Series) -> LabelColumn:
+    codes, distinct = pd.factorize(cells)
+    values = np.asarray(distinct, object).tolist()
+    return LabelColumn([value if type(value) is str else as_label(value) for value in values], codes)
+
+
+def _label_codes(column: LabelColumn, seen: dict[str, int], escaped: bool) -> Int[np.ndarray, " rows"]:
+    texts = map(str.strip, column.texts)
+    labels = map(unescape, texts) if escaped else texts
+    return column.recode(seen.setdefault(label, len(seen)) if label else EMPTY for label in labels)
+
+
+def _numbers(
+    column: LabelColumn, notation: Notation, name: str, origin: Origin
+) -> Float[np.ndarray, " rows"]:
+    try:
+        return np.append(notation.numbers(column.texts), np.nan)[column.codes]
+    except BadNumber as bad:
+        first = np.argmax(column.codes == column.texts.index(bad.cell))
+        raise origin.error(f"{bad.cell.strip()[:40]!r} in the column {name!r} {bad.cause}", first) from None
+
+
+def _by_plain_spelling(known: Labels) -> dict[str, int]:
+    """A spelling that two labels share stands for neither."""
+    positions: dict[str, int] = {}
+    for position, label in enumerate(known):
+        key = plain_spelling(label.strip())
+        positions[key] = EMPTY if key in positions else position
+    return positions

@@ -1,0 +1,97 @@
+"""Tables in the formats that the readers take, and their CSV files."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+import pandas as pd
+from jaxtyping import ArrayLike, Int
+
+from jbirl.errors import InputError
+from jbirl.io.cells import escape
+from jbirl.mdp.labels import Labels
+from jbirl.mdp.mdp import MDP
+from jbirl.mdp.policies import as_probabilities
+from jbirl.mdp.solvers import Policy, Reward, Solution
+from jbirl.model.demonstrations import Demonstrations
+
+
+def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
+    """UTF-8 CSV in which no text is a formula to a spreadsheet. Only a named index is written."""
+    table = frame.reset_index(drop=not any(frame.index.names))
+    for place, dtype in enumerate(table.dtypes):
+        if not pd.api.types.is_numeric_dtype(dtype):
+            table.isetitem(place, table.iloc[:, place].map(_guarded, na_action="ignore"))
+    table.rename(columns=_guarded).to_csv(path, index=False, encoding="utf-8", lineterminator="\n")
+
+
+def transitions_table(mdp: MDP) -> pd.DataFrame:
+    state, action, next_state, probability = mdp.transitions
+    return _pairs(mdp, state, action).assign(
+        next_state=_named(next_state, mdp.states), probability=probability
+    )
+
+
+def demonstrations_table(demos: Demonstrations) -> pd.DataFrame:
+    """`episode, step, state, action, next_state`, as far as they are known."""
+    mdp = demos.mdp
+    if demos.steps is None:
+        return _pairs(mdp, *np.repeat(np.nonzero(demos.counts), demos.counts[demos.counts > 0], axis=1))
+    episode, state, action, next_state = demos.steps
+    table = _pairs(mdp, state, action).assign(next_state=_named(next_state, mdp.states))
+    table.insert(0, "episode", episode)
+    # Without next states the rows may not be consecutive, which step numbers would claim.
+    if not (table.duplicated("episode", keep="last") & table["next_state"].isna()).any():
+        table.insert(1, "step", table.groupby("episode").cumcount())
+    return table
+
+
+def layout_table(mdp: MDP) -> pd.DataFrame:
+    if mdp.layout is None:
+        raise InputError("the world has no layout")
+    shown = np.flatnonzero(mdp.layout[:, 0] >= 0)
+    row, column = mdp.layout[shown].T
+    return pd.DataFrame({"state": _named(shown, mdp.states), "row": row, "column": column})
+
+
+def rewards_table(mdp: MDP, reward: Reward) -> pd.DataFrame:
+    """A row for each state, or for each legal pair."""
+    values = np.asarray(reward, float)
+    if values.shape == mdp.legal.shape:
+        return _pairs(mdp, *np.nonzero(mdp.legal)).assign(reward=values[mdp.legal])
+    if values.shape != (mdp.n_states,):
+        raise InputError(
+            f"expected a reward of shape {(mdp.n_states,)} or {mdp.legal.shape}, got {values.shape}"
+        )
+    return pd.DataFrame({"state": list(mdp.states), "reward": values})
+
+
+def policy_table(mdp: MDP, policy: Policy) -> pd.DataFrame:
+    """A row for each action that the policy may take."""
+    table = np.asarray(as_probabilities(mdp, policy))
+    return _pairs(mdp, *np.nonzero(table)).assign(probability=table[table > 0])
+
+
+def values_table(mdp: MDP, solution: Solution) -> pd.DataFrame:
+    """`state, value, action`, with no action at a terminal state."""
+    return pd.DataFrame(
+        {
+            "state": list(mdp.states),
+            "value": np.asarray(solution.values),
+            "action": _named(solution.policy, mdp.actions),
+        }
+    )
+
+
+def _pairs(mdp: MDP, state: Int[np.ndarray, " rows"], action: Int[np.ndarray, " rows"]) -> pd.DataFrame:
+    return pd.DataFrame({"state": _named(state, mdp.states), "action": _named(action, mdp.actions)})
+
+
+def _named(positions: Int[ArrayLike, " rows"], labels: Labels) -> pd.Categorical:
+    """−1 becomes an empty cell."""
+    return pd.Categorical.from_codes(np.asarray(positions), list(labels))
+
+
+def _guarded(cell: object) -> object:
+    return escape(cell) if isinstance(cell, str) else cell
