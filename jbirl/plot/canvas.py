@@ -31,7 +31,8 @@ FALLBACK_FONTS = (
 def new_figure(width: float, height: float, *, converged: bool = True) -> Figure:
     """A figure with that many inches to draw in, under a red banner if the run has not converged."""
     total = height + (0 if converged else BANNER_INCHES)
-    figure = Figure(figsize=(width, total), dpi=DPI, layout="none", facecolor="white")
+    figure = Figure(figsize=(width, total), dpi=DPI, facecolor="white")
+    figure.set_layout_engine("none")
     if not converged:
         figure.text(
             0.5,
@@ -67,7 +68,7 @@ def plain_style() -> dict[str, Any]:
 
 
 def plain(label: str, longest: int = 28) -> str:
-    """A label cut in the middle to `longest` characters, with escapes for those that no installed font has."""
+    """A label cut in the middle to `longest` characters, with escapes for any that the fonts lack."""
     text = "".join(c if c.isprintable() and _has_glyph(c) else ascii(c)[1:-1] for c in label)
     # A CJK character is as wide as two others.
     longest = longest // 2 if any(ord(c) >= 0x2E80 for c in text) else longest

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
@@ -23,10 +24,12 @@ from jbirl.plot.traces import MAX_TRACES, draw_ranks, draw_traces, worst_paramet
 Truth = Float[ArrayLike, " parameters"] | None
 
 WORST_SHOWN = 4
+# Pale enough throughout for arrows to show on it.
+VISITS = LinearSegmentedColormap.from_list("visits", ["white", "#c7e9c0", "#74c476", "#31a354"])
 
 
 def save_figures(posterior: Posterior, folder: str | os.PathLike[str], *, truth: Truth = None) -> list[Path]:
-    """Write `intervals.png`, `world.png` if there is a layout, and `traces.png` if the run has not converged."""
+    """Write `intervals.png`, `world.png` given a layout, and `traces.png` if the run is unconverged."""
     figures = {"intervals.png": plot_intervals(posterior, truth=truth)}
     if posterior.problem is not None and posterior.problem.mdp.layout is not None:
         figures["world.png"] = plot_world(posterior, truth=truth)
@@ -56,7 +59,7 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
 
     ax, visits = sheet.next_panel(), problem.demos.counts.sum(axis=1)
     title = f"Demonstrations: {problem.demos.n_decisions:,} decisions"
-    sheet.add_scale(draw_map(ax, mdp, visits, title=title, limits=(0, max(visits.max(), 1)), cmap="summer_r"))
+    sheet.add_scale(draw_map(ax, mdp, visits, title=title, limits=(0, max(visits.max(), 1)), cmap=VISITS))
     draw_choices(ax, mdp, problem.demos.counts)
 
     sheet.add_scale(draw_map(sheet.next_panel(), mdp, mean, title=f"Posterior mean {subject}"))
@@ -78,7 +81,7 @@ def plot_intervals(posterior: Posterior, *, truth: Truth = None) -> Figure:
     intervals = Intervals.of(posterior, None if truth is None else true_parameters(posterior, truth))
     problem, everything = posterior.problem, np.arange(len(posterior.parameters))
     weights, expert = np.split(everything, [len(everything) - len(posterior.expert_parameters)])
-    # From the bottom up. The expert's parameters are not in the reward's units, so each has an axis of its own.
+    # From the bottom up. The expert's parameters are not in the reward's units, so each has its own axis.
     sections = [*expert[::-1, None], weights]
     heights = np.cumsum([0, *(section_height(len(section)) for section in sections)])
     figure = new_figure(WIDTH, heights[-1] + 0.3, converged=posterior.converged)
@@ -94,7 +97,7 @@ def plot_intervals(posterior: Posterior, *, truth: Truth = None) -> Figure:
 
 
 def plot_traces(posterior: Posterior) -> Figure:
-    """Trace and rank plots of the parameters with the worst diagnostics. Mixed chains have pale, even ranks."""
+    """Trace and rank plots of the worst parameters. Mixed chains have pale, even ranks."""
     worst, chains = worst_parameters(posterior, WORST_SHOWN), len(posterior.draws)
     row_height = 1.75
     figure = new_figure(WIDTH, row_height * len(worst) + 0.25, converged=posterior.converged)

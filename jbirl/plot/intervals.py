@@ -1,4 +1,4 @@
-"""Posterior intervals beside the prior's: a labelled row each for a few parameters, a column each for many."""
+"""Posterior intervals beside the prior's: a labelled row each for a few, a column each for many."""
 
 from __future__ import annotations
 
@@ -56,9 +56,19 @@ class Intervals(NamedTuple):
         numbers = self.mean[position], self.low[position], self.high[position]
         width = numbers[2] - numbers[1]
         decimals = 1 - math.floor(math.log10(width)) if 0 < width < math.inf else math.inf
-        form = f"z.{max(decimals, 0)}f" if -5 <= decimals <= 6 else ".4g"
+        form = (
+            f"z.{max(decimals, 0)}f"
+            if -5 <= decimals <= 6
+            else ".3g"
+            if width > abs(numbers[0]) / 10
+            else ".6g"
+        )
         mean, low, high = (format(number, form).replace("-", "−") for number in numbers)
         return mean, low, high
+
+
+Views = list[tuple[Intervals, str]]
+"""The intervals on each axis, with its label. The first is the one that shows the prior."""
 
 
 def section_height(count: int) -> float:
@@ -69,16 +79,19 @@ def draw_section(
     figure: Figure, bottom: float, names: list[str], intervals: Intervals, *, one_unit: bool
 ) -> None:
     """Fill `section_height` inches of `figure`. `one_unit` says that the parameters can share an axis."""
-    if len(names) <= MAX_ROWS:
-        _draw_rows(figure, bottom, names, intervals, one_unit)
+    if _differ(intervals.prior_size):
+        views = [(intervals.over(intervals.prior_size), "value ÷ size of its prior")]
     else:
-        _draw_columns(figure, bottom, names, intervals)
-
-
-def _draw_rows(figure: Figure, bottom: float, names: list[str], intervals: Intervals, one_unit: bool) -> None:
-    views = [_beside_prior(intervals)]
+        views = [(intervals, "value")]
     if not one_unit and _differ(intervals.size):
-        views.append((intervals.over(intervals.size), "each over its own size"))
+        views.append((intervals.over(intervals.size), "value ÷ its own size"))
+    if len(names) <= MAX_ROWS:
+        _draw_rows(figure, bottom, names, intervals, views)
+    else:
+        _draw_columns(figure, bottom, names, views)
+
+
+def _draw_rows(figure: Figure, bottom: float, names: list[str], intervals: Intervals, views: Views) -> None:
     labels = [plain(name) for name in names]
     left = 0.3 + 0.085 * max(len(label) * (1 if label.isascii() else 1.7) for label in labels)
     left = min(left, 2.7)
@@ -103,17 +116,32 @@ def _draw_rows(figure: Figure, bottom: float, names: list[str], intervals: Inter
         ax.text(1.04, row, numbers, transform=ax.get_yaxis_transform(), va="center", fontsize=FONT_SIZE)
 
 
-def _draw_columns(figure: Figure, bottom: float, names: list[str], intervals: Intervals) -> None:
-    view, unit = _beside_prior(intervals)
+def _draw_columns(figure: Figure, bottom: float, names: list[str], views: Views) -> None:
     count = len(names)
-    order = np.arange(count) if count <= MAX_UNSORTED else np.argsort(view.mean, kind="stable")
-    view, columns = view.take(order), np.arange(count)
-    ax = add_axes(figure, 0.85, bottom + 0.55, WIDTH - 1.35, COLUMNS_INCHES)
-    edges = np.repeat(np.arange(count + 1) - 0.5, 2)[1:-1]
-    ax.fill_between(edges, np.repeat(view.prior_low, 2), np.repeat(view.prior_high, 2), color=PRIOR, lw=0)
-    ax.axhline(0, color="#999999", linewidth=0.6)
-    column_points = 72 * (WIDTH - 1.35) / count
     is_crowded = count > MAX_UNSORTED
+    order = np.argsort(views[0][0].mean, kind="stable") if is_crowded else np.arange(count)
+    height = COLUMNS_INCHES / len(views)
+    for number, (view, unit) in enumerate(views):
+        ax = add_axes(
+            figure, 0.85, bottom + 0.55 + (len(views) - 1 - number) * height, WIDTH - 1.35, height - 0.1
+        )
+        _draw_bars(ax, view.take(order))
+        ax.set_ylabel(unit, fontsize=FONT_SIZE)
+        if number == 0:
+            edges = np.repeat(np.arange(count + 1) - 0.5, 2)[1:-1]
+            low, high = np.repeat([view.prior_low[order], view.prior_high[order]], 2, axis=1)
+            ax.fill_between(edges, low, high, color=PRIOR, linewidth=0)
+    ticks = np.linspace(0, count - 1, 7).round().astype(int)
+    ax.set_xticks(ticks, [plain(names[position], 14) for position in order[ticks]], **plain_style())
+    if is_crowded:
+        ax.set_xlabel(f"{count:,} parameters, in the order of their means", fontsize=FONT_SIZE)
+
+
+def _draw_bars(ax: Axes, view: Intervals) -> None:
+    count = len(view.mean)
+    columns, column_points = np.arange(count), 72 * ax.bbox.width / ax.figure.dpi / count
+    is_crowded = count > MAX_UNSORTED
+    ax.axhline(0, color="#999999", linewidth=0.6)
     # One line with gaps draws several times faster than a line for each parameter.
     ends = np.stack([view.low, view.high, np.full(count, np.nan)], axis=1).ravel()
     width = column_points if is_crowded else min(2.5, column_points / 3)
@@ -121,23 +149,8 @@ def _draw_columns(figure: Figure, bottom: float, names: list[str], intervals: In
     size = float(np.clip(0.65 * column_points, 1.5, 5))
     ax.plot(columns, view.mean, "o", color=INK if is_crowded else POSTERIOR, markersize=size, mew=0)
     ax.plot(columns, view.truth, "x", color=TRUTH, markersize=size + 0.5, mew=min(1, size / 3))
-    ax.set_xlim(-1, count)
-    ax.set_ylabel(unit, fontsize=FONT_SIZE)
+    ax.set(xlim=(-1, count), xticks=[])
     ax.locator_params(axis="y", nbins=5)
-    _name_some(ax, [names[position] for position in order])
-    if is_crowded:
-        ax.set_xlabel(f"{count:,} parameters, in the order of their means", fontsize=FONT_SIZE)
-
-
-def _name_some(ax: Axes, names: list[str]) -> None:
-    ticks = np.linspace(0, len(names) - 1, 7).round().astype(int)
-    ax.set_xticks(ticks, [plain(names[tick], 14) for tick in ticks], **plain_style())
-
-
-def _beside_prior(intervals: Intervals) -> tuple[Intervals, str]:
-    if _differ(intervals.prior_size):
-        return intervals.over(intervals.prior_size), "each over the size of its prior"
-    return intervals, "value"
 
 
 def _differ(sizes: Float[np.ndarray, " parameters"]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 from matplotlib.axes import Axes
+from matplotlib.colors import Colormap
 from matplotlib.image import AxesImage
 
 from jbirl.errors import InputError
@@ -31,7 +32,7 @@ def draw_map(
     *,
     title: str | None = None,
     limits: tuple[float, float] | None = None,
-    cmap: str | None = None,
+    cmap: str | Colormap = "RdBu",
     annotate: bool = False,
 ) -> AxesImage:
     """Colour each state's cell, and return the image for a colour bar. States that share a cell are averaged.
@@ -50,7 +51,7 @@ def draw_map(
     grid = np.where(count > 0, total / np.maximum(count, 1), np.nan)
     largest = float(np.abs(table[shown]).max(initial=0)) or 1.0
     low, high = limits or (-largest, largest)
-    image = ax.imshow(grid, cmap=cmap or "RdBu", vmin=low, vmax=high, interpolation="nearest", origin="upper")
+    image = ax.imshow(grid, cmap=cmap, vmin=low, vmax=high, interpolation="nearest", origin="upper")
     _frame(ax, mdp)
     ax.set_facecolor("#bdbdbd")
     if title is not None:
@@ -65,7 +66,7 @@ def draw_map(
 
 
 def draw_policy(ax: Axes, mdp: MDP, policy: Policy, *, color: str = INK) -> None:
-    """An arrow for each action, shorter the less probable it is; a dot for staying; a square at a terminal state."""
+    """Arrows, shorter for less probable actions, with a dot for staying and a square at a terminal state."""
     draw_choices(ax, mdp, np.asarray(as_probabilities(mdp, policy)), color=color)
 
 
@@ -89,13 +90,13 @@ def draw_choices(
         in_cells: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "xy"}
         width = 0.05 if max(map_shape(mdp)) <= 30 else 0.1
         ax.quiver(x, y, across, down, color=color, width=width, headwidth=4, **in_cells)
-    cell_points = 72 * min(ax.bbox.size / map_shape(mdp)[::-1]) / ax.figure.dpi
+    cell_points = 72 * min(np.array(ax.bbox.size) / map_shape(mdp)[::-1]) / ax.figure.dpi
     for where, marker, size, face in (
         (tail[~moves], "o", 0.2, color),
         (cells[mdp.terminal & shown], "s", 0.4, "none"),
     ):
         if len(where):
-            ax.scatter(*where.T[::-1], (size * cell_points) ** 2, marker=marker, fc=face, ec=color, lw=0.8)
+            ax.scatter(where[:, 1], where[:, 0], (size * cell_points) ** 2, marker=marker, fc=face, ec=color, lw=0.8)
     _frame(ax, mdp)
 
 
@@ -142,7 +143,7 @@ def _cells(mdp: MDP) -> tuple[Int[np.ndarray, "states 2"], Bool[np.ndarray, " st
     """Each state's row and column, counted from the top left of the map, and whether it is on the map."""
     if mdp.layout is None:
         raise InputError("a map needs a world with a layout: a row and a column for each state")
-    shown = (mdp.layout >= 0).all(axis=1)
+    shown = mdp.layout.min(axis=1) >= 0
     cells = np.zeros(mdp.layout.shape, int)
     if shown.any():
         cells[shown] = mdp.layout[shown] - mdp.layout[shown].min(axis=0)
