@@ -63,7 +63,7 @@ class DelimitedFile:
         return DelimitedFile(name, data, delimiter, header, row, start)
 
     def blocks(self, wanted: Collection[int]) -> Iterator[pd.DataFrame]:
-        """The rows under the header, empty ones too, with the `wanted` columns as categorical text."""
+        """The rows under the header, empty ones too, with the `wanted` columns as text."""
         body = io.BytesIO(self.data)
         body.seek(self.body_start)
         # Spare columns catch surplus cells, which pandas would drop or take for an index.
@@ -76,7 +76,8 @@ class DelimitedFile:
                 sep=self.delimiter,
                 names=range(width),
                 index_col=False,
-                dtype={at: "category" if at in wanted or at in spare else "S1" for at in range(width)},
+                # Not "category", under which pandas 3.1 reads `007` as 7. One byte is cheapest for the rest.
+                dtype={at: object if at in wanted or at in spare else "S1" for at in range(width)},
                 na_filter=False,
                 skip_blank_lines=False,
                 skipinitialspace=True,
@@ -84,7 +85,7 @@ class DelimitedFile:
                 chunksize=BLOCK_CELLS // width + 1,
             ):
                 for at in spare:
-                    if filled := [text for text in block[at].cat.categories if text.strip()]:
+                    if filled := [text for text in block[at].unique() if text.strip()]:
                         raise self._too_many_cells(block.index[np.argmax(block[at].isin(filled))])
                 yield block
         except pd.errors.ParserError as error:

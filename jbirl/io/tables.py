@@ -133,15 +133,15 @@ def read_table(source: Source, schema: Schema, most_rows: int) -> Table:
     if isinstance(source, pd.DataFrame):
         limits.require_within(len(source), most_rows, "rows", schema.kind)
         frame = source.reset_index([name for name in source.index.names if name and name not in source])
-        places = _find_columns([str(heading).strip() for heading in frame.columns], schema, schema.kind)
-        return _collect([frame], places, schema, schema.kind, first_row=1, usual_decimal=".", escaped=False)
+        columns = _find_columns([str(heading).strip() for heading in frame.columns], schema, schema.kind)
+        return _collect([frame], columns, schema, schema.kind, first_row=1, usual_decimal=".", escaped=False)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"{schema.kind}: expected a path or a pandas DataFrame, got {type(source).__name__}")
     file = DelimitedFile.open(source, most_rows, schema.score)
-    places = _find_columns(file.header, schema, file.name)
+    columns = _find_columns(file.header, schema, file.name)
     return _collect(
-        file.blocks(places.values()),
-        places,
+        file.blocks({*columns.places.values(), *columns.nameless}),
+        columns,
         schema,
         file.name,
         first_row=file.header_row + 1,
@@ -150,28 +150,37 @@ def read_table(source: Source, schema: Schema, most_rows: int) -> Table:
     )
 
 
-def _find_columns(headings: list[str], schema: Schema, source: str) -> dict[str, int]:
+class _Columns(NamedTuple):
+    places: dict[str, int]
+    nameless: list[int]
+    """Columns that must be empty, since they would be read if they had a name."""
+
+
+def _find_columns(headings: list[str], schema: Schema, source: str) -> _Columns:
     places: dict[str, int] = {}
+    nameless = []
     for place, heading in enumerate(headings):
+        name = schema.column(heading)
         # pandas writes its index under no name, reads that back as `Unnamed: 0`, and resets it as `index`.
-        nameless = re.fullmatch(r"|Unnamed: [\d.]+", heading) or (place == 0 and heading == "index")
-        name = schema.column(heading) or (heading if schema.open_ended and not nameless else None)
-        if name in places:
-            raise InputError(f"{source}: there are two columns for {name!r}")
-        if name is not None:
-            places[name] = place
+        index = heading.startswith("Unnamed: 0") or (place == 0 and heading in ("", "index"))
+        if name is None and (index or not schema.open_ended):
+            continue
+        if not heading or heading.startswith("Unnamed: "):
+            nameless.append(place)
+        elif places.setdefault(name or heading, place) != place:
+            raise InputError(f"{source}: there are two columns for {name or heading!r}")
     if missing := [name for name in schema.required if name not in places]:
         found = ", ".join(repr(heading[:40]) for heading in headings[:12]) or "no columns"
         raise InputError(
             f"{source}: the column {missing[0]!r} is missing "
             f"(the {schema.kind} must have {', '.join(schema.required)}; found {found})"
         )
-    return places
+    return _Columns(places, nameless)
 
 
 def _collect(
     blocks: Iterable[pd.DataFrame],
-    places: dict[str, int],
+    columns: _Columns,
     schema: Schema,
     source: str,
     *,
@@ -180,10 +189,14 @@ def _collect(
     escaped: bool,
 ) -> Table:
     """Python sees each distinct text of a block once; the rows themselves stay in NumPy."""
+    places, nameless = columns
     seen: dict[str, dict[str, int]] = {name: {} for name in places if schema.holds_labels(name)}
     parts = {name: [np.empty(0, np.int32 if name in seen else float)] for name in places}
     notation, count = None, 0
     for block in blocks:
+        for place in nameless:
+            if any(map(str.strip, _factorised(block.iloc[:, place]).texts)):
+                raise InputError(f"{source}: column {place + 1} has values but no name")
         written = {}
         for name, place in places.items():
             cells = block.iloc[:, place]
@@ -201,23 +214,19 @@ def _collect(
             parts[name].append(_numbers(column, notation, name, origin))
         count += len(block)
 
-    columns, used = {}, np.zeros(count, bool)
+    whole, used = {}, np.zeros(count, bool)
     for name in places:
         values = np.concatenate(parts.pop(name))
         filled = values != EMPTY if name in seen else ~np.isnan(values)
         used |= filled
         if name not in schema.optional or filled.any():
-            columns[name] = values
+            whole[name] = values
     kept = slice(None) if used.all() else used
     return Table(
         source,
         np.arange(first_row, first_row + count, dtype=np.int32)[kept],
-        {
-            name: LabelColumn(list(seen[name]), values[kept])
-            for name, values in columns.items()
-            if name in seen
-        },
-        {name: values[kept] for name, values in columns.items() if name not in seen},
+        {name: LabelColumn(list(seen[name]), values[kept]) for name, values in whole.items() if name in seen},
+        {name: values[kept] for name, values in whole.items() if name not in seen},
     )
 
 
