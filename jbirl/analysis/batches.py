@@ -6,14 +6,15 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.solvers import solve
+from jbirl.tracing import AnyArray
 
 Draws = Float[np.ndarray, "draws parameters"]
-ChunkQ = Float[Array, "chunk states actions"]
+ChunkQ = Float[AnyArray, "chunk states actions"]
 
 MAX_CHUNK = 128
 # Sweeps are fastest while a chunk's values stay in the processor's cache.

@@ -1,7 +1,7 @@
 """Policies that act on a posterior.
 
-Each function plans in the fitted world, or in `mdp`: another whose states, and for a reward on pairs its actions,
-are matched to the fitted ones by label. With its own `features`, matched by name, it may have any states.
+Each function plans in the fitted world, or in `mdp`: another whose states, and for a reward on pairs its
+actions, are matched by label. With its own `features`, matched by name, it may have any states.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import best_actions, greedy_policy, start_distribution
 from jbirl.model.rewards import Features
 
-# The linear program's time grows with the draws in the tail, so the tuning draws are thinned to leave this many.
+# The linear program's time grows with the draws in the tail, so tuning draws are thinned to leave this many.
 TAIL_DRAWS = 400
 MIN_TUNING_DRAWS = 2000
 
@@ -52,8 +52,8 @@ def cvar_policy(
 ) -> TunedPolicy:
     """The policy [states, actions] with the lowest mean regret over the worst 1 − `level` of the draws.
 
-    It is tuned to the first half of the chains, and `assess_risk` judges it by the others. At states that it never
-    reaches from `start` it takes the best action for their mean reward.
+    It is tuned to the first half of the chains, and `assess_risk` judges it by the others. At states that it
+    never reaches from `start` it takes the best action for their mean reward.
     """
     return _tuned_policies(posterior, Scenarios.of(posterior, mdp, features), level, start, [0.0])[0]
 
@@ -84,7 +84,7 @@ def cvar_frontier(
 def optimal_action_probabilities(
     posterior: Posterior, *, mdp: MDP | None = None, features: Features | None = None
 ) -> Float[np.ndarray, "states actions"]:
-    """The posterior probability that each action is optimal. Tied actions all are, so a row may sum to over 1."""
+    """The posterior probability that each action is optimal. With ties a row sums to over 1."""
     scenarios, draws = Scenarios.of(posterior, mdp, features), posterior.flat_draws
     total = np.zeros(scenarios.mdp.legal.shape)
     with jax.enable_x64(True):

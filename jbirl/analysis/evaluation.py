@@ -24,7 +24,7 @@ def predictive_policy(posterior: Posterior) -> Float[np.ndarray, "states actions
 
 
 def evaluate(posterior: Posterior, demos: Demonstrations) -> dict[str, float]:
-    """The mean log2 probability of a decision in `demos`, beside two baselines, and the mean reward's 0-1 loss.
+    """The mean log2 probability of a decision, beside two baselines, and the mean reward's 0-1 loss.
 
     The counting baseline predicts from the fitted demonstrations' counts plus 0.5.
     """
@@ -46,7 +46,7 @@ def evaluate(posterior: Posterior, demos: Demonstrations) -> dict[str, float]:
 def zero_one_loss(
     mdp: MDP, reward: Reward, demos: Demonstrations, *, reward_on: RewardOn = "occupying"
 ) -> float:
-    """The share of decisions at which the reward's greedy policy differs. A tie among k best costs 1 − 1/k."""
+    """The share of decisions at which the reward's greedy policy differs. A tie among k costs 1 − 1/k."""
     demos.check_world(mdp)
     if not demos.n_decisions:
         raise InputError("there are no decisions to score")

@@ -53,7 +53,7 @@ def check_priors(posterior: Posterior) -> PriorChecks:
     spread = np.where(has_sd, posterior.sd, (q75 - q25) / NORMAL_IQR)
     shift = np.abs(median - prior50) / prior_spread
 
-    # Touching a bound is not enough, as a uniform prior does that itself: the draws must have moved towards it.
+    # A uniform prior touches its bounds itself, so the draws must also have moved towards one.
     at_low = (q05 - prior.low < TOUCHING * spread) & (median < prior25)
     at_high = (prior.high - q95 < TOUCHING * spread) & (median > prior75)
     # No prior could let alpha or the lapse rate go below 0.

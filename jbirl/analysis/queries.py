@@ -19,7 +19,7 @@ from jbirl.model.problem import Problem
 
 
 def information_scores(posterior: Posterior) -> Float[np.ndarray, " states"]:
-    """The mutual information in bits between θ and one action of the expert at each state: H(E π) − E H(π)."""
+    """The mutual information in bits between θ and the expert's action at each state: H(E π) − E H(π)."""
     policy, entropy = mean_choices(posterior)
     total = -(policy * np.log2(np.where(policy > 0, policy, 1))).sum(axis=1)
     return np.where(total > entropy, total - entropy, 0.0)

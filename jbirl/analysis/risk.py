@@ -1,7 +1,7 @@
 """The posterior of a policy's regret, V*(start) − V^π(start).
 
-Regret is computed as Σ u(s, a) · (V*(s) − Q*(s, a)) over the policy's discounted visits u. That needs one solve a
-draw, and unlike a difference of two values it keeps its digits at a discount near 1.
+Regret is computed as Σ u(s, a) · (V*(s) − Q*(s, a)) over the policy's discounted visits u. That needs one
+solve a draw, and unlike a difference of two values it keeps its digits at a discount near 1.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ Regrets = Float[np.ndarray, "chains draws"]
 
 
 class TunedPolicy(np.ndarray):
-    """A table [states, actions] that was tuned to the first half of the chains, so its risk leaves them out."""
+    """A table [states, actions] tuned to the first half of the chains, so its risk leaves them out."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Risk:
     regret_var_mcse: float
     regret_cvar_mcse: float
     regret_var_bound: float
-    """The true value at risk is below this with probability `confidence`. Infinite if the draws are too few."""
+    """The true value at risk is below this with probability `confidence`. Infinite with too few draws."""
     level: float
     confidence: float
     draws: int
@@ -63,7 +63,7 @@ class Risk:
 
         var = quantile(level)
         excess = np.maximum(regrets - var, 0) / (1 - level)
-        # A quantile's error is that of the share of draws below it, which are worth this many independent ones.
+        # A quantile's error is that of the share of draws below it, and they are worth this many.
         independent = max(1, int(effective_sample_size((regrets <= var).astype(float))))
         share_error = math.sqrt(level * (1 - level) / independent)
         rank = _bounding_rank(independent, level, confidence)
@@ -101,11 +101,12 @@ class Risk:
         if self.regret_var <= max_regret:
             return (
                 f"There are too few draws to promise a regret below {max_regret:g}: {var} is about "
-                f"{self.regret_var:.4g}, but may be up to {self.regret_var_bound:.4g}. Extend the run to a higher ESS."
+                f"{self.regret_var:.4g}, but may be up to {self.regret_var_bound:.4g}. "
+                "Extend the run to a higher ESS."
             )
         return (
-            f"These demonstrations are not enough to promise this policy a regret below {max_regret:g}: {var} is "
-            f"{self.regret_var:.4g}. `jbirl ask` ranks the states at which to demonstrate more."
+            f"These demonstrations are not enough to promise this policy a regret below {max_regret:g}: "
+            f"{var} is {self.regret_var:.4g}. `jbirl ask` ranks the states at which to demonstrate more."
         )
 
 
@@ -119,7 +120,7 @@ def assess_risk(
     mdp: MDP | None = None,
     features: Features | None = None,
 ) -> Risk:
-    """The mean, value at risk and CVaR of `regret`, with their errors and an upper bound on the value at risk."""
+    """The mean, value at risk and CVaR of `regret`, with their errors and a bound on the value at risk."""
     check_share("level", level)
     check_share("confidence", confidence)
     return Risk.of(regret(posterior, policy, start=start, mdp=mdp, features=features), level, confidence)
@@ -188,7 +189,7 @@ def _error_of_mean(series: Regrets) -> float:
 
 
 def _bounding_rank(count: int, level: float, confidence: float) -> int:
-    """The lowest rank among `count` independent draws that lies above the quantile at `level` with `confidence`."""
+    """The lowest rank of `count` independent draws that is above the `level` quantile with `confidence`."""
     log_factorial = np.concatenate([[0], np.log(np.arange(1, count + 1)).cumsum()])
     below = np.arange(count + 1)
     log_binomial = log_factorial[-1] - log_factorial - log_factorial[::-1]

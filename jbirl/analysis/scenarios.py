@@ -26,7 +26,7 @@ class Scenarios:
     mdp: MDP
     basis: Float[np.ndarray, "places coefficients"] | None
     places: Int[np.ndarray, " places"] | None
-    """Where each of `mdp`'s states or pairs is in the fitted world's flattened reward, if there is no basis."""
+    """Without a basis, where each of `mdp`'s states or pairs is in the fitted world's flattened reward."""
 
     @staticmethod
     def of(posterior: Posterior, mdp: MDP | None = None, features: Features | None = None) -> Scenarios:
@@ -70,7 +70,7 @@ class Scenarios:
         return sum(sums, np.zeros(())) / len(draws)
 
     def optimum(self, reward: Float[np.ndarray, "states *actions"]) -> Float[np.ndarray, "states actions"]:
-        """One reward's hard optimal Q. Filling a chunk with it takes less time than compiling a second solver."""
+        """One reward's hard optimal Q. Filling a chunk with it is quicker than compiling a second solver."""
         rewards, _ = next(chunks(self.mdp, reward[None]))
         with jax.enable_x64(True):
             return np.asarray(solve_chunk(self.mdp, rewards, self.problem.reward_on))[0]
