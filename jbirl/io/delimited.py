@@ -19,7 +19,7 @@ from jbirl.io.cells import unescape
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 100
-BLOCK_CELLS = 2_000_000
+BLOCK_CELLS = 500_000
 WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods", ".numbers"}
 
 
@@ -62,6 +62,10 @@ class DelimitedFile:
             data = data[: start - 1] + blank.sub(b"\n" + delimiter.encode() * len(header), data[start - 1 :])
         return DelimitedFile(name, data, delimiter, header, row, start)
 
+    def rows(self) -> range:
+        """The numbers of the rows under the header, and a few more if cells hold line breaks."""
+        return range(self.header_row + 1, self.header_row + 2 + self.data.count(b"\n", self.body_start))
+
     def blocks(self, wanted: Collection[int]) -> Iterator[pd.DataFrame]:
         """The rows under the header, empty ones too, with the `wanted` columns as text."""
         body = io.BytesIO(self.data)
@@ -103,7 +107,7 @@ class DelimitedFile:
         )
 
     def _error(self, cause: str, index: int) -> InputError:
-        return Origin(self.name, [self.header_row + 1 + index]).error(cause, 0)
+        return Origin(self.name, self.rows()).error(cause, index)
 
 
 def _as_utf8(name: str, most_rows: int) -> bytes:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from jbirl.io.cells import INTEGER, NO_VALUE, BadNumber, Notation, plain_spellin
 from jbirl.io.delimited import DelimitedFile
 from jbirl.mdp.labels import Labels, as_label
 
-Source = str | os.PathLike[str] | pd.DataFrame
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 EMPTY = -1
 LABEL_COLUMNS = ("episode", "state", "action", "next_state")
 
@@ -134,7 +134,8 @@ def read_table(source: Source, schema: Schema, most_rows: int) -> Table:
         limits.require_within(len(source), most_rows, "rows", schema.kind)
         frame = source.reset_index([name for name in source.index.names if name and name not in source])
         columns = _find_columns([str(heading).strip() for heading in frame.columns], schema, schema.kind)
-        return _collect([frame], columns, schema, schema.kind, first_row=1, usual_decimal=".", escaped=False)
+        rows = range(1, 1 + len(frame))
+        return _collect([frame], columns, schema, schema.kind, rows, usual_decimal=".", escaped=False)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"{schema.kind}: expected a path or a pandas DataFrame, got {type(source).__name__}")
     file = DelimitedFile.open(source, most_rows, schema.score)
@@ -144,7 +145,7 @@ def read_table(source: Source, schema: Schema, most_rows: int) -> Table:
         columns,
         schema,
         file.name,
-        first_row=file.header_row + 1,
+        file.rows(),
         usual_decimal="," if file.delimiter == ";" else ".",
         escaped=True,
     )
@@ -183,50 +184,54 @@ def _collect(
     columns: _Columns,
     schema: Schema,
     source: str,
+    rows: range,
     *,
-    first_row: int,
     usual_decimal: str,
     escaped: bool,
 ) -> Table:
     """Python sees each distinct text of a block once; the rows themselves stay in NumPy."""
     places, nameless = columns
     seen: dict[str, dict[str, int]] = {name: {} for name in places if schema.holds_labels(name)}
-    parts = {name: [np.empty(0, np.int32 if name in seen else float)] for name in places}
+    # Allocated once: pieces joined at the end would leave their memory behind in the heap.
+    whole = {name: np.empty(len(rows), np.int32 if name in seen else float) for name in places}
     notation, count = None, 0
     for block in blocks:
         for place in nameless:
             if any(map(str.strip, _factorised(block.iloc[:, place]).texts)):
                 raise InputError(f"{source}: column {place + 1} has values but no name")
-        written = {}
+        written, span = {}, slice(count, count + len(block))
         for name, place in places.items():
             cells = block.iloc[:, place]
             if name in seen:
-                parts[name].append(_label_codes(_factorised(cells), seen[name], escaped))
+                whole[name][span] = _label_codes(_factorised(cells), seen[name], escaped)
             elif pd.api.types.is_numeric_dtype(cells):
-                parts[name].append(cells.to_numpy(float, na_value=np.nan))
+                whole[name][span] = cells.to_numpy(float, na_value=np.nan)
             else:
                 written[name] = _factorised(cells)
         notation = notation or Notation.of(
             [t for column in written.values() for t in column.texts], usual_decimal
         )
-        origin = Origin(source, range(first_row + count, first_row + count + len(block)))
         for name, column in written.items():
-            parts[name].append(_numbers(column, notation, name, origin))
+            whole[name][span] = _numbers(column, notation, name, Origin(source, rows[span]))
         count += len(block)
 
-    whole, used = {}, np.zeros(count, bool)
+    present, used = {}, np.zeros(count, bool)
     for name in places:
-        values = np.concatenate(parts.pop(name))
+        values = whole.pop(name)[:count]
         filled = values != EMPTY if name in seen else ~np.isnan(values)
         used |= filled
         if name not in schema.optional or filled.any():
-            whole[name] = values
+            present[name] = values
     kept = slice(None) if used.all() else used
     return Table(
         source,
-        np.arange(first_row, first_row + count, dtype=np.int32)[kept],
-        {name: LabelColumn(list(seen[name]), values[kept]) for name, values in whole.items() if name in seen},
-        {name: values[kept] for name, values in whole.items() if name not in seen},
+        np.arange(rows.start, rows.start + count, dtype=np.int32)[kept],
+        {
+            name: LabelColumn(list(seen[name]), values[kept])
+            for name, values in present.items()
+            if name in seen
+        },
+        {name: values[kept] for name, values in present.items() if name not in seen},
     )
 
 

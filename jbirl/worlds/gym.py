@@ -46,8 +46,8 @@ class _Outcomes(NamedTuple):
 def gym_world(env_or_id: gymnasium.Env | str, discount: float, **options: Any) -> GymWorld:
     """The world of an environment, or of `gymnasium.make(id, **options)`, labelled with its own numbers.
 
-    A state in which episodes end is terminal. If episodes also go on from it, it stays as it is, and they end in
-    an added state such as `7 (end)`.
+    A state in which episodes end is terminal. If episodes also go on from it, it stays as it is,
+    and they end in an added state such as `7 (end)`.
     """
     check_discount(discount)
     gym = _gymnasium()
@@ -182,7 +182,7 @@ def _outcomes(core: Any, states: range, actions: range, origin: Origin) -> _Outc
         return _Outcomes(*map(np.array, zip(*rows, strict=True)))
     except (LookupError, TypeError, ValueError):
         raise origin.error(
-            "`P[state][action]` must list (probability, next state, reward, terminated) for every state and action"
+            "`P[state][action]` must list (probability, next state, reward, terminated) for every pair"
         ) from None
 
 
@@ -197,10 +197,10 @@ def _start(core: Any, outcomes: _Outcomes, count: int) -> Float[np.ndarray, " st
 def _with_terminal_states(
     outcomes: _Outcomes, start: Float[np.ndarray, " states"]
 ) -> tuple[_Outcomes, Int[np.ndarray, " doubled"]]:
-    """Outcomes in which `terminated` leads to a state with no action, and the states that need a double for it.
+    """Outcomes in which `terminated` leads to a terminal state, and the states that need a double for that.
 
-    Only states that an episode can reach count as going on: Taxi's table also drives into its final states from
-    states that never occur.
+    Only states that an episode can reach count as going on: Taxi's table also drives into its final states
+    from states that never occur.
     """
     going_on = start > 0
     onward = ~outcomes.terminated
@@ -218,7 +218,7 @@ def _layout(core: Any, added: int) -> Int[np.ndarray, "states 2"] | None:
     from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv
 
     if isinstance(core, FrozenLakeEnv):
-        shape = core.desc.shape
+        shape = (core.nrow, core.ncol)
     elif isinstance(core, CliffWalkingEnv):
         shape = core.shape
     else:
