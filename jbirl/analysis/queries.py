@@ -15,7 +15,7 @@ from jbirl.inference.driver import SAMPLERS, sample
 from jbirl.inference.posterior import Posterior
 from jbirl.inference.sampler import Sampler
 from jbirl.model.demonstrations import Demonstrations
-from jbirl.model.problem import Problem
+from jbirl.model.problem import Problem, key_words
 
 
 def information_scores(posterior: Posterior) -> Float[np.ndarray, " states"]:
@@ -43,7 +43,9 @@ class ActiveLearner:
     def __init__(
         self, key: PRNGKeyArray, start: Problem | Posterior, sampler: Sampler | None = None, **options: Any
     ) -> None:
-        self._key, self._sampler, self._options = key, sampler, {"progress": False, **options}
+        # Keys come from NumPy, because splitting one would compile a program.
+        self._seeds = np.random.default_rng(key_words(key))
+        self._sampler, self._options = sampler, {"progress": False, **options}
         if isinstance(start, Posterior):
             start.require_converged()
             start.require_problem()
@@ -71,5 +73,7 @@ class ActiveLearner:
         return self.posterior
 
     def _fit(self, problem: Problem, last: Posterior | None) -> Posterior:
-        self._key, key = jax.random.split(self._key)
+        key = jax.random.wrap_key_data(
+            self._seeds.integers(2**32, size=2, dtype=np.uint32), impl="threefry2x32"
+        )
         return sample(key, problem, self._sampler, warm_start=last, **self._options)
