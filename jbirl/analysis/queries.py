@@ -73,7 +73,6 @@ class ActiveLearner:
         return self.posterior
 
     def _fit(self, problem: Problem, last: Posterior | None) -> Posterior:
-        key = jax.random.wrap_key_data(
-            self._seeds.integers(2**32, size=2, dtype=np.uint32), impl="threefry2x32"
-        )
+        words = jax.device_put(self._seeds.integers(2**32, size=2, dtype=np.uint32))
+        key = jax.random.wrap_key_data(words, impl="threefry2x32")
         return sample(key, problem, self._sampler, warm_start=last, **self._options)
