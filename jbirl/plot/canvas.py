@@ -11,12 +11,15 @@ from typing import Any
 
 from matplotlib import font_manager
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 DPI = 100
 FONT_SIZE = 9
 BANNER_INCHES = 0.45
 POSTERIOR, PRIOR, TRUTH, ALARM, INK = "#1f5fa8", "#d9d9d9", "#d95f02", "#c00000", "#222222"
+# Pale enough throughout for arrows to show on it.
+BEHIND_ARROWS = LinearSegmentedColormap.from_list("greens", ["white", "#c7e9c0", "#74c476", "#31a354"])
 # Matplotlib's own font lacks Chinese, Japanese and Korean.
 FALLBACK_FONTS = (
     "Noto Sans CJK JP",

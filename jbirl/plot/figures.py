@@ -7,14 +7,13 @@ from pathlib import Path
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
-from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from jbirl.inference.posterior import Posterior
 from jbirl.mdp.policies import greedy_policy
 from jbirl.mdp.solvers import solve
-from jbirl.plot.canvas import FONT_SIZE, add_axes, as_png, new_figure, plain, set_title
+from jbirl.plot.canvas import BEHIND_ARROWS, FONT_SIZE, add_axes, as_png, new_figure, plain, set_title
 from jbirl.plot.intervals import WIDTH, Intervals, draw_section, section_height
 from jbirl.plot.maps import draw_choices, draw_map, draw_policy
 from jbirl.plot.sheet import MapSheet
@@ -24,8 +23,6 @@ from jbirl.plot.traces import MAX_TRACES, draw_ranks, draw_traces, worst_paramet
 Truth = Float[ArrayLike, " parameters"] | None
 
 WORST_SHOWN = 4
-# Pale enough throughout for arrows to show on it.
-VISITS = LinearSegmentedColormap.from_list("visits", ["white", "#c7e9c0", "#74c476", "#31a354"])
 
 
 def save_figures(posterior: Posterior, folder: str | os.PathLike[str], *, truth: Truth = None) -> list[Path]:
@@ -59,7 +56,9 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
 
     ax, visits = sheet.next_panel(), problem.demos.counts.sum(axis=1)
     title = f"Demonstrations: {problem.demos.n_decisions:,} decisions"
-    sheet.add_scale(draw_map(ax, mdp, visits, title=title, limits=(0, max(visits.max(), 1)), cmap=VISITS))
+    sheet.add_scale(
+        draw_map(ax, mdp, visits, title=title, limits=(0, max(visits.max(), 1)), cmap=BEHIND_ARROWS)
+    )
     draw_choices(ax, mdp, problem.demos.counts)
 
     sheet.add_scale(draw_map(sheet.next_panel(), mdp, mean, title=f"Posterior mean {subject}"))

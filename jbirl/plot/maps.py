@@ -96,7 +96,9 @@ def draw_choices(
         (cells[mdp.terminal & shown], "s", 0.4, "none"),
     ):
         if len(where):
-            ax.scatter(where[:, 1], where[:, 0], (size * cell_points) ** 2, marker=marker, fc=face, ec=color, lw=0.8)
+            ax.scatter(
+                where[:, 1], where[:, 0], (size * cell_points) ** 2, marker=marker, fc=face, ec=color, lw=0.8
+            )
     _frame(ax, mdp)
 
 
