@@ -42,7 +42,9 @@ class Experiment:
 
     @staticmethod
     def from_command_line(script: str, description: str | None) -> Experiment:
-        parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+        parser = argparse.ArgumentParser(
+            description=description, formatter_class=argparse.RawTextHelpFormatter
+        )
         parser.add_argument("--seed", type=int, default=0)
         parser.add_argument("--out", type=Path, default=Path("results") / Path(script).stem, metavar="DIR")
         parser.add_argument("--quick", action="store_true", help="a small version, to see that it runs")
@@ -87,7 +89,9 @@ def over_worlds(rows: pd.DataFrame, groups: list[str], measures: list[str]) -> p
         for measure in measures:
             values = group[measure].dropna().to_numpy(float)
             if len(values):
-                low, high = np.quantile(generator.choice(values, (2000, len(values))).mean(axis=1), [0.025, 0.975])
+                low, high = np.quantile(
+                    generator.choice(values, (2000, len(values))).mean(axis=1), [0.025, 0.975]
+                )
                 summary |= {measure: values.mean(), f"{measure}_low": low, f"{measure}_high": high}
         summaries.append(summary)
     return pd.DataFrame(summaries)
@@ -95,7 +99,9 @@ def over_worlds(rows: pd.DataFrame, groups: list[str], measures: list[str]) -> p
 
 def draw_band(axes: Axes, summary: pd.DataFrame, x: str, measure: str, label: str, **style: object) -> None:
     """A line through a summary from `over_worlds`, inside its intervals."""
-    (line,) = axes.plot(summary[x], summary[measure], label=label, **{"marker": "o", "markersize": 3, **style})
+    (line,) = axes.plot(
+        summary[x], summary[measure], label=label, **{"marker": "o", "markersize": 3, **style}
+    )
     low, high = summary[f"{measure}_low"], summary[f"{measure}_high"]
     axes.fill_between(summary[x], low, high, color=line.get_color(), alpha=0.13, linewidth=0)
 

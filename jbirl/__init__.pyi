@@ -78,6 +78,7 @@ from .plot.maps import draw_map as draw_map
 from .plot.maps import draw_policy as draw_policy
 from .plot.maps import policy_as_text as policy_as_text
 from .plot.report import report_html as report_html
+from .worlds.demo import demo_problem as demo_problem
 from .worlds.demonstrators import simulate as simulate
 from .worlds.demonstrators import tutor_policy as tutor_policy
 from .worlds.grids import RandomWorld as RandomWorld

@@ -1,5 +1,6 @@
 """Small worlds, and plain NumPy answers that share no code with jbirl."""
 
+import contextlib
 import functools
 import itertools
 
@@ -63,3 +64,49 @@ def exact_values(mdp, reward, policy, on="occupying"):
 
 def enumerated_values(mdp, reward, on="occupying"):
     return np.max([exact_values(mdp, reward, policy, on) for policy in deterministic_policies(mdp)], axis=0)
+
+
+def swept_q(mdp, rewards, alpha=None, on="occupying", sweeps=400):
+    """Q for a batch of rewards by plain dense sweeps: hard, or soft at `alpha`."""
+    r, final = (
+        np.stack(part) for part in zip(*(pair_rewards(mdp, reward, on) for reward in rewards), strict=True)
+    )
+    p, values = mdp.to_dense(), np.zeros_like(final)
+    for _ in range(sweeps):
+        q = np.where(mdp.legal, r + mdp.discount * np.tensordot(values, p, (1, 2)), -1e300)
+        best = q.max(-1) if alpha is None else np.logaddexp.reduce(alpha * q, axis=-1) / alpha
+        values = np.where(mdp.terminal, final, best)
+    return q
+
+
+def dense_log_likelihood(mdp, counts, rewards, alpha, *, soft=False, lapse=0.0, on="occupying", sweeps=400):
+    logits = alpha * swept_q(mdp, rewards, alpha if soft else None, on, sweeps)
+    choice = np.exp(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
+    choice = (1 - lapse) * choice + lapse / np.maximum(mdp.legal.sum(1, keepdims=True), 1)
+    return np.log(choice[:, counts > 0] + 1e-300) @ counts[counts > 0]
+
+
+def assert_agrees(posterior, mean, sd, mcse=0.0):
+    """Means within 4.5 combined Monte Carlo errors plus 0.01 sd, and sds within 10% at an ESS of 4,000."""
+    ess = posterior.diagnostics.ess_bulk
+    assert posterior.converged
+    allowed = 4.5 * np.hypot(mcse, posterior.sd / np.sqrt(ess)) + 0.01 * np.asarray(sd)
+    np.testing.assert_array_less(np.abs(posterior.mean - mean), allowed)
+    if ess.min() >= 4000:
+        np.testing.assert_allclose(posterior.sd, sd, rtol=0.1)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collects the name of each program that is lowered for compilation meanwhile."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -33,7 +33,11 @@ class Chains:
         self.count, self.block, self._seed = count, block, seed
         self._padded = -(-count // len(devices)) * len(devices)
         self._program = _program(sampler, mesh)
-        self._density = jax.device_put(density, NamedSharding(mesh, SHARED))
+        self._everywhere = NamedSharding(mesh, SHARED)
+        self.use(density)
+
+    def use(self, density: Density) -> None:
+        self._density = jax.device_put(density, self._everywhere)
 
     def compile(self, state: ChainState, tuning: Tuning) -> None:
         self.advance(state, tuning, 0, 0)

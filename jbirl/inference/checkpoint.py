@@ -22,12 +22,11 @@ class Settings:
     precision: str
     fingerprint: dict[str, str]
 
+    def changed_parts(self, fingerprint: dict[str, str]) -> list[str]:
+        return [f"the {part}" for part, digest in self.fingerprint.items() if fingerprint.get(part) != digest]
+
     def require_same(self, other: Settings) -> None:
-        changed = [
-            f"the {part}"
-            for part, digest in self.fingerprint.items()
-            if other.fingerprint.get(part) != digest
-        ]
+        changed = self.changed_parts(other.fingerprint)
         if self.seed != other.seed:
             changed.append(f"the seed (it was {self.seed[-1]})")
         for name in ("sampler", "chains"):
@@ -42,12 +41,19 @@ class Settings:
 @dataclass
 class Counters:
     iteration: int = 0
+    warm_started: bool = False
     stage: int = 0
+    scouting: bool = False
+    """Whether the chains are still on the density without the expert's lapses."""
     approach_windows: int = 0
+    steady_windows: int = 0
+    restarts: int = 0
     level: float | None = None
     """The chains' median log density in the window before."""
     warmup: int | None = None
     """The iteration at which sampling began."""
+    floor: float | None = None
+    """Set while some chain has yet to rise above this log density, as the others did in warm-up."""
     next_check: int = 0
     thinning: int = 1
     acceptance_sum: float = 0.0

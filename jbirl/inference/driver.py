@@ -14,6 +14,7 @@ from jaxtyping import PRNGKeyArray
 
 from jbirl.errors import InputError
 from jbirl.inference import resources
+from jbirl.inference.approach import approach, chain_levels, floor_of
 from jbirl.inference.chains import Chains
 from jbirl.inference.checkpoint import Checkpoint, Counters, Settings, named_arrays, restored
 from jbirl.inference.diagnostics import Diagnostics, diagnose
@@ -26,7 +27,6 @@ from jbirl.inference.sampler import Sampler, Trace
 from jbirl.model.problem import Problem, key_words
 
 SAMPLERS: dict[str, Sampler] = {sampler.name: sampler for sampler in (HMC(), NUTS(), PolicyWalk())}
-MAX_APPROACH_WINDOWS = 100
 CHECKPOINT_SECONDS = 3.0
 CHECKPOINT_SHARE = 0.05
 
@@ -105,9 +105,22 @@ def _settings(
         chains = resources.default_chains(problem, ess, jax.default_backend(), jax.device_count())
     elif chains < 2:
         raise InputError(f"checking convergence takes at least 2 chains, got {chains}")
-    float64 = problem.needs_float64 or jax.dtypes.canonicalize_dtype(float) == np.float64
     seed = [int(word) for word in key_words(key)]
-    return Settings(sampler.name, seed, chains, "float64" if float64 else "float32", problem.fingerprint)
+    return Settings(
+        sampler.name, seed, chains, "float64" if problem.needs_float64 else "float32", problem.fingerprint
+    )
+
+
+def _require_same_model(warm_start: Posterior, problem: Problem, settings: Settings) -> None:
+    before = warm_start.checkpoint.settings
+    if (
+        (before.sampler, before.chains) != (settings.sampler, settings.chains)
+        or any(before.fingerprint[part] != problem.fingerprint[part] for part in ("world", "prior"))
+        or warm_start.parameters != problem.parameters
+    ):
+        raise InputError(
+            "a warm start needs a run with the same world, parameters, prior, sampler and chains"
+        )
 
 
 class _Run:
@@ -156,6 +169,7 @@ class _Run:
         with self._timed("compilation"):
             positions = self.problem.sample_prior(key, self.settings.chains).positions
             self.state, self.tuning = self.sampler.start(self.problem, positions)
+            self.starts = self.state
             self.chains.compile(self.state, self.tuning)
         self.started, self.allowed = time.perf_counter(), math.inf if max_seconds is None else max_seconds
         if earlier is not None:
@@ -163,47 +177,49 @@ class _Run:
             self.counters, self.draws = dataclasses.replace(earlier.counters), [earlier.draws]
             if "window.theta" in earlier.arrays:
                 self.window = [Trace(*(earlier.arrays[f"window.{name}"] for name in Trace._fields))]
-            return
-        if warm_start is not None:
-            before = warm_start.checkpoint.settings
-            same_kind = (before.sampler, before.chains) == (self.settings.sampler, self.settings.chains)
-            if not same_kind or any(
-                before.fingerprint[p] != self.problem.fingerprint[p] for p in ("world", "prior")
-            ):
-                raise InputError("a warm start needs a run with the same world, prior, sampler and chains")
-            if warm_start.parameters != self.problem.parameters:
-                raise InputError("a warm start needs a run with the same parameters")
+        elif warm_start is not None:
+            _require_same_model(warm_start, self.problem, self.settings)
             self._take_chains(warm_start.checkpoint)
-        with self._timed("warm-up"):
-            self._adapt(None)
-        self.is_warm = warm_start is not None
-
-    is_warm = False
+            self.counters.warm_started = True
+        else:
+            # Lapses can explain away any decision, which makes local modes that the likelihood without them lacks.
+            self.counters.scouting = self.problem.density.has_lapses
+        if self.counters.scouting:
+            self.chains.use(self.problem.density.without_lapses())
+        if earlier is None:
+            with self._timed("warm-up"):
+                self._adapt(None)
 
     def warm_up(self) -> None:
-        counters, final = self.counters, len(self.windows) - 1
-        while counters.warmup is None:
+        while self.counters.warmup is None:
             self._offer_checkpoint()
-            done = sum(trace.acceptance.shape[1] for trace in self.window)
-            self.report("Warming up", sum(self.windows[: counters.stage]) + done, sum(self.windows))
+            stage, done = self.counters.stage, sum(trace.acceptance.shape[1] for trace in self.window)
+            self.report("Warming up", sum(self.windows[:stage]) + done, sum(self.windows))
             with self._timed("warm-up"):
-                self.window.append(self._advance(self.windows[counters.stage] - done))
-                hurried = self._time_is_up(share=0.5)
-                if done + self.window[-1].acceptance.shape[1] < self.windows[counters.stage] and not hurried:
-                    continue
-                window, self.window = _joined(self.window), []
-                if hurried:
-                    counters.stage = final + 1
-                elif counters.stage > 0:
-                    counters.stage += 1
-                elif self._has_arrived(window):
-                    counters.stage = final - 1 if self.is_warm else 1
-                self._adapt(window)
-            if counters.stage > final:
-                counters.warmup = counters.iteration
-                counters.next_check = math.ceil(
-                    max(2 * resources.ESS_A_CHAIN, self.ess / self.settings.chains / 2)
-                )
+                self.window.append(self._advance(self.windows[stage] - done))
+                if done + self.window[-1].acceptance.shape[1] == self.windows[stage] or self._time_is_up(
+                    share=0.5
+                ):
+                    self._end_window()
+
+    def _end_window(self) -> None:
+        window, self.window, was_scouting = _joined(self.window), [], self.counters.scouting
+        if self._time_is_up(share=0.5):
+            self.counters.stage, self.counters.scouting = len(self.windows), False
+            self.chains.use(self.problem.density)
+        elif self.counters.stage == 0:
+            self._approach(window)
+        else:
+            self.counters.stage += 1
+        counters = self.counters
+        self._adapt(window if counters.scouting == was_scouting else None)
+        if counters.stage == len(self.windows):
+            counters.warmup = counters.iteration
+            counters.next_check = math.ceil(
+                max(2 * resources.ESS_A_CHAIN, self.ess / self.settings.chains / 2)
+            )
+            if chain_levels(window).min() < floor_of(window):
+                counters.floor = floor_of(window)
 
     def sample(self) -> Diagnostics:
         counters, status = self.counters, "Sampling"
@@ -219,11 +235,9 @@ class _Run:
             shortfall = diagnostics.shortfall(self.ess)
             if shortfall <= 1 or counters.sampled >= self.max_draws or self._time_is_up(share=1.0):
                 return diagnostics
-            # The lowest of many noisy ESS estimates rises with the draws, so a long way off it needs no margin.
-            counters.next_check = math.ceil(
-                counters.sampled
-                * min(max(1.03 * shortfall, 1.15), 8 if diagnostics.r_hat.max() < 1.05 else 2)
-            )
+            # Far from convergence, the estimate of what is missing cannot be trusted far.
+            most = 8 if diagnostics.r_hat.max() < 1.05 else 2
+            counters.next_check = math.ceil(counters.sampled * min(max(1.03 * shortfall, 1.15), most))
             status = f"Sampling (R-hat {diagnostics.r_hat.max():.3f}, ESS {diagnostics.ess_bulk.min():,.0f})"
 
     def checkpoint(self) -> Checkpoint:
@@ -247,28 +261,28 @@ class _Run:
             self.problem, self.counters.stage, window, self.state, self.tuning, self.chains.step
         )
 
-    def _has_arrived(self, window: Trace) -> bool:
-        """Whether the chains have stopped climbing, and none is left far below the rest."""
+    def _approach(self, window: Trace) -> None:
         counters = self.counters
-        levels = window.log_density[:, window.log_density.shape[1] // 2 :].mean(axis=1, dtype=float)
-        if not np.isfinite(levels).any():
-            raise InputError(
-                "the log density is not finite at any chain's start; check the prior and the reward"
+        self.state, arrived = approach(window, self.state, counters, self.problem.prior_survey.spread)
+        if arrived and counters.scouting:
+            # Every second chain starts over, in case the lapses had bent the scouts towards the worse mode.
+            is_scout = np.arange(self.settings.chains) % 2 == 0
+            self.state = jax.tree.map(
+                lambda now, first: np.where(is_scout, now.T, first.T).T, self.state, self.starts
             )
-        level, spread = (
-            float(np.median(levels[np.isfinite(levels)])),
-            math.sqrt(window.position.shape[-1] / 2),
-        )
-        steady = self.is_warm if counters.level is None else level - counters.level < 0.5 + spread / 2
-        together = levels.min() > level - 10 - 4 * spread
-        counters.level, counters.approach_windows = level, counters.approach_windows + 1
-        return (
-            steady and together and window.acceptance.mean() < 0.9
-        ) or counters.approach_windows >= MAX_APPROACH_WINDOWS
+            self.counters = Counters(counters.iteration)
+            self.chains.use(self.problem.density)
+        elif arrived:
+            counters.stage = len(self.windows) - 2 if counters.warm_started else 1
 
     def _store(self, trace: Trace) -> None:
         """Keep the iterations whose number is a multiple of the thinning, which doubles when the store is full."""
         counters = self.counters
+        if counters.floor is not None and (trace.log_density[:, 0] > counters.floor).all():
+            # The last straggler is in. Ranks would hide its way there from R-hat, but not from the mean and the sd.
+            counters.warmup, counters.floor = counters.iteration - trace.theta.shape[1], None
+            counters.thinning, counters.acceptance_sum, counters.divergences = 1, 0.0, 0
+            self.draws = []
         counters.acceptance_sum += float(trace.acceptance.mean(axis=0).sum())
         counters.divergences += int(trace.diverged.sum())
         first = counters.sampled - trace.theta.shape[1]

@@ -40,11 +40,16 @@ def steered(step_size: Array, acceptance: Array, target: float, steering: Float[
 def adapt(stage: int, window: Trace, state: ChainState, metric: Metric) -> tuple[ChainState, Metric]:
     """The last window tunes only the step size, which depends on the metric."""
     late = slice(window.position.shape[1] // 4, None)
-    if stage < SAMPLING:
-        usable = np.isfinite(window.force[:, late]).all(axis=-1) & np.isfinite(window.log_density[:, late])
-        if usable.sum() > 2:
-            metric = metric.updated(window.position[:, late][usable], window.force[:, late][usable])
+    usable = np.isfinite(window.force[:, late]).all(axis=(1, 2))
+    if stage < SAMPLING and usable.any():
+        positions, forces = (_within_chains(x[usable, late]) for x in (window.position, window.force))
+        metric = metric.updated(positions, forces, arrived=stage > 1)
     if stage == SAMPLING:
         pooled = np.exp(np.log(window.step_size[:, late]).mean())
         state = state._replace(step_size=np.full_like(state.step_size, pooled))
     return state, metric
+
+
+def _within_chains(samples: Float[np.ndarray, "chains iterations free"]) -> Float[np.ndarray, "samples free"]:
+    """Less each chain's own mean. A straggler's steady pull would pass for stiffness, and bar its way in."""
+    return (samples - samples.mean(axis=1, keepdims=True, dtype=float)).reshape(-1, samples.shape[-1])

@@ -8,7 +8,6 @@ exact density, so truncation can cost acceptance but cannot change the posterior
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -26,8 +25,8 @@ from jbirl.model.likelihood import Truncation
 from jbirl.model.problem import Problem
 from jbirl.tracing import AnyArray
 
-TARGET_ACCEPTANCE = float(os.environ.get("ACC", 0.7))
-TARGET_CORRELATION = float(os.environ.get("COR", 0.0))
+TARGET_ACCEPTANCE = 0.7
+TARGET_CORRELATION = 0.12
 APPROACH_LEAPFROGS = 6.0
 MAX_LEAPFROGS = 256.0
 FIRST_LENGTH = 1.6
@@ -150,24 +149,11 @@ class HMC:
 
         leapfrogs = min(float(tuning.length / np.median(state.step_size)), MAX_LEAPFROGS)
         if stage < 2:
-            leapfrogs = min(leapfrogs, APPROACH_LEAPFROGS * (1 + 3 * stage))
+            size_factor = max(1.0, state.position.shape[1] / 100) ** 0.5
+            leapfrogs = min(leapfrogs, APPROACH_LEAPFROGS * size_factor * (1 + 3 * stage))
         tuning = tuning._replace(
             leapfrogs=np.array(leapfrogs), steering=np.array(hamiltonian.STEERING[stage])
         )
-        if os.environ.get("DEBUG"):
-            print(
-                stage,
-                window
-                and (
-                    window.log_density[:, -1].min(),
-                    np.median(window.log_density[:, -1]),
-                    window.acceptance.mean(),
-                ),
-                np.median(state.step_size),
-                tuning.length,
-                leapfrogs,
-                [float(x) for x in tuning.truncation],
-            )
         return evaluate(state, tuning), tuning
 
 

@@ -6,8 +6,6 @@ is the precision, so the two together give the metric long before the chains hav
 
 from __future__ import annotations
 
-import os
-
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -17,9 +15,9 @@ from jbirl.mdp.sparse import SparseMatrix, rank_in_group
 from jbirl.model.problem import Problem
 from jbirl.tracing import AnyArray, lanes_last, pytree
 
-MAX_DENSE_STATES = int(os.environ.get("DENSE", 400))
+MAX_DENSE_STATES = 400
 MAX_DENSE_PARAMETERS = 2000
-NEIGHBOURS = int(os.environ.get("NB", 40))
+NEIGHBOURS = 40
 ADJACENT = 8
 
 Samples = Float[np.ndarray, "samples free"]
@@ -29,30 +27,34 @@ Vector = Float[Array, " free"]
 @pytree
 class DenseMetric:
     factor: Float[AnyArray, "free free"]
+    # Stored, because XLA's product with a transposed matrix is five times slower.
+    whitening: Float[AnyArray, "free free"]
+
+    @staticmethod
+    def of(factor: Float[np.ndarray, "free free"]) -> DenseMetric:
+        return DenseMetric(factor, np.ascontiguousarray(factor.T))
 
     def velocity(self, momentum: Vector) -> Vector:
         return _dense_product(self.factor, momentum)
 
     def whiten(self, force: Vector) -> Vector:
-        return _dense_product(self.factor.T, force)
+        return _dense_product(self.whitening, force)
 
     def whiten_on_host(self, forces: Samples) -> Samples:
         return forces @ np.asarray(self.factor)
 
-    def updated(self, positions: Samples, forces: Samples) -> DenseMetric:
+    def updated(self, positions: Samples, forces: Samples, *, arrived: bool) -> DenseMetric:
         """The Σ with Σ·Cov(force)·Σ = Cov(position), which makes the posterior most like a standard normal."""
         count, size = positions.shape
         factor = np.asarray(self.factor, float)
         # In the present metric's coordinates, so that what few samples cannot tell stays as it was.
-        x, g = np.linalg.solve(factor, _centred(positions).T).T, _centred(forces) @ factor
+        x, g = np.linalg.solve(factor, positions.T).T, forces @ factor
         scale = _diagonal_scale(x, g)
         spread, precision = (_shrunk_covariance(y, size / (size + count) / 4) for y in (x / scale, g * scale))
         root = np.linalg.cholesky(precision)
         eigenvalues, eigenvectors = np.linalg.eigh(root.T @ spread @ root)
-        update = np.linalg.solve(
-            root.T, eigenvectors * np.maximum(eigenvalues, 1e-12) ** float(os.environ.get("POW", 0.25))
-        )
-        return DenseMetric(factor @ (scale[:, None] * update))
+        update = np.linalg.solve(root.T, eigenvectors * np.maximum(eigenvalues, 1e-12) ** 0.25)
+        return DenseMetric.of(factor @ (scale[:, None] * update))
 
 
 @pytree
@@ -79,6 +81,10 @@ class SparseMetric:
         whitening = SparseMatrix.from_entries(row, column, weight, size)
         return SparseMetric(whitening, SparseMatrix.from_entries(column, row, weight, size), parents)
 
+    @staticmethod
+    def diagonal(parents: Int[np.ndarray, "free parents"], scale: Float[np.ndarray, " free"]) -> SparseMetric:
+        return SparseMetric.from_rows(parents, np.column_stack([np.zeros(parents.shape), scale]))
+
     def velocity(self, momentum: Vector) -> Vector:
         return _sparse_product(self.factor, momentum)
 
@@ -88,12 +94,14 @@ class SparseMetric:
     def whiten_on_host(self, forces: Samples) -> Samples:
         return self.whitening.multiply_on_host(forces.T).T
 
-    def updated(self, positions: Samples, forces: Samples) -> SparseMetric:
+    def updated(self, positions: Samples, forces: Samples, *, arrived: bool) -> SparseMetric:
         parents = np.asarray(self.parents)
+        if not arrived:
+            # The regression reads the precision off the forces alone, which holds only within the posterior.
+            return SparseMetric.diagonal(parents, _diagonal_scale(positions, forces))
         (count, size), width = forces.shape, parents.shape[1]
-        g = _centred(forces)
-        force_sd = g.std(axis=0) + 1e-30
-        standard = np.vstack([(g / force_sd).T, np.zeros(count)]).astype(np.float32)
+        force_sd = forces.std(axis=0) + 1e-30
+        standard = np.vstack([(forces / force_sd).T, np.zeros(count)]).astype(np.float32)
         columns = np.column_stack([parents, np.arange(size)])
         weights = np.empty((size, width + 1))
         ridge = np.eye(width + 1) * (width / (width + count) / 4 + 1e-4)
@@ -122,7 +130,7 @@ def diagonal_metric(problem: Problem, scale: Float[np.ndarray, " free"]) -> Metr
     """A first metric, with the structure that suits the problem."""
     size, width = len(scale), metric_width(problem)
     if width == size:
-        return DenseMetric(np.diag(scale))
+        return DenseMetric.of(np.diag(scale))
     parents = np.full((size, 0), -1)
     if width:
         position_of = np.argsort(np.concatenate([block.indices for block in problem.density.prior.blocks]))
@@ -131,11 +139,7 @@ def diagonal_metric(problem: Problem, scale: Float[np.ndarray, " free"]) -> Metr
         parents[position_of[: len(nearby)]] = np.where(nearby >= 0, position_of[nearby], -1)
         parents = -np.sort(-np.where(parents < np.arange(size)[:, None], parents, -1), axis=1)
         parents = parents[:, : (parents >= 0).sum(axis=1).max()]
-    return SparseMetric.from_rows(parents.astype(np.int32), np.column_stack([np.zeros(parents.shape), scale]))
-
-
-def _centred(samples: Samples) -> Samples:
-    return samples - samples.mean(axis=0, dtype=float)
+    return SparseMetric.diagonal(parents.astype(np.int32), scale)
 
 
 def _diagonal_scale(positions: Samples, forces: Samples) -> Float[np.ndarray, " free"]:

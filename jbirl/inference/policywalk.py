@@ -49,7 +49,7 @@ def walk(
     def propose(index: int, carry: tuple[ChainState, Scalar]) -> tuple[ChainState, Scalar]:
         state, total = carry
         chosen = jnp.arange(free) == index % free
-        position = state.position + chosen * state.step_size * steps[index]
+        position = jnp.where(chosen, state.position + state.step_size * steps[index], state.position)
         value, hint = log_density(position, jnp.asarray(state.hint))
         proposed = state._replace(position=position, log_density=value, hint=hint)
         state, acceptance = metropolis(

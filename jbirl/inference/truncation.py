@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable
 
 import numpy as np
@@ -14,8 +13,8 @@ from jbirl.model.likelihood import Truncation
 from jbirl.model.problem import Problem
 
 # A force error e, in whitened units, puts the energy of a trajectory of unit length out by about |e|.
-FORWARD_ERROR = float(os.environ.get("FE", 0.4))
-ADJOINT_ERROR = float(os.environ.get("AE", 0.2))
+FORWARD_ERROR = 0.5
+ADJOINT_ERROR = 0.2
 
 
 def _truncation(forward: tuple[int, float], adjoint: tuple[int, float]) -> Truncation:

@@ -16,14 +16,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jbirl.mdp.direct import DirectSystem, choose_system
-from jbirl.mdp.moves import Entries, Moves, PerSlot, PerState, choose_moves
+from jbirl.mdp.moves import MAX_UNROLLED_SLOTS, Entries, LocalMoves, Moves, PerSlot, PerState, choose_moves
+from jbirl.mdp.sparse import add_up
 from jbirl.tracing import AnyArray, pytree, static
 
 RewardOn = Literal["occupying", "arrival", "pair"]
 PerLane = Float[Array, " lanes"]
 
 MAX_SWEPT_DISCOUNT = 0.995
-MAX_UNROLLED_SLOTS = 8
 # Finite, because −inf makes 0 × −inf a NaN.
 BARRED = -1e30
 
@@ -34,9 +34,13 @@ def _over_slots(x: Array, pairwise: Callable[[Array, Array], Array], reduce: Cal
     return functools.reduce(pairwise, [x[slot] for slot in range(len(x))])
 
 
-def slot_max(x: PerSlot) -> PerState:
+def _larger(a: Array, b: Array) -> Array:
     # One instruction, where `jnp.maximum` spends several on passing NaN along.
-    return _over_slots(x, lambda a, b: jnp.where(a > b, a, b), jnp.max)
+    return jnp.where(a > b, a, b)
+
+
+def slot_max(x: PerSlot) -> PerState:
+    return _over_slots(x, _larger, jnp.max)
 
 
 def slot_sum(x: PerSlot) -> PerState:
@@ -73,6 +77,8 @@ class Kernel:
     # The action in each slot and whether there is one. None when every action is legal everywhere.
     slot_action: Int[AnyArray, "slots states"] | None
     slot_used: Bool[AnyArray, "slots states"] | None
+    # Added to Q: BARRED in the unused slots, other than a terminal state's first.
+    barred: Float[AnyArray, "slots states"] | None
     discount: float = static()
     states: int = static()
     actions: int = static()
@@ -88,17 +94,18 @@ class Kernel:
     ) -> Kernel:
         states, actions = legal.shape
         slots = int(legal.sum(1).max())
-        slot, slot_action, slot_used = action, None, None
+        slot, slot_action, slot_used, barred = action, None, None, None
         if not legal.all():
             slot_of = np.cumsum(legal, axis=1, dtype=np.int32) - 1
             slot = slot_of[state, action]
             slot_action, slot_used = np.zeros((slots, states), np.int32), np.zeros((slots, states), bool)
             slot_action[slot, state], slot_used[slot, state] = action, True
+            barred = np.where(slot_used | (np.arange(slots) == 0)[:, None], 0.0, BARRED)
         # At a discount of 0, rewards on arrival still need P itself, which `slot_rewards` divides back out.
         entries = Entries(slot, state, next_state, probability * (discount or 1.0))
         moves = choose_moves(entries, slots, states)
         system = choose_system(moves, entries, slots, states) if discount > MAX_SWEPT_DISCOUNT else None
-        return Kernel(moves, system, slot_action, slot_used, discount, states, actions)
+        return Kernel(moves, system, slot_action, slot_used, barred, discount, states, actions)
 
     def to_slots(self, table: Float[AnyArray, "states actions"]) -> Float[AnyArray, "slots states"]:
         """Unused slots get 0. A NumPy table stays one."""
@@ -130,10 +137,7 @@ class Kernel:
 
     def q(self, reward: PerSlot, values: PerState) -> PerSlot:
         q = reward + self.moves.expect(values if self.discount else jnp.zeros_like(values))
-        if self.slot_used is None:
-            return q
-        open_slot = self.slot_used | (np.arange(len(self.slot_used)) == 0)[:, None]
-        return jnp.where(open_slot[..., None], q, BARRED)
+        return q if self.barred is None else q + self.barred[..., None]
 
 
 @pytree
@@ -149,15 +153,33 @@ class Backup:
         return self.kernel.q(self.reward, values)
 
     def __call__(self, values: PerState) -> PerState:
+        kernel = self.kernel
+        if isinstance(kernel.moves, LocalMoves) and kernel.discount:
+            return self._slot_by_slot(kernel.moves.expect_by_slot(values))
+        q = self.q(values)
         if self.fixed is not None:
-            return slot_sum(self.fixed * self.q(values))
-        # A reward that all actions share is added once, after the maximum.
-        shared = len(self.reward) == 1
-        q = self.kernel.q(jnp.zeros((), values.dtype), values) if shared else self.q(values)
+            return slot_sum(self.fixed * q)
         best = slot_max(q)
-        if self.alpha is not None:
-            best += jnp.log(slot_sum(jnp.exp(self.alpha * (q - best)))) / self.alpha
-        return best + self.reward[0] if shared else best
+        return (
+            best
+            if self.alpha is None
+            else best + jnp.log(slot_sum(jnp.exp(self.alpha * (q - best)))) / self.alpha
+        )
+
+    def _slot_by_slot(self, q: list[PerState]) -> PerState:
+        # A reward that all actions share is added once, at the end.
+        shared = len(self.reward) == 1
+        if not shared:
+            q = [ahead + self.reward[slot] for slot, ahead in enumerate(q)]
+        if self.fixed is not None:
+            value = add_up(self.fixed[slot] * one for slot, one in enumerate(q))
+        else:
+            if self.kernel.barred is not None:
+                q = [one + self.kernel.barred[slot, :, None] for slot, one in enumerate(q)]
+            value = functools.reduce(_larger, q)
+            if self.alpha is not None:
+                value += jnp.log(add_up(jnp.exp(self.alpha * (one - value)) for one in q)) / self.alpha
+        return value + self.reward[0] if shared else value
 
     def policy(self, q: PerSlot) -> PerSlot:
         """∂V/∂Q: the policy whose linear system is this operator's derivative."""

@@ -199,10 +199,15 @@ def _normalised(
     key = pair * len(states) + next_state.astype(np.int64)
     probability = probability / total
     del pair, total
+    # Step by step, because `np.unique` and `np.unravel_index` would add half a gigabyte at a million states.
     if not (key[1:] > key[:-1]).all():
-        key, repeat_of = np.unique(key, return_inverse=True)
-        probability = np.bincount(repeat_of, probability)
+        order = np.argsort(key, kind="stable")
+        key, probability = key[order], probability[order]
+        del order
+        first = np.flatnonzero(np.append(True, key[1:] != key[:-1]))
+        key, probability = key[first], np.add.reduceat(probability, first)
     possible = probability > 0
-    positions = np.unravel_index(key[possible], (len(states), len(actions), len(states)))
-    state, action, next_state = (part.astype(np.int32) for part in positions)
+    key = key[possible]
+    next_state = (key % len(states)).astype(np.int32)
+    state, action = np.divmod((key // len(states)).astype(np.int32), len(actions))
     return Transitions(state, action, next_state, probability[possible])

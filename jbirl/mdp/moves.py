@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int
 from jbirl.mdp.sparse import SparseMatrix, add_up, rank_in_group, take_rows
 from jbirl.tracing import AnyArray, pytree
 
+MAX_UNROLLED_SLOTS = 8
 MAX_UNROLLED_TERMS = 64
 MAX_PREDECESSORS = 12
 MAX_PADDING = 6
@@ -57,7 +58,8 @@ class LocalMoves:
         out_rank, in_rank = rank_in_group(source), rank_in_group(target)
         width, fan_in = int(out_rank.max()) + 1, int(in_rank.max()) + 1
         if (
-            slots * width > MAX_UNROLLED_TERMS
+            slots > MAX_UNROLLED_SLOTS
+            or slots * width > MAX_UNROLLED_TERMS
             or slots * width * states > MAX_PADDING * len(entries.state)
             or fan_in > MAX_PREDECESSORS
         ):
@@ -78,6 +80,12 @@ class LocalMoves:
             take_rows(values, self.successors[k]) * self.weights[:, k, :, None]
             for k in range(len(self.successors))
         )
+
+    def expect_by_slot(self, values: PerState) -> list[PerState]:
+        """`expect` with no array of all slots, so that XLA fuses a whole sweep into one pass over the states."""
+        ahead = [take_rows(values, self.successors[k]) for k in range(len(self.successors))]
+        slots = range(len(self.weights))
+        return [add_up(value * self.weights[a, k, :, None] for k, value in enumerate(ahead)) for a in slots]
 
     def carrier(self, policy: PerSlot) -> Operator:
         outgoing = add_up(policy[a] * self.weights[a, :, :, None] for a in range(len(policy)))

@@ -6,21 +6,31 @@ A `position` is a point in the free coordinates that samplers move in; `theta` i
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, ScalarLike
 
-from jbirl.model.likelihood import Behaviour, Likelihood, Truncation
+from jbirl.mdp.kernel import BARRED
+from jbirl.model.likelihood import Inputs, Likelihood, Truncation
 from jbirl.model.priors import Prior
-from jbirl.model.rewards import RewardMap
+from jbirl.model.rewards import RewardArray, RewardMap
 from jbirl.tracing import pytree, static
 
 Position = Float[Array, " free"]
 Theta = Float[Array, " parameters"]
 Hint = Float[Array, " states"]
 Scalar = Float[Array, ""]
+
+
+class Behaviour(NamedTuple):
+    """What the expert's choices depend on. `lapse` is None for an expert without one."""
+
+    reward: RewardArray
+    alpha: Scalar
+    lapse: Scalar | None
 
 
 @pytree
@@ -32,6 +42,16 @@ class Density:
     alpha: ScalarLike | None
     lapse: ScalarLike | None
     weights: int = static()
+    # Added to the log of the lapse rate: an argument, so that switching lapses off needs no second compilation.
+    lapse_offset: ScalarLike = 0.0
+
+    @property
+    def has_lapses(self) -> bool:
+        inferred = sum(len(block.indices) for block in self.prior.blocks) - self.weights
+        return self.lapse is not None or inferred > (self.alpha is None)
+
+    def without_lapses(self) -> Density:
+        return dataclasses.replace(self, lapse_offset=BARRED)
 
     def behaviour(self, theta: Theta) -> Behaviour:
         """θ is the reward's weights, then α if it is inferred, then the lapse rate if it is."""
@@ -46,18 +66,21 @@ class Density:
         )
         return Behaviour(jnp.asarray(self.reward(theta[: self.weights]), theta.dtype), alpha, lapse)
 
-    def _in_slots(self, theta: Theta) -> Behaviour:
-        behaviour = self.behaviour(theta)
-        if self.likelihood.on != "pair":
-            return behaviour
-        return behaviour._replace(reward=jnp.asarray(self.likelihood.kernel.to_slots(behaviour.reward)))
+    def _inputs(self, theta: Theta) -> Inputs:
+        reward, alpha, lapse = self.behaviour(theta)
+        if self.likelihood.on == "pair":
+            reward = jnp.asarray(self.likelihood.kernel.to_slots(reward))
+        if lapse is None:
+            return Inputs(reward, alpha, None)
+        log_lapse = jnp.where(lapse > 0, jnp.log(jnp.where(lapse > 0, lapse, 1)), BARRED)
+        return Inputs(reward, alpha, log_lapse + self.lapse_offset)
 
     def cold_hint(self) -> Hint:
         return jnp.zeros(self.likelihood.kernel.states)
 
     def log_likelihood(self, theta: Theta, hint: Hint) -> tuple[Scalar, Hint]:
         """Exact and differentiable, less the constant `likelihood.saturated`."""
-        return _differentiable(self.likelihood, self._in_slots(theta), jax.lax.stop_gradient(hint))
+        return _differentiable(self.likelihood, self._inputs(theta), jax.lax.stop_gradient(hint))
 
     def log_density(self, position: Position, hint: Hint) -> tuple[Scalar, Hint]:
         """What samplers draw from: exact and differentiable, up to a constant."""
@@ -70,24 +93,24 @@ class Density:
         if self.likelihood.kernel.system is not None:
             return jax.grad(self.log_density, has_aux=True)(position, anchor)
 
-        def unpack(position: Position) -> tuple[Behaviour, Scalar]:
+        def unpack(position: Position) -> tuple[Inputs, Scalar]:
             theta, log_prior, log_jacobian = self.prior.constrain(position)
-            return self._in_slots(theta), log_prior + log_jacobian
+            return self._inputs(theta), log_prior + log_jacobian
 
-        (behaviour, log_prior), pull_back = jax.vjp(unpack, position)
-        gradient, hint = self.likelihood.truncated_gradient(behaviour, anchor, truncation)
+        (inputs, log_prior), pull_back = jax.vjp(unpack, position)
+        gradient, hint = self.likelihood.truncated_gradient(inputs, anchor, truncation)
         return pull_back((gradient, jnp.ones_like(log_prior)))[0], hint
 
 
 @jax.custom_jvp
-def _differentiable(likelihood: Likelihood, behaviour: Behaviour, hint: Hint) -> tuple[Scalar, Hint]:
-    return likelihood.value(behaviour, hint)
+def _differentiable(likelihood: Likelihood, inputs: Inputs, hint: Hint) -> tuple[Scalar, Hint]:
+    return likelihood.value(inputs, hint)
 
 
 @_differentiable.defjvp
 def _implicit_derivative(primals: Any, tangents: Any) -> tuple[tuple[Scalar, Hint], tuple[Scalar, Hint]]:
-    likelihood, behaviour, hint = primals
-    value, hint, gradient = likelihood.value_and_gradient(behaviour, hint)
+    likelihood, inputs, hint = primals
+    value, hint, gradient = likelihood.value_and_gradient(inputs, hint)
     change = sum(
         jax.tree.leaves(jax.tree.map(lambda slope, step: (slope * step).sum(), gradient, tangents[1]))
     )

@@ -11,9 +11,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jbirl.mdp.fixed_point import solve_backup, solve_transposed, sweep, transposed_operator
 from jbirl.mdp.kernel import Backup, Kernel, PerLane, RewardOn, log_softmax, slot_max, slot_sum, softmax
@@ -21,12 +22,12 @@ from jbirl.mdp.moves import PerSlot, PerState
 from jbirl.tracing import AnyArray, lanes_last, pytree, static
 
 
-class Behaviour(NamedTuple):
-    """What the choice probabilities depend on. `lapse` is None for an expert without one."""
+class Inputs(NamedTuple):
+    """The reward by state or by slot, and the expert. `log_lapse` is None for one without lapses."""
 
     reward: Array
     alpha: Array
-    lapse: Array | None
+    log_lapse: Array | None
 
 
 class Truncation(NamedTuple):
@@ -46,7 +47,7 @@ class Likelihood:
     counts: Float[AnyArray, "slots states"]
     # Taken off each term, so that the sum stays small enough for float32 to resolve differences in it.
     log_frequencies: Float[AnyArray, "slots states"]
-    uniform: Float[AnyArray, "slots states"]
+    log_uniform: Float[AnyArray, " states"]
     on: RewardOn = static()
     soft: bool = static()
 
@@ -54,61 +55,67 @@ class Likelihood:
     def build(
         kernel: Kernel,
         counts: Int[np.ndarray, "states actions"],
-        uniform: Float[np.ndarray, "states actions"],
+        legal: Bool[np.ndarray, "states actions"],
         on: RewardOn,
         *,
         soft: bool,
     ) -> Likelihood:
         slots = np.asarray(kernel.to_slots(counts.astype(float)))
         frequencies = np.where(slots > 0, slots / np.maximum(slots.sum(0), 1), 1.0)
-        return Likelihood(kernel, slots, np.log(frequencies), kernel.to_slots(uniform), on, soft)
+        return Likelihood(
+            kernel, slots, np.log(frequencies), -np.log(np.maximum(legal.sum(axis=1), 1)), on, soft
+        )
 
     @property
     def saturated(self) -> Float[AnyArray, ""]:
         """The log likelihood of the observed frequencies, which `value` is measured from."""
         return (self.counts * self.log_frequencies).sum()
 
-    def value(
-        self, behaviour: Behaviour, hint: Float[Array, " states"]
-    ) -> tuple[Array, Float[Array, " states"]]:
+    def value(self, inputs: Inputs, hint: Float[Array, " states"]) -> tuple[Array, Float[Array, " states"]]:
         """The exact log likelihood less `saturated`, and a new hint."""
-        return _value(self, (behaviour, hint))
+        return _value(self, (inputs, hint))
 
     def value_and_gradient(
-        self, behaviour: Behaviour, hint: Float[Array, " states"]
-    ) -> tuple[Array, Float[Array, " states"], Behaviour]:
-        return _value_and_gradient(self, (behaviour, hint))
+        self, inputs: Inputs, hint: Float[Array, " states"]
+    ) -> tuple[Array, Float[Array, " states"], Inputs]:
+        return _value_and_gradient(self, (inputs, hint))
 
     def truncated_gradient(
-        self, behaviour: Behaviour, hint: Float[Array, " states"], truncation: Truncation
-    ) -> tuple[Behaviour, Float[Array, " states"]]:
+        self, inputs: Inputs, hint: Float[Array, " states"], truncation: Truncation
+    ) -> tuple[Inputs, Float[Array, " states"]]:
         """Nearly the gradient, as a fixed function of its arguments, and a new hint."""
-        return _truncated_gradient((self, truncation), (behaviour, hint))
+        return _truncated_gradient((self, truncation), (inputs, hint))
 
-    def _backup(self, behaviour: Behaviour) -> Backup:
-        reward = self.kernel.slot_rewards(behaviour.reward, self.on)
-        return Backup(self.kernel, reward, behaviour.alpha if self.soft else None)
+    def _backup(self, inputs: Inputs) -> Backup:
+        reward = self.kernel.slot_rewards(inputs.reward, self.on)
+        return Backup(self.kernel, reward, inputs.alpha if self.soft else None)
 
-    def _total(self, q: PerSlot, behaviour: Behaviour) -> PerLane:
-        log_choice = log_softmax(q, behaviour.alpha)
-        if behaviour.lapse is not None:
-            lapses = jnp.log(behaviour.lapse * self.uniform[..., None])
-            log_choice = jnp.logaddexp(jnp.log1p(-behaviour.lapse) + log_choice, lapses)
+    def _routes(self, q: PerSlot, alpha: PerLane, log_lapse: PerLane) -> tuple[PerSlot, PerSlot]:
+        """The log probability of making each choice on purpose, and by a lapse."""
+        on_purpose = jnp.log(-jnp.expm1(log_lapse)) + log_softmax(q, alpha)
+        return on_purpose, log_lapse + self.log_uniform[:, None]
+
+    def _total(self, q: PerSlot, inputs: Inputs) -> PerLane:
+        _, alpha, log_lapse = inputs
+        log_choice = (
+            log_softmax(q, alpha) if log_lapse is None else jnp.logaddexp(*self._routes(q, alpha, log_lapse))
+        )
         counts = self.counts[..., None]
         return slot_sum(
             jnp.where(counts > 0, counts * (log_choice - self.log_frequencies[..., None]), 0)
         ).sum(0)
 
     def _gradient(
-        self, backup: Backup, values: PerState, behaviour: Behaviour, truncation: Truncation | None
-    ) -> Behaviour:
-        kernel, (_, alpha, lapse) = self.kernel, behaviour
+        self, backup: Backup, values: PerState, inputs: Inputs, truncation: Truncation | None
+    ) -> Inputs:
+        kernel, (_, alpha, log_lapse) = self.kernel, inputs
         q = backup.q(values)
         choice, deliberate, by_lapse = softmax(q, alpha), self.counts[..., None], None
-        if lapse is not None:
-            uniform = self.uniform[..., None]
-            odds = jnp.where(deliberate > 0, deliberate / ((1 - lapse) * choice + lapse * uniform), 0)
-            deliberate, by_lapse = odds * (1 - lapse) * choice, (odds * (uniform - choice)).sum((0, 1))
+        if log_lapse is not None:
+            on_purpose, by_chance = self._routes(q, alpha, log_lapse)
+            lapsed = deliberate * jax.nn.sigmoid(by_chance - on_purpose)
+            deliberate = deliberate - lapsed
+            by_lapse = (lapsed - deliberate / jnp.expm1(-log_lapse)).sum((0, 1))
         by_logit = deliberate - choice * slot_sum(deliberate)
         by_q = alpha * by_logit
 
@@ -135,17 +142,17 @@ class Likelihood:
         elif self.on == "occupying":
             # Summed over a state's actions, ∂ℓ/∂Q is 0 and the policy is 1.
             by_reward = adjoint
-        return Behaviour(by_reward, by_alpha, by_lapse)
+        return Inputs(by_reward, by_alpha, by_lapse)
 
-    def _solved(self, behaviour: Behaviour, hint: PerState) -> tuple[Backup, PerState, PerLane, PerState]:
-        backup = self._backup(behaviour)
+    def _solved(self, inputs: Inputs, hint: PerState) -> tuple[Backup, PerState, PerLane, PerState]:
+        backup = self._backup(inputs)
         immediate = slot_max(backup.reward)
         point = solve_backup(backup, hint + immediate)
-        total = jnp.where(point.converged, self._total(backup.q(point.values), behaviour), jnp.nan)
+        total = jnp.where(point.converged, self._total(backup.q(point.values), inputs), jnp.nan)
         return backup, point.values, total, point.values - immediate
 
 
-Lanes = tuple[Behaviour, PerState]
+Lanes = tuple[Inputs, PerState]
 
 
 @lanes_last
@@ -154,16 +161,16 @@ def _value(likelihood: Likelihood, lanes: Lanes) -> tuple[PerLane, PerState]:
 
 
 @lanes_last
-def _value_and_gradient(likelihood: Likelihood, lanes: Lanes) -> tuple[PerLane, PerState, Behaviour]:
+def _value_and_gradient(likelihood: Likelihood, lanes: Lanes) -> tuple[PerLane, PerState, Inputs]:
     backup, values, total, hint = likelihood._solved(*lanes)
     return total, hint, likelihood._gradient(backup, values, lanes[0], None)
 
 
 @lanes_last
-def _truncated_gradient(shared: tuple[Likelihood, Truncation], lanes: Lanes) -> tuple[Behaviour, PerState]:
-    (likelihood, truncation), (behaviour, hint) = shared, lanes
-    backup = likelihood._backup(behaviour)
+def _truncated_gradient(shared: tuple[Likelihood, Truncation], lanes: Lanes) -> tuple[Inputs, PerState]:
+    (likelihood, truncation), (inputs, hint) = shared, lanes
+    backup = likelihood._backup(inputs)
     immediate = slot_max(backup.reward)
     start = hint + immediate
     values = sweep(backup, start, start, truncation.forward_pairs, truncation.forward_momentum)[0]
-    return likelihood._gradient(backup, values, behaviour, truncation), values - immediate
+    return likelihood._gradient(backup, values, inputs, truncation), values - immediate

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 import math
@@ -18,7 +19,7 @@ from jbirl.errors import InputError
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.labels import Labels
 from jbirl.mdp.mdp import MDP
-from jbirl.mdp.policies import choice_policy, uniform_policy
+from jbirl.mdp.policies import choice_policy
 from jbirl.mdp.solvers import solve
 from jbirl.model.demonstrations import Demonstrations
 from jbirl.model.density import Density
@@ -77,9 +78,7 @@ class Problem:
         extra = [f"{name} (expert)" if name in taken else name for name in inferred]
         self.parameters = Labels((*self.reward_parameters, *extra))
         self.density = Density(
-            Likelihood.build(
-                mdp.kernel, self.demos.counts, uniform_policy(mdp), self.reward_on, soft=self.expert.soft
-            ),
+            Likelihood.build(mdp.kernel, self.demos.counts, mdp.legal, self.reward_on, soft=self.expert.soft),
             joint,
             reward_map,
             alpha=None if "alpha" in inferred else self.expert.number("alpha"),
@@ -109,7 +108,8 @@ class Problem:
         for name, setting in (("alpha", alpha), ("lapse", lapse)):
             if setting is not None:
                 self.expert.number(name)
-                density = Density(**{**vars(density), name: setting})
+                changes: dict[str, Any] = {name: setting}
+                density = dataclasses.replace(density, **changes)
         return _log_likelihood(density, self._checked(theta))
 
     @in_float64
@@ -155,7 +155,8 @@ class Problem:
 
     @property
     def needs_float64(self) -> bool:
-        return self.float32_error > FLOAT32_IS_EXACT
+        """Whether to sample in float64: where float32 is too coarse, or the user has turned float64 on."""
+        return self.float32_error > FLOAT32_IS_EXACT or jax.dtypes.canonicalize_dtype(float) == np.float64
 
     @property
     def prior_description(self) -> str:

@@ -1,0 +1,3 @@
+from jbirl.cli import main
+
+main()

@@ -1,0 +1,41 @@
+"""The `jbirl` command: options and messages over the public API."""
+
+from __future__ import annotations
+
+import gc
+import io
+import sys
+
+import typer
+
+import jbirl as jb
+from jbirl.cli.analyse import ask, decide, evaluate, report
+from jbirl.cli.fit import demo, fit
+from jbirl.cli.options import BAD_INPUT
+from jbirl.cli.solve import solve
+
+app = typer.Typer(
+    help="Bayesian inverse reinforcement learning: the posterior over the reward behind observed behaviour.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (demo, fit, solve, evaluate, decide, ask, report):
+    app.command()(command)
+
+
+def main() -> None:
+    # Imports and tracing make millions of lasting objects, which the default collector would scan again and again.
+    gc.set_threshold(200_000, 20, 20)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="jbirl")
+    except jb.InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except OSError as error:
+        sys.exit(f"Error: {error}. Earlier results are untouched.")
+    finally:
+        gc.freeze()

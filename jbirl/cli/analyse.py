@@ -1,0 +1,144 @@
+"""The commands that put a saved run to work: `evaluate`, `decide`, `ask` and `report`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+import jbirl as jb
+
+QUERIES_SHOWN = 10
+
+Run = Annotated[Path, Argument(metavar="RUN", help="A folder that `jbirl fit` wrote.")]
+Out = Annotated[Path | None, Option(metavar="DIR", help="The folder to write into. By default, RUN.")]
+
+
+def evaluate(
+    run: Run, demos: Annotated[Path, Option(metavar="FILE", help="Held-out demonstrations.")], out: Out = None
+) -> None:
+    """Score the posterior's predictions of held-out decisions, beside two baselines."""
+    posterior = _load(run)
+    held_out = jb.read_demonstrations(demos, posterior.require_problem().mdp)
+    if not held_out.n_decisions:
+        raise jb.InputError(f"{demos}: there are no decisions to score")
+    scores = jb.evaluate(posterior, held_out)
+    print(
+        f"{held_out.n_decisions:,} decisions. Bits are the mean log2 probability of one, so higher is better."
+    )
+    _print(scores)
+    _write(run, out, {"evaluation.csv": _table(scores, "metric", "value")})
+
+
+def decide(
+    run: Run,
+    objective: Annotated[
+        Literal["mean", "cvar"] | None,
+        Option(help="Minimise the mean regret (the default), or that of the worst draws."),
+    ] = None,
+    level: Annotated[float, Option(help="The level of the value at risk and the CVaR.")] = 0.95,
+    start: Annotated[
+        str | None, Option(metavar="STATE", help="By default, uniform over the non-terminal states.")
+    ] = None,
+    policy: Annotated[
+        Path | None, Option(metavar="FILE", help="Assess this policy instead of choosing one.")
+    ] = None,
+    transitions: Annotated[
+        Path | None, Option(metavar="FILE", help="Plan in another world with the same states or features.")
+    ] = None,
+    features: Annotated[Path | None, Option(metavar="FILE", help="The other world's features.")] = None,
+    max_regret: Annotated[
+        float | None, Option(help="Say whether the demonstrations are enough for this regret.")
+    ] = None,
+    out: Out = None,
+) -> None:
+    """Choose a policy, or take yours, and bound its regret."""
+    if policy is not None and objective is not None:
+        raise jb.InputError("--objective chooses a policy and --policy gives one; use one of the two")
+    posterior = _load(run)
+    mdp = posterior.require_problem().mdp
+    world: dict[str, Any] = {}
+    if transitions is not None:
+        mdp = world["mdp"] = jb.read_mdp(transitions, mdp.discount)
+    if features is not None:
+        world |= {"mdp": mdp, "features": jb.read_features(features, mdp)}
+
+    if policy is not None:
+        chosen, name = jb.read_policy(policy, mdp), f"the policy in {policy}"
+    elif objective == "cvar":
+        chosen, name = (
+            jb.cvar_policy(posterior, level=level, start=start, **world),
+            "the policy of lowest CVaR",
+        )
+    else:
+        chosen, name = jb.mean_policy(posterior, **world), "the best policy for the mean reward"
+    risk = jb.assess_risk(posterior, chosen, level=level, start=start, **world)
+    verdict = None if max_regret is None else risk.verdict(max_regret)
+    print(f"The regret of {name}, over {risk.draws:,} draws, with Monte Carlo errors:")
+    print(f"  mean: {risk.mean_regret:.4g} +/- {risk.mean_regret_mcse:.2g}")
+    bound = f"at most {risk.regret_var_bound:.4g} with {risk.confidence:.0%} confidence"
+    print(f"  {100 * level:g}% value at risk: {risk.regret_var:.4g} +/- {risk.regret_var_mcse:.2g} ({bound})")
+    print(f"  {100 * level:g}% CVaR: {risk.regret_cvar:.4g} +/- {risk.regret_cvar_mcse:.2g}")
+    if verdict is not None:
+        print(verdict)
+
+    tables = {
+        "policy.csv": jb.policy_table(mdp, chosen),
+        "risk.csv": _table(risk.metrics(), "metric", "value"),
+    }
+    if policy is not None and policy.resolve() == (_folder(run, out) / "policy.csv").resolve():
+        del tables["policy.csv"]
+    _write(run, out, tables)
+
+
+def ask(
+    run: Run,
+    count: Annotated[int | None, Option(help="How many states to list. By default, all.")] = None,
+    out: Out = None,
+) -> None:
+    """Rank the states by what one more decision there would tell about the reward."""
+    queries = jb.best_queries(_load(run), count)
+    print("The best states to demonstrate at, with the bits that one decision there is expected to give:")
+    _print(dict(list(queries.items())[:QUERIES_SHOWN]))
+    _write(run, out, {"queries.csv": _table(queries, "state", "information_bits")})
+
+
+def report(run: Run, out: Out = None) -> None:
+    """Write one self-contained HTML page about a run."""
+    page = jb.report_html(_load(run))
+    with jb.staged(_folder(run, out)) as folder:
+        (folder / "report.html").write_text(page, encoding="utf-8")
+    print(f"Wrote {_folder(run, out) / 'report.html'}")
+
+
+def _load(run: Path) -> jb.Posterior:
+    jb.use_compilation_cache()
+    try:
+        return jb.load_run(run)
+    except jb.NotConvergedError as error:
+        raise jb.InputError(f"{run} cannot be used: {error}") from None
+
+
+def _folder(run: Path, out: Path | None) -> Path:
+    return out or (run.parent if run.is_file() else run)
+
+
+def _print(values: Mapping[str, float]) -> None:
+    width = max(map(len, values))
+    for name, value in values.items():
+        print(f"  {name:<{width}}  {value:8.4f}")
+
+
+def _table(values: Mapping[str, float], *columns: str) -> Any:
+    import pandas as pd
+
+    return pd.DataFrame(list(values.items()), columns=list(columns))
+
+
+def _write(run: Path, out: Path | None, tables: dict[str, Any]) -> None:
+    with jb.staged(_folder(run, out)) as folder:
+        for name, table in tables.items():
+            jb.write_table(table, folder / name)
+    print(f"Wrote {' and '.join(tables)} to {_folder(run, out)}")

@@ -1,0 +1,196 @@
+"""`jbirl fit` and `jbirl demo`: from demonstrations to a saved posterior."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Option
+
+import jbirl as jb
+from jbirl.cli import options
+from jbirl.cli.options import counted
+
+ROWS_SHOWN = 12
+ANALYSES = ("evaluation.csv", "policy.csv", "risk.csv", "queries.csv", "report.html")
+DEMO_INPUTS = ("transitions.csv", "demos.csv", "layout.csv", "rewards.csv")
+
+
+def fit(
+    demos: Annotated[
+        Path, Option(metavar="FILE", help="CSV of state, action and optionally episode, step, next_state.")
+    ],
+    discount: options.Discount,
+    transitions: options.Transitions = None,
+    gym: options.Gym = None,
+    gym_option: options.GymOptions = None,
+    features: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="CSV of state, optionally action, and a column for each feature."),
+    ] = None,
+    layout: Annotated[
+        Path | None, Option(metavar="FILE", help="CSV of state, row, column, for maps.")
+    ] = None,
+    reward_on: options.RewardOn = "occupying",
+    expert: options.ExpertName = "boltzmann",
+    alpha: Annotated[
+        str, Option(metavar="NUMBER|PRIOR", help="Rationality. With a prior it is inferred.")
+    ] = "1",
+    lapse: Annotated[str, Option(metavar="NUMBER|PRIOR", help="The share of choices made at random.")] = "0",
+    prior: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[NAME=]PRIOR",
+            help="normal:MEAN,SD, uniform:LOW,HIGH or beta:A,B,LOW,HIGH, for all parameters or for one. "
+            "Repeatable. The default is normal:0,1, but --features needs a prior.",
+        ),
+    ] = None,
+    sampler: Annotated[
+        Literal["hmc", "nuts", "policywalk"], Option(help="hmc is by far the fastest.")
+    ] = "hmc",
+    chains: Annotated[int | None, Option(help="By default, as many as suit the machine.")] = None,
+    ess: Annotated[
+        float, Option(help="The bulk effective sample size that every parameter must reach.")
+    ] = 1000,
+    max_draws: Annotated[int | None, Option(help="Give up after this many draws a chain.")] = None,
+    draw_memory: Annotated[
+        float, Option(metavar="MB", help="Thin the stored draws to stay within this.")
+    ] = 512,
+    seed: options.Seed = 0,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on with, or extend, the run that --out holds.")
+    ] = False,
+    overwrite: options.Overwrite = False,
+    out: options.Out = Path("jbirl-fit"),
+) -> None:
+    """Infer the posterior over the reward behind demonstrations."""
+    options.require_one_world(transitions, gym, gym_option)
+    _set_up_jax()
+    folder = jb.RunFolder(out, resume=resume, overwrite=overwrite)
+    model = jb.EXPERTS[expert](
+        options.number_or_prior(alpha, "--alpha"), options.number_or_prior(lapse, "--lapse")
+    )
+    priors = options.priors_by_name(prior)
+    if features is not None and priors is None:
+        raise jb.InputError(
+            "--features needs a --prior, such as normal:0,10, since only you know their scale"
+        )
+    mdp = (
+        options.gym_world(str(gym), discount, gym_option).mdp
+        if transitions is None
+        else jb.read_mdp(transitions, discount)
+    )
+    if layout is not None:
+        mdp = jb.read_layout(layout, mdp)
+    problem = jb.Problem(
+        mdp,
+        jb.read_demonstrations(demos, mdp),
+        prior=priors,
+        expert=model,
+        reward=None if features is None else jb.read_features(features, mdp),
+        reward_on=reward_on,
+    )
+    settings = {"ess": ess, "chains": chains, "max_draws": max_draws, "draw_memory_mb": draw_memory}
+    with _fitted(problem, folder, seed, sampler=jb.SAMPLERS[sampler], **settings) as (posterior, scratch):
+        jb.save_figures(posterior, scratch)
+    if (overwrite or resume) and (earlier := [name for name in ANALYSES if (out / name).exists()]):
+        print(f"These are left from before, and do not describe the new draws: {', '.join(earlier)}")
+
+
+def demo(
+    size: Annotated[int, Option(min=3, max=32, help="The side of the grid.")] = 8,
+    seed: options.Seed = 0,
+    overwrite: options.Overwrite = False,
+    out: options.Out = Path("jbirl-demo"),
+) -> None:
+    """Make a random grid world, watch a tutor in it, and infer its reward."""
+    _set_up_jax()
+    folder = jb.RunFolder(out, overwrite=overwrite)
+    if not overwrite and (taken := [name for name in DEMO_INPUTS if (out / name).exists()]):
+        raise jb.InputError(f"{out / taken[0]} exists. Pass --overwrite to replace it, or another --out")
+    world, problem = jb.demo_problem(seed, size)
+    mdp = world.mdp
+    tables = (
+        jb.transitions_table(mdp),
+        jb.demonstrations_table(problem.demos),
+        jb.layout_table(mdp),
+        jb.rewards_table(mdp, world.reward),
+    )
+    with _fitted(problem, folder, seed) as (posterior, scratch):
+        jb.save_figures(posterior, scratch, truth=world.reward)
+        for name, table in zip(DEMO_INPUTS, tables, strict=True):
+            jb.write_table(table, scratch / name)
+        inferred, true = (
+            jb.zero_one_loss(mdp, reward, problem.demos) for reward in (posterior.mean, world.reward)
+        )
+        print(f"0-1 policy loss on the demonstrations: {inferred:.3f} (the true reward's is {true:.3f})")
+    print(f"Open {out / 'world.png'} to see the world and what was inferred.")
+
+
+def _set_up_jax() -> None:
+    jb.use_all_cores()
+    jb.use_compilation_cache()
+
+
+@contextlib.contextmanager
+def _fitted(
+    problem: jb.Problem, folder: jb.RunFolder, seed: int, **settings: Any
+) -> Iterator[tuple[jb.Posterior, Path]]:
+    """Sample, yield the posterior and a folder for more of the run's files, save, and end on the verdict."""
+    import jax
+
+    _print_problem(problem)
+    try:
+        posterior = jb.sample(
+            jax.random.key(seed),
+            problem,
+            resume=folder.checkpoint,
+            on_checkpoint=folder.write_checkpoint,
+            allow_unconverged=True,
+            **settings,
+        )
+    except KeyboardInterrupt:
+        typer.echo(
+            "Interrupted. `jbirl fit` with the same options and --resume goes on from the last checkpoint.",
+            err=True,
+        )
+        raise typer.Exit(options.INTERRUPTED) from None
+    arguments = [argument for argument in sys.argv[1:] if argument not in ("--resume", "--overwrite")]
+    posterior = dataclasses.replace(posterior, command=shlex.join(["jbirl", *arguments]))
+    if posterior.converged:
+        _print_posterior(posterior)
+    with folder.writing(posterior) as scratch:
+        yield posterior, scratch
+        written = ", ".join(sorted(file.name for file in scratch.iterdir()))
+    print(f"Wrote {written} to {folder.path}")
+    if not posterior.converged:
+        typer.echo(
+            f"{jb.NotConvergedError(posterior)}\nThe saved draws are marked as not converged.", err=True
+        )
+        raise typer.Exit(options.NOT_CONVERGED)
+
+
+def _print_problem(problem: jb.Problem) -> None:
+    demos, expert = problem.demos, problem.expert
+    kind = "one a state" if problem.reward is None else "one a feature"
+    paid = "on state-action pairs" if problem.reward_on == "pair" else f"on {problem.reward_on}"
+    print(options.describe_world(problem.mdp))
+    print(f"Demonstrations: {counted(demos.n_episodes, 'episode')}, {counted(demos.n_decisions, 'decision')}")
+    print(f"Reward: {counted(len(problem.reward_parameters), 'parameter')}, {kind}, paid {paid}")
+    print(f"Prior: {problem.prior_description}")
+    print(f"Expert: {expert.name}, alpha {expert.alpha}, lapse {expert.lapse}", flush=True)
+
+
+def _print_posterior(posterior: jb.Posterior) -> None:
+    print(posterior.verdict())
+    table = posterior.summary()[["mean", "sd", "q05", "q95"]]
+    if len(table) <= ROWS_SHOWN:
+        print(table.reset_index().to_string(index=False, float_format="{:.4g}".format))
+    for message in jb.check_priors(posterior).messages():
+        print(message)

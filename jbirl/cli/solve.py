@@ -1,0 +1,52 @@
+"""`jbirl solve`: from a reward to values and a policy."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import jbirl as jb
+from jbirl.cli import options
+
+
+def solve(
+    discount: options.Discount,
+    transitions: options.Transitions = None,
+    rewards: Annotated[
+        Path | None, Option(metavar="FILE", help="CSV of state, optionally action, and reward.")
+    ] = None,
+    gym: options.Gym = None,
+    gym_option: options.GymOptions = None,
+    reward_on: options.RewardOn = "occupying",
+    expert: options.ExpertName = "boltzmann",
+    alpha: Annotated[float, Option(help="The rationality of the maxent expert.")] = 1.0,
+    out: options.Out = Path("jbirl-solve"),
+) -> None:
+    """Find each state's value and best action under a known reward."""
+    options.require_one_world(transitions, gym, gym_option)
+    jb.use_compilation_cache()
+    planner, world = jb.EXPERTS[expert](alpha), None
+    if gym is not None:
+        world = options.gym_world(gym, discount, gym_option)
+        mdp, reward = world.mdp, world.reward if rewards is None else jb.read_rewards(rewards, world.mdp)
+    elif transitions is not None and rewards is not None:
+        mdp = jb.read_mdp(transitions, discount)
+        reward = jb.read_rewards(rewards, mdp)
+    else:
+        raise jb.InputError("--transitions needs --rewards FILE")
+    print(options.describe_world(mdp))
+    solution = planner.solve(mdp, reward, reward_on=reward_on)
+    if not solution.converged:
+        typer.echo(
+            f"NOT CONVERGED: the values may be {solution.error_bound:.3g} out. Nothing was written.", err=True
+        )
+        raise typer.Exit(options.NOT_CONVERGED)
+    print(f"Converged in {solution.iterations} iterations: every value is within {solution.error_bound:.1e}.")
+    if world is not None:
+        print(f"Value of the start distribution: {world.start @ solution.values:.9f}")
+    with jb.staged(out) as folder:
+        jb.write_table(jb.values_table(mdp, solution), folder / "values.csv")
+    print(f"Wrote {out / 'values.csv'}")

@@ -1,0 +1,54 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from cases import assert_agrees, ferry_posterior
+
+import jbirl as jb
+
+SCRIPT = """
+import sys, jax, jbirl as jb
+folder, *cluster = sys.argv[1:]
+if cluster:
+    jax.distributed.initialize(cluster[0], num_processes=2, process_id=int(cluster[1]), coordinator_bind_address=cluster[0])
+from cases import ferry_problem
+posterior = jb.sample(jax.random.key(1), ferry_problem(), ess=4000, chains=30, progress=False)
+print(jax.device_count(), posterior.mean)
+if jax.process_index() == 0:
+    jb.save_run(posterior, folder)
+"""
+
+
+def launch(devices, *arguments):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-c", SCRIPT, *map(str, arguments)]
+    return subprocess.Popen(
+        command, cwd=Path(__file__).parent, env=environment, stdout=subprocess.PIPE, text=True
+    )
+
+
+def check(processes, folder):
+    try:
+        lines = {process.communicate(timeout=240)[0].splitlines()[-1] for process in processes}
+    finally:
+        for process in processes:
+            process.kill()
+    assert len(lines) == 1
+    assert lines.pop().startswith("4 ")
+    posterior, single = jb.load_run(folder), ferry_posterior()
+    assert len(np.unique(posterior.draws[:, -1, 0])) == 30
+    assert_agrees(posterior, single.mean, single.sd, single.sd / np.sqrt(single.diagnostics.ess_bulk))
+
+
+def test_chains_spread_over_host_devices(tmp_path):
+    check([launch(4, tmp_path)], tmp_path)
+
+
+def test_two_processes_share_one_run(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    check([launch(2, tmp_path, address, index) for index in (0, 1)], tmp_path)

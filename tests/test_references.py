@@ -1,0 +1,83 @@
+"""Agreement with posteriors that were computed by other code. Skipped without JBIRL_REFERENCE_DATA."""
+
+import json
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from cases import assert_agrees
+
+import jbirl as jb
+
+
+def task_problem(folder, **changes):
+    task = json.loads((folder / "task.json").read_text()) | changes
+    mdp = jb.read_mdp(folder / "transitions.csv", task["discount"])
+    features = jb.read_features(folder / "features.csv", mdp) if (folder / "features.csv").exists() else None
+    demos, expert = (
+        jb.read_demonstrations(folder / "demos.csv", mdp),
+        jb.EXPERTS[task["expert"]](task["alpha"]),
+    )
+    return jb.Problem(mdp, demos, prior=task["prior"], expert=expert, reward=features)
+
+
+def fit(problem, sampler, ess=4000):
+    return jb.sample(jax.random.key(0), problem, jb.SAMPLERS[sampler], ess=ess, progress=False)
+
+
+@pytest.mark.parametrize(
+    ("task", "sampler", "ess"),
+    [
+        *((task, sampler, 4000) for task in ("corridor", "grid5") for sampler in jb.SAMPLERS),
+        ("grid10", "hmc", 4000),
+        ("grid10", "nuts", 4000),
+        ("wide12", "hmc", 4000),
+        ("mouse", "hmc", 4000),
+        ("bus", "hmc", 1000),
+    ],
+)
+def test_posteriors(reference_data, task, sampler, ess):
+    posterior = fit(task_problem(reference_data / task), sampler, ess)
+    reference = pd.read_csv(reference_data / task / "reference.csv", dtype={"parameter": str}, index_col=0)
+    assert_agrees(posterior, *reference.loc[list(posterior.parameters)].to_numpy().T)
+    if task == "mouse":
+        scores = jb.evaluate(
+            posterior, jb.read_demonstrations(reference_data / task / "heldout.csv", posterior.problem.mdp)
+        )
+        found = [scores[f"{name}_bits"] for name in ("uniform", "counting", "model")]
+        np.testing.assert_allclose(found, [-1.3279, -1.2604, -1.2605], atol=1e-4)
+
+
+@pytest.mark.parametrize("sampler", jb.SAMPLERS)
+@pytest.mark.parametrize(
+    ("change", "mean", "sd"),
+    [
+        ({"prior": "uniform:-1,1"}, [-0.630, -0.158, 0.041], [0.230, 0.181, 0.575]),
+        ({"prior": "beta:2,5,-2,1"}, [-1.020, -0.343, -1.215], [0.331, 0.197, 0.454]),
+        ({"expert": "maxent"}, [-0.907, -0.361, 0.126], [0.296, 0.183, 0.989]),
+    ],
+)
+def test_corridor_under_other_models(reference_data, sampler, change, mean, sd):
+    assert_agrees(fit(task_problem(reference_data / "corridor", **change), sampler), mean, sd, 0.003)
+
+
+@pytest.mark.parametrize(
+    ("expert", "log_likelihood", "values"),
+    [
+        ("boltzmann", -18.420406, [-0.318739, 0.053659, 0.2]),
+        ("maxent", -27.481776, [1.489854, 1.750092, 0.2]),
+    ],
+)
+def test_exact_corridor_values(reference_data, expert, log_likelihood, values):
+    problem, theta = task_problem(reference_data / "corridor", expert=expert), [-0.3, -0.1, 0.2]
+    assert problem.log_likelihood(theta) == pytest.approx(log_likelihood, abs=1e-6)
+    np.testing.assert_allclose(problem.expert.solve(problem.mdp, theta).values, values, atol=1e-6)
+
+
+def test_rusts_published_estimate(reference_data):
+    estimate = jb.maximum_likelihood(task_problem(reference_data / "bus"))
+    assert estimate.as_dict() == pytest.approx(
+        {"replacement_cost": 10.0750, "mileage_cost": 2.2930}, abs=5e-4
+    )
+    assert estimate.log_likelihood == pytest.approx(-163.584, abs=5e-4)

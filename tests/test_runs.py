@@ -1,0 +1,129 @@
+import errno
+import functools
+import shutil
+from pathlib import Path
+
+import h5py
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+import xarray as xr
+from cases import ferry, ferry_posterior, ferry_problem
+
+import jbirl as jb
+from jbirl.inference import driver
+
+fit = functools.partial(jb.sample, jax.random.key(0), progress=False)
+
+
+@pytest.fixture
+def run(tmp_path):
+    jb.save_run(ferry_posterior(), tmp_path / "run")
+    return tmp_path / "run"
+
+
+def test_a_moved_run_loads_whole(run, tmp_path):
+    loaded = jb.load_run(shutil.move(run, tmp_path / "elsewhere"))
+    np.testing.assert_array_equal(loaded.draws, ferry_posterior().draws)
+    pd.testing.assert_frame_equal(loaded.summary(), ferry_posterior().summary())
+    assert loaded.problem.fingerprint == ferry_problem().fingerprint
+
+
+def test_the_files_open_in_xarray_arviz_and_pandas(run):
+    import arviz_stats.accessors  # noqa: F401
+
+    summary = pd.read_csv(run / "summary.csv")
+    assert ",".join(summary) == "parameter,mean,sd,q05,q95,prior_sd,ess_bulk,ess_tail,r_hat"
+    with xr.open_datatree(run / "posterior.nc") as tree:
+        reward = tree["posterior"]["reward"]
+        assert reward.dims == ("chain", "draw", "parameter")
+        assert list(reward["parameter"].values) == ["quay", "deck", "shore"]
+        np.testing.assert_allclose(reward.quantile(0.05, ["chain", "draw"]), summary["q05"], rtol=1e-5)
+        np.testing.assert_allclose(reward.std(["chain", "draw"], ddof=1), summary["sd"], rtol=1e-4)
+        np.testing.assert_allclose(reward.azstats.rhat(), summary["r_hat"], rtol=1e-4)
+
+
+def test_format_1_still_opens_and_can_be_extended():
+    posterior = jb.load_run(Path(__file__).parent / "saved_runs" / "format_1")
+    summary = pd.read_csv(Path(__file__).parent / "saved_runs" / "format_1" / "summary.csv", index_col=0)
+    np.testing.assert_allclose(posterior.summary(), summary)
+    assert list(posterior.parameters) == ["fare", "café", "lapse"]
+    assert posterior.problem.prior == {None: "normal:0,1", "fare": "uniform:-3,3"}
+    assert posterior.problem.mdp.layout.tolist() == [[0, 0], [0, 1], [0, 2]]
+    longer = fit(posterior.problem, resume=posterior, ess=2 * posterior.diagnostics.ess_bulk.min())
+    np.testing.assert_array_equal(longer.draws[:, : posterior.draws.shape[1]], posterior.draws)
+
+
+def test_newer_damaged_and_missing_runs_are_refused(run, tmp_path):
+    with h5py.File(run / "posterior.nc", "r+") as file:
+        file.attrs["format_version"] = 2
+    with pytest.raises(jb.InputError, match=r"format version 2.*Upgrade"):
+        jb.load_run(run)
+    (run / "posterior.nc").write_bytes((run / "posterior.nc").read_bytes()[:5000])
+    with pytest.raises(jb.InputError, match="damaged"):
+        jb.load_run(run)
+    with pytest.raises(jb.InputError, match="not a finished run"):
+        jb.load_run(tmp_path)
+
+
+def test_an_unconverged_run_is_marked_and_does_not_load_by_default(tmp_path):
+    jb.save_run(fit(ferry_problem(), max_draws=10, allow_unconverged=True), tmp_path)
+    assert "NOT CONVERGED" in (tmp_path / "summary.csv").read_text()
+    with xr.open_dataset(tmp_path / "posterior.nc", group="posterior") as draws:
+        assert draws.attrs["converged"] == 0
+    with pytest.raises(jb.NotConvergedError):
+        jb.load_run(tmp_path)
+    assert not jb.load_run(tmp_path, allow_unconverged=True).converged
+
+
+def test_a_custom_prior_loads_its_draws_alone(tmp_path):
+    problem = ferry_problem(prior=dist.Normal(np.zeros(3), np.arange(1.0, 4)))
+    jb.save_run(fit(problem), tmp_path)
+    with pytest.raises(jb.InputError, match="pass its Problem again"):
+        jb.mean_policy(jb.load_run(tmp_path))
+    assert jb.load_run(tmp_path, problem).problem is problem
+    with pytest.raises(jb.InputError, match="differs from this run's in the prior"):
+        jb.load_run(tmp_path, ferry_problem())
+
+
+def test_a_full_disk_leaves_the_earlier_run(run, monkeypatch):
+    before = {file.name: file.read_bytes() for file in run.iterdir()}
+    with pytest.raises(jb.InputError, match="already holds a run"):
+        jb.save_run(ferry_posterior(), run)
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("jbirl.io.runs.write_table", full)
+    with pytest.raises(OSError, match="No space"):
+        jb.save_run(fit(ferry_problem(), max_draws=10, allow_unconverged=True), run, overwrite=True)
+    assert {file.name: file.read_bytes() for file in run.iterdir()} == before
+
+
+@pytest.mark.parametrize("sampler", jb.SAMPLERS.values(), ids=jb.SAMPLERS)
+def test_every_checkpoint_resumes_to_the_unbroken_result(sampler, tmp_path, monkeypatch):
+    monkeypatch.setattr(driver, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(driver, "CHECKPOINT_SHARE", np.inf)
+    checkpoints = []
+    unbroken = fit(ferry_problem(), sampler, on_checkpoint=checkpoints.append)
+    assert any("window.theta" in checkpoint.arrays for checkpoint in checkpoints)
+    for checkpoint in checkpoints[:: 1 if sampler.name == "hmc" else 5]:
+        jb.RunFolder(tmp_path, overwrite=True).write_checkpoint(checkpoint)
+        resumed = fit(ferry_problem(), sampler, resume=jb.RunFolder(tmp_path, resume=True).checkpoint)
+        np.testing.assert_array_equal(resumed.draws, unbroken.draws)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda: (ferry_problem(prior="normal:0,2"),), "the prior"),
+        (lambda: (ferry_problem(expert=jb.Boltzmann(1.0)),), "the expert"),
+        (lambda: (ferry_problem().with_demos(jb.Demonstrations.none(ferry())),), "the demonstrations"),
+        (lambda: (ferry_problem(), jb.NUTS()), "the sampler"),
+    ],
+)
+def test_resuming_something_else_is_refused(change, named):
+    with pytest.raises(jb.InputError, match=f"cannot resume.*{named}"):
+        fit(*change(), resume=ferry_posterior())

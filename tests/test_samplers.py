@@ -1,0 +1,161 @@
+import functools
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from cases import assert_agrees, compilations, dense_log_likelihood, ferry, ferry_posterior, ferry_problem
+
+import jbirl as jb
+from jbirl.inference import metric, truncation
+from jbirl.inference.resources import default_chains
+
+KEY = jax.random.key(0)
+fit = functools.partial(jb.sample, KEY, progress=False)
+
+
+def moments(points, log_weights):
+    weights = np.exp(log_weights - log_weights.max())
+    mean = np.average(points, 0, weights)
+    return mean, np.sqrt(np.average((points - mean) ** 2, 0, weights))
+
+
+@functools.cache
+def ferry_quadrature():
+    axes = np.linspace(-2.5, 2, 45), np.linspace(-1.5, 1.5, 61), np.linspace(-4.5, 4.5, 25)
+    points = np.stack(np.meshgrid(*axes), -1).reshape(-1, 3)
+    log_likelihood = dense_log_likelihood(ferry(), ferry_problem().demos.counts, points, 2.0, sweeps=100)
+    return moments(points, log_likelihood - (points**2).sum(1) / 2)
+
+
+@pytest.mark.parametrize("sampler", jb.SAMPLERS.values(), ids=jb.SAMPLERS)
+def test_samplers_match_quadrature_and_return_the_prior_without_data(sampler):
+    problem = ferry_problem()
+    assert_agrees(fit(problem, sampler, ess=4000), *ferry_quadrature())
+    with compilations() as compiled:
+        assert_agrees(fit(problem.with_demos(jb.Demonstrations.none(ferry())), sampler, ess=4000), 0, 1)
+    assert not compiled
+
+
+def test_a_poor_force_costs_speed_but_not_the_posterior(monkeypatch):
+    crude = truncation.cautious_truncation(ferry_problem())._replace(
+        forward_pairs=np.array(1), adjoint_pairs=np.array(1)
+    )
+    monkeypatch.setattr("jbirl.inference.hmc.cheapest_truncation", lambda *_: crude)
+    assert_agrees(fit(ferry_problem(), ess=4000), *ferry_quadrature())
+
+
+def test_bounded_priors_and_an_inferred_expert_return_their_priors():
+    expert = jb.MaxEnt(alpha="normal:0,2", lapse="beta:1,3,0,1")
+    problem = jb.Problem(ferry(), prior={"shore": "uniform:1,4", "quay": "beta:2,3,-1,4"}, expert=expert)
+    sd = [1, 1, 0.75**0.5, 2 * (1 - 2 / np.pi) ** 0.5, (3 / 80) ** 0.5]
+    assert_agrees(fit(problem, ess=4000), [1, 0, 2.5, 2 * (2 / np.pi) ** 0.5, 0.25], sd)
+
+
+def test_a_joint_prior_with_fewer_free_coordinates():
+    posterior = fit(jb.Problem(ferry(), prior=dist.Dirichlet(np.array([1.0, 2.0, 3.0]))), ess=4000)
+    share = np.array([1, 2, 3]) / 6
+    assert_agrees(posterior, share, np.sqrt(share * (1 - share) / 7))
+
+
+def test_features_on_very_different_scales_need_no_rescaling():
+    scales, counts = np.array([1e6, 1e-3]), ferry_problem().demos.counts
+    features = jb.Features(np.eye(3)[:, :2] * scales, ["huge", "tiny"])
+    posterior = fit(
+        ferry_problem(reward=features, prior={"huge": "normal:0,1", "tiny": "uniform:-5000,5000"}), ess=4000
+    )
+    points = np.stack(np.meshgrid(np.linspace(-5, 2, 141), np.linspace(-2.5, 1.5, 161)), -1).reshape(-1, 2)
+    mean, sd = moments(points, dense_log_likelihood(ferry(), counts, points @ np.eye(3)[:2], 2.0, sweeps=100))
+    assert_agrees(posterior, mean / scales, sd / scales)
+
+
+def test_a_lapse_rate_and_feature_weights_are_recovered():
+    world, truth = jb.random_world(KEY, 5), np.array([1.5, -1, -0.5, 0.3, 0.8, 0.1])
+    policy = jb.Boltzmann(2.0, 0.1).policy(world.mdp, world.features.values @ truth[:5])
+    demos = jb.simulate(jax.random.key(1), world.mdp, policy, episodes=600, steps=4)
+    expert = jb.Boltzmann(2.0, "beta:1,5,0,1")
+    posterior = fit(jb.Problem(world.mdp, demos, reward=world.features, prior="normal:0,1", expert=expert))
+    low, high = posterior.quantiles(0.001, 0.999)
+    assert ((low < truth) & (truth < high)).all()
+    assert (posterior.sd < 0.3 * posterior.prior_sd).all()
+
+
+def test_the_sparse_metric_gives_the_dense_one_s_posterior(monkeypatch):
+    mdp = jb.grid_world(4)
+    policy = jb.Boltzmann(2.0).policy(mdp, np.random.default_rng(0).normal(size=16))
+    demos = jb.simulate(KEY, mdp, policy, episodes=20, steps=5)
+    problem = jb.Problem(mdp, demos, prior={"5": "normal:1,2"}, expert=jb.Boltzmann(2.0))
+    dense = fit(problem, ess=4000)
+    monkeypatch.setattr(metric, "MAX_DENSE_STATES", 10)
+    monkeypatch.setattr(metric, "NEIGHBOURS", 6)
+    sparse = fit(problem, ess=4000)
+    assert "tuning.metric.parents" in sparse.checkpoint.arrays
+    assert_agrees(sparse, dense.mean, dense.sd, dense.sd / np.sqrt(dense.diagnostics.ess_bulk))
+
+
+def test_the_seed_fixes_the_draws():
+    np.testing.assert_array_equal(fit(ferry_problem(), ess=4000).draws, ferry_posterior().draws)
+    other = jb.sample(jax.random.key(1), ferry_problem(), ess=4000, progress=False)
+    assert not np.isin(other.draws[:, 0], ferry_posterior().draws[:, 0]).any()
+
+
+def test_an_unconverged_run_raises_and_is_marked():
+    with pytest.raises(jb.NotConvergedError, match="--resume --max-draws") as raised:
+        fit(ferry_problem(), max_draws=12)
+    posterior = raised.value.posterior
+    assert posterior.draws.shape[1] == 12
+    assert not posterior.converged
+    assert "NOT CONVERGED" in repr(posterior)
+    assert (posterior.summary()["warning"] == "NOT CONVERGED").all()
+    assert fit(ferry_problem(), resume=posterior).converged
+
+
+def test_a_time_limit_stops_a_run():
+    assert not fit(ferry_problem(), max_seconds=0, allow_unconverged=True).converged
+
+
+def test_draws_are_thinned_into_the_budget():
+    options = {"sampler": jb.PolicyWalk(), "ess": 100, "max_draws": 900, "allow_unconverged": True}
+    problem = ferry_problem().with_demos(
+        jb.Demonstrations.from_counts(ferry(), 30 * ferry_problem().demos.counts)
+    )
+    whole, thinned = fit(problem, **options), fit(problem, draw_memory_mb=0.08, **options)
+    step = thinned.checkpoint.counters.thinning
+    assert step > 1
+    assert thinned.draws.nbytes <= 0.08e6
+    shared = min(thinned.draws.shape[1], whole.draws.shape[1] // step)
+    np.testing.assert_array_equal(thinned.draws[:, :shared], whole.draws[:, ::step][:, :shared])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"ess": 1e9}, r"need about [\d,]+ MB"),
+        ({"chains": 10**9, "draw_memory_mb": 1e9}, r"need about [\d,.]+ GB"),
+        ({"ess": 0}, "ESS"),
+        ({"chains": 1}, "at least 2 chains"),
+        ({"max_draws": 0}, "at least 1"),
+    ],
+)
+def test_impossible_runs_are_refused(options, cause):
+    with pytest.raises(jb.InputError, match=cause):
+        fit(ferry_problem(), **options)
+
+
+def test_default_chains_fill_the_devices():
+    chains = functools.partial(default_chains, ferry_problem())
+    assert [chains(1000, "cpu", devices) for devices in (1, 2, 16)] == [32, 64, 128]
+    assert [chains(ess, "gpu", 1) for ess in (1000, 100_000)] == [128, 1024]
+
+
+def test_lapses_do_not_trap_the_chains_in_a_mode_that_explains_the_goal_away():
+    lake = jb.gym_world("FrozenLake-v1", 0.95, is_slippery=False)
+    tutor = jb.tutor_policy(lake.mdp, (lake.letters == "G") * 1.0, reward_on="arrival")
+    demos = jb.simulate(KEY, lake.mdp, tutor, episodes=100, steps=100, start=0)
+    problem = jb.Problem(
+        lake.mdp, demos, prior="normal:0,0.5", expert=jb.Boltzmann(10.0, 0.05), reward_on="arrival"
+    )
+    guess = np.select([lake.letters == "G", lake.letters == "H"], [0.5, -1.5], -0.25)
+    for seed in range(3):
+        posterior = jb.sample(jax.random.key(seed), problem, progress=False)
+        assert problem.log_density(posterior.mean) > problem.log_density(guess)

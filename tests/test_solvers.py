@@ -1,0 +1,148 @@
+import jax
+import numpy as np
+import pytest
+from cases import enumerated_values, exact_values, ferry, random_mdp, swept_q
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jbirl as jb
+
+
+def chain(length, discount):
+    steps = np.arange(length - 1)
+    return jb.MDP.from_sparse(steps, 0 * steps, steps + 1, np.ones(length - 1), discount)
+
+
+def test_a_goal_paid_on_arrival_by_hand():
+    np.testing.assert_allclose(jb.solve(chain(3, 0.9), [0, 0, 1], reward_on="arrival").values, [0.9, 1, 0])
+    values = jb.value_iteration(chain(4, 0.8), [0, 0, 0, 1], reward_on="arrival").values
+    np.testing.assert_allclose(values, [0.64, 0.8, 1, 0])
+
+
+def test_a_terminal_state_pays_once_and_earns_no_entropy():
+    np.testing.assert_allclose(jb.solve(chain(3, 0.5), [1, 2, 4], alpha=0.1).values, [3, 4, 4])
+
+
+def test_a_discount_of_0_sees_only_the_next_reward():
+    solution = jb.solve(ferry(0.0), [1.0, 2.0, 6.0], reward_on="arrival")
+    np.testing.assert_allclose(solution.values, [1.7, 5, 0])
+
+
+def test_discounted_return():
+    assert jb.discounted_return([1, 0, 4], 0.5) == 2
+
+
+@pytest.mark.parametrize(
+    ("solver", "on", "discount", "seed"),
+    [
+        (jb.value_iteration, "occupying", 0.9, 0),
+        (jb.value_iteration, "pair", 0.99, 1),
+        (jb.policy_iteration, "arrival", 0.9, 2),
+        (jb.policy_iteration, "pair", 0.9999, 3),
+        (jb.solve, "occupying", 0.9999, 4),
+        (jb.solve, "arrival", 0.3, 5),
+    ],
+)
+def test_solvers_under_vmap_match_enumeration(solver, on, discount, seed):
+    mdp = random_mdp(seed, states=5, discount=discount)
+    rewards = np.random.default_rng(seed).normal(size=(8, *mdp.legal.shape[: 1 + (on == "pair")]))
+    with jax.enable_x64(True):
+        solution = jax.device_get(jax.vmap(lambda reward: solver(mdp, reward, reward_on=on))(rewards))
+    assert solution.converged.all()
+    for reward, values, policy, bound in zip(
+        rewards, solution.values, solution.policy, solution.error_bound, strict=True
+    ):
+        best = enumerated_values(mdp, reward, on)
+        np.testing.assert_allclose(values, best, rtol=1e-8, atol=1e-8)
+        assert np.abs(values - best).max() <= 2 * bound
+        np.testing.assert_allclose(
+            exact_values(mdp, reward, policy[:, None] == np.arange(3), on), best, rtol=1e-8, atol=1e-8
+        )
+
+
+WORLDS = {
+    "local": random_mdp(0, states=12),
+    "sparse": random_mdp(1, states=60, actions=10, successors=3),
+    "dense": random_mdp(2, states=30, successors=25),
+}
+
+
+@pytest.mark.parametrize("name", WORLDS)
+@given(seed=st.integers(0, 10_000))
+def test_every_kernel_matches_dense_algebra(name, seed):
+    mdp, rng = WORLDS[name], np.random.default_rng(seed)
+    reward, alpha = rng.normal(size=mdp.legal.shape), rng.uniform(0.2, 5)
+    soft = jb.solve(mdp, reward, alpha=alpha)
+    np.testing.assert_allclose(soft.q[mdp.legal], swept_q(mdp, [reward], alpha)[0][mdp.legal], atol=1e-9)
+    np.testing.assert_allclose(jb.q_values(mdp, reward, soft.values), soft.q)
+
+    policy = jb.MaxEnt(alpha).policy(mdp, reward)
+    values = exact_values(mdp, reward, policy)
+    np.testing.assert_allclose(jb.policy_evaluation(mdp, reward, policy).values, values, atol=1e-9)
+    start = rng.dirichlet(np.ones(mdp.n_states))
+    assert jb.occupancy(mdp, policy, start) @ (policy * reward).sum(1) == pytest.approx(
+        start @ values, abs=1e-8
+    )
+
+
+def test_momentum_gives_way_on_a_long_cycle():
+    states = np.arange(40)
+    ring = jb.MDP.from_sparse(states, 0 * states, (states + 1) % 40, np.ones(40), 0.98)
+    reward = np.random.default_rng(0).normal(size=40)
+    solution = jb.value_iteration(ring, reward)
+    assert solution.converged
+    np.testing.assert_allclose(solution.values, exact_values(ring, reward, np.ones((40, 1))), atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "mdp", [jb.grid_world(18, discount=0.9999), random_mdp(0, states=300, discount=0.9999, terminal=0)]
+)
+def test_large_sparse_worlds_near_a_discount_of_1(mdp):
+    reward = np.random.default_rng(0).normal(size=mdp.n_states)
+    solution = jb.solve(mdp, reward)
+    assert solution.converged
+    exact = exact_values(mdp, reward, np.eye(mdp.n_actions)[solution.policy])
+    np.testing.assert_allclose(solution.values, exact, rtol=1e-7)
+    q = np.where(mdp.legal, reward[:, None] + mdp.discount * mdp.to_dense() @ exact, -np.inf)
+    np.testing.assert_allclose(q.max(1), exact, rtol=1e-9)
+
+
+def test_policy_iteration_ends_when_every_action_ties():
+    solution = jb.policy_iteration(jb.grid_world(6), np.full(36, 0.1))
+    assert solution.converged
+    assert solution.iterations == 1
+    np.testing.assert_allclose(jb.greedy_policy(solution.q), 0.25)
+
+
+def test_an_iteration_limit_is_reported():
+    reward = np.arange(36.0) == 0
+    assert not jb.value_iteration(jb.grid_world(6), reward, max_iterations=4).converged
+    assert not jb.policy_iteration(jb.grid_world(6), reward[::-1], max_iterations=1).converged
+
+
+def test_nested_vmaps_match_plain_calls():
+    rewards, alphas = np.random.default_rng(0).normal(size=(3, 3)), np.array([0.5, 2.0])
+    values = jax.vmap(lambda a: jax.vmap(lambda r: jb.solve(ferry(), r, alpha=a).values)(rewards))(alphas)
+    np.testing.assert_allclose(
+        values, [[jb.solve(ferry(), r, alpha=a).values for r in rewards] for a in alphas], atol=1e-3
+    )
+
+
+def test_float32_is_refused_near_a_discount_of_1():
+    with pytest.raises(jb.InputError, match="enable_x64"):
+        jax.jit(lambda reward: jb.solve(ferry(0.9999), reward))(np.zeros(3))
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: jb.solve(ferry(), [1, 2]), "shape"),
+        (lambda: jb.solve(ferry(), [1, np.nan, 2]), "state 'deck' is not a finite"),
+        (lambda: jb.solve(ferry(), np.ones((3, 3)), reward_on="arrival"), "not on arrival"),
+        (lambda: jb.solve(ferry(), [1, 2, 3], alpha=0), "alpha"),
+        (lambda: jb.policy_evaluation(ferry(), [1, 2, 3], [2, 0, -1]), "'return' at state 'quay' is illegal"),
+    ],
+)
+def test_bad_arguments(call, cause):
+    with pytest.raises(jb.InputError, match=cause):
+        call()
