@@ -6,7 +6,7 @@ import argparse
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -15,7 +15,7 @@ import jax
 import matplotlib
 import numpy as np
 import pandas as pd
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -42,9 +42,7 @@ class Experiment:
 
     @staticmethod
     def from_command_line(script: str, description: str | None) -> Experiment:
-        parser = argparse.ArgumentParser(
-            description=description, formatter_class=argparse.RawTextHelpFormatter
-        )
+        parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
         parser.add_argument("--seed", type=int, default=0)
         parser.add_argument("--out", type=Path, default=Path("results") / Path(script).stem, metavar="DIR")
         parser.add_argument("--quick", action="store_true", help="a small version, to see that it runs")
@@ -63,7 +61,8 @@ class Experiment:
         with jb.staged(self.out) as folder:
             jb.write_table(table, folder / f"{name}.csv")
         if show:
-            print(f"\n{name}.csv\n{table.to_string(index=False, float_format='{:.4g}'.format)}")
+            brief = table.filter(regex="(?<!_low)(?<!_high)$")
+            print(f"\n{name}.csv\n{brief.to_string(index=False, float_format='{:.5g}'.format)}")
 
     def save_figure(self, name: str, figure: Figure) -> None:
         with jb.staged(self.out) as folder:
@@ -89,9 +88,7 @@ def over_worlds(rows: pd.DataFrame, groups: list[str], measures: list[str]) -> p
         for measure in measures:
             values = group[measure].dropna().to_numpy(float)
             if len(values):
-                low, high = np.quantile(
-                    generator.choice(values, (2000, len(values))).mean(axis=1), [0.025, 0.975]
-                )
+                low, high = np.quantile(generator.choice(values, (2000, len(values))).mean(axis=1), [0.025, 0.975])
                 summary |= {measure: values.mean(), f"{measure}_low": low, f"{measure}_high": high}
         summaries.append(summary)
     return pd.DataFrame(summaries)
@@ -99,9 +96,7 @@ def over_worlds(rows: pd.DataFrame, groups: list[str], measures: list[str]) -> p
 
 def draw_band(axes: Axes, summary: pd.DataFrame, x: str, measure: str, label: str, **style: object) -> None:
     """A line through a summary from `over_worlds`, inside its intervals."""
-    (line,) = axes.plot(
-        summary[x], summary[measure], label=label, **{"marker": "o", "markersize": 3, **style}
-    )
+    (line,) = axes.plot(summary[x], summary[measure], label=label, **{"marker": "o", "markersize": 3, **style})
     low, high = summary[f"{measure}_low"], summary[f"{measure}_high"]
     axes.fill_between(summary[x], low, high, color=line.get_color(), alpha=0.13, linewidth=0)
 
@@ -113,3 +108,27 @@ def reference_data(task: str, source: str) -> Path | None:
         return folder
     print(f"Skipped {task}: set JBIRL_REFERENCE_DATA to a folder that holds {task}/. {source}")
     return None
+
+
+def cloned_policy(demos: jb.Demonstrations) -> Float[np.ndarray, "states actions"]:
+    """Behaviour cloning: each state's most frequent actions, which at an unvisited state are all of them."""
+    return np.asarray(jb.greedy_policy(np.where(demos.mdp.legal, demos.counts, -np.inf)))
+
+
+def optimal_policy(mdp: jb.MDP, reward: Float[np.ndarray, " states"]) -> Float[np.ndarray, "states actions"]:
+    return np.asarray(jb.greedy_policy(jb.solve(mdp, reward).q))
+
+
+def log_densities(function: Callable[[Array], Array], thetas: Float[np.ndarray, "n parameters"]) -> np.ndarray:
+    with jax.enable_x64(True):
+        return np.asarray(jax.vmap(function)(thetas.astype(float)))
+
+
+def world_from_prior(
+    key: PRNGKeyArray, model: jb.Problem, expert: jb.Expert, episodes: int, steps: int
+) -> tuple[Float[np.ndarray, " states"], jb.Problem]:
+    """A reward drawn from the model's prior, and the model with `expert`'s demonstrations under that reward."""
+    reward_key, demos_key = jax.random.split(key)
+    reward = model.sample_prior(reward_key, 1).draws[0]
+    demos = jb.simulate(demos_key, model.mdp, expert.policy(model.mdp, reward), episodes=episodes, steps=steps)
+    return reward, model.with_demos(demos)

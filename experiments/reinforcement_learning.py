@@ -62,9 +62,7 @@ def main() -> None:
     curves = pd.concat([learning_curve(agents).assign(agent=name) for name, agents in trained.items()])
     experiment.save_table("learning_curves", curves, show=False)
     experiment.save_figure("learning_curves", plot_curves(curves, len(keys)))
-    values = {"value iteration": learner.optimal} | {
-        name: agents.values[0] for name, agents in trained.items()
-    }
+    values = {"value iteration": learner.optimal} | {name: agents.values[0] for name, agents in trained.items()}
     experiment.save_table("values", pd.DataFrame({"state": world.mdp.states, **values}))
     experiment.save_figure("values", plot_values(lake, trained))
     spread_values(experiment, lake)
@@ -84,9 +82,7 @@ def train(keys: PRNGKeyArray, lake: Lake, *, discount: float = DISCOUNT, **chang
         learning_rate=LEARNING_RATE,
         **{"epsilon": jb.linear_schedule(1, EPSILON_FLOOR, EPISODES, over=DECAY_SHARE), **changes},
     )
-    return Agents(
-        training.q, training.rewards, jb.value_iteration(mdp, lake.reward, reward_on="arrival").values
-    )
+    return Agents(training.q, training.rewards, jb.value_iteration(mdp, lake.reward, reward_on="arrival").values)
 
 
 def play(lake: Lake, policy: np.ndarray, episodes: int, seed: int) -> jb.Demonstrations:
@@ -123,9 +119,7 @@ def plot_curves(curves: pd.DataFrame, seeds: int) -> Figure:
     axes = figure.subplots()
     for name, curve in curves.groupby("agent", sort=False):
         (line,) = axes.plot(curve.episode, curve.reward, label=name)
-        axes.fill_between(
-            curve.episode, curve.q05, curve.q95, color=line.get_color(), alpha=0.15, linewidth=0
-        )
+        axes.fill_between(curve.episode, curve.q05, curve.q95, color=line.get_color(), alpha=0.15, linewidth=0)
     axes.set(xlabel="episode", ylabel=f"reward an episode, mean of {SMOOTHING}")
     axes.set_title(f"Q-learning on FrozenLake: mean and 5% to 95% of {seeds} seeds")
     figure.legend(loc="outside lower center", ncols=4)

@@ -23,5 +23,5 @@ class Origin:
     def error(self, cause: str, index: int | np.integer | None = None) -> InputError:
         if index is None:
             return InputError(f"{self.name}: {cause}")
-        row = index + 1 if self.rows is None else self.rows[index]
+        row = index + 1 if self.rows is None else self.rows[int(index)]
         return InputError(f"{self.name}, row {row}: {cause}")

@@ -16,9 +16,7 @@ def ferry(discount=0.9):
     p = np.zeros((3, 3, 3))
     p[0, 0, 0] = p[1, 0, 1] = p[1, 2, 0] = 1
     p[0, 1, :2], p[1, 1, 1:] = (0.3, 0.7), (0.25, 0.75)
-    return jb.MDP.from_dense(
-        p, discount, states=["quay", "deck", "shore"], actions=["wait", "sail", "return"]
-    )
+    return jb.MDP.from_dense(p, discount, states=["quay", "deck", "shore"], actions=["wait", "sail", "return"])
 
 
 def ferry_problem(**options):
@@ -36,9 +34,7 @@ def random_mdp(seed, states=4, actions=3, discount=0.9, successors=2, illegal=0.
     p = np.zeros((states, actions, states))
     for state, action in itertools.product(range(states - terminal), range(actions)):
         if action == state % actions or rng.random() > illegal:
-            p[state, action, rng.choice(states, successors, replace=False)] = rng.dirichlet(
-                np.ones(successors)
-            )
+            p[state, action, rng.choice(states, successors, replace=False)] = rng.dirichlet(np.ones(successors))
     return jb.MDP.from_dense(p, discount)
 
 
@@ -68,9 +64,7 @@ def enumerated_values(mdp, reward, on="occupying"):
 
 def swept_q(mdp, rewards, alpha=None, on="occupying", sweeps=400):
     """Q for a batch of rewards by plain dense sweeps: hard, or soft at `alpha`."""
-    r, final = (
-        np.stack(part) for part in zip(*(pair_rewards(mdp, reward, on) for reward in rewards), strict=True)
-    )
+    r, final = (np.stack(part) for part in zip(*(pair_rewards(mdp, reward, on) for reward in rewards), strict=True))
     p, values = mdp.to_dense(), np.zeros_like(final)
     for _ in range(sweeps):
         q = np.where(mdp.legal, r + mdp.discount * np.tensordot(values, p, (1, 2)), -1e300)

@@ -62,9 +62,7 @@ def test_a_run_is_put_to_work(jbirl, tmp_path):
     assert metrics("run/queries.csv") == pytest.approx(jb.best_queries(ferry_posterior(), 1))
     assert jbirl("decide run --objective cvar --start quay --out safe")[0] == 0
     assert metrics("safe/risk.csv")["draws"] == len(ferry_posterior().flat_draws) / 2
-    status, output = jbirl(
-        "decide run --policy safe/policy.csv --transitions transitions.csv --max-regret 100"
-    )
+    status, output = jbirl("decide run --policy safe/policy.csv --transitions transitions.csv --max-regret 100")
     assert (status, "are enough" in output) == (0, True)
     assert jbirl("report run")[0] == 0
     assert "Converged" in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
@@ -126,9 +124,7 @@ def test_the_demo_finds_the_treasure_and_its_files_fit_again(jbirl):
     assert posterior.mean.argmax() == truth.argmax()
     assert posterior.mean[truth == -10].mean() < 0
     mdp = jb.read_mdp("demo/transitions.csv", 0.9, layout="demo/layout.csv")
-    np.testing.assert_array_equal(
-        jb.read_demonstrations("demo/demos.csv", mdp).counts, posterior.problem.demos.counts
-    )
+    np.testing.assert_array_equal(jb.read_demonstrations("demo/demos.csv", mdp).counts, posterior.problem.demos.counts)
 
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
@@ -136,7 +132,9 @@ def test_a_stopped_fit_spares_the_earlier_run_and_resumes_to_the_same_result(jbi
     longer = f"{FIT} --ess 100000"
     assert jbirl(f"{longer} --out unbroken")[0] == 0
     jb.save_run(ferry_posterior(), "run")
-    script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); from jbirl.cli import main; main()"
+    script = (
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); from jbirl.cli import main; main()"
+    )
     with subprocess.Popen([sys.executable, "-c", script, *f"{longer} --overwrite".split()]) as process:
         while process.poll() is None and not (tmp_path / "run" / "checkpoint.nc").exists():
             time.sleep(0.01)

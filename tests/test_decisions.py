@@ -10,9 +10,7 @@ import jbirl as jb
 def regret_table(mdp, rewards, on="occupying", start=(0.5, 0.5, 0)):
     """The regret [policy, draw] of every deterministic policy."""
     policies = cases.deterministic_policies(mdp)
-    values = np.array(
-        [[cases.exact_values(mdp, r, policy, on) @ start for r in rewards] for policy in policies]
-    )
+    values = np.array([[cases.exact_values(mdp, r, policy, on) @ start for r in rewards] for policy in policies])
     return values.max(axis=0) - values
 
 
@@ -46,9 +44,7 @@ def test_mean_policy_and_optimal_actions_match_enumeration(kind):
     mdp = posterior.problem.mdp
     policies, table = np.array(list(cases.deterministic_policies(mdp))), regret_table(mdp, rewards, on)
     assert np.array_equal(jb.mean_policy(posterior), policies[table.mean(axis=1).argmin()])
-    assert jb.optimal_action_probabilities(posterior) == pytest.approx(
-        policies[table.argmin(axis=0)].mean(axis=0)
-    )
+    assert jb.optimal_action_probabilities(posterior) == pytest.approx(policies[table.argmin(axis=0)].mean(axis=0))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -57,9 +53,7 @@ def test_cvar_policy_matches_the_best_mixture(kind, level, tail):
     posterior, rewards, on = uncertain_ferry(kind)
     mdp, tuning = posterior.problem.mdp, rewards[:150]
     regrets = enumerated_regrets(mdp, tuning, jb.cvar_policy(posterior, level=level), on)
-    assert objective(regrets, tail) == pytest.approx(
-        best_mixture(regret_table(mdp, tuning, on), tail), rel=1e-6
-    )
+    assert objective(regrets, tail) == pytest.approx(best_mixture(regret_table(mdp, tuning, on), tail), rel=1e-6)
 
 
 def test_frontier_trades_the_mean_for_the_tail():
@@ -69,9 +63,7 @@ def test_frontier_trades_the_mean_for_the_tail():
     frontier = jb.cvar_frontier(posterior, level=0.9, start="quay")
     for weight, policy, risk in frontier:
         regrets = enumerated_regrets(mdp, rewards, policy, start=start)
-        assert objective(regrets[:150], 15, weight) == pytest.approx(
-            best_mixture(table, 15, weight), rel=1e-6
-        )
+        assert objective(regrets[:150], 15, weight) == pytest.approx(best_mixture(table, 15, weight), rel=1e-6)
         assert risk.regret_cvar == pytest.approx(objective(regrets[150:], 15))
     assert not np.allclose(frontier[0].policy, frontier[-1].policy)
 

@@ -8,9 +8,7 @@ from hypothesis import strategies as st
 import jbirl as jb
 
 
-@given(
-    st.integers(0, 10_000), st.sampled_from([-0.5, 0.0, 0.6, 0.97]), st.sampled_from([np.float32, np.float64])
-)
+@given(st.integers(0, 10_000), st.sampled_from([-0.5, 0.0, 0.6, 0.97]), st.sampled_from([np.float32, np.float64]))
 def test_diagnostics_match_arviz(seed, correlation, dtype):
     rng = np.random.default_rng(seed)
     draws = scipy.signal.lfilter([1], [1, -correlation], rng.standard_t(3, (4, 400, 3)), axis=1).astype(dtype)

@@ -17,9 +17,7 @@ def nelder_mead(objective, size):
 
 @functools.cache
 def ferry_mode():
-    return nelder_mead(
-        lambda x: dense_log_likelihood(ferry(), COUNTS, [x], 2.0, sweeps=150)[0] - x @ x / 2, 3
-    )
+    return nelder_mead(lambda x: dense_log_likelihood(ferry(), COUNTS, [x], 2.0, sweeps=150)[0] - x @ x / 2, 3)
 
 
 def test_map_matches_nelder_mead():
@@ -33,12 +31,8 @@ def test_map_matches_nelder_mead():
 def test_maximum_likelihood_ignores_the_prior_and_the_features_scales():
     scales = np.array([1e5, 1e-3])
     features = jb.Features(np.eye(3)[:, :2] * scales)
-    estimate = jb.maximum_likelihood(
-        ferry_problem(reward=features, prior="normal:0,1", expert=jb.MaxEnt(2.0))
-    )
-    best = nelder_mead(
-        lambda x: dense_log_likelihood(ferry(), COUNTS, [np.r_[x, 0]], 2.0, soft=True, sweeps=200)[0], 2
-    )
+    estimate = jb.maximum_likelihood(ferry_problem(reward=features, prior="normal:0,1", expert=jb.MaxEnt(2.0)))
+    best = nelder_mead(lambda x: dense_log_likelihood(ferry(), COUNTS, [np.r_[x, 0]], 2.0, soft=True, sweeps=200)[0], 2)
     assert estimate.converged
     np.testing.assert_allclose(estimate.theta * scales, best, atol=1e-4)
 

@@ -22,9 +22,7 @@ def choices_case(expert):
     rng, problem = np.random.default_rng(0), cases.ferry_problem(expert=expert)
     rewards = rng.normal(size=(40, 3))
     settings = {
-        name: rng.uniform(0.1, 0.9, 40)
-        if name in problem.expert_parameters
-        else np.full(40, expert.number(name))
+        name: rng.uniform(0.1, 0.9, 40) if name in problem.expert_parameters else np.full(40, expert.number(name))
         for name in ("alpha", "lapse")
     }
     draws = np.column_stack([rewards, *(settings[name] for name in problem.expert_parameters)])

@@ -50,9 +50,7 @@ def texts(figure):
 def walk(layout, moves, actions):
     """A deterministic world from (state, action, next_state)."""
     state, action, next_state = np.array(moves).T
-    return jb.MDP.from_sparse(
-        state, action, next_state, np.ones(len(state)), 0.9, actions=actions, layout=layout
-    )
+    return jb.MDP.from_sparse(state, action, next_state, np.ones(len(state)), 0.9, actions=actions, layout=layout)
 
 
 @pytest.mark.parametrize("slip", [0, 0.2, 2 / 3])

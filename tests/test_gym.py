@@ -68,8 +68,7 @@ def test_a_state_that_is_entered_both_ways_gets_a_terminal_double():
 def test_the_live_environment_stays_within_the_world(name, options):
     world = jb.gym_world(name, 0.9, **options)
     first, again = (
-        jb.record_gym(world, jb.uniform_policy(world.mdp), episodes=10, seed=1, max_steps=100)
-        for _ in range(2)
+        jb.record_gym(world, jb.uniform_policy(world.mdp), episodes=10, seed=1, max_steps=100) for _ in range(2)
     )
     assert first.n_episodes == 10
     np.testing.assert_array_equal(first.steps, again.steps)

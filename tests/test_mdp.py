@@ -12,9 +12,7 @@ from jbirl.mdp.moves import DenseMoves, LocalMoves, SparseMoves
 
 def one_pair(probabilities, discount=0.9):
     count = len(probabilities)
-    return jb.MDP.from_sparse(
-        [0] * count, [0] * count, np.arange(count), probabilities, discount, actions=["go"]
-    )
+    return jb.MDP.from_sparse([0] * count, [0] * count, np.arange(count), probabilities, discount, actions=["go"])
 
 
 def test_unlisted_pairs_are_illegal_and_states_without_actions_terminal():

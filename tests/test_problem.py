@@ -23,13 +23,9 @@ INFERRED = {"alpha": "uniform:0,3", "lapse": "uniform:0,1"}
 PROBLEMS = {
     "states": lambda: random_problem(random_mdp(0, 8), expert=jb.Boltzmann(2.0)),
     "arrival": lambda: random_problem(random_mdp(1, 8), expert=jb.MaxEnt(**INFERRED), reward_on="arrival"),
-    "sparse pairs": lambda: random_problem(
-        random_mdp(2, 40, 10), features=2, expert=jb.Boltzmann(**INFERRED)
-    ),
+    "sparse pairs": lambda: random_problem(random_mdp(2, 40, 10), features=2, expert=jb.Boltzmann(**INFERRED)),
     "dense": lambda: random_problem(random_mdp(3, 20, successors=18), features=1, expert=jb.MaxEnt(0.5, 0.1)),
-    "newton": lambda: random_problem(
-        random_mdp(4, 6, discount=0.996), features=2, expert=jb.MaxEnt(**INFERRED)
-    ),
+    "newton": lambda: random_problem(random_mdp(4, 6, discount=0.996), features=2, expert=jb.MaxEnt(**INFERRED)),
     "no future": lambda: random_problem(random_mdp(5, 6, discount=0.0), reward_on="arrival"),
 }
 
@@ -51,13 +47,9 @@ def test_likelihood_matches_dense_sweeps_and_its_gradient_finite_differences(nam
     assert problem.log_likelihood(theta) == pytest.approx(expected[0], abs=1e-7)
 
     steps = 1e-5 * np.eye(len(theta))
-    differences = [
-        (problem.log_likelihood(theta + h) - problem.log_likelihood(theta - h)) / 2e-5 for h in steps
-    ]
+    differences = [(problem.log_likelihood(theta + h) - problem.log_likelihood(theta - h)) / 2e-5 for h in steps]
     with jax.enable_x64(True):
-        np.testing.assert_allclose(
-            jax.jit(jax.grad(problem.log_likelihood))(theta), differences, rtol=1e-5, atol=1e-5
-        )
+        np.testing.assert_allclose(jax.jit(jax.grad(problem.log_likelihood))(theta), differences, rtol=1e-5, atol=1e-5)
 
 
 def test_gradient_through_the_sparse_direct_solver():
@@ -65,9 +57,7 @@ def test_gradient_through_the_sparse_direct_solver():
     theta, h = np.array([0.3, -0.2, 0.1]), 1e-5 * np.array([1.0, 2.0, -1.0])
     with jax.enable_x64(True):
         slope = np.asarray(jax.jit(jax.grad(problem.log_likelihood))(theta)) @ h
-    assert slope == pytest.approx(
-        (problem.log_likelihood(theta + h) - problem.log_likelihood(theta - h)) / 2, rel=1e-4
-    )
+    assert slope == pytest.approx((problem.log_likelihood(theta + h) - problem.log_likelihood(theta - h)) / 2, rel=1e-4)
 
 
 def test_float32_is_used_only_where_it_is_close_enough():
@@ -78,9 +68,7 @@ def test_float32_is_used_only_where_it_is_close_enough():
     problem = jb.Problem(world.mdp, demos, prior="normal:0,10")
     assert not problem.needs_float64
     thetas = world.reward + np.random.default_rng(0).normal(size=(8, 64))
-    errors = np.asarray(jax.jit(jax.vmap(problem.log_likelihood))(thetas)) - [
-        problem.log_likelihood(t) for t in thetas
-    ]
+    errors = np.asarray(jax.jit(jax.vmap(problem.log_likelihood))(thetas)) - [problem.log_likelihood(t) for t in thetas]
     assert np.abs(errors).max() < problem.float32_error
     assert problem.with_demos(jb.Demonstrations.from_counts(world.mdp, 1000 * demos.counts)).needs_float64
 
@@ -89,9 +77,7 @@ def test_priors_by_name_and_their_support():
     problem = ferry_problem(prior={"shore": "beta:2,3,-1,4", "quay": dist.Uniform(-1, 1)})
     expected = np.log(0.5) + scipy.stats.norm.logpdf(0.3) + scipy.stats.beta.logpdf(2, 2, 3, -1, 5)
     assert problem.log_prior([0.5, 0.3, 2]) == pytest.approx(expected)
-    assert problem.log_density([0.5, 0.3, 2]) == pytest.approx(
-        expected + problem.log_likelihood([0.5, 0.3, 2])
-    )
+    assert problem.log_density([0.5, 0.3, 2]) == pytest.approx(expected + problem.log_likelihood([0.5, 0.3, 2]))
     assert problem.log_density([1.5, 0.3, 2]) == problem.log_density([0.5, 0.3, 5]) == -np.inf
     np.testing.assert_allclose(problem.prior_survey.sd, [3**-0.5, 1, 1])
 
@@ -101,9 +87,7 @@ def test_a_reward_function_is_differentiated():
         reward=jb.RewardFunction(lambda w: jnp.exp(w[0]) * jnp.arange(3.0), ["log_gain"]), prior="normal:0,1"
     )
     plain = jax.grad(ferry_problem().log_likelihood)(np.arange(3.0))
-    np.testing.assert_allclose(
-        jax.grad(problem.log_likelihood)(np.zeros(1)), [plain @ np.arange(3.0)], rtol=1e-4
-    )
+    np.testing.assert_allclose(jax.grad(problem.log_likelihood)(np.zeros(1)), [plain @ np.arange(3.0)], rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -36,9 +36,7 @@ def test_a_deterministic_world_is_learned_exactly_from_any_initial_values(on):
 def test_a_random_world_is_learned_as_the_rate_falls():
     mdp, reward = cases.ferry(), np.array([-1.0, 0.5, 8.0])
     rates = 5 / (10 + np.arange(4000))
-    training = jb.q_learning(
-        jax.random.split(KEY, 16), mdp, reward, episodes=4000, learning_rate=rates, epsilon=1
-    )
+    training = jb.q_learning(jax.random.split(KEY, 16), mdp, reward, episodes=4000, learning_rate=rates, epsilon=1)
     errors = training.q[:, mdp.legal] - enumerated_q(mdp, reward, "occupying")[mdp.legal]
     assert np.abs(errors).max() < 0.1
 
@@ -48,9 +46,7 @@ def test_starts_and_steps_follow_their_probabilities_and_pay_what_was_sampled():
     p = np.zeros((7, 1, 7))
     p[:2, 0] = chances
     start, reward = np.array([0.6, 0.3, 0, 0, 0, 0, 0.1]), np.arange(7.0)
-    training = jb.q_learning(
-        KEY, jb.MDP.from_dense(p, 0.5), reward, episodes=20000, start=start, reward_on="arrival"
-    )
+    training = jb.q_learning(KEY, jb.MDP.from_dense(p, 0.5), reward, episodes=20000, start=start, reward_on="arrival")
     expected = start[:2] @ chances + 0.1 * (np.arange(7) == 6)
     error = np.abs(np.bincount(training.last_state) / 20000 - expected)
     assert (error <= 4 * np.sqrt(expected * (1 - expected) / 20000)).all()

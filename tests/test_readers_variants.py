@@ -38,9 +38,7 @@ def assert_is_the_clean_world(path):
     gap=st.sampled_from([[], [[]] * 300, [[""] * 4]]),
     index=st.booleans(),
 )
-def test_any_mix_of_variants(
-    tmp_path_factory, encoding, delimiter, ending, decimal, order, pad, title, gap, index
-):
+def test_any_mix_of_variants(tmp_path_factory, encoding, delimiter, ending, decimal, order, pad, title, gap, index):
     text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter, lineterminator=ending)
     writer.writerows(title)

@@ -77,7 +77,5 @@ def test_exact_corridor_values(reference_data, expert, log_likelihood, values):
 
 def test_rusts_published_estimate(reference_data):
     estimate = jb.maximum_likelihood(task_problem(reference_data / "bus"))
-    assert estimate.as_dict() == pytest.approx(
-        {"replacement_cost": 10.0750, "mileage_cost": 2.2930}, abs=5e-4
-    )
+    assert estimate.as_dict() == pytest.approx({"replacement_cost": 10.0750, "mileage_cost": 2.2930}, abs=5e-4)
     assert estimate.log_likelihood == pytest.approx(-163.584, abs=5e-4)

@@ -94,9 +94,7 @@ def test_labels_and_the_command_are_escaped_and_long_tables_say_what_they_leave_
     demos = jb.Demonstrations.from_counts(mdp, cases.ferry_problem().demos.counts)
     command = "jbirl fit --demos '</pre><mark>.csv'"
     html = jb.report_html(
-        dataclasses.replace(
-            cases.ferry_posterior(), parameters=states, problem=jb.Problem(mdp, demos), command=command
-        )
+        dataclasses.replace(cases.ferry_posterior(), parameters=states, problem=jb.Problem(mdp, demos), command=command)
     )
     page = Page(html)
     assert html.isascii() and page.tags == ferry_page().tags

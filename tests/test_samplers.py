@@ -116,9 +116,7 @@ def test_a_time_limit_stops_a_run():
 
 def test_draws_are_thinned_into_the_budget():
     options = {"sampler": jb.PolicyWalk(), "ess": 100, "max_draws": 900, "allow_unconverged": True}
-    problem = ferry_problem().with_demos(
-        jb.Demonstrations.from_counts(ferry(), 30 * ferry_problem().demos.counts)
-    )
+    problem = ferry_problem().with_demos(jb.Demonstrations.from_counts(ferry(), 30 * ferry_problem().demos.counts))
     whole, thinned = fit(problem, **options), fit(problem, draw_memory_mb=0.08, **options)
     step = thinned.checkpoint.counters.thinning
     assert step > 1
@@ -152,9 +150,7 @@ def test_lapses_do_not_trap_the_chains_in_a_mode_that_explains_the_goal_away():
     lake = jb.gym_world("FrozenLake-v1", 0.95, is_slippery=False)
     tutor = jb.tutor_policy(lake.mdp, (lake.letters == "G") * 1.0, reward_on="arrival")
     demos = jb.simulate(KEY, lake.mdp, tutor, episodes=100, steps=100, start=0)
-    problem = jb.Problem(
-        lake.mdp, demos, prior="normal:0,0.5", expert=jb.Boltzmann(10.0, 0.05), reward_on="arrival"
-    )
+    problem = jb.Problem(lake.mdp, demos, prior="normal:0,0.5", expert=jb.Boltzmann(10.0, 0.05), reward_on="arrival")
     guess = np.select([lake.letters == "G", lake.letters == "H"], [0.5, -1.5], -0.25)
     for seed in range(3):
         posterior = jb.sample(jax.random.key(seed), problem, progress=False)

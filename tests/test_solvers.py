@@ -80,9 +80,7 @@ def test_every_kernel_matches_dense_algebra(name, seed):
     values = exact_values(mdp, reward, policy)
     np.testing.assert_allclose(jb.policy_evaluation(mdp, reward, policy).values, values, atol=1e-9)
     start = rng.dirichlet(np.ones(mdp.n_states))
-    assert jb.occupancy(mdp, policy, start) @ (policy * reward).sum(1) == pytest.approx(
-        start @ values, abs=1e-8
-    )
+    assert jb.occupancy(mdp, policy, start) @ (policy * reward).sum(1) == pytest.approx(start @ values, abs=1e-8)
 
 
 def test_momentum_gives_way_on_a_long_cycle():

@@ -65,9 +65,7 @@ def test_rewards_and_policies_read_back(saved):
 
 def test_demonstrations_read_back(saved):
     mdp = ferry()
-    whole = jb.Demonstrations.from_episodes(
-        mdp, [[("quay", "sail"), ("deck", "sail"), ("shore",)], [("deck", "wait")]]
-    )
+    whole = jb.Demonstrations.from_episodes(mdp, [[("quay", "sail"), ("deck", "sail"), ("shore",)], [("deck", "wait")]])
     scattered = jb.Demonstrations.from_arrays(mdp, ["quay", "deck"], ["wait", "wait"])
     for demos in (whole, scattered, jb.Demonstrations.none(mdp)):
         back = jb.read_demonstrations(saved(jb.demonstrations_table(demos)), mdp)

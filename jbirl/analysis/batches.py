@@ -41,6 +41,4 @@ def solve_chunk(
 ) -> ChunkQ:
     """Optimal Q for each reward, soft if `alpha` is given. Call it with float64 enabled."""
     # No `jit` here: it would key on the MDP itself, while the one inside `solve` keys on its shape.
-    return jax.vmap(lambda reward, alpha: solve(mdp, reward, reward_on=reward_on, alpha=alpha).q)(
-        rewards, alpha
-    )
+    return jax.vmap(lambda reward, alpha: solve(mdp, reward, reward_on=reward_on, alpha=alpha).q)(rewards, alpha)

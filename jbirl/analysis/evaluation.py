@@ -43,9 +43,7 @@ def evaluate(posterior: Posterior, demos: Demonstrations) -> dict[str, float]:
     return {name: float(total / demos.n_decisions) for name, total in bits.items()} | {"zero_one_loss": loss}
 
 
-def zero_one_loss(
-    mdp: MDP, reward: Reward, demos: Demonstrations, *, reward_on: RewardOn = "occupying"
-) -> float:
+def zero_one_loss(mdp: MDP, reward: Reward, demos: Demonstrations, *, reward_on: RewardOn = "occupying") -> float:
     """The share of decisions at which the reward's greedy policy differs. A tie among k costs 1 − 1/k."""
     demos.check_world(mdp)
     if not demos.n_decisions:

@@ -43,9 +43,7 @@ def check_priors(posterior: Posterior) -> PriorChecks:
     if len(prior.draws) < MIN_PRIOR_DRAWS:
         # A large world's survey is too small to place a quantile.
         prior = problem.sample_prior(jax.random.key(0), MIN_PRIOR_DRAWS)
-    lowest, prior25, prior50, prior75, highest = np.quantile(
-        prior.draws, [0.005, 0.25, 0.5, 0.75, 0.995], axis=0
-    )
+    lowest, prior25, prior50, prior75, highest = np.quantile(prior.draws, [0.005, 0.25, 0.5, 0.75, 0.995], axis=0)
     q05, q25, median, q75, q95 = posterior.quantiles(0.05, 0.25, 0.5, 0.75, 0.95)
     # A heavy-tailed prior has no sd, so quartiles stand in.
     has_sd = np.isfinite(prior.sd)

@@ -82,9 +82,7 @@ class Scenarios:
 
 
 @jax.jit
-def _rewards(
-    reward: RewardMap, weights: Float[Array, "chunk weights"]
-) -> Float[Array, "chunk states *actions"]:
+def _rewards(reward: RewardMap, weights: Float[Array, "chunk weights"]) -> Float[Array, "chunk states *actions"]:
     return jax.vmap(reward)(weights)
 
 

@@ -25,9 +25,7 @@ def evaluate(
     if not held_out.n_decisions:
         raise jb.InputError(f"{demos}: there are no decisions to score")
     scores = jb.evaluate(posterior, held_out)
-    print(
-        f"{held_out.n_decisions:,} decisions. Bits are the mean log2 probability of one, so higher is better."
-    )
+    print(f"{held_out.n_decisions:,} decisions. Bits are the mean log2 probability of one, so higher is better.")
     _print(scores)
     _write(run, out, {"evaluation.csv": _table(scores, "metric", "value")})
 
@@ -42,9 +40,7 @@ def decide(
     start: Annotated[
         str | None, Option(metavar="STATE", help="By default, uniform over the non-terminal states.")
     ] = None,
-    policy: Annotated[
-        Path | None, Option(metavar="FILE", help="Assess this policy instead of choosing one.")
-    ] = None,
+    policy: Annotated[Path | None, Option(metavar="FILE", help="Assess this policy instead of choosing one.")] = None,
     transitions: Annotated[
         Path | None, Option(metavar="FILE", help="Plan in another world with the same states or features.")
     ] = None,

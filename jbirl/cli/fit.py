@@ -34,14 +34,10 @@ def fit(
         Path | None,
         Option(metavar="FILE", help="CSV of state, optionally action, and a column for each feature."),
     ] = None,
-    layout: Annotated[
-        Path | None, Option(metavar="FILE", help="CSV of state, row, column, for maps.")
-    ] = None,
+    layout: Annotated[Path | None, Option(metavar="FILE", help="CSV of state, row, column, for maps.")] = None,
     reward_on: options.RewardOn = "occupying",
     expert: options.ExpertName = "boltzmann",
-    alpha: Annotated[
-        str, Option(metavar="NUMBER|PRIOR", help="Rationality. With a prior it is inferred.")
-    ] = "1",
+    alpha: Annotated[str, Option(metavar="NUMBER|PRIOR", help="Rationality. With a prior it is inferred.")] = "1",
     lapse: Annotated[str, Option(metavar="NUMBER|PRIOR", help="The share of choices made at random.")] = "0",
     prior: Annotated[
         list[str] | None,
@@ -51,21 +47,13 @@ def fit(
             "Repeatable. The default is normal:0,1, but --features needs a prior.",
         ),
     ] = None,
-    sampler: Annotated[
-        Literal["hmc", "nuts", "policywalk"], Option(help="hmc is by far the fastest.")
-    ] = "hmc",
+    sampler: Annotated[Literal["hmc", "nuts", "policywalk"], Option(help="hmc is by far the fastest.")] = "hmc",
     chains: Annotated[int | None, Option(help="By default, as many as suit the machine.")] = None,
-    ess: Annotated[
-        float, Option(help="The bulk effective sample size that every parameter must reach.")
-    ] = 1000,
+    ess: Annotated[float, Option(help="The bulk effective sample size that every parameter must reach.")] = 1000,
     max_draws: Annotated[int | None, Option(help="Give up after this many draws a chain.")] = None,
-    draw_memory: Annotated[
-        float, Option(metavar="MB", help="Thin the stored draws to stay within this.")
-    ] = 512,
+    draw_memory: Annotated[float, Option(metavar="MB", help="Thin the stored draws to stay within this.")] = 512,
     seed: options.Seed = 0,
-    resume: Annotated[
-        bool, Option("--resume", help="Go on with, or extend, the run that --out holds.")
-    ] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on with, or extend, the run that --out holds.")] = False,
     overwrite: options.Overwrite = False,
     out: options.Out = Path("jbirl-fit"),
 ) -> None:
@@ -73,14 +61,10 @@ def fit(
     options.require_one_world(transitions, gym, gym_option)
     _set_up_jax()
     folder = jb.RunFolder(out, resume=resume, overwrite=overwrite)
-    model = jb.EXPERTS[expert](
-        options.number_or_prior(alpha, "--alpha"), options.number_or_prior(lapse, "--lapse")
-    )
+    model = jb.EXPERTS[expert](options.number_or_prior(alpha, "--alpha"), options.number_or_prior(lapse, "--lapse"))
     priors = options.priors_by_name(prior)
     if features is not None and priors is None:
-        raise jb.InputError(
-            "--features needs a --prior, such as normal:0,10, since only you know their scale"
-        )
+        raise jb.InputError("--features needs a --prior, such as normal:0,10, since only you know their scale")
     mdp = (
         options.gym_world(str(gym), discount, gym_option).mdp
         if transitions is None
@@ -126,9 +110,7 @@ def demo(
         jb.save_figures(posterior, scratch, truth=world.reward)
         for name, table in zip(DEMO_INPUTS, tables, strict=True):
             jb.write_table(table, scratch / name)
-        inferred, true = (
-            jb.zero_one_loss(mdp, reward, problem.demos) for reward in (posterior.mean, world.reward)
-        )
+        inferred, true = (jb.zero_one_loss(mdp, reward, problem.demos) for reward in (posterior.mean, world.reward))
         print(f"0-1 policy loss on the demonstrations: {inferred:.3f} (the true reward's is {true:.3f})")
     print(f"Open {out / 'world.png'} to see the world and what was inferred.")
 
@@ -170,9 +152,7 @@ def _fitted(
         written = ", ".join(sorted(file.name for file in scratch.iterdir()))
     print(f"Wrote {written} to {folder.path}")
     if not posterior.converged:
-        typer.echo(
-            f"{jb.NotConvergedError(posterior)}\nThe saved draws are marked as not converged.", err=True
-        )
+        typer.echo(f"{jb.NotConvergedError(posterior)}\nThe saved draws are marked as not converged.", err=True)
         raise typer.Exit(options.NOT_CONVERGED)
 
 

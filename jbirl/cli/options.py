@@ -12,9 +12,7 @@ import jbirl as jb
 
 BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 2, 3, 130
 
-Transitions = Annotated[
-    Path | None, Option(metavar="FILE", help="CSV of state, action, next_state, probability.")
-]
+Transitions = Annotated[Path | None, Option(metavar="FILE", help="CSV of state, action, next_state, probability.")]
 Gym = Annotated[str | None, Option(metavar="ID", help="A Gymnasium environment, in place of --transitions.")]
 GymOptions = Annotated[
     list[str] | None,
@@ -71,9 +69,7 @@ def priors_by_name(texts: list[str] | None) -> dict[str | None, str] | None:
         label, equals, prior = text.rpartition("=")
         name = label.strip() if equals else None
         if name in priors:
-            raise jb.InputError(
-                f"--prior is given twice for {'all parameters' if name is None else repr(name)}"
-            )
+            raise jb.InputError(f"--prior is given twice for {'all parameters' if name is None else repr(name)}")
         jb.parse_prior(prior)
         priors[name] = prior
     return priors or None

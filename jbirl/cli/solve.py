@@ -15,9 +15,7 @@ from jbirl.cli import options
 def solve(
     discount: options.Discount,
     transitions: options.Transitions = None,
-    rewards: Annotated[
-        Path | None, Option(metavar="FILE", help="CSV of state, optionally action, and reward.")
-    ] = None,
+    rewards: Annotated[Path | None, Option(metavar="FILE", help="CSV of state, optionally action, and reward.")] = None,
     gym: options.Gym = None,
     gym_option: options.GymOptions = None,
     reward_on: options.RewardOn = "occupying",
@@ -40,9 +38,7 @@ def solve(
     print(options.describe_world(mdp))
     solution = planner.solve(mdp, reward, reward_on=reward_on)
     if not solution.converged:
-        typer.echo(
-            f"NOT CONVERGED: the values may be {solution.error_bound:.3g} out. Nothing was written.", err=True
-        )
+        typer.echo(f"NOT CONVERGED: the values may be {solution.error_bound:.3g} out. Nothing was written.", err=True)
         raise typer.Exit(options.NOT_CONVERGED)
     print(f"Converged in {solution.iterations} iterations: every value is within {solution.error_bound:.1e}.")
     if world is not None:

@@ -31,9 +31,7 @@ class CoolingPolicyWalk:
 
     def __post_init__(self) -> None:
         if self.steps < 1 or self.restarts < 1:
-            raise InputError(
-                f"annealing needs at least 1 step and 1 restart, got {self.steps} and {self.restarts}"
-            )
+            raise InputError(f"annealing needs at least 1 step and 1 restart, got {self.steps} and {self.restarts}")
         if not 0 < self.last_temperature <= self.first_temperature < np.inf:
             raise InputError("the temperatures must be above 0, and the last no higher than the first")
 

@@ -37,35 +37,32 @@ class Chains:
         self.use(density)
 
     def use(self, density: Density) -> None:
-        self._density = jax.device_put(density, self._everywhere)
+        self._density = jax.device_put(jax.tree.map(_in_precision, density), self._everywhere)
 
     def compile(self, state: ChainState, tuning: Tuning) -> None:
         self.advance(state, tuning, 0, 0)
 
-    def advance(
-        self, state: ChainState, tuning: Tuning, first: int, iterations: int
-    ) -> tuple[ChainState, Trace]:
+    def advance(self, state: ChainState, tuning: Tuning, first: int, iterations: int) -> tuple[ChainState, Trace]:
         """Run the iterations from number `first` on, no more than a block of them."""
         keys = np.zeros((self._padded, self.block, 2), np.uint32)
         for offset in range(iterations):
             generator = np.random.default_rng([*self._seed, first + offset])
             keys[:, offset] = generator.integers(2**32, size=(self._padded, 2), dtype=np.uint32)
         phases = (first + np.arange(self.block)) * GOLDEN_RATIO % 1
-        real = jax.dtypes.canonicalize_dtype(float)
-
-        def as_real(x: np.ndarray) -> np.ndarray:
-            return np.asarray(x, real if x.dtype.kind == "f" else np.int32)
-
-        state = jax.tree.map(lambda x: as_real(x)[np.arange(self._padded) % self.count], state)
-        results = self._program(
-            self._density, jax.tree.map(as_real, tuning), state, keys, phases, np.int32(iterations)
-        )
+        state = jax.tree.map(lambda x: _in_precision(x)[np.arange(self._padded) % self.count], state)
+        results = self._program(self._density, jax.tree.map(_in_precision, tuning), state, keys, phases, np.int32(iterations))
         state, trace = jax.tree.map(lambda x: x[: self.count], _on_host(results))
         return state, jax.tree.map(lambda x: x[:, :iterations], trace)
 
     def step(self, state: ChainState, tuning: Tuning) -> ChainState:
         """One iteration outside the run, for a sampler's adaptation to probe with."""
         return self.advance(state, tuning, 0, 1)[0]
+
+
+def _in_precision(x: Any) -> np.ndarray:
+    """Of one type however it was computed or stored, since another type would mean another compilation."""
+    array = np.asarray(x)
+    return array.astype({"f": jax.dtypes.canonicalize_dtype(float), "i": np.int32}.get(array.dtype.kind, array.dtype), copy=False)
 
 
 def _on_host(results: Any) -> Any:
@@ -103,9 +100,8 @@ def _program(sampler: Sampler, mesh: Mesh) -> Callable[..., tuple[ChainState, Tr
 
         theta = jax.eval_shape(jax.vmap(density.prior.constrain), state.position)[0]
         fields = theta, state.position, state.force, state.log_density, state.step_size, state.log_density
-        return jax.lax.fori_loop(
-            0, iterations, iterate, (state, Trace(*map(blank, fields), blank(state.log_density, bool)))
-        )
+        trace = Trace._make([*map(blank, fields), blank(state.log_density, bool)])
+        return jax.lax.fori_loop(0, iterations, iterate, (state, trace))
 
     specs = SHARED, SHARED, BY_CHAIN, BY_CHAIN, SHARED, SHARED
     sharded = jax.shard_map(run_block, mesh=mesh, in_specs=specs, out_specs=BY_CHAIN, check_vma=False)

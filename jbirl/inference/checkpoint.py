@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,9 +34,7 @@ class Settings:
             if getattr(self, name) != getattr(other, name):
                 changed.append(f"the {name} (it was {getattr(self, name)})")
         if changed:
-            raise InputError(
-                f"cannot resume, because these have changed since the run began: {', '.join(changed)}"
-            )
+            raise InputError(f"cannot resume, because these have changed since the run began: {', '.join(changed)}")
 
 
 @dataclass
@@ -55,6 +54,8 @@ class Counters:
     floor: float | None = None
     """Set while some chain has yet to rise above this log density, as the others did in warm-up."""
     next_check: int = 0
+    watched: Sequence[int] = ()
+    """The parameters that were furthest from convergence at the last full check."""
     thinning: int = 1
     acceptance_sum: float = 0.0
     divergences: int = 0

@@ -28,10 +28,13 @@ class Diagnostics(NamedTuple):
     ess_tail: PerParameter
     r_hat: PerParameter
 
-    def shortfall(self, ess: float) -> float:
-        """About how many times as many draws the convergence rule needs; at most 1 when it holds."""
+    def shortfalls(self, ess: float) -> PerParameter:
+        """About how many times as many draws each parameter needs; at most 1 where the convergence rule holds."""
         needs = ess / self.ess_bulk, MIN_TAIL_ESS / self.ess_tail, (self.r_hat - 1) / (MAX_R_HAT - 1)
-        return float(np.nan_to_num(np.max(needs), nan=np.inf, posinf=np.inf))
+        return np.nan_to_num(np.max(needs, axis=0), nan=np.inf, posinf=np.inf)
+
+    def shortfall(self, ess: float) -> float:
+        return float(self.shortfalls(ess).max())
 
 
 def diagnose(draws: Float[np.ndarray, "chains draws parameters"]) -> Diagnostics:
@@ -118,16 +121,11 @@ def _r_hat(series: Series) -> PerParameter:
 def _autocovariance(centred: Series, lags: int) -> Float[np.ndarray, "parameters lags"]:
     length = centred.shape[-1]
     if lags <= SHORT_LAGS:
-        sums = [
-            np.vecdot(centred[..., lag:], centred[..., : length - lag]).mean(axis=1) for lag in range(lags)
-        ]
+        sums = [np.vecdot(centred[..., lag:], centred[..., : length - lag]).mean(axis=1) for lag in range(lags)]
         return np.stack(sums, axis=1).astype(float) / length
     padded = 2 ** math.ceil(math.log2(2 * length))
     spectrum = np.fft.rfft(centred, padded)
-    return (
-        np.fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(axis=1), padded)[:, :lags].astype(float)
-        / length
-    )
+    return np.fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(axis=1), padded)[:, :lags].astype(float) / length
 
 
 def _ess(series: Series, lags: int = SHORT_LAGS) -> PerParameter:

@@ -27,6 +27,7 @@ from jbirl.inference.sampler import Sampler, Trace
 from jbirl.model.problem import Problem, key_words
 
 SAMPLERS: dict[str, Sampler] = {sampler.name: sampler for sampler in (HMC(), NUTS(), PolicyWalk())}
+WATCHED = 8
 CHECKPOINT_SECONDS = 3.0
 CHECKPOINT_SHARE = 0.05
 
@@ -56,13 +57,9 @@ def sample(
     """
     sampler = sampler or HMC()
     earlier = resume.checkpoint if isinstance(resume, Posterior) else resume
-    settings = _settings(
-        key, problem, sampler, ess, chains, earlier or (warm_start and warm_start.checkpoint)
-    )
+    settings = _settings(key, problem, sampler, ess, chains, earlier if warm_start is None else warm_start.checkpoint)
     if max_draws is None:
-        max_draws = math.ceil(
-            sampler.draws_an_effective_sample * max(resources.ESS_A_CHAIN, ess / settings.chains)
-        )
+        max_draws = math.ceil(sampler.draws_an_effective_sample * max(resources.ESS_A_CHAIN, ess / settings.chains))
     elif max_draws < 1:
         raise InputError(f"the most draws a chain must be at least 1, got {max_draws}")
     if earlier is not None:
@@ -106,9 +103,7 @@ def _settings(
     elif chains < 2:
         raise InputError(f"checking convergence takes at least 2 chains, got {chains}")
     seed = [int(word) for word in key_words(key)]
-    return Settings(
-        sampler.name, seed, chains, "float64" if problem.needs_float64 else "float32", problem.fingerprint
-    )
+    return Settings(sampler.name, seed, chains, "float64" if problem.needs_float64 else "float32", problem.fingerprint)
 
 
 def _require_same_model(warm_start: Posterior, problem: Problem, settings: Settings) -> None:
@@ -118,9 +113,7 @@ def _require_same_model(warm_start: Posterior, problem: Problem, settings: Setti
         or any(before.fingerprint[part] != problem.fingerprint[part] for part in ("world", "prior"))
         or warm_start.parameters != problem.parameters
     ):
-        raise InputError(
-            "a warm start needs a run with the same world, parameters, prior, sampler and chains"
-        )
+        raise InputError("a warm start needs a run with the same world, parameters, prior, sampler and chains")
 
 
 class _Run:
@@ -149,9 +142,7 @@ class _Run:
             float64=settings.precision == "float64",
         )
         block = resources.block_length(problem, settings.chains)
-        self.chains = Chains(
-            problem.density, sampler, settings.chains, block, np.array(settings.seed, np.uint32)
-        )
+        self.chains = Chains(problem.density, sampler, settings.chains, block, np.array(settings.seed, np.uint32))
         self.counters = Counters()
         self.window: list[Trace] = []
         self.draws = [np.empty((settings.chains, 0, len(problem.parameters)), settings.precision)]
@@ -197,9 +188,7 @@ class _Run:
             self.report("Warming up", sum(self.windows[:stage]) + done, sum(self.windows))
             with self._timed("warm-up"):
                 self.window.append(self._advance(self.windows[stage] - done))
-                if done + self.window[-1].acceptance.shape[1] == self.windows[stage] or self._time_is_up(
-                    share=0.5
-                ):
+                if done + self.window[-1].acceptance.shape[1] == self.windows[stage] or self._time_is_up(share=0.5):
                     self._end_window()
 
     def _end_window(self) -> None:
@@ -215,9 +204,7 @@ class _Run:
         self._adapt(window if counters.scouting == was_scouting else None)
         if counters.stage == len(self.windows):
             counters.warmup = counters.iteration
-            counters.next_check = math.ceil(
-                max(2 * resources.ESS_A_CHAIN, self.ess / self.settings.chains / 2)
-            )
+            counters.next_check = math.ceil(max(2 * resources.ESS_A_CHAIN, self.ess / self.settings.chains / 2))
             if chain_levels(window).min() < floor_of(window):
                 counters.floor = floor_of(window)
 
@@ -230,15 +217,26 @@ class _Run:
                 self.report(status, counters.sampled, goal)
                 with self._timed("sampling"):
                     self._store(self._advance(goal - counters.sampled))
+            is_last = counters.sampled >= self.max_draws or self._time_is_up(share=1.0)
             with self._timed("diagnostics"):
-                diagnostics = diagnose(self._all_draws())
+                diagnostics = self._check(everything=is_last)
             shortfall = diagnostics.shortfall(self.ess)
-            if shortfall <= 1 or counters.sampled >= self.max_draws or self._time_is_up(share=1.0):
+            if shortfall <= 1 or is_last:
                 return diagnostics
             # Far from convergence, the estimate of what is missing cannot be trusted far.
-            most = 8 if diagnostics.r_hat.max() < 1.05 else 2
-            counters.next_check = math.ceil(counters.sampled * min(max(1.03 * shortfall, 1.15), most))
+            most = 4 if diagnostics.r_hat.max() < 1.05 else 2
+            counters.next_check = math.ceil(counters.sampled * min(max(1.01 * shortfall, 1.07), most))
             status = f"Sampling (R-hat {diagnostics.r_hat.max():.3f}, ESS {diagnostics.ess_bulk.min():,.0f})"
+
+    def _check(self, *, everything: bool) -> Diagnostics:
+        """Diagnose all parameters, unless the few that were worst last time already show that it is too soon."""
+        draws, watched = self._all_draws(), list(self.counters.watched)
+        if watched and not everything and (few := diagnose(draws[..., watched])).shortfall(self.ess) > 1:
+            return few
+        diagnostics = diagnose(draws)
+        if draws.shape[-1] > 2 * WATCHED:
+            self.counters.watched = np.argsort(-diagnostics.shortfalls(self.ess))[:WATCHED].tolist()
+        return diagnostics
 
     def checkpoint(self) -> Checkpoint:
         arrays = named_arrays("state", self.state) | named_arrays("tuning", self.tuning)
@@ -267,9 +265,7 @@ class _Run:
         if arrived and counters.scouting:
             # Every second chain starts over, in case the lapses had bent the scouts towards the worse mode.
             is_scout = np.arange(self.settings.chains) % 2 == 0
-            self.state = jax.tree.map(
-                lambda now, first: np.where(is_scout, now.T, first.T).T, self.state, self.starts
-            )
+            self.state = jax.tree.map(lambda now, first: np.where(is_scout, now.T, first.T).T, self.state, self.starts)
             self.counters = Counters(counters.iteration)
             self.chains.use(self.problem.density)
         elif arrived:

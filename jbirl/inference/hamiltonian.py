@@ -9,7 +9,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, ScalarLike
 
 from jbirl.inference.metric import Metric, diagonal_metric, metric_width
 from jbirl.inference.sampler import ChainState, Trace
@@ -33,7 +33,7 @@ def start(problem: Problem, positions: Float[np.ndarray, "chains free"]) -> tupl
     return state, diagonal_metric(problem, problem.prior_survey.spread)
 
 
-def steered(step_size: Array, acceptance: Array, target: float, steering: Float[Array, ""]) -> Array:
+def steered(step_size: ScalarLike, acceptance: ScalarLike, target: float, steering: ScalarLike) -> Float[Array, ""]:
     return jnp.minimum(step_size * jnp.exp(steering * (acceptance - target)), MAX_STEP_SIZE)
 
 

@@ -26,7 +26,7 @@ from jbirl.model.problem import Problem
 from jbirl.tracing import AnyArray
 
 TARGET_ACCEPTANCE = 0.7
-TARGET_CORRELATION = 0.12
+TARGET_CORRELATION = 0.05
 APPROACH_LEAPFROGS = 6.0
 MAX_LEAPFROGS = 256.0
 FIRST_LENGTH = 1.6
@@ -53,14 +53,10 @@ class HMC:
     def windows(self, chains: int, problem: Problem) -> tuple[int, ...]:
         return hamiltonian.windows(chains, problem)
 
-    def start(
-        self, problem: Problem, positions: Float[np.ndarray, "chains free"]
-    ) -> tuple[ChainState, HMCTuning]:
+    def start(self, problem: Problem, positions: Float[np.ndarray, "chains free"]) -> tuple[ChainState, HMCTuning]:
         state, metric = hamiltonian.start(problem, positions)
         anchor, truncation = np.zeros(problem.mdp.n_states), cautious_truncation(problem)
-        return state, HMCTuning(
-            metric, anchor, truncation, np.array(FIRST_LENGTH), np.zeros(()), np.zeros(())
-        )
+        return state, HMCTuning(metric, anchor, truncation, np.array(FIRST_LENGTH), np.zeros(()), np.zeros(()))
 
     def step(
         self,
@@ -72,7 +68,7 @@ class HMC:
     ) -> tuple[ChainState, Outcome]:
         metric = tuning.metric
         momentum, (jitter, uniform) = normals_and_uniforms(key, len(state.position), 2)
-        moving = tuning.leapfrogs > 0
+        moving = jnp.asarray(tuning.leapfrogs) > 0
         leapfrogs = jnp.maximum(1, jnp.round(tuning.leapfrogs * (0.6 + 0.8 * phase))).astype(jnp.int32)
         # Now and then a much shorter step frees a chain from a place that is stiffer than the rest.
         step_size = moving * state.step_size * jnp.minimum(0.85 + 0.3 * jitter, 0.1 + 15 * jitter)
@@ -95,18 +91,12 @@ class HMC:
         position, last_momentum, force, _, hint = jax.lax.fori_loop(0, leapfrogs, leapfrog, start)
         log_density, hint = density.log_density(position, hint)
         log_ratio = (
-            log_density
-            - state.log_density
-            + ((momentum - last_momentum) * (momentum + last_momentum)).sum() / 2
+            log_density - state.log_density + ((momentum - last_momentum) * (momentum + last_momentum)).sum() / 2
         )
         proposed = ChainState(position, log_density, force, hint, state.step_size)
         state, acceptance = metropolis(state, proposed, jnp.where(moving, log_ratio, 0), uniform)
-        step_size = hamiltonian.steered(
-            state.step_size, acceptance, TARGET_ACCEPTANCE, moving * tuning.steering
-        )
-        return state._replace(step_size=step_size), Outcome(
-            acceptance, ~(log_ratio > -hamiltonian.DIVERGENT_ENERGY)
-        )
+        step_size = hamiltonian.steered(state.step_size, acceptance, TARGET_ACCEPTANCE, moving * tuning.steering)
+        return state._replace(step_size=step_size), Outcome(acceptance, ~(log_ratio > -hamiltonian.DIVERGENT_ENERGY))
 
     def adapt(
         self,
@@ -131,13 +121,9 @@ class HMC:
             if stage < hamiltonian.SAMPLING:
                 tuning = tuning._replace(anchor=np.asarray(state.hint).mean(axis=0))
             if stage > 2:
-                tuning = tuning._replace(
-                    length=np.array(_decorrelating_length(window, float(tuning.leapfrogs)))
-                )
+                tuning = tuning._replace(length=np.array(_decorrelating_length(window, float(tuning.leapfrogs))))
             if stage in TRUNCATED_STAGES and problem.mdp.kernel.system is None:
-                batches = math.ceil(
-                    min(PROBED_POSITIONS, 30_000 / problem.mdp.n_states) / len(state.position)
-                )
+                batches = math.ceil(min(PROBED_POSITIONS, 30_000 / problem.mdp.n_states) / len(state.position))
                 probes = window.position[:, ::-3].swapaxes(0, 1)[:batches]
 
                 def whitened_forces(truncation: Truncation) -> Float[np.ndarray, "probes free"]:
@@ -151,9 +137,7 @@ class HMC:
         if stage < 2:
             size_factor = max(1.0, state.position.shape[1] / 100) ** 0.5
             leapfrogs = min(leapfrogs, APPROACH_LEAPFROGS * size_factor * (1 + 3 * stage))
-        tuning = tuning._replace(
-            leapfrogs=np.array(leapfrogs), steering=np.array(hamiltonian.STEERING[stage])
-        )
+        tuning = tuning._replace(leapfrogs=np.array(leapfrogs), steering=np.array(hamiltonian.STEERING[stage]))
         return evaluate(state, tuning), tuning
 
 
@@ -168,6 +152,4 @@ def _decorrelating_length(window: Trace, leapfrogs: float) -> float:
     correlation = 1 - np.square(jumps[moved]).mean(axis=0) / (2 * position.var(axis=(0, 1)))
     # The largest of many noisy estimates overstates the slowest parameter.
     slowest = correlation.max() - math.sqrt(2 * math.log(len(correlation)) / moved.sum())
-    return length * float(
-        np.clip(np.arccos(TARGET_CORRELATION) / np.arccos(np.clip(slowest, -0.9, 0.9)), 0.6, 2.0)
-    )
+    return length * float(np.clip(np.arccos(TARGET_CORRELATION) / np.arccos(np.clip(slowest, -0.9, 0.9)), 0.6, 2.0))

@@ -157,9 +157,7 @@ def _nearest_states(mdp: MDP, count: int) -> Int[np.ndarray, "states count"]:
     """For each state, the others that are fewest transitions away in either direction, padded with −1."""
     state, _, next_state, _ = mdp.transitions
     size = np.int64(mdp.n_states)
-    source, target = np.divmod(
-        np.unique(np.concatenate([state * size + next_state, next_state * size + state])), size
-    )
+    source, target = np.divmod(np.unique(np.concatenate([state * size + next_state, next_state * size + state])), size)
     rank = rank_in_group(source)
     # The extra row makes the padding its own neighbour.
     adjacent = np.full((size + 1, ADJACENT), -1, np.int32)
@@ -169,9 +167,7 @@ def _nearest_states(mdp: MDP, count: int) -> Int[np.ndarray, "states count"]:
         candidates = np.hstack([found, adjacent[found].reshape(size, -1)])
         order = np.argsort(candidates, axis=1, kind="stable")
         repeated = np.diff(np.take_along_axis(candidates, order, axis=1), axis=1, prepend=-1) == 0
-        np.put_along_axis(
-            candidates, order, np.where(repeated, -1, np.take_along_axis(candidates, order, 1)), axis=1
-        )
+        np.put_along_axis(candidates, order, np.where(repeated, -1, np.take_along_axis(candidates, order, 1)), axis=1)
         first = np.argsort(candidates < 0, axis=1, kind="stable")[:, : count + 1]
         found, before = np.take_along_axis(candidates, first, axis=1), found
         if np.array_equal(found, before):

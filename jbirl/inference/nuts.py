@@ -35,9 +35,7 @@ class NUTS:
     def windows(self, chains: int, problem: Problem) -> tuple[int, ...]:
         return hamiltonian.windows(chains, problem)
 
-    def start(
-        self, problem: Problem, positions: Float[np.ndarray, "chains free"]
-    ) -> tuple[ChainState, NUTSTuning]:
+    def start(self, problem: Problem, positions: Float[np.ndarray, "chains free"]) -> tuple[ChainState, NUTSTuning]:
         state, metric = hamiltonian.start(problem, positions)
         return state, NUTSTuning(metric, np.zeros(()))
 
@@ -50,11 +48,9 @@ class NUTS:
         phase: Float[Array, ""],
     ) -> tuple[ChainState, Outcome]:
         def position_at(offset: Array) -> Array:
-            return state.position + _velocity(tuning.metric, offset)
+            return _velocity(tuning.metric, offset) + state.position
 
-        start, sample = hmc(
-            lambda offset: -density.log_density(position_at(offset), jnp.asarray(state.hint))[0]
-        )
+        start, sample = hmc(lambda offset: -density.log_density(position_at(offset), jnp.asarray(state.hint))[0])
         tree = sample(
             start(
                 jnp.zeros_like(state.position),
@@ -67,9 +63,7 @@ class NUTS:
             )
         )
         position = position_at(tree.z)
-        (log_density, hint), force = jax.value_and_grad(density.log_density, has_aux=True)(
-            position, state.hint
-        )
+        (log_density, hint), force = jax.value_and_grad(density.log_density, has_aux=True)(position, state.hint)
         acceptance = jnp.nan_to_num(tree.accept_prob)
         step_size = hamiltonian.steered(state.step_size, acceptance, TARGET_ACCEPTANCE, tuning.steering)
         return ChainState(position, log_density, force, hint, step_size), Outcome(acceptance, tree.diverging)

@@ -63,9 +63,7 @@ def _scale(
     """For each coordinate, about the distance over which the objective bends by 1, from gradients around `position`."""
     offsets = np.random.default_rng(0).normal(size=(SCALE_PROBES, len(position)))
     for _ in range(4):
-        slopes = np.array(
-            [_objective(density, position + reach * offset, with_prior)[1] for offset in offsets]
-        )
+        slopes = np.array([_objective(density, position + reach * offset, with_prior)[1] for offset in offsets])
         reach = np.fmin(np.sqrt(reach / (slopes.std(axis=0) + 1e-300)), widest)
     return reach
 
@@ -81,9 +79,7 @@ def _climb(
     """One round of L-BFGS. It adds the best value so far to `trace` at each step, and returns where that was."""
     offset = best = np.zeros_like(origin)
     state, first = OPTIMISER.init(offset), len(trace)
-    while len(trace) < max_steps and (
-        len(trace) - first <= PATIENCE or trace[-1] - trace[-1 - PATIENCE] >= GAIN
-    ):
+    while len(trace) < max_steps and (len(trace) - first <= PATIENCE or trace[-1] - trace[-1 - PATIENCE] >= GAIN):
         here = offset
         value, offset, state = _step(density, origin, scale, here, state, with_prior)
         if not trace or float(value) > trace[-1]:

@@ -52,12 +52,8 @@ def walk(
         position = jnp.where(chosen, state.position + state.step_size * steps[index], state.position)
         value, hint = log_density(position, jnp.asarray(state.hint))
         proposed = state._replace(position=position, log_density=value, hint=hint)
-        state, acceptance = metropolis(
-            state, proposed, (value - state.log_density) / temperature, uniforms[index]
-        )
-        step_size = state.step_size * jnp.where(
-            chosen, jnp.exp(steering * (acceptance - TARGET_ACCEPTANCE)), 1
-        )
+        state, acceptance = metropolis(state, proposed, (value - state.log_density) / temperature, uniforms[index])
+        step_size = state.step_size * jnp.where(chosen, jnp.exp(steering * (acceptance - TARGET_ACCEPTANCE)), 1)
         return state._replace(step_size=step_size), total + acceptance
 
     state, total = jax.lax.fori_loop(0, proposals, propose, (state, jnp.zeros_like(state.log_density)))
@@ -74,9 +70,7 @@ class PolicyWalk:
     def windows(self, chains: int, problem: Problem) -> tuple[int, ...]:
         return WINDOWS
 
-    def start(
-        self, problem: Problem, positions: Float[np.ndarray, "chains free"]
-    ) -> tuple[ChainState, np.ndarray]:
+    def start(self, problem: Problem, positions: Float[np.ndarray, "chains free"]) -> tuple[ChainState, np.ndarray]:
         return walk_start(problem, positions), np.zeros(())
 
     def step(

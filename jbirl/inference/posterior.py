@@ -98,9 +98,7 @@ class Posterior:
             )
         faults = []
         if r_hat.max() > MAX_R_HAT:
-            faults.append(
-                f"R-hat is {r_hat.max():.4f} for {self.parameters[r_hat.argmax()]!r}, above {MAX_R_HAT}"
-            )
+            faults.append(f"R-hat is {r_hat.max():.4f} for {self.parameters[r_hat.argmax()]!r}, above {MAX_R_HAT}")
         for kind, ess, target in (("bulk", bulk, self.target_ess), ("tail", tail, MIN_TAIL_ESS)):
             if ess.min() < target:
                 faults.append(

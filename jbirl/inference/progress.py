@@ -24,9 +24,7 @@ def progress_display(enabled: bool) -> Iterator[Report]:
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         with Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
             task = bar.add_task("", total=None)
-            yield lambda status, done, total: bar.update(
-                task, description=status, completed=done, total=total
-            )
+            yield lambda status, done, total: bar.update(task, description=status, completed=done, total=total)
     else:
         shown: dict[str, float] = {}
 

@@ -22,10 +22,7 @@ BYTES_A_NUMBER = {False: 4, True: 8}
 
 def use_all_cores() -> None:
     """Make each CPU core a JAX device, so that chains spread over them. Call it before JAX computes anything."""
-    if (
-        "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-        or "JAX_NUM_CPU_DEVICES" in os.environ
-    ):
+    if "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "") or "JAX_NUM_CPU_DEVICES" in os.environ:
         return
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     jax.config.update("jax_num_cpu_devices", cores or 1)
@@ -57,17 +54,11 @@ def default_chains(problem: Problem, ess: float, platform: str, devices: int) ->
 def block_length(problem: Problem, chains: int) -> int:
     """Iterations between returns to the host: enough to hide its cost, few enough for progress and Ctrl-C."""
     kernel = problem.mdp.kernel
-    work = (
-        chains
-        * len(problem.mdp.transitions.state)
-        / (1 - problem.mdp.discount if kernel.system is None else 1e-3)
-    )
+    work = chains * len(problem.mdp.transitions.state) / (1 - problem.mdp.discount if kernel.system is None else 1e-3)
     return max(1, min(32, int(3e7 / work)))
 
 
-def draw_capacity(
-    problem: Problem, chains: int, ess: float, memory_mb: float, window: int, *, float64: bool
-) -> int:
+def draw_capacity(problem: Problem, chains: int, ess: float, memory_mb: float, window: int, *, float64: bool) -> int:
     """How many draws a chain may store. A run that cannot fit is refused, with the estimate."""
     number, parameters, kernel = BYTES_A_NUMBER[float64], len(problem.parameters), problem.mdp.kernel
     # Thinning halves the store, and what is left must still be able to converge.

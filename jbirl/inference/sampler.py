@@ -26,9 +26,7 @@ class ChainState(NamedTuple):
     step_size: Float[AnyArray, "*chains"] | Float[AnyArray, "*chains free"]
 
     @staticmethod
-    def at(
-        problem: Problem, positions: Float[np.ndarray, "chains free"], step_size: np.ndarray
-    ) -> ChainState:
+    def at(problem: Problem, positions: Float[np.ndarray, "chains free"], step_size: np.ndarray) -> ChainState:
         chains = len(positions)
         hint = np.zeros((chains, problem.mdp.n_states))
         return ChainState(positions, np.full(chains, -np.inf), np.zeros_like(positions), hint, step_size)
@@ -62,13 +60,13 @@ class Sampler(Protocol):
     draws_an_effective_sample: ClassVar[int]
     """More than a healthy run needs. It sets the default `max_draws`."""
 
+    def __hash__(self) -> int: ...
+
     def windows(self, chains: int, problem: Problem) -> tuple[int, ...]:
         """The iterations in each stage of warm-up. Stage 0 repeats until the chains have reached the posterior."""
         ...
 
-    def start(
-        self, problem: Problem, positions: Float[np.ndarray, "chains free"]
-    ) -> tuple[ChainState, Tuning]: ...
+    def start(self, problem: Problem, positions: Float[np.ndarray, "chains free"]) -> tuple[ChainState, Tuning]: ...
 
     def step(
         self, density: Density, tuning: Tuning, state: ChainState, key: PRNGKeyArray, phase: Float[Array, ""]

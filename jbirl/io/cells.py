@@ -22,8 +22,7 @@ _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,'’\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 # A cell whose last mark occurs once, and cannot be one between thousands.
 _DECIMAL = {
-    mark: re.compile(rf"^(?!{_EITHER_WAY.pattern}$)[^\n{mark}]*[{mark}][^\n.,]*$", re.MULTILINE)
-    for mark in ".,"
+    mark: re.compile(rf"^(?!{_EITHER_WAY.pattern}$)[^\n{mark}]*[{mark}][^\n.,]*$", re.MULTILINE) for mark in ".,"
 }
 
 

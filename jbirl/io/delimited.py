@@ -34,9 +34,7 @@ class DelimitedFile:
     body_start: int
 
     @staticmethod
-    def open(
-        path: str | os.PathLike[str], most_rows: int, score: Callable[[list[str]], int]
-    ) -> DelimitedFile:
+    def open(path: str | os.PathLike[str], most_rows: int, score: Callable[[list[str]], int]) -> DelimitedFile:
         """The header is the first of the top rows with the highest `score`, under any of the delimiters."""
         name = os.fspath(path)
         data = _as_utf8(name, most_rows)

@@ -31,9 +31,7 @@ def write_groups(path: Path, groups: dict[str, Group]) -> None:
             target = file.create_group(name) if name else file
             target.attrs.update(group.attributes)
             for variable, (dimensions, values) in group.variables.items():
-                array = (
-                    np.array(values, h5py.string_dtype()) if isinstance(values, tuple) else np.asarray(values)
-                )
+                array = np.array(values, h5py.string_dtype()) if isinstance(values, tuple) else np.asarray(values)
                 for dimension, size in zip(dimensions.split(), array.shape, strict=True):
                     if dimension not in target.dimensions:
                         target.dimensions[dimension] = size

@@ -20,9 +20,7 @@ from jbirl.model.rewards import Features
 def problem_groups(problem: Problem) -> dict[str, Group]:
     """The world and the counts, and the model too if it can be written down."""
     mdp, demos = problem.mdp, problem.demos
-    world = Group(
-        {"state": ("state", mdp.states), "action": ("action", mdp.actions)}, {"discount": mdp.discount}
-    )
+    world = Group({"state": ("state", mdp.states), "action": ("action", mdp.actions)}, {"discount": mdp.discount})
     for name, column in mdp.transitions._asdict().items():
         world.variables[f"transition_{name}"] = ("transition", column)
     if mdp.layout is not None:

@@ -52,9 +52,7 @@ def read_layout(source: Source, mdp: MDP) -> MDP:
         raise table.origin.error("there are no rows under the header")
     _refuse_repeats(table, state, lambda row: f"state {mdp.states[state[row]]!r} is listed twice")
     for name, values in table.numbers.items():
-        table.refuse(
-            ~np.isfinite(values) | (values != np.round(values)), f"the {name} must be a whole number"
-        )
+        table.refuse(~np.isfinite(values) | (values != np.round(values)), f"the {name} must be a whole number")
     cells = np.stack([table.numbers["row"], table.numbers["column"]], axis=-1)
     cells -= cells.min(axis=0)
     height, width = (int(extent) + 1 for extent in cells.max(axis=0))
@@ -107,9 +105,7 @@ def read_features(source: Source, mdp: MDP) -> Features:
     return Features(_values(table, mdp), table.numbers)
 
 
-def read_rewards(
-    source: Source, mdp: MDP
-) -> Float[np.ndarray, " states"] | Float[np.ndarray, "states actions"]:
+def read_rewards(source: Source, mdp: MDP) -> Float[np.ndarray, " states"] | Float[np.ndarray, "states actions"]:
     """From `state`, optionally `action`, and `reward`."""
     return _values(read_table(source, REWARDS, limits.MAX_PAIRS), mdp)[..., 0]
 
@@ -138,9 +134,7 @@ def _values(
     absent[place] = False
     if absent.any():
         others = f" and {absent.sum() - 1:,} more" if absent.sum() > 1 else ""
-        raise table.origin.error(
-            f"there is no row for {_describe(table, mdp, int(np.argmax(absent)))}{others}"
-        )
+        raise table.origin.error(f"there is no row for {_describe(table, mdp, int(np.argmax(absent)))}{others}")
     return values.reshape(*needed.shape, -1)
 
 

@@ -39,9 +39,7 @@ class RunFolder:
         if resume and overwrite:
             raise InputError("--resume goes on with a run and --overwrite replaces it; give one of the two")
         require_folder(self.path)
-        earlier = [
-            self.path / name for name in (CHECKPOINT, POSTERIOR, SUMMARY) if (self.path / name).exists()
-        ]
+        earlier = [self.path / name for name in (CHECKPOINT, POSTERIOR, SUMMARY) if (self.path / name).exists()]
         resumable = [file for file in earlier if file.name != SUMMARY]
         if earlier and not (overwrite or (resume and resumable)):
             raise InputError(
@@ -86,9 +84,7 @@ def load_run(folder: Folder, problem: Problem | None = None, *, allow_unconverge
     file = path if path.is_file() else path / POSTERIOR
     if not file.exists():
         unfinished = (
-            "; its fit is unfinished, so repeat that command with --resume"
-            if (path / CHECKPOINT).exists()
-            else ""
+            "; its fit is unfinished, so repeat that command with --resume" if (path / CHECKPOINT).exists() else ""
         )
         raise InputError(f"{path} is not a finished run: it has no {POSTERIOR}{unfinished}")
     with _opened(file) as groups:
@@ -152,9 +148,7 @@ def _checkpoint_from(groups: dict[str, Group]) -> Checkpoint:
     else:
         draws = sampler["draws"]
     arrays = dict(np.load(io.BytesIO(sampler["state"].tobytes()), allow_pickle=False))
-    return Checkpoint(
-        Settings(**settings), Counters(**json.loads(sampler.attributes["counters"])), arrays, draws
-    )
+    return Checkpoint(Settings(**settings), Counters(**json.loads(sampler.attributes["counters"])), arrays, draws)
 
 
 def _inferred(draws: Group) -> tuple[str, ...]:

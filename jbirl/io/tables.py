@@ -33,9 +33,7 @@ class Schema(NamedTuple):
 
     def column(self, heading: str) -> str | None:
         squeezed = re.sub(r"[\s_.-]", "", heading).casefold()
-        return next(
-            (name for name in self.required + self.optional if name.replace("_", "") == squeezed), None
-        )
+        return next((name for name in self.required + self.optional if name.replace("_", "") == squeezed), None)
 
     def score(self, headings: list[str]) -> int:
         """How much a row looks like the header. A title has one cell, so it loses a tie."""
@@ -92,9 +90,7 @@ class Table:
         for code in unmatched:
             found[code] = spellings.get(plain_spelling(column.texts[code]), EMPTY)
             if found[code] == EMPTY:
-                self.refuse(
-                    column.codes == code, known.unknown(column.texts[code], name.removeprefix("next_"))
-                )
+                self.refuse(column.codes == code, known.unknown(column.texts[code], name.removeprefix("next_")))
         return column.recode(found)
 
     def define(self, *names: str) -> tuple[Labels, list[Int[np.ndarray, " rows"]]]:
@@ -208,9 +204,7 @@ def _collect(
                 whole[name][span] = cells.to_numpy(float, na_value=np.nan)
             else:
                 written[name] = _factorised(cells)
-        notation = notation or Notation.of(
-            [t for column in written.values() for t in column.texts], usual_decimal
-        )
+        notation = notation or Notation.of([t for column in written.values() for t in column.texts], usual_decimal)
         for name, column in written.items():
             whole[name][span] = _numbers(column, notation, name, Origin(source, rows[span]))
         count += len(block)
@@ -226,11 +220,7 @@ def _collect(
     return Table(
         source,
         np.arange(rows.start, rows.start + count, dtype=np.int32)[kept],
-        {
-            name: LabelColumn(list(seen[name]), values[kept])
-            for name, values in present.items()
-            if name in seen
-        },
+        {name: LabelColumn(list(seen[name]), values[kept]) for name, values in present.items() if name in seen},
         {name: values[kept] for name, values in present.items() if name not in seen},
     )
 
@@ -247,9 +237,7 @@ def _label_codes(column: LabelColumn, seen: dict[str, int], escaped: bool) -> In
     return column.recode(seen.setdefault(label, len(seen)) if label else EMPTY for label in labels)
 
 
-def _numbers(
-    column: LabelColumn, notation: Notation, name: str, origin: Origin
-) -> Float[np.ndarray, " rows"]:
+def _numbers(column: LabelColumn, notation: Notation, name: str, origin: Origin) -> Float[np.ndarray, " rows"]:
     try:
         return np.append(notation.numbers(column.texts), np.nan)[column.codes]
     except BadNumber as bad:

@@ -28,9 +28,7 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
 
 def transitions_table(mdp: MDP) -> pd.DataFrame:
     state, action, next_state, probability = mdp.transitions
-    return _pairs(mdp, state, action).assign(
-        next_state=_named(next_state, mdp.states), probability=probability
-    )
+    return _pairs(mdp, state, action).assign(next_state=_named(next_state, mdp.states), probability=probability)
 
 
 def demonstrations_table(demos: Demonstrations) -> pd.DataFrame:
@@ -61,9 +59,7 @@ def rewards_table(mdp: MDP, reward: Reward) -> pd.DataFrame:
     if values.shape == mdp.legal.shape:
         return _pairs(mdp, *np.nonzero(mdp.legal)).assign(reward=values[mdp.legal])
     if values.shape != (mdp.n_states,):
-        raise InputError(
-            f"expected a reward of shape {(mdp.n_states,)} or {mdp.legal.shape}, got {values.shape}"
-        )
+        raise InputError(f"expected a reward of shape {(mdp.n_states,)} or {mdp.legal.shape}, got {values.shape}")
     return pd.DataFrame({"state": list(mdp.states), "reward": values})
 
 

@@ -48,18 +48,14 @@ def _solve_on_host(
     import scipy.sparse
     from scipy.sparse.linalg import bicgstab, splu
 
-    weights, targets = (
-        np.ascontiguousarray(words).view(np.float64)[..., 0] for words in (weight_words, target_words)
-    )
+    weights, targets = (np.ascontiguousarray(words).view(np.float64)[..., 0] for words in (weight_words, target_words))
     states = targets.shape[1]
     edges = np.asarray(row), np.asarray(column)
     solutions = np.full(targets.shape, np.nan)
     for weight, target, solution in zip(weights, targets, solutions, strict=True):
         if not (np.isfinite(weight).all() and np.isfinite(target).all()):
             continue
-        matrix = scipy.sparse.eye_array(states, format="csc") - scipy.sparse.csc_array(
-            (weight, edges), (states,) * 2
-        )
+        matrix = scipy.sparse.eye_array(states, format="csc") - scipy.sparse.csc_array((weight, edges), (states,) * 2)
         # Well-connected worlds fill a factorisation in but suit Krylov steps; for local ones it is the reverse.
         with np.errstate(all="ignore"):
             solution[:] = bicgstab(matrix, target, rtol=1e-12, maxiter=KRYLOV_STEPS)[0]

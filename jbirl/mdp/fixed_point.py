@@ -96,9 +96,7 @@ def iterate(
     )[0]
 
 
-def newton(
-    backup: Backup, start: PerState, tolerance: ScalarLike = 0.0, most: int | None = None
-) -> FixedPoint:
+def newton(backup: Backup, start: PerState, tolerance: ScalarLike = 0.0, most: int | None = None) -> FixedPoint:
     """Newton's method. On the hard operator it is policy iteration, stopped by the residual, so ties cannot cycle."""
     system = backup.kernel.system
     assert system is not None
@@ -108,18 +106,14 @@ def newton(
 
     def advance(point: FixedPoint) -> FixedPoint:
         policy = backup.policy(backup.q(point.values))
-        values = point.values + solve_directly(
-            system, policy, backup(point.values) - point.values, transposed=False
-        )
+        values = point.values + solve_directly(system, policy, backup(point.values) - point.values, transposed=False)
         residual = jnp.abs(backup(values) - values).max(0)
         return FixedPoint(values, residual, point.iterations + 1, residual <= _limit(values, tolerance))
 
     return jax.lax.while_loop(lambda point: point.unfinished(most), advance, FixedPoint.at(start))
 
 
-def solve_backup(
-    backup: Backup, start: PerState, tolerance: ScalarLike = 0.0, most: int | None = None
-) -> FixedPoint:
+def solve_backup(backup: Backup, start: PerState, tolerance: ScalarLike = 0.0, most: int | None = None) -> FixedPoint:
     """The operator's fixed point, by the method that suits the discount."""
     if backup.kernel.system is None:
         return iterate(backup, start, backup.kernel.discount, tolerance, most)

@@ -160,11 +160,7 @@ class Backup:
         if self.fixed is not None:
             return slot_sum(self.fixed * q)
         best = slot_max(q)
-        return (
-            best
-            if self.alpha is None
-            else best + jnp.log(slot_sum(jnp.exp(self.alpha * (q - best)))) / self.alpha
-        )
+        return best if self.alpha is None else best + jnp.log(slot_sum(jnp.exp(self.alpha * (q - best)))) / self.alpha
 
     def _slot_by_slot(self, q: list[PerState]) -> PerState:
         # A reward that all actions share is added once, at the end.

@@ -32,9 +32,7 @@ class Labels(tuple[str, ...]):
         if len(labels) != count:
             raise InputError(f"expected {count} {kind} labels, got {len(labels)}")
         if len(set(labels)) != count:
-            raise InputError(
-                f"the {kind} label {Counter(labels).most_common(1)[0][0]!r} is used more than once"
-            )
+            raise InputError(f"the {kind} label {Counter(labels).most_common(1)[0][0]!r} is used more than once")
         return labels
 
     @functools.cached_property

@@ -121,7 +121,7 @@ class MDP:
 
     @functools.cached_property
     def terminal(self) -> Bool[np.ndarray, " states"]:
-        return ~self.legal.any(axis=1)
+        return self.legal.sum(axis=1) == 0
 
     @functools.cached_property
     def kernel(self) -> Kernel:
@@ -153,18 +153,12 @@ def check_discount(discount: float) -> None:
     if not 0 <= discount < 1:
         raise InputError(f"the discount must be at least 0 and below 1, got {discount}")
     if discount > limits.MAX_DISCOUNT:
-        raise InputError(
-            f"the discount {discount} is too near 1 for float64; the limit is {limits.MAX_DISCOUNT}"
-        )
+        raise InputError(f"the discount {discount} is too near 1 for float64; the limit is {limits.MAX_DISCOUNT}")
 
 
-def _labels_for(
-    names: Iterable[Any] | None, columns: tuple[np.ndarray, ...], kind: str, origin: Origin
-) -> Labels:
+def _labels_for(names: Iterable[Any] | None, columns: tuple[np.ndarray, ...], kind: str, origin: Origin) -> Labels:
     if any(column.dtype.kind not in "iu" or column.min() < 0 for column in columns):
-        raise origin.error(
-            f"{kind}s must be given as positions 0, 1, 2, ...; for labels use `jbirl.read_mdp`"
-        )
+        raise origin.error(f"{kind}s must be given as positions 0, 1, 2, ...; for labels use `jbirl.read_mdp`")
     needed = max(int(column.max()) for column in columns) + 1
     listed = names if names is None or isinstance(names, Labels) else list(names)
     count = needed if listed is None else max(needed, len(listed))
@@ -178,9 +172,7 @@ def _normalised(
     """Check the probabilities, divide out rounding, add up repeats and drop zeros."""
     state, action, next_state, probability = entries
 
-    def refuse(
-        faulty: Bool[np.ndarray, " entries"], cause: str, values: Float[np.ndarray, " entries"]
-    ) -> None:
+    def refuse(faulty: Bool[np.ndarray, " entries"], cause: str, values: Float[np.ndarray, " entries"]) -> None:
         if faulty.any():
             first = np.argmax(faulty)
             pair = f"state {states[state[first]]!r}, action {actions[action[first]]!r}"

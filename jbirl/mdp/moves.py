@@ -51,9 +51,7 @@ class LocalMoves:
     @staticmethod
     def build(entries: Entries, slots: int, states: int) -> LocalMoves | None:
         """None if the world has hubs, or actions with little in common, that would be mostly padding."""
-        edges, edge_of = np.unique(
-            entries.state.astype(np.int64) * states + entries.next_state, return_inverse=True
-        )
+        edges, edge_of = np.unique(entries.state.astype(np.int64) * states + entries.next_state, return_inverse=True)
         source, target = (part.astype(np.int32) for part in np.divmod(edges, states))
         out_rank, in_rank = rank_in_group(source), rank_in_group(target)
         width, fan_in = int(out_rank.max()) + 1, int(in_rank.max()) + 1
@@ -77,8 +75,7 @@ class LocalMoves:
 
     def expect(self, values: PerState) -> PerSlot:
         return add_up(
-            take_rows(values, self.successors[k]) * self.weights[:, k, :, None]
-            for k in range(len(self.successors))
+            take_rows(values, self.successors[k]) * self.weights[:, k, :, None] for k in range(len(self.successors))
         )
 
     def expect_by_slot(self, values: PerState) -> list[PerState]:
@@ -92,9 +89,7 @@ class LocalMoves:
         outgoing = outgoing.reshape(-1, policy.shape[-1])
         is_edge = self.incoming < len(outgoing)
         incoming = take_rows(outgoing, self.incoming * is_edge) * is_edge[..., None]
-        return lambda mass: add_up(
-            incoming[j] * take_rows(mass, self.predecessors[j]) for j in range(len(incoming))
-        )
+        return lambda mass: add_up(incoming[j] * take_rows(mass, self.predecessors[j]) for j in range(len(incoming)))
 
 
 @pytree

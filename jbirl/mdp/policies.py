@@ -86,15 +86,11 @@ def as_probabilities(
         state = np.argmax(off)
         if total[state] == 0:
             raise origin.error(f"state {mdp.states[state]!r} is missing: it has no action")
-        raise origin.error(
-            f"the probabilities at state {mdp.states[state]!r} sum to {total[state]:.6g}, not 1"
-        )
+        raise origin.error(f"the probabilities at state {mdp.states[state]!r} sum to {total[state]:.6g}, not 1")
     return table / total[:, None]
 
 
-def start_distribution(
-    mdp: MDP, start: str | int | Float[ArrayLike, " states"] | None
-) -> Float[np.ndarray, " states"]:
+def start_distribution(mdp: MDP, start: str | int | Float[ArrayLike, " states"] | None) -> Float[np.ndarray, " states"]:
     """From a state's label, from probabilities, or by default uniform over the non-terminal states."""
     if start is None:
         return ~mdp.terminal / (~mdp.terminal).sum()

@@ -37,9 +37,7 @@ class Training(NamedTuple):
     """Terminal, unless the episode was cut off."""
 
 
-def linear_schedule(
-    first: float, last: float, episodes: int, *, over: float = 1.0
-) -> Float[np.ndarray, " episodes"]:
+def linear_schedule(first: float, last: float, episodes: int, *, over: float = 1.0) -> Float[np.ndarray, " episodes"]:
     """A value for each episode: a line from `first` to `last` in the share `over` of them, then `last`."""
     _check_count("episodes", episodes)
     if not 0 < over <= 1:
@@ -104,9 +102,7 @@ def _numbers(
 def _schedule(name: str, given: Schedule, episodes: int) -> AnyArray:
     schedule = _numbers(name, given, (), (episodes,))
     if not is_traced(schedule) and not 0 <= schedule.min() <= schedule.max() <= 1:
-        raise InputError(
-            f"{name} must lie between 0 and 1, got {schedule.ravel()[np.abs(schedule - 0.5).argmax()]}"
-        )
+        raise InputError(f"{name} must lie between 0 and 1, got {schedule.ravel()[np.abs(schedule - 0.5).argmax()]}")
     return schedule
 
 

@@ -140,9 +140,7 @@ def _require_precision(mdp: MDP) -> None:
 def _checked_reward(mdp: MDP, reward: Reward, reward_on: RewardOn) -> tuple[AnyArray, RewardOn]:
     table = jnp.asarray(reward, float) if is_traced(reward) else np.asarray(reward, float)
     if table.shape not in (mdp.legal.shape, (mdp.n_states,)):
-        raise InputError(
-            f"expected a reward of shape {(mdp.n_states,)} or {mdp.legal.shape}, got {table.shape}"
-        )
+        raise InputError(f"expected a reward of shape {(mdp.n_states,)} or {mdp.legal.shape}, got {table.shape}")
     on = check_reward_on(reward_on, on_pairs=table.ndim == 2)
     if on == "pair":
         table = mdp.kernel.to_slots(table)
@@ -223,9 +221,7 @@ def _improve_policies(optimal: Backup, start: Array, most: int | None) -> FixedP
         noise = 4 * evaluated.residual + 16 * jnp.finfo(q.dtype).eps * jnp.abs(evaluated.values).max(0)
         better = slot_max(q) - slot_sum(policy * q) > noise
         residual = jnp.abs(slot_max(q) - evaluated.values).max(0)
-        point = FixedPoint(
-            evaluated.values, residual, point.iterations + 1, evaluated.converged & ~better.any(0)
-        )
+        point = FixedPoint(evaluated.values, residual, point.iterations + 1, evaluated.converged & ~better.any(0))
         return point, jnp.where(better, best_slot(q), policy)
 
     return jax.lax.while_loop(
@@ -240,9 +236,7 @@ def _look_ahead(kernel: Kernel, reward: Array, values: Array, on: RewardOn) -> F
 
 
 @jax.jit
-def _occupancy(
-    kernel: Kernel, policy: Float[Array, "states actions"], start: Array
-) -> Float[Array, " states"]:
+def _occupancy(kernel: Kernel, policy: Float[Array, "states actions"], start: Array) -> Float[Array, " states"]:
     visits = lanes_last(lambda kernel, lanes: solve_transposed(kernel, *lanes))
     return visits(kernel, (_policy_slots(kernel, policy), start))
 

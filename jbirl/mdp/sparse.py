@@ -30,9 +30,7 @@ def rank_in_group(group: Int[np.ndarray, " entries"]) -> Int[np.ndarray, " entri
     order = np.argsort(group, kind="stable")
     sizes = np.bincount(group).astype(np.int32)
     rank = np.empty(len(group), np.int32)
-    rank[order] = np.arange(len(group), dtype=np.int32) - np.repeat(
-        np.cumsum(sizes, dtype=np.int32) - sizes, sizes
-    )
+    rank[order] = np.arange(len(group), dtype=np.int32) - np.repeat(np.cumsum(sizes, dtype=np.int32) - sizes, sizes)
     return rank
 
 

@@ -107,9 +107,7 @@ class Demonstrations:
         return Demonstrations.from_positions(mdp, state, action, next_state=next_state, episode=episode_of)
 
     @staticmethod
-    def from_counts(
-        mdp: MDP, counts: Int[ArrayLike, "states actions"], *, n_episodes: int = 0
-    ) -> Demonstrations:
+    def from_counts(mdp: MDP, counts: Int[ArrayLike, "states actions"], *, n_episodes: int = 0) -> Demonstrations:
         table, origin = np.asarray(counts), Origin("counts")
         if table.shape != mdp.legal.shape:
             raise origin.error(f"expected the shape {mdp.legal.shape}, got {table.shape}")
@@ -143,9 +141,7 @@ class Demonstrations:
         return f"Demonstrations({self.n_episodes} episodes, {self.n_decisions} decisions)"
 
 
-def _positions(
-    values: ArrayLike, lowest: int, count: int, kind: str, origin: Origin
-) -> Int[np.ndarray, " decisions"]:
+def _positions(values: ArrayLike, lowest: int, count: int, kind: str, origin: Origin) -> Int[np.ndarray, " decisions"]:
     positions = np.asarray(values)
     if positions.size and positions.dtype.kind not in "iu":
         raise origin.error(f"{kind}s must be given as positions 0, 1, 2, ...; for labels use `from_arrays`")
@@ -157,9 +153,7 @@ def _positions(
 
 def _episode_positions(mdp: MDP, episode: Iterable[Sequence[Any]]) -> list[tuple[int, int, int]]:
     steps = list(episode)
-    if any(
-        isinstance(step, str) or not hasattr(step, "__len__") or not 1 <= len(step) <= 3 for step in steps
-    ):
+    if any(isinstance(step, str) or not hasattr(step, "__len__") or not 1 <= len(step) <= 3 for step in steps):
         raise InputError("each step must be (state, action) or (state, action, next_state)")
     states = [mdp.states.position(step[0], "state") for step in steps] + [UNSEEN]
     rows = []

@@ -57,13 +57,7 @@ class Density:
         """θ is the reward's weights, then α if it is inferred, then the lapse rate if it is."""
         inferred = [theta[index] for index in range(self.weights, len(theta))]
         alpha = inferred.pop(0) if self.alpha is None else jnp.asarray(self.alpha, theta.dtype)
-        lapse = (
-            inferred.pop()
-            if inferred
-            else None
-            if self.lapse is None
-            else jnp.asarray(self.lapse, theta.dtype)
-        )
+        lapse = inferred.pop() if inferred else None if self.lapse is None else jnp.asarray(self.lapse, theta.dtype)
         return Behaviour(jnp.asarray(self.reward(theta[: self.weights]), theta.dtype), alpha, lapse)
 
     def _inputs(self, theta: Theta) -> Inputs:
@@ -111,7 +105,5 @@ def _differentiable(likelihood: Likelihood, inputs: Inputs, hint: Hint) -> tuple
 def _implicit_derivative(primals: Any, tangents: Any) -> tuple[tuple[Scalar, Hint], tuple[Scalar, Hint]]:
     likelihood, inputs, hint = primals
     value, hint, gradient = likelihood.value_and_gradient(inputs, hint)
-    change = sum(
-        jax.tree.leaves(jax.tree.map(lambda slope, step: (slope * step).sum(), gradient, tangents[1]))
-    )
+    change = sum(jax.tree.leaves(jax.tree.map(lambda slope, step: (slope * step).sum(), gradient, tangents[1])))
     return (value, hint), (jnp.asarray(change), jnp.zeros_like(hint))

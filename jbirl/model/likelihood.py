@@ -62,9 +62,7 @@ class Likelihood:
     ) -> Likelihood:
         slots = np.asarray(kernel.to_slots(counts.astype(float)))
         frequencies = np.where(slots > 0, slots / np.maximum(slots.sum(0), 1), 1.0)
-        return Likelihood(
-            kernel, slots, np.log(frequencies), -np.log(np.maximum(legal.sum(axis=1), 1)), on, soft
-        )
+        return Likelihood(kernel, slots, np.log(frequencies), -np.log(np.maximum(legal.sum(axis=1), 1)), on, soft)
 
     @property
     def saturated(self) -> Float[AnyArray, ""]:
@@ -97,20 +95,14 @@ class Likelihood:
 
     def _total(self, q: PerSlot, inputs: Inputs) -> PerLane:
         _, alpha, log_lapse = inputs
-        log_choice = (
-            log_softmax(q, alpha) if log_lapse is None else jnp.logaddexp(*self._routes(q, alpha, log_lapse))
-        )
+        log_choice = log_softmax(q, alpha) if log_lapse is None else jnp.logaddexp(*self._routes(q, alpha, log_lapse))
         counts = self.counts[..., None]
-        return slot_sum(
-            jnp.where(counts > 0, counts * (log_choice - self.log_frequencies[..., None]), 0)
-        ).sum(0)
+        return slot_sum(jnp.where(counts > 0, counts * (log_choice - self.log_frequencies[..., None]), 0)).sum(0)
 
-    def _gradient(
-        self, backup: Backup, values: PerState, inputs: Inputs, truncation: Truncation | None
-    ) -> Inputs:
+    def _gradient(self, backup: Backup, values: PerState, inputs: Inputs, truncation: Truncation | None) -> Inputs:
         kernel, (_, alpha, log_lapse) = self.kernel, inputs
         q = backup.q(values)
-        choice, deliberate, by_lapse = softmax(q, alpha), self.counts[..., None], None
+        choice, deliberate, by_lapse = softmax(q, alpha), jnp.asarray(self.counts)[..., None], None
         if log_lapse is not None:
             on_purpose, by_chance = self._routes(q, alpha, log_lapse)
             lapsed = deliberate * jax.nn.sigmoid(by_chance - on_purpose)
@@ -125,17 +117,13 @@ class Likelihood:
             adjoint = solve_transposed(kernel, policy, source)
         else:
             operator = transposed_operator(kernel, policy, source)
-            adjoint = sweep(operator, source, source, truncation.adjoint_pairs, truncation.adjoint_momentum)[
-                0
-            ]
+            adjoint = sweep(operator, source, source, truncation.adjoint_pairs, truncation.adjoint_momentum)[0]
 
         advantage = q - slot_max(q)
         by_alpha = (by_logit * advantage).sum((0, 1))
         if self.soft:
             # ∂V/∂α is the policy's entropy over −α².
-            by_alpha += (adjoint * jnp.where(choice > 0, choice * log_softmax(q, alpha), 0).sum(0)).sum(
-                0
-            ) / alpha**2
+            by_alpha += (adjoint * jnp.where(choice > 0, choice * log_softmax(q, alpha), 0).sum(0)).sum(0) / alpha**2
         by_reward = by_q + policy * adjoint
         if self.on == "arrival":
             by_reward = kernel.arrival_transposed(by_reward)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,8 @@ from jbirl.errors import InputError
 from jbirl.mdp.labels import Labels, as_label
 from jbirl.tracing import pytree, static
 
-OnePrior = str | dist.Distribution
-PriorLike = OnePrior | Mapping[Any, OnePrior]
+OnePrior: TypeAlias = str | dist.Distribution
+PriorLike: TypeAlias = OnePrior | Mapping[Any, OnePrior]
 """One prior for every parameter, or a mapping from names to priors in which the key `None` covers the rest."""
 
 FORMS = {"normal": "normal:MEAN,SD", "uniform": "uniform:LOW,HIGH", "beta": "beta:A,B,LOW,HIGH"}
@@ -26,9 +26,7 @@ FORMS = {"normal": "normal:MEAN,SD", "uniform": "uniform:LOW,HIGH", "beta": "bet
 class StretchedBeta(dist.TransformedDistribution):
     """Beta(a, b) stretched over [low, high]."""
 
-    def __init__(
-        self, a: float, b: float, low: float, high: float, *, validate_args: bool | None = None
-    ) -> None:
+    def __init__(self, a: float, b: float, low: float, high: float, *, validate_args: bool | None = None) -> None:
         stretch = dist.transforms.AffineTransform(low, high - low, domain=dist.constraints.unit_interval)
         super().__init__(dist.Beta(a, b, validate_args=validate_args), stretch, validate_args=validate_args)
 
@@ -65,9 +63,7 @@ def parse_prior(text: str, *, low: float = -math.inf, high: float = math.inf) ->
             raise refuse("SD must be above 0")
         if low == -math.inf:
             return dist.Normal(*numbers, validate_args=False)
-        return dist.TruncatedNormal(
-            *numbers, low=low, high=None if high == math.inf else high, validate_args=False
-        )
+        return dist.TruncatedNormal(*numbers, low=low, high=None if high == math.inf else high, validate_args=False)
     if numbers[-2] >= numbers[-1]:
         raise refuse("LOW must be below HIGH")
     if numbers[-2] < low or numbers[-1] > high:
@@ -140,9 +136,7 @@ class Block:
     def of(prior: OnePrior, indices: range | tuple[int, ...]) -> Block:
         distribution = parse_prior(prior) if isinstance(prior, str) else prior
         if not isinstance(distribution, dist.Distribution):
-            raise InputError(
-                f"a prior must be text such as 'normal:0,1' or a NumPyro distribution, got {prior!r}"
-            )
+            raise InputError(f"a prior must be text such as 'normal:0,1' or a NumPyro distribution, got {prior!r}")
         name, shape = type(distribution).__name__, distribution.shape()
         if distribution.support.is_discrete:
             raise InputError(f"the prior {name} is discrete, and parameters are continuous")
@@ -160,9 +154,7 @@ class Block:
         try:
             draws = distribution.sample(key, (count,) if distribution.shape() else (count, *shape))
         except NotImplementedError:
-            raise InputError(
-                f"the prior {type(distribution).__name__} is improper or cannot be drawn from"
-            ) from None
+            raise InputError(f"the prior {type(distribution).__name__} is improper or cannot be drawn from") from None
         try:
             sd = jnp.sqrt(distribution.variance)
         except NotImplementedError:

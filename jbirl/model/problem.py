@@ -182,14 +182,10 @@ class Problem:
             # A function is known by its values at a fixed point, to fewer digits than machines disagree on.
             probe = np.linspace(0.3, 0.7, len(self.parameters))
             is_table = isinstance(self.reward, Features)
-            reward += (
-                jax.tree.leaves(self.density.reward) if is_table else [np.float32(self.reward_of(probe))]
-            )
+            reward += jax.tree.leaves(self.density.reward) if is_table else [np.float32(self.reward_of(probe))]
         priors = self.prior if isinstance(self.prior, Mapping) else {None: self.prior}
         return {
-            "world": _digest(
-                mdp.states, mdp.actions, *mdp.transitions[:3], np.float32(mdp.transitions.probability)
-            ),
+            "world": _digest(mdp.states, mdp.actions, *mdp.transitions[:3], np.float32(mdp.transitions.probability)),
             "discount": _digest(mdp.discount),
             "demonstrations": _digest(self.demos.counts),
             "reward model": _digest(*reward),
@@ -220,9 +216,7 @@ class Problem:
         if self.mdp.kernel.system is not None:
             return math.inf
         # Values grow with the horizon, and a sweep's rounding adds up over it.
-        in_likelihood = (
-            (1 + logit_size) * math.sqrt(1 + self.demos.n_decisions) / (1 - self.mdp.discount) ** 2
-        )
+        in_likelihood = (1 + logit_size) * math.sqrt(1 + self.demos.n_decisions) / (1 - self.mdp.discount) ** 2
         in_position = 100 * np.max(np.abs(self.prior_survey.positions[0]) / self.prior_survey.spread)
         return float(np.finfo(np.float32).eps * max(in_likelihood, in_position))
 
@@ -234,9 +228,7 @@ def key_words(key: PRNGKeyArray) -> UInt32[np.ndarray, " words"]:
 
 
 def _prior_content(prior: Any) -> str:
-    return as_text(prior) or _digest(
-        type(prior).__name__, *(np.float32(leaf) for leaf in jax.tree.leaves(prior))
-    )
+    return as_text(prior) or _digest(type(prior).__name__, *(np.float32(leaf) for leaf in jax.tree.leaves(prior)))
 
 
 def _digest(*parts: Any) -> str:
@@ -255,10 +247,9 @@ def _log_likelihood(density: Density, theta: Float[Array, " parameters"]) -> Flo
 _log_prior = jax.jit(Prior.log_prob)
 
 
-@functools.partial(jax.jit, static_argnames="count")
-def _survey(
-    density: Density, words: UInt32[Array, " 2"], count: int
-) -> tuple[PriorSurvey, Float[Array, " count"]]:
+# It runs for milliseconds, so optimising it would cost more than it saves.
+@functools.partial(jax.jit, static_argnames="count", compiler_options={"xla_backend_optimization_level": 0})
+def _survey(density: Density, words: UInt32[Array, " 2"], count: int) -> tuple[PriorSurvey, Float[Array, " count"]]:
     """One program for all that is wanted from the prior, since each costs a compilation."""
 
     def largest_logit(theta: Any) -> Float[Array, ""]:

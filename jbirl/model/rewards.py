@@ -32,9 +32,7 @@ class Features:
     def __init__(self, values: ArrayLike, names: Iterable[Any] | None = None) -> None:
         table = np.asarray(values, float)
         if table.ndim not in (2, 3) or not table.shape[-1]:
-            raise InputError(
-                f"features: expected (states, features) or (states, actions, features), got {table.shape}"
-            )
+            raise InputError(f"features: expected (states, features) or (states, actions, features), got {table.shape}")
         object.__setattr__(self, "values", table)
         object.__setattr__(self, "names", Labels.of(names, table.shape[-1], "feature"))
 
@@ -77,13 +75,9 @@ def reward_model(
     elif isinstance(reward, RewardFunction):
         shape = jax.eval_shape(reward.function, np.zeros(len(reward.names), np.float32)).shape
     else:
-        raise InputError(
-            f"the reward must be jbirl.Features or jbirl.RewardFunction, got {type(reward).__name__}"
-        )
+        raise InputError(f"the reward must be jbirl.Features or jbirl.RewardFunction, got {type(reward).__name__}")
     if shape not in ((mdp.n_states,), mdp.legal.shape):
-        raise InputError(
-            f"the reward must have the shape {(mdp.n_states,)} or {mdp.legal.shape}, got {shape}"
-        )
+        raise InputError(f"the reward must have the shape {(mdp.n_states,)} or {mdp.legal.shape}, got {shape}")
     on = check_reward_on(reward_on, on_pairs=len(shape) == 2)
     if isinstance(reward, RewardFunction):
         return jax.tree_util.Partial(reward.function), reward.names, on

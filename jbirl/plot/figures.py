@@ -56,16 +56,12 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
 
     ax, visits = sheet.next_panel(), problem.demos.counts.sum(axis=1)
     title = f"Demonstrations: {problem.demos.n_decisions:,} decisions"
-    sheet.add_scale(
-        draw_map(ax, mdp, visits, title=title, limits=(0, max(visits.max(), 1)), cmap=BEHIND_ARROWS)
-    )
+    sheet.add_scale(draw_map(ax, mdp, visits, title=title, limits=(0, max(visits.max(), 1)), cmap=BEHIND_ARROWS))
     draw_choices(ax, mdp, problem.demos.counts)
 
     sheet.add_scale(draw_map(sheet.next_panel(), mdp, mean, title=f"Posterior mean {subject}"))
     limits = (0, np.nan_to_num(moments.sd).max() or 1.0)
-    sheet.add_scale(
-        draw_map(sheet.next_panel(), mdp, moments.sd, title="Posterior sd", limits=limits, cmap="Purples")
-    )
+    sheet.add_scale(draw_map(sheet.next_panel(), mdp, moments.sd, title="Posterior sd", limits=limits, cmap="Purples"))
 
     ax = sheet.next_panel()
     draw_map(ax, mdp, mean, title="Policy for the mean reward").set_alpha(0.45)

@@ -56,13 +56,7 @@ class Intervals(NamedTuple):
         numbers = self.mean[position], self.low[position], self.high[position]
         width = numbers[2] - numbers[1]
         decimals = 1 - math.floor(math.log10(width)) if 0 < width < math.inf else math.inf
-        form = (
-            f"z.{max(decimals, 0)}f"
-            if -5 <= decimals <= 6
-            else ".3g"
-            if width > abs(numbers[0]) / 10
-            else ".6g"
-        )
+        form = f"z.{max(decimals, 0)}f" if -5 <= decimals <= 6 else ".3g" if width > abs(numbers[0]) / 10 else ".6g"
         mean, low, high = (format(number, form).replace("-", "−") for number in numbers)
         return mean, low, high
 
@@ -75,9 +69,7 @@ def section_height(count: int) -> float:
     return MARGIN_INCHES + (ROW_INCHES * (count + 0.5) if count <= MAX_ROWS else COLUMNS_INCHES)
 
 
-def draw_section(
-    figure: Figure, bottom: float, names: list[str], intervals: Intervals, *, one_unit: bool
-) -> None:
+def draw_section(figure: Figure, bottom: float, names: list[str], intervals: Intervals, *, one_unit: bool) -> None:
     """Fill `section_height` inches of `figure`. `one_unit` says that the parameters can share an axis."""
     if _differ(intervals.prior_size):
         views = [(intervals.over(intervals.prior_size), "value ÷ size of its prior")]
@@ -122,9 +114,7 @@ def _draw_columns(figure: Figure, bottom: float, names: list[str], views: Views)
     order = np.argsort(views[0][0].mean, kind="stable") if is_crowded else np.arange(count)
     height = COLUMNS_INCHES / len(views)
     for number, (view, unit) in enumerate(views):
-        ax = add_axes(
-            figure, 0.85, bottom + 0.55 + (len(views) - 1 - number) * height, WIDTH - 1.35, height - 0.1
-        )
+        ax = add_axes(figure, 0.85, bottom + 0.55 + (len(views) - 1 - number) * height, WIDTH - 1.35, height - 0.1)
         _draw_bars(ax, view.take(order))
         ax.set_ylabel(unit, fontsize=FONT_SIZE)
         if number == 0:

@@ -70,9 +70,7 @@ def draw_policy(ax: Axes, mdp: MDP, policy: Policy, *, color: str = INK) -> None
     draw_choices(ax, mdp, np.asarray(as_probabilities(mdp, policy)), color=color)
 
 
-def draw_choices(
-    ax: Axes, mdp: MDP, weights: Float[np.ndarray, "states actions"], *, color: str = INK
-) -> None:
+def draw_choices(ax: Axes, mdp: MDP, weights: Float[np.ndarray, "states actions"], *, color: str = INK) -> None:
     """As `draw_policy`, for counts or other weights, which may all be 0 at a state."""
     cells, shown = _cells(mdp)
     largest = weights.max(axis=1, keepdims=True)
@@ -96,9 +94,7 @@ def draw_choices(
         (cells[mdp.terminal & shown], "s", 0.4, "none"),
     ):
         if len(where):
-            ax.scatter(
-                where[:, 1], where[:, 0], (size * cell_points) ** 2, marker=marker, fc=face, ec=color, lw=0.8
-            )
+            ax.scatter(where[:, 1], where[:, 0], (size * cell_points) ** 2, marker=marker, fc=face, ec=color, lw=0.8)
     _frame(ax, mdp)
 
 

@@ -64,8 +64,6 @@ def python_settings(posterior: Posterior) -> str:
 def _expert_call(problem: Problem) -> str:
     expert, arguments = problem.expert, []
     for name in ("alpha", "lapse"):
-        setting = (
-            portable(getattr(expert, name)) if name in problem.expert_parameters else expert.number(name)
-        )
+        setting = portable(getattr(expert, name)) if name in problem.expert_parameters else expert.number(name)
         arguments.append(f"{name}={name}_prior" if setting is None else f"{name}={setting!r}")
     return f"jbirl.{type(expert).__name__}({', '.join(arguments)})"

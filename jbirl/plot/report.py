@@ -31,9 +31,7 @@ MISFITS_SHOWN = 8
 PerPair = Float[np.ndarray, "states actions"]
 
 
-def report_html(
-    posterior: Posterior, *, policy: Policy | None = None, level: float = 0.95, start: Start = None
-) -> str:
+def report_html(posterior: Posterior, *, policy: Policy | None = None, level: float = 0.95, start: Start = None) -> str:
     """A self-contained page on a converged run.
 
     It shows `policy`, by default the best for the mean reward, with its risk as `assess_risk` gives it.
@@ -58,9 +56,7 @@ def _rewards(posterior: Posterior) -> list[str]:
         pieces.append(image(plot_world(posterior), "Maps of the demonstrations, the reward and its policy"))
     pieces.append(image(plot_intervals(posterior), "Each parameter's posterior interval beside its prior's"))
     intervals, (bulk, tail, r_hat) = Intervals.of(posterior), posterior.diagnostics
-    listed, note = _longest_list(
-        np.abs(posterior.mean) / posterior.sd, "parameters that are most surely not 0"
-    )
+    listed, note = _longest_list(np.abs(posterior.mean) / posterior.sd, "parameters that are most surely not 0")
     rows = (
         [
             posterior.parameters[i],
@@ -124,9 +120,7 @@ def _choices(posterior: Posterior) -> list[str]:
             "flatters the model; jbirl evaluate scores held-out ones. Points near the diagonal are well "
             "predicted, and larger ones have more decisions behind them."
         ),
-        image(
-            plot_choices(demos, predicted), "Observed shares of choices against their predicted probabilities"
-        ),
+        image(plot_choices(demos, predicted), "Observed shares of choices against their predicted probabilities"),
         paragraph("The states at which the counts are furthest from the prediction, in standard deviations:"),
         table(["state", "action", "decisions there", "times taken", "predicted"], rows, labels=2),
     ]
@@ -137,9 +131,7 @@ def _policy(posterior: Posterior, given: Policy | None, level: float, start: Sta
     chosen = mean_policy(posterior) if given is None else given
     risk = assess_risk(posterior, chosen, level=level, start=start)
     policy, optimal = np.asarray(as_probabilities(mdp, chosen)), optimal_action_probabilities(posterior)
-    subject = (
-        "the policy that is optimal for the posterior mean reward" if given is None else "the given policy"
-    )
+    subject = "the policy that is optimal for the posterior mean reward" if given is None else "the given policy"
     origin = f"state {str(start)!r}" if np.isscalar(start) else "the given distribution of starts"
     origin = "a uniformly random non-terminal state" if start is None else origin
     pieces = [
@@ -188,9 +180,7 @@ def _reproduction(posterior: Posterior) -> list[str]:
     return [paragraph("The run was made in Python, with these settings:"), code(python_settings(posterior))]
 
 
-def _longest_list(
-    interest: Float[np.ndarray, " rows"], which: str
-) -> tuple[Int[np.ndarray, " listed"], list[str]]:
+def _longest_list(interest: Float[np.ndarray, " rows"], which: str) -> tuple[Int[np.ndarray, " listed"], list[str]]:
     """The rows that a table has room for, in their own order, and a note if some are left out."""
     listed = np.sort(np.argsort(-interest, kind="stable")[:MAX_ROWS])
     note = paragraph(f"Of {len(interest):,} rows, the table lists the {MAX_ROWS:,} {which}.")

@@ -46,9 +46,7 @@ def reward_moments(posterior: Posterior) -> RewardMoments:
     return RewardMoments(rewards.mean(axis=-1), spread)
 
 
-def by_state(
-    mdp: MDP, table: Float[np.ndarray, "states *rest"], *, on_pairs: bool
-) -> Float[np.ndarray, "states ..."]:
+def by_state(mdp: MDP, table: Float[np.ndarray, "states *rest"], *, on_pairs: bool) -> Float[np.ndarray, "states ..."]:
     """A table on pairs, averaged over each state's legal actions. One on states stays as it is."""
     if not on_pairs:
         return table

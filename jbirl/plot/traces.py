@@ -16,9 +16,7 @@ MAX_RANKED_CHAINS, RANK_BINS = 64, 10
 
 def worst_parameters(posterior: Posterior, count: int) -> Int[np.ndarray, " count"]:
     """The parameters that are furthest from the convergence rule, or nearest to breaking it, worst first."""
-    shortfalls = [
-        Diagnostics(*one).shortfall(posterior.target_ess) for one in zip(*posterior.diagnostics, strict=True)
-    ]
+    shortfalls = [Diagnostics(*one).shortfall(posterior.target_ess) for one in zip(*posterior.diagnostics, strict=True)]
     return np.argsort(-np.array(shortfalls), kind="stable")[:count]
 
 
@@ -35,9 +33,7 @@ def draw_ranks(ax: Axes, draws: Float[np.ndarray, "chains draws"]) -> AxesImage:
     """A row for each chain: how its draws fall among the deciles of all draws, relative to an even spread."""
     shares = rank_shares(draws)[_spread_of_chains(draws, MAX_RANKED_CHAINS)]
     extent = (0, 1, 0, len(shares))
-    image = ax.imshow(
-        shares, cmap="PuOr_r", vmin=0, vmax=2, aspect="auto", extent=extent, interpolation="nearest"
-    )
+    image = ax.imshow(shares, cmap="PuOr_r", vmin=0, vmax=2, aspect="auto", extent=extent, interpolation="nearest")
     ax.set(xticks=[0, 0.5, 1], yticks=[])
     return image
 

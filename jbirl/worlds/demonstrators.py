@@ -22,9 +22,7 @@ def tutor_policy(
     """An optimal action with probability `accuracy`, and otherwise a uniformly random legal one."""
     if not 0 <= accuracy <= 1:
         raise InputError(f"the tutor's accuracy must be a probability, got {accuracy}")
-    return accuracy * greedy_policy(solve(mdp, reward, reward_on=reward_on).q) + (
-        1 - accuracy
-    ) * uniform_policy(mdp)
+    return accuracy * greedy_policy(solve(mdp, reward, reward_on=reward_on).q) + (1 - accuracy) * uniform_policy(mdp)
 
 
 def simulate(

@@ -87,9 +87,7 @@ def record_gym(
     if not isinstance(world, GymWorld):
         raise InputError(f"expected the result of `jbirl.gym_world`, got {type(world).__name__}")
     if min(episodes, seed, max_steps) < 0:
-        raise InputError(
-            f"episodes, seed and max_steps cannot be negative, got {episodes}, {seed}, {max_steps}"
-        )
+        raise InputError(f"episodes, seed and max_steps cannot be negative, got {episodes}, {seed}, {max_steps}")
     mdp, env = world.mdp, world.env
     act = policy if callable(policy) else _sampler(mdp, policy, seed)
     played = []
@@ -125,8 +123,7 @@ def _gymnasium() -> ModuleType:
         import gymnasium
     except ImportError:
         raise InputError(
-            "Gymnasium is not installed: run `pip install gymnasium`, "
-            "or `pip install '.[gym]'` in a clone of jbirl"
+            "Gymnasium is not installed: run `pip install gymnasium`, or `pip install '.[gym]'` in a clone of jbirl"
         ) from None
     return gymnasium
 
