@@ -77,7 +77,9 @@ def buses(experiment: Experiment, folder: Path) -> None:
     hazard.fill_between(miles, *np.quantile(rates, [0.05, 0.95], axis=0), alpha=0.2)
     rate = by_band["observed"] / by_band["months"]
     error = np.sqrt(rate * (1 - rate) / by_band["months"])
-    hazard.errorbar(by_band["thousand_miles"], rate, error, fmt="ko", markersize=3, label="observed, ± 1 standard error")
+    hazard.errorbar(
+        by_band["thousand_miles"], rate, error, fmt="ko", markersize=3, label="observed, ± 1 standard error"
+    )
     hazard.set(xlabel="thousand miles since replacement", ylabel="replacements a month")
     joint.legend()
     hazard.legend()

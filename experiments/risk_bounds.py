@@ -66,7 +66,9 @@ def main() -> None:
     experiment = Experiment.from_command_line(__file__, __doc__)
     size, worlds = (3, 3) if experiment.quick else (5, 200)
     model = jb.Problem(jb.grid_world(size), expert=jb.Boltzmann(2.0))
-    runs = pd.DataFrame([row for n in progress(range(worlds), "worlds") for row in policies_in_world(experiment, model, n)])
+    runs = pd.DataFrame(
+        [row for n in progress(range(worlds), "worlds") for row in policies_in_world(experiment, model, n)]
+    )
     summary = over_worlds(runs, ["policy"], ["regret", "posterior_cvar", "under_var", "under_bound"])
     experiment.save_table("runs", runs, show=False)
     experiment.save_table("summary", summary.merge(tail_of_regret(runs)))

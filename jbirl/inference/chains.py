@@ -50,7 +50,9 @@ class Chains:
             keys[:, offset] = generator.integers(2**32, size=(self._padded, 2), dtype=np.uint32)
         phases = (first + np.arange(self.block)) * GOLDEN_RATIO % 1
         state = jax.tree.map(lambda x: _in_precision(x)[np.arange(self._padded) % self.count], state)
-        results = self._program(self._density, jax.tree.map(_in_precision, tuning), state, keys, phases, np.int32(iterations))
+        results = self._program(
+            self._density, jax.tree.map(_in_precision, tuning), state, keys, phases, np.int32(iterations)
+        )
         state, trace = jax.tree.map(lambda x: x[: self.count], _on_host(results))
         return state, jax.tree.map(lambda x: x[:, :iterations], trace)
 
@@ -62,7 +64,9 @@ class Chains:
 def _in_precision(x: Any) -> np.ndarray:
     """Of one type however it was computed or stored, since another type would mean another compilation."""
     array = np.asarray(x)
-    return array.astype({"f": jax.dtypes.canonicalize_dtype(float), "i": np.int32}.get(array.dtype.kind, array.dtype), copy=False)
+    return array.astype(
+        {"f": jax.dtypes.canonicalize_dtype(float), "i": np.int32}.get(array.dtype.kind, array.dtype), copy=False
+    )
 
 
 def _on_host(results: Any) -> Any:

@@ -62,6 +62,8 @@ def sample(
         max_draws = math.ceil(sampler.draws_an_effective_sample * max(resources.ESS_A_CHAIN, ess / settings.chains))
     elif max_draws < 1:
         raise InputError(f"the most draws a chain must be at least 1, got {max_draws}")
+    if max_seconds is not None and jax.process_count() > 1:
+        raise InputError("max_seconds cannot be used across processes, which would each stop at another draw")
     if earlier is not None:
         earlier.settings.require_same(settings)
         settings = earlier.settings

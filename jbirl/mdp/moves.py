@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -21,7 +22,8 @@ MAX_UNROLLED_SLOTS = 8
 MAX_UNROLLED_TERMS = 64
 MAX_PREDECESSORS = 12
 MAX_PADDING = 6
-MIN_DENSE_SHARE = 0.15
+# A GPU's matrix product beats its gathers on far emptier matrices than a CPU's does.
+MIN_DENSE_SHARE_ON_CPU, MIN_DENSE_SHARE_ON_GPU = 0.15, 0.02
 
 PerState = Float[Array, "states lanes"]
 PerSlot = Float[Array, "slots states lanes"]
@@ -140,6 +142,7 @@ Moves = LocalMoves | SparseMoves | DenseMoves
 def choose_moves(entries: Entries, slots: int, states: int) -> Moves:
     if local := LocalMoves.build(entries, slots, states):
         return local
-    if len(entries.state) >= MIN_DENSE_SHARE * slots * states * states:
+    share = MIN_DENSE_SHARE_ON_CPU if jax.default_backend() == "cpu" else MIN_DENSE_SHARE_ON_GPU
+    if len(entries.state) >= share * slots * states * states:
         return DenseMoves.build(entries, slots, states)
     return SparseMoves.build(entries, slots, states)

@@ -1,0 +1,37 @@
+"""Run the benchmarks beside their baselines. Run nothing else on the machine meanwhile."""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import jax
+
+from benchmarks.harness import Bench, MissingDataError
+from benchmarks.output import write_results
+from benchmarks.suites import SUITES, USUAL
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SUITES, help="by default, all but `device`")
+    parser.add_argument("--repeats", type=int, default=3, help="seeds for each short fit; the median counts")
+    parser.add_argument("--out", type=Path, default=Path("results/benchmarks"), metavar="DIR")
+    options = parser.parse_args()
+    # This process only prepares tasks, and must leave a GPU's memory to those that it measures.
+    jax.config.update("jax_platforms", "cpu")
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(Path(scratch), options.repeats)
+        for suite in [SUITES[name] for name in options.only] if options.only else USUAL:
+            print(f"\n{suite.__name__}", flush=True)
+            try:
+                suite(bench)
+            except MissingDataError as error:
+                print(f"Skipped: {error}.")
+            write_results(bench.tables, options.out)
+    print(f"\nWrote {options.out / 'benchmarks.md'}")
+
+
+if __name__ == "__main__":
+    main()

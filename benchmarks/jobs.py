@@ -1,0 +1,88 @@
+"""Measurements through the Python API. The harness calls each in a fresh process and reads its JSON."""
+
+from __future__ import annotations
+
+import json
+import sys
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jbirl as jb
+from benchmarks import numpy_policywalk, tasks
+from benchmarks.dense import read_dense
+
+TOLERANCE = 1e-6
+
+
+def best_time(call: Callable[[], object]) -> float:
+    call()
+    return min(timeit.repeat(call, number=1, repeat=7))
+
+
+def policywalk(folder: str) -> dict[str, float]:
+    task = read_dense(Path(folder))
+    mdp = jb.MDP.from_dense(task.transitions, task.discount)
+    demos, prior = jb.Demonstrations.from_counts(mdp, task.counts), f"normal:0,{task.prior_sd}"
+    problem = jb.Problem(mdp, demos, prior=prior, expert=jb.Boltzmann(task.alpha))
+    posterior = jb.sample(jax.random.key(0), problem, jb.PolicyWalk(), progress=False, allow_unconverged=True)
+    # A draw is one step for each parameter.
+    steps = posterior.draws.size * posterior.checkpoint.counters.thinning
+    return {
+        "jbirl": steps / posterior.seconds["sampling"],
+        "numpy": numpy_policywalk.steps_a_second(task),
+        "ess_a_second": posterior.diagnostics.ess_bulk.min() / posterior.seconds["sampling"],
+        "right": posterior.converged and bool(tasks.agrees(Path(folder), posterior)),
+    }
+
+
+def solvers(size: int, count: int) -> dict[str, float]:
+    """Seconds to solve `count` rewards in float64 to 1e-6, by jbirl and by each of QuantEcon's methods."""
+    import scipy.sparse
+    from quantecon.markov import DiscreteDP
+
+    jax.config.update("jax_enable_x64", True)
+    mdp, rewards = jb.grid_world(size), np.random.default_rng(0).normal(size=(count, size * size))
+    solve = jax.jit(jax.vmap(lambda reward: jb.solve(mdp, reward, tolerance=TOLERANCE)))
+    times = {"jbirl": best_time(lambda: jax.block_until_ready(solve(rewards)))}
+    ours = jax.device_get(solve(rewards))
+
+    state, action, next_state, probability = mdp.transitions
+    pairs = np.nonzero(mdp.legal)
+    sparse = scipy.sparse.csr_matrix((probability, (state * mdp.n_actions + action, next_state)))
+    for form, matrix in {"sparse": sparse, **({"dense": sparse.toarray()} if size <= 30 else {})}.items():
+        # Built once, outside the timing, so that QuantEcon pays only for its solves.
+        programs = [DiscreteDP(reward[pairs[0]], matrix, mdp.discount, *pairs) for reward in rewards]
+        for method in ("value_iteration", "policy_iteration", "modified_policy_iteration"):
+
+            def solve_all(programs: list = programs, method: str = method) -> list[np.ndarray]:
+                return [program.solve(method, epsilon=2 * TOLERANCE, max_iter=10_000).v for program in programs]
+
+            if not ours.converged.all() or np.abs(solve_all() - ours.values).max() > 2 * TOLERANCE:
+                raise RuntimeError(f"jbirl and QuantEcon's {method} disagree")
+            times[f"{method}, {form}"] = best_time(solve_all)
+    return times
+
+
+def cost_of_a_fit(size: int, chains: int, decisions: int, features: int) -> dict[str, float]:
+    problem, _ = tasks.grid_problem(size, decisions, features=features)
+    posterior = jb.sample(jax.random.key(0), problem, chains=chains, progress=False, allow_unconverged=True)
+    sampling = posterior.seconds["sampling"]
+    return {
+        "converged": posterior.converged,
+        "precision": posterior.checkpoint.settings.precision,
+        "fit seconds": posterior.seconds["warm-up"] + sampling,
+        "ms an iteration": 1000 * sampling / posterior.checkpoint.counters.sampled,
+        "ESS/s sampling": posterior.diagnostics.ess_bulk.min() / sampling,
+    }
+
+
+def devices() -> str:
+    return ", ".join(device.device_kind for device in jax.devices())
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2])), default=float))

@@ -1,0 +1,140 @@
+"""The benchmarks, and the target of each."""
+
+from __future__ import annotations
+
+import os
+import shutil
+
+import numpy as np
+import pandas as pd
+
+import jbirl as jb
+from benchmarks.harness import Bench, Row
+
+LONG = "--ess=20000"
+
+
+def ratio(bench: Bench, work: str, ours: Row, baseline: Row, measure: str, **bounds: float) -> None:
+    bench.target(work, ours[measure] / baseline[measure], counts=ours["counts"], **bounds)
+
+
+def grid10(bench: Bench) -> None:
+    task = bench.reference("grid10")
+    nuts, long, default = bench.plain_nuts(task), bench.fit(task, LONG), bench.fit(task)
+    ratio(bench, "grid10 to ESS 20,000: whole-process ESS/s ÷ plain NUTS's", long, nuts, "ESS/s", low=80)
+    ratio(bench, "the same, while sampling", long, nuts, "ESS/s sampling", low=200)
+    ratio(bench, "grid10 with defaults: time ÷ plain NUTS's", default, nuts, "total", high=1 / 6)
+    ratio(
+        bench, "the same from the cache: time ÷ the first run's", bench.fit(task, warm=True), default, "total", high=1
+    )
+    for command in ("decide", "decide --objective=cvar", "ask"):
+        seconds = bench.run("jbirl", *command.split(), default["folder"]).seconds
+        bench.target(f"{command} on grid10: time ÷ the fit's", seconds / default["total"], high=1)
+
+
+def two_cores(bench: Bench) -> None:
+    if len(os.sched_getaffinity(0)) < 2:
+        print("Skipped: this machine has one core.")
+        return
+    one, two = (bench.fit(bench.reference("grid10"), "--ess=100000", cores=cores) for cores in (1, 2))
+    ratio(bench, "grid10: ESS/s while sampling, two cores ÷ one", two, one, "ESS/s sampling", low=1.7)
+
+
+def other_grids(bench: Bench) -> None:
+    for discount, alpha in ((0.8, 5.0), (0.95, 1.0)):
+        task = bench.grid(f"10×10, γ {discount}, α {alpha:g}", 10, 400, discount=discount, alpha=alpha)
+        work = f"{task.name}: whole-process ESS/s ÷ plain NUTS's"
+        ratio(bench, work, bench.fit(task, LONG), bench.plain_nuts(task), "ESS/s", low=80)
+
+
+def wide12(bench: Bench) -> None:
+    task, work = bench.reference("wide12"), "wide12: ESS/s while sampling ÷ plain NUTS's"
+    ratio(bench, work, bench.fit(task, "--ess=10000"), bench.plain_nuts(task), "ESS/s sampling", low=200)
+
+
+def policywalk(bench: Bench) -> None:
+    found = bench.job("policywalk", bench.reference("grid10")).result
+    bench.record(
+        "policywalk", {"steps/s": found["jbirl"], "NumPy steps/s": found["numpy"], "ESS/s": found["ess_a_second"]}
+    )
+    work = "PolicyWalk on grid10: steps/s ÷ NumPy's"
+    bench.target(work, found["jbirl"] / found["numpy"], low=30, counts=found["right"])
+
+
+def solvers(bench: Bench) -> None:
+    for size, count, wanted in ((10, 256, 10), (100, 1, 1)):
+        times = bench.job("solvers", size, count).result
+        ours, best = times.pop("jbirl"), min(times, key=times.get)
+        work = f"{count} at {size}×{size}"
+        bench.record(
+            "solvers", {"rewards": work, "jbirl ms": 1e3 * ours, "QuantEcon ms": 1e3 * times[best], "method": best}
+        )
+        bench.target(f"solving {work}: speed ÷ QuantEcon's best", times[best] / ours, low=wanted)
+
+
+def grid32(bench: Bench) -> None:
+    ours, nuts = bench.fit(bench.reference("grid32"), repeat=False), bench.plain_nuts(bench.reference("grid10"))
+    ratio(bench, "grid32 with defaults: time ÷ plain NUTS's on grid10", ours, nuts, "total", high=5)
+    bench.target("grid32: peak GB", ours["peak GB"], high=2, counts=ours["counts"])
+    bench.target("grid32: share of the truth in the 90% intervals", ours["coverage"], 0.86, 0.94, counts=ours["counts"])
+
+
+def real_data(bench: Bench) -> None:
+    bus, nuts = bench.fit(bench.reference("bus"), repeat=False), bench.plain_nuts(bench.reference("grid10"))
+    ratio(bench, "bus with defaults: time ÷ plain NUTS's on grid10", bus, nuts, "total", high=1)
+    mouse = bench.reference("mouse")
+    bench.fit(mouse, repeat=False)
+    tenfold = shutil.copytree(
+        mouse, bench.fresh_folder() / "mouse × 10", ignore=shutil.ignore_patterns("reference.csv", "demos.csv")
+    )
+    tenfold.chmod(0o700)
+    demos = pd.read_csv(mouse / "demos.csv")
+    copies = [demos.assign(episode=demos["episode"] + 1000 * copy) for copy in range(10)]
+    jb.write_table(pd.concat(copies), tenfold / "demos.csv")
+    bench.fit(tenfold, repeat=False)
+
+
+def large(bench: Bench) -> None:
+    ours = bench.fit(bench.grid("100×100, 20 features", 100, 4000, features=20), repeat=False)
+    bench.target("100×100 with 20 features: peak GB", ours["peak GB"], high=2, counts=ours["counts"])
+
+    mdp, folder = jb.grid_world(1000), bench.fresh_folder()
+    reward = np.random.default_rng(0).normal(size=mdp.n_states)
+    jb.write_table(jb.transitions_table(mdp), folder / "transitions.csv")
+    jb.write_table(jb.rewards_table(mdp, reward), folder / "rewards.csv")
+    files = [f"--{name}={folder / name}.csv" for name in ("transitions", "rewards")]
+    process = bench.run("jbirl", "solve", *files, "--discount=0.9", f"--out={folder}")
+    bench.record(
+        "solve", {"run": "jbirl solve, 1000×1000, from CSV", "seconds": process.seconds, "peak GB": process.peak_gb}
+    )
+    bench.target("solving 1000×1000: peak GB", process.peak_gb, high=2, counts=(folder / "values.csv").exists())
+
+
+def scale(bench: Bench) -> None:
+    """Five features throughout, so that only the one thing changes."""
+    usual = {"size": 10, "chains": 16, "decisions": 1000}
+    steps = {"size": (5, 10, 20, 40, 100), "chains": (4, 16, 64, 256), "decisions": (100, 10_000, 1_000_000)}
+    for varied, values in steps.items():
+        for value in values:
+            size, chains, decisions = (usual | {varied: value}).values()
+            process = bench.job("cost_of_a_fit", size, chains, decisions, 5)
+            place = {"varied": "states", "value": size**2} if varied == "size" else {"varied": varied, "value": value}
+            bench.record("scale", place | process.result | {"peak GB": process.peak_gb})
+
+
+def a_reward_a_cell(bench: Bench) -> None:
+    for size in (64, 100):
+        bench.fit(bench.grid(f"{size}×{size}, a reward a cell", size, 4 * size * size), repeat=False)
+
+
+def device(bench: Bench) -> None:
+    """JAX's default devices, a GPU if there is one, against one CPU core."""
+    name = bench.run("benchmarks.jobs", "devices", "[]", cores=None).result
+    bench.record("device", {"default device": name})
+    for task, options in ((bench.reference("grid10"), ["--ess=100000"]), (bench.reference("grid32"), [])):
+        ours, one_core = (bench.fit(task, *options, cores=cores, repeat=False) for cores in (None, 1))
+        ratio(bench, f"{task.name}: ESS/s while sampling, {name} ÷ one core", ours, one_core, "ESS/s sampling", low=1)
+
+
+USUAL = (grid10, two_cores, other_grids, wide12, policywalk, solvers, grid32, real_data, large, scale, a_reward_a_cell)
+SUITES = {suite.__name__: suite for suite in (*USUAL, device)}

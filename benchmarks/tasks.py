@@ -1,0 +1,68 @@
+"""Tasks in the layout of the reference ones: `transitions.csv`, `demos.csv`, `task.json` and `truth.csv`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+import jbirl as jb
+
+
+def grid_problem(
+    size: int, decisions: int, *, discount: float = 0.9, alpha: float = 2.0, features: int = 0
+) -> tuple[jb.Problem, Float[np.ndarray, " parameters"]]:
+    """A slippery grid, true parameters drawn from the prior, and a Boltzmann expert's episodes of ten steps."""
+    mdp, generator, expert = jb.grid_world(size, discount=discount), np.random.default_rng(size), jb.Boltzmann(alpha)
+    truth = generator.normal(size=features or mdp.n_states)
+    table = generator.normal(size=(mdp.n_states, features)) / max(features, 1) ** 0.5
+    policy = expert.policy(mdp, table @ truth if features else truth)
+    demos = jb.simulate(jax.random.key(size), mdp, policy, episodes=decisions // 10, steps=10)
+    reward = jb.Features(table, [f"f{index}" for index in range(features)]) if features else None
+    return jb.Problem(mdp, demos, prior="normal:0,1", expert=expert, reward=reward), truth
+
+
+def write_task(folder: Path, problem: jb.Problem, truth: Float[np.ndarray, " parameters"]) -> Path:
+    folder.mkdir()
+    mdp, expert = problem.mdp, problem.expert
+    jb.write_table(jb.transitions_table(mdp), folder / "transitions.csv")
+    jb.write_table(jb.demonstrations_table(problem.demos), folder / "demos.csv")
+    jb.write_table(pd.DataFrame({"parameter": problem.parameters, "value": truth}), folder / "truth.csv")
+    if isinstance(problem.reward, jb.Features):
+        features = pd.DataFrame(problem.reward.values, pd.Index(mdp.states, name="state"), list(problem.reward.names))
+        jb.write_table(features, folder / "features.csv")
+    settings = {"discount": mdp.discount, "expert": expert.name, "alpha": expert.alpha, "prior": problem.prior}
+    (folder / "task.json").write_text(json.dumps(settings))
+    return folder
+
+
+def fit_options(folder: Path) -> list[str]:
+    settings = json.loads((folder / "task.json").read_text())
+    files = {name: folder / f"{name}.csv" for name in ("transitions", "demos", "features")}
+    settings |= {name: file for name, file in files.items() if file.exists()}
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def agrees(folder: Path, posterior: jb.Posterior) -> bool | None:
+    """Means within 4.5 Monte Carlo errors plus 0.01 sd, and sds within 10% at an ESS of 4,000. None if no reference."""
+    if not (folder / "reference.csv").exists():
+        return None
+    reference, ess = _by_parameter(folder / "reference.csv", posterior), posterior.diagnostics.ess_bulk
+    allowed = 4.5 * np.hypot(reference["mcse"], posterior.sd / np.sqrt(ess)) + 0.01 * reference["sd"]
+    same_sd = ess.min() < 4000 or np.allclose(posterior.sd, reference["sd"], rtol=0.1, atol=0)
+    return bool(same_sd and (np.abs(posterior.mean - reference["mean"]) <= allowed).all())
+
+
+def coverage(folder: Path, posterior: jb.Posterior) -> float | None:
+    """The share of the true parameters within their 90% intervals."""
+    if not (folder / "truth.csv").exists():
+        return None
+    return float(_by_parameter(folder / "truth.csv", posterior)["value"].between(*posterior.interval).mean())
+
+
+def _by_parameter(file: Path, posterior: jb.Posterior) -> pd.DataFrame:
+    return pd.read_csv(file, dtype={"parameter": str}, index_col="parameter").loc[list(posterior.parameters)]

@@ -1,0 +1,64 @@
+"""The manual's examples run as written."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jbirl as jb
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code(page, language):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL))
+
+
+@pytest.fixture
+def run_python(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(page):
+        names = {}
+        exec(compile(code(page, "python"), page, "exec"), names)
+        return names
+
+    return run
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/decisions.md", "docs/runs.md"])
+def test_pages_reach_a_converged_posterior(run_python, page):
+    assert run_python(page)["posterior"].converged
+
+
+def test_the_files_and_gymnasium_pages(run_python):
+    assert run_python("docs/files.md")["mdp"].n_states == 9
+    assert run_python("docs/gymnasium.md")["demos"].n_episodes == 50
+
+
+def test_a_hierarchical_model_recovers_each_demonstrator(run_python):
+    names = run_python("docs/python.md")
+    costs = names["costs"]
+    assert jb.diagnose(costs).shortfall(400) <= 1
+    assert (np.abs(costs.mean((0, 1)) - names["true_costs"]) < 4 * costs.std((0, 1))).all()
+    assert costs.std((0, 1)).max() < 0.15
+
+
+def test_fit_your_own_data(run_python, tmp_path):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    subprocess.run(["bash", "-ec", code("docs/your-data.md", "sh")], env=environment, check=True)
+    assert (tmp_path / "run" / "report.html").exists()
+    ours, saved = run_python("docs/your-data.md")["posterior"], jb.load_run("run")
+    error = np.hypot(*(run.sd / np.sqrt(run.diagnostics.ess_bulk) for run in (ours, saved)))
+    assert (np.abs(ours.mean - saved.mean) < 4.5 * error).all()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
