@@ -95,7 +95,8 @@ class Bench:
             posterior = jb.load_run(out, allow_unconverged=True)
             label = " ".join([task.name, *options]) + ", from the cache" * warm
             row = _split(label, cores, process, posterior.seconds, posterior.diagnostics)
-            row |= {"converged": posterior.converged, "agrees": tasks.agrees(task, posterior)}
+            agrees = tasks.agrees(task, posterior.mean, posterior.sd, posterior.diagnostics.ess_bulk)
+            row |= {"converged": posterior.converged, "agrees": agrees}
             rows.append(row | {"coverage": tasks.coverage(task, posterior), "folder": out})
         rows = sorted(rows[warm:], key=lambda row: row["total"])
         median = rows[len(rows) // 2] | {"counts": all(row["converged"] and row["agrees"] is not False for row in rows)}
@@ -104,12 +105,19 @@ class Bench:
 
     @functools.cache  # noqa: B019 - a Bench lives as long as the process
     def plain_nuts(self, task: Path) -> Row:
-        draws = self.fresh_folder() / "draws.npy"
-        process = self.run("benchmarks.plain_nuts", task, draws)
-        process = process._replace(seconds=process.seconds - process.result["uncharged"])
-        row = _split(f"{task.name}, plain NUTS", 1, process, process.result["seconds"], jb.diagnose(np.load(draws)))
-        self.record("runs", row)
-        return row
+        """On grid10, which most targets are measured against, the run of median ESS a second among `repeats` seeds."""
+        file, rows = self.fresh_folder() / "draws.npy", []
+        for seed in range(self.repeats if task.name == "grid10" else 1):
+            process = self.run("benchmarks.plain_nuts", task, file, seed)
+            process = process._replace(seconds=process.seconds - process.result["uncharged"])
+            draws = np.load(file)
+            found = jb.diagnose(draws)
+            row = _split(f"{task.name}, plain NUTS", 1, process, process.result["seconds"], found)
+            agrees = tasks.agrees(task, draws.mean((0, 1)), draws.std((0, 1)), found.ess_bulk)
+            rows.append(row | {"converged": found.shortfall(400) <= 1, "agrees": agrees})
+        median = sorted(rows, key=lambda row: row["ESS/s"])[len(rows) // 2]
+        self.record("runs", median)
+        return median
 
     def target(
         self, work: str, value: float, low: float = -np.inf, high: float = np.inf, *, counts: bool = True

@@ -35,7 +35,8 @@ def policywalk(folder: str) -> dict[str, float]:
         "jbirl": steps / posterior.seconds["sampling"],
         "numpy": numpy_policywalk.steps_a_second(task),
         "ess_a_second": posterior.diagnostics.ess_bulk.min() / posterior.seconds["sampling"],
-        "right": posterior.converged and bool(tasks.agrees(Path(folder), posterior)),
+        "right": posterior.converged
+        and tasks.agrees(Path(folder), posterior.mean, posterior.sd, posterior.diagnostics.ess_bulk),
     }
 
 

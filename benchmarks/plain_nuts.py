@@ -24,7 +24,7 @@ from benchmarks.dense import read_dense
 SWEEPS = 100
 
 
-def main(folder: Path, out: Path) -> None:
+def main(folder: Path, out: Path, seed: int) -> None:
     task = read_dense(folder)
     states = np.arange(len(task.counts))
     successors = np.argsort(-task.transitions, axis=-1)[..., : (task.transitions > 0).sum(-1).max()]
@@ -50,7 +50,7 @@ def main(folder: Path, out: Path) -> None:
         NUTS(model), num_warmup=400, num_samples=1500, num_chains=2, chain_method="sequential", progress_bar=False
     )
     start = time.perf_counter()
-    mcmc.warmup(jax.random.key(0))
+    mcmc.warmup(jax.random.key(seed))
     jax.block_until_ready(mcmc.post_warmup_state)
     warmed, compilation = time.perf_counter(), sum(compiling)
     mcmc.run(mcmc.post_warmup_state.rng_key)
@@ -64,4 +64,4 @@ def main(folder: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))

@@ -12,6 +12,8 @@ from jaxtyping import Float
 
 import jbirl as jb
 
+PerParameter = Float[np.ndarray, " parameters"]
+
 
 def grid_problem(
     size: int, decisions: int, *, discount: float = 0.9, alpha: float = 2.0, features: int = 0
@@ -47,22 +49,18 @@ def fit_options(folder: Path) -> list[str]:
     return [f"--{name}={value}" for name, value in settings.items()]
 
 
-def agrees(folder: Path, posterior: jb.Posterior) -> bool | None:
+def agrees(folder: Path, mean: PerParameter, sd: PerParameter, ess: PerParameter) -> bool | None:
     """Means within 4.5 Monte Carlo errors plus 0.01 sd, and sds within 10% at an ESS of 4,000. None if no reference."""
     if not (folder / "reference.csv").exists():
         return None
-    reference, ess = _by_parameter(folder / "reference.csv", posterior), posterior.diagnostics.ess_bulk
-    allowed = 4.5 * np.hypot(reference["mcse"], posterior.sd / np.sqrt(ess)) + 0.01 * reference["sd"]
-    same_sd = ess.min() < 4000 or np.allclose(posterior.sd, reference["sd"], rtol=0.1, atol=0)
-    return bool(same_sd and (np.abs(posterior.mean - reference["mean"]) <= allowed).all())
+    reference = pd.read_csv(folder / "reference.csv")
+    allowed = 4.5 * np.hypot(reference["mcse"], sd / np.sqrt(ess)) + 0.01 * reference["sd"]
+    same_sd = ess.min() < 4000 or np.allclose(sd, reference["sd"], rtol=0.1, atol=0)
+    return bool(same_sd and (np.abs(mean - reference["mean"]) <= allowed).all())
 
 
 def coverage(folder: Path, posterior: jb.Posterior) -> float | None:
     """The share of the true parameters within their 90% intervals."""
     if not (folder / "truth.csv").exists():
         return None
-    return float(_by_parameter(folder / "truth.csv", posterior)["value"].between(*posterior.interval).mean())
-
-
-def _by_parameter(file: Path, posterior: jb.Posterior) -> pd.DataFrame:
-    return pd.read_csv(file, dtype={"parameter": str}, index_col="parameter").loc[list(posterior.parameters)]
+    return float(pd.read_csv(folder / "truth.csv")["value"].between(*posterior.interval).mean())

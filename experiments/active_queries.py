@@ -11,6 +11,8 @@ from matplotlib.figure import Figure
 import jbirl as jb
 
 STRATEGIES = ("chosen", "random")
+# A few decisions can leave two modes, between which chains move slowly.
+MAX_DRAWS = 100_000
 
 
 def learning_curve(
@@ -18,7 +20,10 @@ def learning_curve(
 ) -> Iterator[dict]:
     model = untaught.require_problem()
     mdp, truth = model.mdp, model.sample_prior(experiment.key(1, number), 1).draws[0]
-    expert, learner = model.expert.policy(mdp, truth), jb.ActiveLearner(experiment.key(2, number), untaught)
+    expert, learner = (
+        model.expert.policy(mdp, truth),
+        jb.ActiveLearner(experiment.key(2, number), untaught, max_draws=MAX_DRAWS),
+    )
     for asked in range(1, rounds + 1):
         state = learner.ask()[0] if strategy == "chosen" else None
         demos = jb.simulate(experiment.key(3, number, asked), mdp, expert, episodes=1, steps=1, start=state)
@@ -35,8 +40,8 @@ def savings(summary: pd.DataFrame) -> pd.DataFrame:
 
 def main() -> None:
     experiment = Experiment.from_command_line(__file__, __doc__)
-    size, worlds, rounds = (3, 2, 3) if experiment.quick else (5, 50, 30)
-    model = jb.Problem(jb.grid_world(size), expert=jb.Boltzmann(5.0))
+    size, worlds, rounds = (3, 2, 3) if experiment.quick else (4, 50, 20)
+    model = jb.Problem(jb.grid_world(size), expert=jb.Boltzmann(3.0))
     untaught = jb.sample(experiment.key(0), model, chains=16, progress=False)
     rows = []
     for number in progress(range(worlds), "worlds"):

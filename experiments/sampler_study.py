@@ -79,7 +79,7 @@ def fit(key: PRNGKeyArray, method: str, problem: jb.Problem, budget: Budget) -> 
         progress=False,
     )
     seconds = sum(posterior.seconds.values()) - posterior.seconds["compilation"]
-    some = posterior.flat_draws[np.linspace(0, len(posterior.flat_draws) - 1, 256).astype(int)]
+    some = posterior.flat_draws[np.linspace(0, len(posterior.flat_draws) - 1, 4096).astype(int)]
     facts = {
         "log_posterior": log_densities(problem.log_density, np.vstack([some, posterior.mean])).max(),
         "seconds": seconds,
@@ -117,7 +117,7 @@ def plot_measures(summary: pd.DataFrame, measures: dict[str, str]) -> Figure:
     for row, (measure, label) in zip(grid, measures.items(), strict=True):
         for axes, size in zip(row, sizes, strict=True):
             for method in (*METHODS, *BASELINES):
-                rows = summary.query("size == @size and method == @method").dropna(subset=measure)
+                rows = summary[(summary["size"] == size) & (summary["method"] == method)].dropna(subset=measure)
                 style = {"color": BASELINES[method], "linestyle": "--"} if method in BASELINES else {}
                 if len(rows):
                     draw_band(axes, rows, "episodes", measure, method, **style)

@@ -29,8 +29,6 @@ from .inference.optimisation import maximum_likelihood as maximum_likelihood
 from .inference.policywalk import PolicyWalk as PolicyWalk
 from .inference.posterior import NotConvergedError as NotConvergedError
 from .inference.posterior import Posterior as Posterior
-from .inference.resources import use_all_cores as use_all_cores
-from .inference.resources import use_compilation_cache as use_compilation_cache
 from .io.atomic import staged as staged
 from .io.readers import read_demonstrations as read_demonstrations
 from .io.readers import read_features as read_features
@@ -78,6 +76,8 @@ from .plot.maps import draw_map as draw_map
 from .plot.maps import draw_policy as draw_policy
 from .plot.maps import policy_as_text as policy_as_text
 from .plot.report import report_html as report_html
+from .process import use_all_cores as use_all_cores
+from .process import use_compilation_cache as use_compilation_cache
 from .worlds.demo import demo_problem as demo_problem
 from .worlds.demonstrators import simulate as simulate
 from .worlds.demonstrators import tutor_policy as tutor_policy

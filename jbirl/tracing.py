@@ -48,6 +48,22 @@ def in_float64(function: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
+def in_precision(tree: T) -> T:
+    """`tree` with its NumPy arrays as new objects of JAX's present types, to hand to compiled code.
+
+    JAX remembers a traced array's type by its identity, and fails if it meets the array again in the other precision.
+    """
+
+    def convert(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray | np.generic | float):
+            return leaf
+        array = np.asarray(leaf)
+        dtypes: dict[str, Any] = {"f": jax.dtypes.canonicalize_dtype(float), "i": np.int32}
+        return np.asarray(array, dtypes.get(array.dtype.kind)).view()
+
+    return jax.tree.map(convert, tree)
+
+
 def require_float64(reason: str) -> None:
     if jax.dtypes.canonicalize_dtype(float) != np.float64:
         raise InputError(

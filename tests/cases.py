@@ -86,8 +86,8 @@ def assert_agrees(posterior, mean, sd, mcse=0.0):
     assert posterior.converged
     allowed = 4.5 * np.hypot(mcse, posterior.sd / np.sqrt(ess)) + 0.01 * np.asarray(sd)
     np.testing.assert_array_less(np.abs(posterior.mean - mean), allowed)
-    if ess.min() >= 4000:
-        np.testing.assert_allclose(posterior.sd, sd, rtol=0.1)
+    assert ess.min() >= 4000
+    np.testing.assert_allclose(posterior.sd, sd, rtol=0.1)
 
 
 @contextlib.contextmanager

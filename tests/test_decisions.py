@@ -1,8 +1,8 @@
 import cases
 import numpy as np
 import pytest
+from posteriors import KINDS, enumerated_regrets, posterior_of, uncertain_ferry
 from scipy.optimize import linprog
-from test_risk import KINDS, enumerated_regrets, posterior_of, uncertain_ferry
 
 import jbirl as jb
 

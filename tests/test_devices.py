@@ -13,7 +13,8 @@ SCRIPT = """
 import sys, jax, jbirl as jb
 folder, *cluster = sys.argv[1:]
 if cluster:
-    jax.distributed.initialize(cluster[0], num_processes=2, process_id=int(cluster[1]), coordinator_bind_address=cluster[0])
+    address, index = cluster
+    jax.distributed.initialize(address, num_processes=2, process_id=int(index), coordinator_bind_address=address)
 from cases import ferry_problem
 posterior = jb.sample(jax.random.key(1), ferry_problem(), ess=4000, chains=30, progress=False)
 print(jax.device_count(), posterior.mean)

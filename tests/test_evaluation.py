@@ -2,40 +2,9 @@ import cases
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import softmax
-from test_risk import posterior_of
+from posteriors import EXPERTS, choices_case, expert_choices, posterior_of
 
 import jbirl as jb
-
-
-def expert_choices(mdp, reward, alpha, lapse=0.0, *, soft=False):
-    """The choices at the ferry's two non-terminal states, by plain value iteration."""
-    legal, moves, values = mdp.legal[:2], mdp.to_dense()[:2], reward.copy()
-    for _ in range(300):
-        q = np.where(legal, reward[:2, None] + mdp.discount * moves @ values, -np.inf)
-        values[:2] = np.logaddexp.reduce(alpha * q, axis=1) / alpha if soft else q.max(axis=1)
-    return (1 - lapse) * softmax(alpha * q, axis=1) + lapse * legal / legal.sum(axis=1, keepdims=True)
-
-
-def choices_case(expert):
-    """A posterior of a few draws, and the expert's choices under each."""
-    rng, problem = np.random.default_rng(0), cases.ferry_problem(expert=expert)
-    rewards = rng.normal(size=(40, 3))
-    settings = {
-        name: rng.uniform(0.1, 0.9, 40) if name in problem.expert_parameters else np.full(40, expert.number(name))
-        for name in ("alpha", "lapse")
-    }
-    draws = np.column_stack([rewards, *(settings[name] for name in problem.expert_parameters)])
-    rows = zip(rewards, settings["alpha"], settings["lapse"], strict=True)
-    choices = np.array([expert_choices(problem.mdp, *row, soft=expert.soft) for row in rows])
-    return posterior_of(problem, draws.reshape(2, 20, -1)), choices
-
-
-EXPERTS = [
-    jb.Boltzmann(alpha=2.0),
-    jb.Boltzmann(alpha=2.0, lapse="uniform:0,1"),
-    jb.MaxEnt(alpha="uniform:0,1", lapse="uniform:0,1"),
-]
 
 
 @pytest.mark.parametrize("expert", EXPERTS)

@@ -3,7 +3,7 @@ import dataclasses
 import cases
 import numpy as np
 import numpyro.distributions as dist
-from test_risk import posterior_of
+from posteriors import posterior_of
 
 import jbirl as jb
 

@@ -150,5 +150,21 @@ def test_impossible_episodes(episode, cause):
 
 
 def test_every_public_name_imports_and_changes_no_jax_setting():
-    script = "import jax; was = dict(jax.config.values); from jbirl import *; assert was.items() <= jax.config.values.items()"
+    script = "import jax; was = dict(jax.config.values); from jbirl import *; "
+    script += "assert was.items() <= jax.config.values.items()"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("order", [(False, True), (True, False)])
+def test_one_problem_serves_jitted_code_in_both_precisions(order):
+    distance = np.arange(6.0)
+    problem = random_problem(random_mdp(7, 6))
+    curved = jb.Problem(
+        problem.mdp, problem.demos, reward=jb.RewardFunction(lambda w: w * distance, "w"), prior="normal:0,1"
+    )
+    kept, found = [], []
+    for float64 in order:
+        kept.append(jax.jit(lambda w: (curved.log_likelihood(w), problem.log_likelihood(w * jnp.arange(6.0)))))
+        with jax.enable_x64(float64):
+            found += map(float, kept[-1](np.ones(1)))
+    np.testing.assert_allclose(found, problem.log_likelihood(np.arange(6.0)), rtol=1e-5)

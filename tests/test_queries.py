@@ -4,8 +4,7 @@ import cases
 import jax
 import numpy as np
 import pytest
-from test_evaluation import EXPERTS, choices_case
-from test_risk import posterior_of
+from posteriors import EXPERTS, choices_case, posterior_of
 
 import jbirl as jb
 

@@ -22,23 +22,23 @@ def task_problem(folder, **changes):
     return jb.Problem(mdp, demos, prior=task["prior"], expert=expert, reward=features)
 
 
-def fit(problem, sampler, ess=4000):
-    return jb.sample(jax.random.key(0), problem, jb.SAMPLERS[sampler], ess=ess, progress=False)
+def fit(problem, sampler):
+    return jb.sample(jax.random.key(0), problem, jb.SAMPLERS[sampler], ess=4000, progress=False)
 
 
 @pytest.mark.parametrize(
-    ("task", "sampler", "ess"),
+    ("task", "sampler"),
     [
-        *((task, sampler, 4000) for task in ("corridor", "grid5") for sampler in jb.SAMPLERS),
-        ("grid10", "hmc", 4000),
-        ("grid10", "nuts", 4000),
-        ("wide12", "hmc", 4000),
-        ("mouse", "hmc", 4000),
-        ("bus", "hmc", 1000),
+        *((task, sampler) for task in ("corridor", "grid5") for sampler in jb.SAMPLERS),
+        ("grid10", "hmc"),
+        ("grid10", "nuts"),
+        ("wide12", "hmc"),
+        ("mouse", "hmc"),
+        ("bus", "hmc"),
     ],
 )
-def test_posteriors(reference_data, task, sampler, ess):
-    posterior = fit(task_problem(reference_data / task), sampler, ess)
+def test_posteriors(reference_data, task, sampler):
+    posterior = fit(task_problem(reference_data / task), sampler)
     reference = pd.read_csv(reference_data / task / "reference.csv", dtype={"parameter": str}, index_col=0)
     assert_agrees(posterior, *reference.loc[list(posterior.parameters)].to_numpy().T)
     if task == "mouse":

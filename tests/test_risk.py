@@ -1,51 +1,13 @@
 import dataclasses
-import functools
 import math
 
 import cases
-import jax.numpy as jnp
 import numpy as np
 import pytest
+from posteriors import KINDS, enumerated_regrets, posterior_of, uncertain_ferry
 from scipy import signal, stats
 
 import jbirl as jb
-
-KINDS = ["occupying", "arrival", "pairs", "function", "patient"]
-
-
-def posterior_of(problem, draws):
-    """A converged posterior with chosen draws, which costs no fit."""
-    fitted = cases.ferry_posterior()
-    return dataclasses.replace(
-        fitted,
-        problem=problem,
-        parameters=problem.parameters,
-        expert_parameters=problem.expert_parameters,
-        checkpoint=dataclasses.replace(fitted.checkpoint, draws=draws),
-    )
-
-
-@functools.cache
-def uncertain_ferry(kind):
-    """A posterior of 4 chains of 75 draws, the reward of each draw, and how it is paid."""
-    rng = np.random.default_rng(1)
-    draws = rng.normal(size=(4, 75, 3))
-    flat, mdp = draws.reshape(-1, 3), cases.ferry(0.9999 if kind == "patient" else 0.9)
-    on = "arrival" if kind == "arrival" else "occupying"
-    reward, rewards = None, flat
-    if kind == "pairs":
-        values = rng.normal(size=(3, 3, 3))
-        reward = jb.Features(np.where(mdp.legal[..., None], values, np.nan), ["fuel", "time", "view"])
-        rewards = np.einsum("sak,nk->nsa", values, flat)
-    elif kind == "function":
-        reward, rewards = jb.RewardFunction(lambda w: jnp.exp(w) - w[0], "abc"), np.exp(flat) - flat[:, :1]
-    problem = jb.Problem(mdp, prior="normal:0,1", reward=reward, reward_on=on)
-    return posterior_of(problem, draws), rewards, on
-
-
-def enumerated_regrets(mdp, rewards, policy, on="occupying", start=(0.5, 0.5, 0)):
-    gaps = [cases.enumerated_values(mdp, r, on) - cases.exact_values(mdp, r, policy, on) for r in rewards]
-    return np.array(gaps) @ start
 
 
 @pytest.mark.parametrize("kind", KINDS)

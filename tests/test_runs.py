@@ -13,7 +13,7 @@ import xarray as xr
 from cases import ferry, ferry_posterior, ferry_problem
 
 import jbirl as jb
-from jbirl.inference import driver
+from jbirl.io.problem_record import problem_from, problem_groups
 
 fit = functools.partial(jb.sample, jax.random.key(0), progress=False)
 
@@ -102,17 +102,41 @@ def test_a_full_disk_leaves_the_earlier_run(run, monkeypatch):
     assert {file.name: file.read_bytes() for file in run.iterdir()} == before
 
 
-@pytest.mark.parametrize("sampler", jb.SAMPLERS.values(), ids=jb.SAMPLERS)
-def test_every_checkpoint_resumes_to_the_unbroken_result(sampler, tmp_path, monkeypatch):
-    monkeypatch.setattr(driver, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(driver, "CHECKPOINT_SHARE", np.inf)
+@pytest.mark.parametrize(
+    ("sampler", "lapse", "options", "stride"),
+    [
+        ("hmc", 0.0, {}, 1),
+        ("hmc", 0.1, {}, 2),
+        ("nuts", 0.0, {}, 5),
+        ("policywalk", 0.0, {"draw_memory_mb": 0.08, "ess": 2500}, 5),
+    ],
+)
+def test_checkpoints_resume_to_the_unbroken_result(sampler, lapse, options, stride, tmp_path, monkeypatch):
+    monkeypatch.setattr("jbirl.inference.run.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("jbirl.inference.run.CHECKPOINT_SHARE", np.inf)
+    run = functools.partial(fit, ferry_problem(expert=jb.Boltzmann(2.0, lapse)), jb.SAMPLERS[sampler], **options)
     checkpoints = []
-    unbroken = fit(ferry_problem(), sampler, on_checkpoint=checkpoints.append)
+    unbroken = run(on_checkpoint=checkpoints.append)
     assert any("window.theta" in checkpoint.arrays for checkpoint in checkpoints)
-    for checkpoint in checkpoints[:: 1 if sampler.name == "hmc" else 5]:
+    assert checkpoints[0].counters.scouting == (lapse > 0)
+    assert (checkpoints[-1].counters.thinning > 1) == bool(options)
+    for checkpoint in checkpoints[::stride]:
         jb.RunFolder(tmp_path, overwrite=True).write_checkpoint(checkpoint)
-        resumed = fit(ferry_problem(), sampler, resume=jb.RunFolder(tmp_path, resume=True).checkpoint)
-        np.testing.assert_array_equal(resumed.draws, unbroken.draws)
+        np.testing.assert_array_equal(run(resume=jb.RunFolder(tmp_path, resume=True).checkpoint).draws, unbroken.draws)
+
+
+def test_a_loaded_problem_orders_its_coordinates_as_the_original_did():
+    problem = ferry_problem(prior={"quay": dist.Normal(5.0, 1.0), "shore": dist.Normal(5.0, 1.0)})
+    loaded = problem_from(problem_groups(problem))
+    assert loaded.fingerprint == problem.fingerprint
+    np.testing.assert_array_equal(*(one.density.prior.constrain(np.arange(3.0))[0] for one in (problem, loaded)))
+
+
+def test_custom_models_that_look_alike_have_different_fingerprints():
+    normal, laplace = (ferry_problem(prior=kind(0.0, 1.0).expand([3])) for kind in (dist.Normal, dist.Laplace))
+    assert normal.fingerprint["prior"] != laplace.fingerprint["prior"]
+    plain, folded = (ferry_problem(reward=jb.RewardFunction(f, "abc"), prior="normal:0,1") for f in (lambda x: x, abs))
+    assert plain.fingerprint["reward model"] != folded.fingerprint["reward model"]
 
 
 @pytest.mark.parametrize(

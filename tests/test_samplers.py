@@ -155,3 +155,26 @@ def test_lapses_do_not_trap_the_chains_in_a_mode_that_explains_the_goal_away():
     for seed in range(3):
         posterior = jb.sample(jax.random.key(seed), problem, progress=False)
         assert problem.log_density(posterior.mean) > problem.log_density(guess)
+
+
+@pytest.mark.parametrize("sampler", jb.SAMPLERS.values(), ids=jb.SAMPLERS)
+def test_rewards_under_which_every_value_is_0_keep_their_share(sampler):
+    mdp = jb.MDP.from_dense(np.array([np.eye(2), np.eye(2)[::-1]]), 0.99)
+    demos = jb.Demonstrations.from_counts(mdp, np.full((2, 2), 50))
+    second_action = jb.Features(np.array([[[0.0], [1.0]]] * 2))
+    posterior = fit(jb.Problem(mdp, demos, reward=second_action, prior="normal:0,1"), sampler, ess=4000)
+    assert posterior.checkpoint.settings.precision == "float64"
+    # Both states are worth the same, so the choice is a logistic function of the one weight.
+    grid = np.linspace(-1, 1, 401)
+    assert_agrees(posterior, *moments(grid[:, None], 100 * grid - 200 * np.logaddexp(0, grid) - grid**2 / 2))
+
+
+def test_a_beta_prior_with_its_mass_at_a_bound():
+    posterior = fit(jb.Problem(ferry(), prior="beta:0.1,1,-1,1"), ess=4000)
+    assert_agrees(posterior, 2 / 11 - 1, 2 * (0.1 / (1.1**2 * 2.1)) ** 0.5)
+
+
+def test_divergences_are_reported():
+    walled = ferry_problem(reward=jb.RewardFunction(lambda w: jax.numpy.sqrt(w + 1.5), "abc"), prior="normal:0,1")
+    assert "diverged" in " ".join(fit(walled, jb.PolicyWalk(), allow_unconverged=True, max_draws=50).cautions())
+    assert not ferry_posterior().cautions()

@@ -144,3 +144,12 @@ def test_float32_is_refused_near_a_discount_of_1():
 def test_bad_arguments(call, cause):
     with pytest.raises(jb.InputError, match=cause):
         call()
+
+
+def test_a_huge_penalty_on_one_pair_makes_no_ties_elsewhere():
+    mdp = jb.MDP.from_dense(np.repeat(np.eye(2)[:, None], 2, axis=1), 0.0)
+    assert jb.solve(mdp, [[-1e9, 0], [0.045, 0.05]]).policy.tolist() == [1, 1]
+
+
+def test_a_nan_reward_under_jit_is_not_converged():
+    assert not jax.jit(lambda reward: jb.solve(ferry(), reward).converged)(np.where(np.eye(3), np.nan, 1))

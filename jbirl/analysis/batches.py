@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from jbirl.errors import InputError
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.solvers import solve
@@ -41,4 +42,7 @@ def solve_chunk(
 ) -> ChunkQ:
     """Optimal Q for each reward, soft if `alpha` is given. Call it with float64 enabled."""
     # No `jit` here: it would key on the MDP itself, while the one inside `solve` keys on its shape.
-    return jax.vmap(lambda reward, alpha: solve(mdp, reward, reward_on=reward_on, alpha=alpha).q)(rewards, alpha)
+    solution = jax.vmap(lambda reward, alpha: solve(mdp, reward, reward_on=reward_on, alpha=alpha))(rewards, alpha)
+    if not np.asarray(solution.converged).all():
+        raise InputError("the world could not be solved under some draws; check that their rewards are finite")
+    return solution.q

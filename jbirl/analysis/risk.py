@@ -25,6 +25,8 @@ from jbirl.mdp.policies import as_probabilities, best_actions, start_distributio
 from jbirl.mdp.solvers import Policy, Reward, occupancy, solve
 from jbirl.model.rewards import Features
 
+MIN_TAIL_DRAWS = 5
+
 Start = str | int | Float[ArrayLike, " states"] | None
 Visits = Float[np.ndarray, "states actions"]
 Regrets = Float[np.ndarray, "chains draws"]
@@ -67,13 +69,15 @@ class Risk:
         independent = max(1, int(effective_sample_size((regrets <= var).astype(float))))
         share_error = math.sqrt(level * (1 - level) / independent)
         rank = _bounding_rank(independent, level, confidence)
+        # With hardly a draw beyond the quantile, their spread says nothing about its error.
+        unknown = 0.0 if regrets.size * (1 - level) >= MIN_TAIL_DRAWS else math.inf
         return Risk(
             mean_regret=float(regrets.mean()),
             regret_var=var,
             regret_cvar=var + float(excess.mean()),
             mean_regret_mcse=_error_of_mean(regrets),
-            regret_var_mcse=(quantile(level + share_error) - quantile(level - share_error)) / 2,
-            regret_cvar_mcse=_error_of_mean(excess),
+            regret_var_mcse=unknown + (quantile(level + share_error) - quantile(level - share_error)) / 2,
+            regret_cvar_mcse=unknown + _error_of_mean(excess),
             regret_var_bound=max(var, quantile(rank / independent)) if rank <= independent else math.inf,
             level=level,
             confidence=confidence,

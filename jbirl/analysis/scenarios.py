@@ -16,6 +16,7 @@ from jbirl.mdp.labels import Labels
 from jbirl.mdp.mdp import MDP
 from jbirl.model.problem import Problem
 from jbirl.model.rewards import Features, RewardFunction, RewardMap, reward_model
+from jbirl.tracing import in_precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +53,7 @@ class Scenarios:
             return weights[:, self.places]
         with jax.enable_x64(True):
             parts = [
-                np.asarray(_rewards(self.problem.density.reward, chunk), float)[:count]
+                np.asarray(_rewards(in_precision(self.problem.density.reward), chunk), float)[:count]
                 for chunk, count in chunks(self.mdp, weights)
             ]
         flat = np.concatenate(parts).reshape(len(draws), -1)[:, self.places]

@@ -36,6 +36,6 @@ def main() -> None:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(BAD_INPUT)
     except OSError as error:
-        sys.exit(f"Error: {error}. Earlier results are untouched.")
+        sys.exit(f"Error: could not write ({error}). Earlier results are untouched, and a fit can go on with --resume.")
     finally:
         gc.freeze()

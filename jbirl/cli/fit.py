@@ -51,7 +51,9 @@ def fit(
     chains: Annotated[int | None, Option(help="By default, as many as suit the machine.")] = None,
     ess: Annotated[float, Option(help="The bulk effective sample size that every parameter must reach.")] = 1000,
     max_draws: Annotated[int | None, Option(help="Give up after this many draws a chain.")] = None,
-    draw_memory: Annotated[float, Option(metavar="MB", help="Thin the stored draws to stay within this.")] = 512,
+    draw_memory: Annotated[
+        float | None, Option(metavar="MB", help="Thin the stored draws to stay within this.")
+    ] = None,
     seed: options.Seed = 0,
     resume: Annotated[bool, Option("--resume", help="Go on with, or extend, the run that --out holds.")] = False,
     overwrite: options.Overwrite = False,
@@ -83,6 +85,8 @@ def fit(
     settings = {"ess": ess, "chains": chains, "max_draws": max_draws, "draw_memory_mb": draw_memory}
     with _fitted(problem, folder, seed, sampler=jb.SAMPLERS[sampler], **settings) as (posterior, scratch):
         jb.save_figures(posterior, scratch)
+        for message in jb.check_priors(posterior).messages() if posterior.converged else ():
+            print(message)
     if (overwrite or resume) and (earlier := [name for name in ANALYSES if (out / name).exists()]):
         print(f"These are left from before, and do not describe the new draws: {', '.join(earlier)}")
 
@@ -137,6 +141,13 @@ def _fitted(
             allow_unconverged=True,
             **settings,
         )
+    except jb.InputError as error:
+        if not folder.resumes_an_overwrite:
+            raise
+        raise jb.InputError(
+            f"{error}. {folder.path / 'checkpoint.nc'} is from an unfinished fit; "
+            "delete it to go on with the finished run beside it instead"
+        ) from None
     except KeyboardInterrupt:
         typer.echo(
             "Interrupted. `jbirl fit` with the same options and --resume goes on from the last checkpoint.",
@@ -172,5 +183,5 @@ def _print_posterior(posterior: jb.Posterior) -> None:
     table = posterior.summary()[["mean", "sd", "q05", "q95"]]
     if len(table) <= ROWS_SHOWN:
         print(table.reset_index().to_string(index=False, float_format="{:.4g}".format))
-    for message in jb.check_priors(posterior).messages():
+    for message in posterior.cautions():
         print(message)

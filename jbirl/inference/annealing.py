@@ -15,6 +15,7 @@ from jbirl.inference.policywalk import walk, walk_start
 from jbirl.inference.sampler import ChainState
 from jbirl.model.density import Density, Hint, Position, Scalar
 from jbirl.model.problem import Problem
+from jbirl.tracing import in_precision
 
 # Annealing has no stationary distribution to keep, so the step widths follow the temperature all the way down.
 STEERING = 0.5
@@ -46,7 +47,7 @@ def anneal(key: PRNGKeyArray, problem: Problem, cooling: CoolingPolicyWalk | Non
     state = walk_start(problem, problem.sample_prior(key, cooling.restarts).positions)
     best, best_theta, trace = -np.inf, problem.prior_survey.draws[0], []
     with jax.enable_x64(problem.needs_float64):
-        density = jax.device_put(problem.density)
+        density = jax.device_put(in_precision(problem.density))
         for step, temperature in enumerate(cooling.temperatures):
             state, theta = _cool(density, state, key, step, temperature)
             trace.append(np.asarray(state.log_density, float))

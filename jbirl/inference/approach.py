@@ -25,7 +25,8 @@ SATURATED_ACCEPTANCE = 0.9
 
 def chain_levels(window: Trace) -> Float[np.ndarray, " chains"]:
     """Each chain's mean log density late in the window."""
-    return window.log_density[:, window.log_density.shape[1] // 2 :].mean(axis=1, dtype=float)
+    late = window.log_density[:, window.log_density.shape[1] // 2 :]
+    return np.where(np.isfinite(late), late, -np.inf).mean(axis=1, dtype=float)
 
 
 def floor_of(window: Trace) -> float:

@@ -19,6 +19,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jbirl.inference.sampler import ChainState, Sampler, Trace, Tuning
 from jbirl.model.density import Density
+from jbirl.tracing import in_precision
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 BY_CHAIN, SHARED = PartitionSpec("chains"), PartitionSpec()
@@ -37,7 +38,7 @@ class Chains:
         self.use(density)
 
     def use(self, density: Density) -> None:
-        self._density = jax.device_put(jax.tree.map(_in_precision, density), self._everywhere)
+        self._density = jax.device_put(in_precision(density), self._everywhere)
 
     def compile(self, state: ChainState, tuning: Tuning) -> None:
         self.advance(state, tuning, 0, 0)
@@ -49,24 +50,14 @@ class Chains:
             generator = np.random.default_rng([*self._seed, first + offset])
             keys[:, offset] = generator.integers(2**32, size=(self._padded, 2), dtype=np.uint32)
         phases = (first + np.arange(self.block)) * GOLDEN_RATIO % 1
-        state = jax.tree.map(lambda x: _in_precision(x)[np.arange(self._padded) % self.count], state)
-        results = self._program(
-            self._density, jax.tree.map(_in_precision, tuning), state, keys, phases, np.int32(iterations)
-        )
+        state = jax.tree.map(lambda x: x[np.arange(self._padded) % self.count], in_precision(state))
+        results = self._program(self._density, in_precision(tuning), state, keys, phases, np.int32(iterations))
         state, trace = jax.tree.map(lambda x: x[: self.count], _on_host(results))
         return state, jax.tree.map(lambda x: x[:, :iterations], trace)
 
     def step(self, state: ChainState, tuning: Tuning) -> ChainState:
         """One iteration outside the run, for a sampler's adaptation to probe with."""
         return self.advance(state, tuning, 0, 1)[0]
-
-
-def _in_precision(x: Any) -> np.ndarray:
-    """Of one type however it was computed or stored, since another type would mean another compilation."""
-    array = np.asarray(x)
-    return array.astype(
-        {"f": jax.dtypes.canonicalize_dtype(float), "i": np.int32}.get(array.dtype.kind, array.dtype), copy=False
-    )
 
 
 def _on_host(results: Any) -> Any:

@@ -57,7 +57,6 @@ class Counters:
     watched: Sequence[int] = ()
     """The parameters that were furthest from convergence at the last full check."""
     thinning: int = 1
-    acceptance_sum: float = 0.0
     divergences: int = 0
 
     @property

@@ -15,6 +15,7 @@ from jbirl.errors import InputError
 from jbirl.inference.estimate import PointEstimate
 from jbirl.model.density import Density, Scalar, Theta
 from jbirl.model.problem import Problem
+from jbirl.tracing import in_precision
 
 MAX_STEPS = 2000
 # Done once this many steps together have gained less than GAIN.
@@ -41,7 +42,7 @@ def _maximise(problem: Problem, max_steps: int, *, with_prior: bool) -> PointEst
     survey = problem.prior_survey
     trace: list[float] = []
     with jax.enable_x64(True):
-        density = jax.device_put(problem.density)
+        density = jax.device_put(in_precision(problem.density))
         position, reach = np.median(survey.positions, axis=0), survey.spread
         converged = False
         # L-BFGS stalls at the kinks of a hard maximum and on badly scaled features, so it starts afresh, with

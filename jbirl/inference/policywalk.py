@@ -40,24 +40,24 @@ def walk(
     key: PRNGKeyArray,
     steering: ScalarLike,
     temperature: ScalarLike = 1.0,
-) -> tuple[ChainState, Scalar]:
-    """One pass, accepting with exp(Δ log density / temperature), and its mean acceptance."""
+) -> tuple[ChainState, Outcome]:
+    """One pass, accepting with exp(Δ log density / temperature)."""
     free = len(state.position)
     proposals = proposals_a_draw(free)
     steps, uniforms = normals_and_uniforms(key, proposals, proposals)
 
-    def propose(index: int, carry: tuple[ChainState, Scalar]) -> tuple[ChainState, Scalar]:
-        state, total = carry
+    def propose(index: int, carry: tuple[ChainState, Outcome]) -> tuple[ChainState, Outcome]:
+        state, so_far = carry
         chosen = jnp.arange(free) == index % free
         position = jnp.where(chosen, state.position + state.step_size * steps[index], state.position)
         value, hint = log_density(position, jnp.asarray(state.hint))
         proposed = state._replace(position=position, log_density=value, hint=hint)
         state, acceptance = metropolis(state, proposed, (value - state.log_density) / temperature, uniforms[index])
         step_size = state.step_size * jnp.where(chosen, jnp.exp(steering * (acceptance - TARGET_ACCEPTANCE)), 1)
-        return state._replace(step_size=step_size), total + acceptance
+        outcome = Outcome(so_far.acceptance + acceptance / proposals, so_far.diverged | jnp.isnan(value))
+        return state._replace(step_size=step_size), outcome
 
-    state, total = jax.lax.fori_loop(0, proposals, propose, (state, jnp.zeros_like(state.log_density)))
-    return state, total / proposals
+    return jax.lax.fori_loop(0, proposals, propose, (state, Outcome(jnp.zeros(()), jnp.zeros((), bool))))
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,7 @@ class PolicyWalk:
         key: PRNGKeyArray,
         phase: Float[Array, ""],
     ) -> tuple[ChainState, Outcome]:
-        state, acceptance = walk(density.log_density, state, key, tuning)
-        return state, Outcome(acceptance, jnp.zeros((), bool))
+        return walk(density.log_density, state, key, tuning)
 
     def adapt(
         self,

@@ -18,6 +18,8 @@ from jbirl.model.problem import Problem
 if TYPE_CHECKING:
     import pandas as pd
 
+NOTABLE_DIVERGENCE = 0.01
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior:
@@ -105,6 +107,19 @@ class Posterior:
                     f"{kind} ESS is {ess.min():,.0f} for {self.parameters[ess.argmin()]!r}, below {target:,.0f}"
                 )
         return f"NOT CONVERGED after {size}: {'; '.join(faults)}."
+
+    def cautions(self) -> list[str]:
+        """What happened in the run that the convergence rule does not look at."""
+        counters, chains = self.checkpoint.counters, len(self.draws)
+        cautions = []
+        if (share := counters.divergences / max(1, chains * counters.sampled)) > NOTABLE_DIVERGENCE:
+            cautions.append(
+                f"{share:.1%} of the proposals diverged and were rejected: the posterior has sharp walls, "
+                "or places where the reward is not finite. Compare with another sampler."
+            )
+        if counters.restarts:
+            cautions.append(f"Chains stuck far below the others were restarted in warm-up: {counters.restarts}.")
+        return cautions
 
     def require_converged(self) -> None:
         if not self.converged:

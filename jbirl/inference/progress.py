@@ -27,11 +27,15 @@ def progress_display(enabled: bool) -> Iterator[Report]:
             yield lambda status, done, total: bar.update(task, description=status, completed=done, total=total)
     else:
         shown: dict[str, float] = {}
+        start = time.monotonic()
 
         def log(status: str, done: int, total: int | None) -> None:
             phase = status.split()[0]
             if time.monotonic() - shown.get(phase, -SECONDS_A_LINE) >= SECONDS_A_LINE:
                 shown[phase] = time.monotonic()
-                console.out(f"{status}: {done} of {total}" if done else f"{status}...", highlight=False)
+                console.out(
+                    f"{status}: {done} of {total} after {shown[phase] - start:.0f} s" if done else f"{status}...",
+                    highlight=False,
+                )
 
         yield log

@@ -46,6 +46,7 @@ class RunFolder:
                 f"{self.path} already holds a run ({earlier[0].name}). "
                 "Pass --overwrite to replace it, --resume to go on with it, or another --out"
             )
+        self.resumes_an_overwrite = resume and len(resumable) > 1
         self.checkpoint = None
         """What `sample` should resume from, if anything."""
         if resume and resumable:

@@ -11,7 +11,7 @@ from jaxtyping import Array, UInt32
 
 from jbirl.mdp.moves import DenseMoves, Entries, Moves, PerSlot, PerState
 
-MAX_DENSE_STATES = 256
+MAX_FACTORISED_STATES = 256
 KRYLOV_STEPS = 60
 
 DirectSystem = DenseMoves | Entries
@@ -20,7 +20,7 @@ DirectSystem = DenseMoves | Entries
 def choose_system(moves: Moves, entries: Entries, slots: int, states: int) -> DirectSystem:
     if isinstance(moves, DenseMoves):
         return moves
-    return DenseMoves.build(entries, slots, states) if states <= MAX_DENSE_STATES else entries
+    return DenseMoves.build(entries, slots, states) if states <= MAX_FACTORISED_STATES else entries
 
 
 def solve_directly(system: DirectSystem, policy: PerSlot, target: PerState, *, transposed: bool) -> PerState:

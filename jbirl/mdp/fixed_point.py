@@ -62,14 +62,14 @@ def sweep(
     return jax.lax.fori_loop(0, pairs, sweep_twice, (now, before))
 
 
-def _limit(values: PerState, tolerance: ScalarLike) -> PerLane:
+def _limit(values: PerState, tolerance: PerLane | float) -> PerLane:
     """The residual at which a lane is done: the one asked for, or the one that rounding leaves."""
     rounding = 1e-13 if values.dtype == jnp.float64 else 1e-6
     return jnp.maximum(tolerance, rounding * jnp.abs(values).max(0))
 
 
 def iterate(
-    operator: Operator, start: PerState, discount: float, tolerance: ScalarLike = 0.0, most: int | None = None
+    operator: Operator, start: PerState, discount: float, tolerance: PerLane | float = 0.0, most: int | None = None
 ) -> FixedPoint:
     """Sweep until the residual is within `tolerance`, or for `most` sweeps."""
     if most is None:
@@ -96,7 +96,7 @@ def iterate(
     )[0]
 
 
-def newton(backup: Backup, start: PerState, tolerance: ScalarLike = 0.0, most: int | None = None) -> FixedPoint:
+def newton(backup: Backup, start: PerState, tolerance: PerLane | float = 0.0, most: int | None = None) -> FixedPoint:
     """Newton's method. On the hard operator it is policy iteration, stopped by the residual, so ties cannot cycle."""
     system = backup.kernel.system
     assert system is not None
@@ -113,7 +113,9 @@ def newton(backup: Backup, start: PerState, tolerance: ScalarLike = 0.0, most: i
     return jax.lax.while_loop(lambda point: point.unfinished(most), advance, FixedPoint.at(start))
 
 
-def solve_backup(backup: Backup, start: PerState, tolerance: ScalarLike = 0.0, most: int | None = None) -> FixedPoint:
+def solve_backup(
+    backup: Backup, start: PerState, tolerance: PerLane | float = 0.0, most: int | None = None
+) -> FixedPoint:
     """The operator's fixed point, by the method that suits the discount."""
     if backup.kernel.system is None:
         return iterate(backup, start, backup.kernel.discount, tolerance, most)

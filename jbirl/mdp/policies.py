@@ -22,9 +22,10 @@ def best_actions(q: Float[AnyArray, "*batch states actions"]) -> Bool[AnyArray, 
     """Which legal actions are best, counting as tied those that differ by no more than a solver's rounding."""
     xp = _namespace(q)
     legal = q > -np.inf
-    scale = xp.where(legal, xp.abs(q), 0).max(axis=(-2, -1), keepdims=True)
-    rounding = 1e-11 if q.dtype == np.float64 else 1e-5
-    return legal & (q >= q.max(axis=-1, keepdims=True) - rounding * scale)
+    best = q.max(axis=-1, keepdims=True)
+    # A solver's error follows the largest value anywhere in the world.
+    scale = xp.where(best > -np.inf, xp.abs(best), 0).max(axis=-2, keepdims=True)
+    return legal & (q >= best - (1e-11 if q.dtype == np.float64 else 1e-5) * scale)
 
 
 def greedy_policy(q: Float[AnyArray, "*batch states actions"]) -> Float[AnyArray, "*batch states actions"]:

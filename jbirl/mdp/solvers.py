@@ -24,7 +24,7 @@ from jbirl.mdp.kernel import Backup, Kernel, RewardOn, best_slot, slot_max, slot
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.moves import PerSlot
 from jbirl.mdp.policies import as_probabilities, greedy_actions
-from jbirl.tracing import AnyArray, in_float64, is_traced, lanes_last, require_float64
+from jbirl.tracing import AnyArray, in_float64, in_precision, is_traced, lanes_last, require_float64
 
 Reward = Float[ArrayLike, " states"] | Float[ArrayLike, "states actions"]
 Policy = Int[ArrayLike, " states"] | Float[ArrayLike, "states actions"]
@@ -98,7 +98,7 @@ def q_values(
     if np.shape(values) != (mdp.n_states,):
         raise InputError(f"expected {mdp.n_states} values, one a state, got the shape {np.shape(values)}")
     checked, on = _checked_reward(mdp, reward, reward_on)
-    return _look_ahead(mdp.kernel, checked, jnp.asarray(values, float), on)
+    return _look_ahead(in_precision(mdp.kernel), checked, jnp.asarray(values, float), on)
 
 
 @in_float64
@@ -107,7 +107,7 @@ def occupancy(mdp: MDP, policy: Policy, start: Float[ArrayLike, " states"]) -> F
     if np.shape(start) != (mdp.n_states,):
         raise InputError(f"expected {mdp.n_states} start probabilities, got the shape {np.shape(start)}")
     _require_precision(mdp)
-    return _occupancy(mdp.kernel, as_probabilities(mdp, policy), jnp.asarray(start, float))
+    return _occupancy(in_precision(mdp.kernel), as_probabilities(mdp, policy), jnp.asarray(start, float))
 
 
 @in_float64
@@ -138,7 +138,7 @@ def _require_precision(mdp: MDP) -> None:
 
 
 def _checked_reward(mdp: MDP, reward: Reward, reward_on: RewardOn) -> tuple[AnyArray, RewardOn]:
-    table = jnp.asarray(reward, float) if is_traced(reward) else np.asarray(reward, float)
+    table = jnp.asarray(reward, float) if is_traced(reward) else np.array(reward, float)
     if table.shape not in (mdp.legal.shape, (mdp.n_states,)):
         raise InputError(f"expected a reward of shape {(mdp.n_states,)} or {mdp.legal.shape}, got {table.shape}")
     on = check_reward_on(reward_on, on_pairs=table.ndim == 2)
@@ -166,7 +166,7 @@ def _solve(
         check_alpha(alpha)
     checked, on = _checked_reward(mdp, reward, reward_on)
     fixed = None if policy is None else as_probabilities(mdp, policy)
-    return _solution(mdp.kernel, checked, alpha, fixed, on, method, tolerance, most)
+    return _solution(in_precision(mdp.kernel), checked, alpha, fixed, on, method, tolerance, most)
 
 
 def _policy_slots(kernel: Kernel, policy: Float[Array, "states actions"]) -> Float[Array, "slots states"]:
@@ -205,7 +205,9 @@ def _solution(
     # A residual that rounds to 0 says nothing about errors below the last digit.
     residual = point.residual + jnp.finfo(q.dtype).eps * jnp.abs(point.values).max()
     error_bound = residual / (1 - kernel.discount)
-    converged = point.converged & (True if tolerance is None else error_bound <= tolerance * 1.01)
+    converged = (
+        point.converged & jnp.isfinite(reward).all() & (True if tolerance is None else error_bound <= tolerance * 1.01)
+    )
     return Solution(point.values, q, greedy_actions(q), point.iterations, error_bound, converged)
 
 
@@ -215,7 +217,8 @@ def _improve_policies(optimal: Backup, start: Array, most: int | None) -> FixedP
 
     def improve(carry: tuple[FixedPoint, PerSlot]) -> tuple[FixedPoint, PerSlot]:
         point, policy = carry
-        evaluated = solve_backup(Backup(kernel, optimal.reward, fixed=policy), point.values)
+        floor = jnp.finfo(start.dtype).eps * jnp.abs(point.values).max(0)
+        evaluated = solve_backup(Backup(kernel, optimal.reward, fixed=policy), point.values, floor)
         q = optimal.q(evaluated.values)
         # Only a gain beyond the evaluation's own error counts, or tied actions would take turns for ever.
         noise = 4 * evaluated.residual + 16 * jnp.finfo(q.dtype).eps * jnp.abs(evaluated.values).max(0)

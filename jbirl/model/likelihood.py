@@ -135,8 +135,12 @@ class Likelihood:
     def _solved(self, inputs: Inputs, hint: PerState) -> tuple[Backup, PerState, PerLane, PerState]:
         backup = self._backup(inputs)
         immediate = slot_max(backup.reward)
-        point = solve_backup(backup, hint + immediate)
-        total = jnp.where(point.converged, self._total(backup.q(point.values), inputs), jnp.nan)
+        # An absolute floor, for values that are all 0: no logit can tell errors below it.
+        floor = jnp.finfo(hint.dtype).eps * (1 - self.kernel.discount) / inputs.alpha
+        point = solve_backup(backup, hint + immediate, floor)
+        # Sweeps that run to their limit have reached rounding, and rejecting their result would bias the chains.
+        solved = jnp.isfinite(point.residual) if self.kernel.system is None else point.converged
+        total = jnp.where(solved, self._total(backup.q(point.values), inputs), jnp.nan)
         return backup, point.values, total, point.values - immediate
 
 

@@ -75,6 +75,14 @@ def parse_prior(text: str, *, low: float = -math.inf, high: float = math.inf) ->
     return StretchedBeta(*numbers, validate_args=False)
 
 
+def _distribution(prior: OnePrior) -> dist.Distribution:
+    if isinstance(prior, str):
+        return parse_prior(prior)
+    if not isinstance(prior, dist.Distribution):
+        raise InputError(f"a prior must be text such as 'normal:0,1' or a NumPyro distribution, got {prior!r}")
+    return prior
+
+
 def describe_prior(prior: PriorLike) -> str:
     if isinstance(prior, Mapping):
         named = [f"{name}={describe_prior(one)}" for name, one in prior.items() if name is not None]
@@ -134,9 +142,7 @@ class Block:
 
     @staticmethod
     def of(prior: OnePrior, indices: range | tuple[int, ...]) -> Block:
-        distribution = parse_prior(prior) if isinstance(prior, str) else prior
-        if not isinstance(distribution, dist.Distribution):
-            raise InputError(f"a prior must be text such as 'normal:0,1' or a NumPyro distribution, got {prior!r}")
+        distribution = _distribution(prior)
         name, shape = type(distribution).__name__, distribution.shape()
         if distribution.support.is_discrete:
             raise InputError(f"the prior {name} is discrete, and parameters are continuous")
@@ -147,6 +153,17 @@ class Block:
     @property
     def bijection(self) -> dist.transforms.Transform:
         return dist.biject_to(self.distribution.support)
+
+    def log_prob_at(self, free: Float[Array, " free"], values: Float[Array, " values"]) -> Float[Array, ""]:
+        """A Beta's comes from the logits: with A or B below 1, much of its mass lies where values round to a bound."""
+        beta, width = self.distribution, 1.0
+        if isinstance(beta, StretchedBeta):
+            beta, width = beta.base_dist, beta.support.upper_bound - beta.support.lower_bound
+        if type(beta) is not dist.Beta:
+            return self.distribution.log_prob(values).sum()
+        a, b = beta.concentration1, beta.concentration0
+        shape = (a - 1) * jax.nn.log_sigmoid(free) + (b - 1) * jax.nn.log_sigmoid(-free)
+        return (shape - jax.scipy.special.betaln(a, b) - jnp.log(width)).sum()
 
     def survey(self, key: PRNGKeyArray, count: int) -> tuple[Array, ...]:
         shape = (len(self.indices),)
@@ -161,8 +178,9 @@ class Block:
             sd = draws.std(axis=0)
         support = getattr(distribution.support, "base_constraint", distribution.support)
         facts = sd, getattr(support, "lower_bound", -jnp.inf), getattr(support, "upper_bound", jnp.inf)
+        # A draw can round to a bound, whose free coordinate is infinite.
         return (
-            self.bijection.inv(draws),
+            jnp.nan_to_num(self.bijection.inv(draws), posinf=40.0, neginf=-40.0),
             draws,
             *(jnp.broadcast_to(jnp.asarray(x, float), shape) for x in facts),
         )
@@ -184,13 +202,15 @@ class Prior:
                 if as_label(name) not in names.positions:
                     raise InputError(f"a prior is given for an {names.unknown(as_label(name), 'parameter')}")
                 named[names.positions[as_label(name)]] = one
-        # Parameters with the same prior share a block, which keeps the compiled program short.
+        for one in prior.values():
+            _distribution(one)
+        # Priors of the same text share a block: it shortens the compiled program, and a saved run groups them alike.
         groups: dict[str | int, tuple[OnePrior, list[int]]] = {}
         for index, name in enumerate(names):
             chosen = named.get(index, prior.get(None))
             if chosen is None:
                 raise InputError(f"parameter {name!r} has no prior")
-            same = chosen if isinstance(chosen, str) else index if index in named else -1
+            same = as_text(chosen) or (index if index in named else -1)
             groups.setdefault(same, (chosen, []))[1].append(index)
         return Prior(tuple(Block.of(chosen, tuple(indices)) for chosen, indices in groups.values()))
 
@@ -225,7 +245,7 @@ class Prior:
             (size,) = bijection.inverse_shape((len(block.indices),))
             free = position[start : start + size]
             parts.append(bijection(free))
-            log_prior += block.distribution.log_prob(parts[-1]).sum()
+            log_prior += block.log_prob_at(free, parts[-1])
             log_jacobian += bijection.log_abs_det_jacobian(free, parts[-1]).sum()
             start += size
         return self._in_order(parts), log_prior, log_jacobian

@@ -25,12 +25,12 @@ from jbirl.model.demonstrations import Demonstrations
 from jbirl.model.density import Density
 from jbirl.model.experts import Boltzmann, Expert
 from jbirl.model.likelihood import Likelihood
-from jbirl.model.priors import Prior, PriorLike, PriorSurvey, as_text, describe_prior, portable
+from jbirl.model.priors import Block, Prior, PriorLike, PriorSurvey, as_text, describe_prior, portable
 from jbirl.model.rewards import Features, RewardFunction, reward_model
-from jbirl.tracing import AnyArray, in_float64, is_traced, require_float64
+from jbirl.tracing import AnyArray, in_float64, in_precision, is_traced, require_float64
 
 DEFAULT_PRIOR = "normal:0,1"
-# Bounds on `Problem.float32_error`, which is cautious by a factor of ten or more.
+# Bounds on `Problem.float32_error`, which errs on the high side.
 FLOAT32_IS_EXACT = 0.02
 FLOAT32_IS_USABLE = 0.5
 
@@ -110,11 +110,11 @@ class Problem:
                 self.expert.number(name)
                 changes: dict[str, Any] = {name: setting}
                 density = dataclasses.replace(density, **changes)
-        return _log_likelihood(density, self._checked(theta))
+        return _log_likelihood(in_precision(density), self._checked(theta))
 
     @in_float64
     def log_prior(self, theta: Parameters) -> Float[AnyArray, ""]:
-        return _log_prior(self.density.prior, self._checked(theta))
+        return _log_prior(in_precision(self.density.prior), self._checked(theta))
 
     @in_float64
     def log_density(self, theta: Parameters) -> Float[AnyArray, ""]:
@@ -135,12 +135,12 @@ class Problem:
 
     @in_float64
     def reward_of(self, theta: Parameters) -> Float[AnyArray, " states"] | Float[AnyArray, "states actions"]:
-        return self.density.behaviour(self._checked(theta)).reward
+        return in_precision(self.density).behaviour(self._checked(theta)).reward
 
     @in_float64
     def expert_policy(self, theta: Parameters) -> Float[AnyArray, "states actions"]:
         """The probability of each of the expert's choices at `theta`."""
-        reward, alpha, lapse = self.density.behaviour(self._checked(theta))
+        reward, alpha, lapse = in_precision(self.density).behaviour(self._checked(theta))
         q = solve(self.mdp, reward, reward_on=self.reward_on, alpha=alpha if self.expert.soft else None).q
         return choice_policy(jnp.asarray(q), alpha, 0.0 if lapse is None else lapse)
 
@@ -178,11 +178,10 @@ class Problem:
             for name in ("alpha", "lapse")
         ]
         reward: list[Any] = [self.reward_parameters, self.reward_on]
-        if self.reward is not None:
-            # A function is known by its values at a fixed point, to fewer digits than machines disagree on.
-            probe = np.linspace(0.3, 0.7, len(self.parameters))
-            is_table = isinstance(self.reward, Features)
-            reward += jax.tree.leaves(self.density.reward) if is_table else [np.float32(self.reward_of(probe))]
+        if isinstance(self.reward, Features):
+            reward += jax.tree.leaves(self.density.reward)
+        elif self.reward is not None:
+            reward += [_rounded(self.reward_of(probe)) for probe in _probes(len(self.parameters))]
         priors = self.prior if isinstance(self.prior, Mapping) else {None: self.prior}
         return {
             "world": _digest(mdp.states, mdp.actions, *mdp.transitions[:3], np.float32(mdp.transitions.probability)),
@@ -199,7 +198,7 @@ class Problem:
     def _checked(self, theta: Parameters) -> Float[Array, " parameters"]:
         if self.float32_error > FLOAT32_IS_USABLE:
             require_float64("for this problem's discount, rewards and number of decisions")
-        vector = jnp.asarray(theta if is_traced(theta) else np.asarray(theta), float)
+        vector = jnp.asarray(theta if is_traced(theta) else np.array(theta), float)
         if vector.shape != (len(self.parameters),):
             raise InputError(f"expected {len(self.parameters)} parameters, got the shape {vector.shape}")
         return vector
@@ -207,7 +206,7 @@ class Problem:
     def _survey(self, words: UInt32[np.ndarray, " 2"]) -> tuple[PriorSurvey, Float[np.ndarray, " draws"]]:
         count = int(np.clip(2**20 // max(len(self.parameters), self.mdp.legal.size), 16, 4096))
         with jax.enable_x64(True):
-            return jax.device_get(_survey(self.density, words, count))
+            return jax.device_get(_survey(in_precision(self.density), words, count))
 
     def _float32_error(self, logit_size: float) -> float:
         """Roughly how far float32 could put the log density out, for a reward that the prior expects."""
@@ -217,6 +216,8 @@ class Problem:
             return math.inf
         # Values grow with the horizon, and a sweep's rounding adds up over it.
         in_likelihood = (1 + logit_size) * math.sqrt(1 + self.demos.n_decisions) / (1 - self.mdp.discount) ** 2
+        # A model that misfits leaves a sum as large as the number of decisions.
+        in_likelihood += self.demos.n_decisions
         in_position = 100 * np.max(np.abs(self.prior_survey.positions[0]) / self.prior_survey.spread)
         return float(np.finfo(np.float32).eps * max(in_likelihood, in_position))
 
@@ -227,8 +228,24 @@ def key_words(key: PRNGKeyArray) -> UInt32[np.ndarray, " words"]:
     return np.asarray(jax.random.key_data(key))
 
 
+def _probes(size: int) -> Float[np.ndarray, "4 size"]:
+    """Fixed points of both signs. A function is known by its values at them."""
+    return np.outer([1, -1, 0.3, 3], np.cos(np.arange(size) + 0.5))
+
+
+def _rounded(values: ArrayLike) -> np.ndarray:
+    """To fewer digits than machines disagree on."""
+    return np.nan_to_num(np.asarray(values, np.float32))
+
+
 def _prior_content(prior: Any) -> str:
-    return as_text(prior) or _digest(type(prior).__name__, *(np.float32(leaf) for leaf in jax.tree.leaves(prior)))
+    if text := as_text(prior):
+        return text
+    with jax.enable_x64(True):
+        size = math.prod(prior.shape())
+        alone = Prior((Block(prior, range(size)),))
+        _, log_priors, _ = jax.jit(jax.vmap(Prior.constrain, (None, 0)))(in_precision(alone), _probes(size))
+    return _digest(_rounded(log_priors), *map(_rounded, jax.tree.leaves(prior)))
 
 
 def _digest(*parts: Any) -> str:

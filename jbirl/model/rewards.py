@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, ArrayLike, Float
 
 from jbirl.errors import InputError
@@ -30,24 +31,30 @@ class Features:
     names: Labels
 
     def __init__(self, values: ArrayLike, names: Iterable[Any] | None = None) -> None:
-        table = np.asarray(values, float)
+        table = np.array(values, float)
         if table.ndim not in (2, 3) or not table.shape[-1]:
             raise InputError(f"features: expected (states, features) or (states, actions, features), got {table.shape}")
         object.__setattr__(self, "values", table)
         object.__setattr__(self, "names", Labels.of(names, table.shape[-1], "feature"))
 
 
-@dataclass(frozen=True, eq=False)
+@jax.tree_util.register_static
 class RewardFunction:
-    """Any differentiable JAX function from a vector of parameters, one for each of `names`, to a reward."""
+    """Any differentiable JAX function from a vector of parameters, one for each of `names`, to a reward.
 
-    function: RewardMap
-    names: Labels
+    It is traced once, in the precision that JAX is set to then. JAX fails on a NumPy constant that is traced in both.
+    """
 
     def __init__(self, function: RewardMap, names: Iterable[Any]) -> None:
         listed = list(names)
-        object.__setattr__(self, "function", function)
-        object.__setattr__(self, "names", Labels.of(listed, len(listed), "parameter"))
+        self.names = Labels.of(listed, len(listed), "parameter")
+        self._traced = jax.make_jaxpr(function)(np.zeros(len(listed)))
+        if len(self._traced.out_avals) != 1:
+            raise InputError("a reward function must return one array")
+        self.shape: tuple[int, ...] = self._traced.out_avals[0].shape
+
+    def __call__(self, weights: Float[Array, " weights"]) -> RewardArray:
+        return jaxpr_as_fun(self._traced)(weights.astype(self._traced.in_avals[0].dtype))[0]
 
 
 @pytree
@@ -73,14 +80,14 @@ def reward_model(
     if isinstance(reward, Features):
         shape = reward.values.shape[:-1]
     elif isinstance(reward, RewardFunction):
-        shape = jax.eval_shape(reward.function, np.zeros(len(reward.names), np.float32)).shape
+        shape = reward.shape
     else:
         raise InputError(f"the reward must be jbirl.Features or jbirl.RewardFunction, got {type(reward).__name__}")
     if shape not in ((mdp.n_states,), mdp.legal.shape):
         raise InputError(f"the reward must have the shape {(mdp.n_states,)} or {mdp.legal.shape}, got {shape}")
     on = check_reward_on(reward_on, on_pairs=len(shape) == 2)
     if isinstance(reward, RewardFunction):
-        return jax.tree_util.Partial(reward.function), reward.names, on
+        return reward, reward.names, on
     values = np.where(mdp.legal[..., None], reward.values, 0.0) if on == "pair" else reward.values
     if len(faulty := np.argwhere(~np.isfinite(values))):
         state, feature = mdp.states[faulty[0, 0]], reward.names[faulty[0, -1]]

@@ -17,7 +17,7 @@ from jbirl.plot.canvas import BEHIND_ARROWS, FONT_SIZE, add_axes, as_png, new_fi
 from jbirl.plot.intervals import WIDTH, Intervals, draw_section, section_height
 from jbirl.plot.maps import draw_choices, draw_map, draw_policy
 from jbirl.plot.sheet import MapSheet
-from jbirl.plot.state_rewards import by_state, reward_moments, true_parameters, true_reward
+from jbirl.plot.state_rewards import by_state, reward_moments, true_parameters
 from jbirl.plot.traces import MAX_TRACES, draw_ranks, draw_traces, worst_parameters
 
 Truth = Float[ArrayLike, " parameters"] | None
@@ -50,16 +50,19 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
     mean = by_state(mdp, moments.mean, on_pairs=on_pairs)
     subject = "reward, mean over actions" if on_pairs else "reward"
 
+    shared = None
     if truth is not None:
-        reward = by_state(mdp, true_reward(problem, true_parameters(posterior, truth)), on_pairs=on_pairs)
-        sheet.add_scale(draw_map(sheet.next_panel(), mdp, reward, title=f"True {subject}"))
+        reward = by_state(mdp, np.asarray(problem.reward_of(true_parameters(posterior, truth))), on_pairs=on_pairs)
+        largest = float(np.nanmax(np.abs([reward, mean]))) or 1.0
+        shared = -largest, largest
+        sheet.add_scale(draw_map(sheet.next_panel(), mdp, reward, title=f"True {subject}", limits=shared))
 
     ax, visits = sheet.next_panel(), problem.demos.counts.sum(axis=1)
     title = f"Demonstrations: {problem.demos.n_decisions:,} decisions"
     sheet.add_scale(draw_map(ax, mdp, visits, title=title, limits=(0, max(visits.max(), 1)), cmap=BEHIND_ARROWS))
     draw_choices(ax, mdp, problem.demos.counts)
 
-    sheet.add_scale(draw_map(sheet.next_panel(), mdp, mean, title=f"Posterior mean {subject}"))
+    sheet.add_scale(draw_map(sheet.next_panel(), mdp, mean, title=f"Posterior mean {subject}", limits=shared))
     limits = (0, np.nan_to_num(moments.sd).max() or 1.0)
     sheet.add_scale(draw_map(sheet.next_panel(), mdp, moments.sd, title="Posterior sd", limits=limits, cmap="Purples"))
 

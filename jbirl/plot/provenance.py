@@ -22,7 +22,7 @@ def describe_run(posterior: Posterior) -> dict[str, str]:
     kind = "feature weights" if isinstance(problem.reward, Features) else "parameters of a function"
     kind = "parameters, one a state" if problem.reward is None else kind
     visited = np.count_nonzero(demos.counts.sum(axis=1))
-    episodes = f" in {demos.n_episodes:,} episodes" if demos.n_episodes else ""
+    episodes = f" in {demos.n_episodes:,} episode{'s' * (demos.n_episodes > 1)}" if demos.n_episodes else ""
     alpha, lapse = (
         f"inferred under {describe_prior(getattr(expert, name))}"
         if name in problem.expert_parameters

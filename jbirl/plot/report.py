@@ -83,8 +83,8 @@ def _convergence(posterior: Posterior) -> list[str]:
         ),
         image(plot_traces(posterior), "Trace and rank plots of the parameters with the worst diagnostics"),
     ]
-    if divergences := posterior.checkpoint.counters.divergences:
-        pieces.append(paragraph(f"{divergences:,} proposals diverged while sampling.", "caution"))
+    for caution in posterior.cautions():
+        pieces.append(paragraph(caution, "caution"))
     return pieces
 
 

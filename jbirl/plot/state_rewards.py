@@ -12,7 +12,6 @@ from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import uniform_policy
-from jbirl.model.problem import Problem
 from jbirl.model.rewards import Features
 
 # Enough draws of a reward function for its colours, within a bounded memory.
@@ -41,7 +40,7 @@ def reward_moments(posterior: Posterior) -> RewardMoments:
         return RewardMoments(problem.reward.values @ posterior.mean[:count], np.sqrt(np.maximum(variance, 0)))
     most = min(MAX_FUNCTION_DRAWS, max(64, MAX_FUNCTION_VALUES // mdp.legal.size))
     chosen = np.linspace(0, len(weights) - 1, min(most, len(weights))).astype(int)
-    rewards = np.asarray(jax.jit(jax.vmap(problem.reward.function, out_axes=-1))(weights[chosen]), float)
+    rewards = np.asarray(jax.jit(jax.vmap(problem.reward, out_axes=-1))(weights[chosen]), float)
     spread = by_state(mdp, rewards, on_pairs=problem.reward_on == "pair").std(axis=-1)
     return RewardMoments(rewards.mean(axis=-1), spread)
 
@@ -61,10 +60,3 @@ def true_parameters(posterior: Posterior, truth: ArrayLike) -> Float[np.ndarray,
     if values.shape not in ((count,), (total,)):
         raise InputError(f"expected the true values of {count} parameters, got the shape {values.shape}")
     return np.concatenate([values, np.full(total - len(values), np.nan)])
-
-
-def true_reward(problem: Problem, parameters: Float[np.ndarray, " parameters"]) -> RewardTable:
-    weights = parameters[: len(problem.reward_parameters)]
-    if isinstance(problem.reward, Features):
-        return problem.reward.values @ weights
-    return weights if problem.reward is None else np.asarray(problem.reward.function(jax.device_put(weights)))

@@ -43,7 +43,7 @@ class _Outcomes(NamedTuple):
     terminated: Bool[np.ndarray, " entries"]
 
 
-def gym_world(env_or_id: gymnasium.Env | str, discount: float, **options: Any) -> GymWorld:
+def gym_world(env_or_id: gymnasium.Env | str, discount: float, /, **options: Any) -> GymWorld:
     """The world of an environment, or of `gymnasium.make(id, **options)`, labelled with its own numbers.
 
     A state in which episodes end is terminal. If episodes also go on from it, it stays as it is,
