@@ -36,7 +36,7 @@ def two_cores(bench: Bench) -> None:
     if len(os.sched_getaffinity(0)) < 2:
         print("Skipped: this machine has one core.")
         return
-    one, two = (bench.fit(bench.reference("grid10"), "--ess=100000", cores=cores) for cores in (1, 2))
+    one, two = (bench.fit(bench.reference("grid10"), "--ess=50000", cores=cores) for cores in (1, 2))
     ratio(bench, "grid10: ESS/s while sampling, two cores ÷ one", two, one, "ESS/s sampling", low=1.7)
 
 

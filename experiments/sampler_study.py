@@ -166,7 +166,7 @@ def cooling_against_walk(rows: pd.DataFrame) -> pd.DataFrame:
 
 def main() -> None:
     experiment = Experiment.from_command_line(__file__, __doc__)
-    sizes, worlds, amounts, seconds = ([5], 2, [1, 10], 0.2) if experiment.quick else ([5, 8, 10], 20, [1, 10, 100], 2)
+    sizes, worlds, amounts, seconds = ([5], 2, [1, 10], 0.2) if experiment.quick else ([5, 8, 10], 20, [1, 10, 100], 1)
     rows = []
     for size in sizes:
         trial = tutor_problem(experiment.key(0, size), jb.random_world(experiment.key(1, size), size), 10)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from cases import assert_agrees, ferry_posterior
 
 import jbirl as jb
@@ -51,3 +52,15 @@ def test_two_processes_share_one_run(tmp_path):
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     check([launch(2, tmp_path, address, index) for index in (0, 1)], tmp_path)
+
+
+@pytest.mark.parametrize("size", [9, 17], ids=["dense solves", "sparse solves"])
+def test_direct_solves_on_every_core_do_not_deadlock(size):
+    script = f"""
+import jax, numpy as np, jbirl as jb
+jb.use_all_cores()
+features = jb.Features(np.random.default_rng(0).normal(size=({size**2}, 1)))
+problem = jb.Problem(jb.grid_world({size}, discount=0.999), reward=features, prior="normal:0,1")
+jb.sample(jax.random.key(0), problem, max_seconds=1, allow_unconverged=True)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

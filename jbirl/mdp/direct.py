@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, UInt32
 
 from jbirl.mdp.moves import DenseMoves, Entries, Moves, PerSlot, PerState
@@ -28,7 +29,11 @@ def solve_directly(system: DirectSystem, policy: PerSlot, target: PerState, *, t
         chain = jnp.einsum(
             "asl,ast->lts" if transposed else "asl,ast->lst", policy, system.weights, precision="highest"
         )
-        return jnp.linalg.solve(jnp.eye(len(target)) - chain, target.T[..., None])[..., 0].T
+        systems = jnp.eye(len(target)) - chain, target.T
+        if jax.default_backend() != "cpu":
+            return jax.vmap(jnp.linalg.solve)(*systems).T
+        # One lane at a time: jaxlib's batched LU waits on the thread pool that runs the devices, and can deadlock.
+        return jax.lax.map(lambda one: jnp.linalg.solve(*one), systems).T
 
     # The callback's thread does not inherit `enable_x64`, so float64 crosses as pairs of words.
     def as_words(x: Array) -> UInt32[Array, "lanes n 2"]:
@@ -37,9 +42,17 @@ def solve_directly(system: DirectSystem, policy: PerSlot, target: PerState, *, t
     weight = policy[system.slot, system.state] * system.weight[:, None]
     row, column = (system.next_state, system.state) if transposed else (system.state, system.next_state)
     words = as_words(target)
-    on_host = functools.partial(jax.pure_callback, _solve_on_host, vmap_method="sequential")
-    solution = on_host(jax.ShapeDtypeStruct(words.shape, words.dtype), row, column, as_words(weight), words)
+    result, arguments = jax.ShapeDtypeStruct(words.shape, words.dtype), (row, column, as_words(weight), words)
+    if jax.default_backend() == "cpu":
+        # `pure_callback` copies its arguments on the thread pool that runs the devices, and can deadlock.
+        solution = buffer_callback(_solve_in_place, result, vmap_method="sequential")(*arguments)
+    else:
+        solution = jax.pure_callback(_solve_on_host, result, *arguments, vmap_method="sequential")
     return jax.lax.bitcast_convert_type(solution, jnp.float64).T
+
+
+def _solve_in_place(_context: Any, out: Any, *buffers: Any) -> None:
+    np.asarray(out)[...] = _solve_on_host(*buffers)
 
 
 def _solve_on_host(
