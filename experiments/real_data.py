@@ -82,7 +82,7 @@ def buses(experiment: Experiment, folder: Path) -> None:
     )
     hazard.set(xlabel="thousand miles since replacement", ylabel="replacements a month")
     joint.legend()
-    hazard.legend()
+    hazard.legend(loc="upper left")
     experiment.save_figure("bus", figure)
 
 
@@ -116,7 +116,7 @@ def mice(experiment: Experiment, folder: Path) -> None:
     for axes, (title, (values, colours)) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         axes.add_collection(LineCollection(corridors, color="0.7", zorder=0))
         figure.colorbar(axes.scatter(*positions.T, c=values, s=90, edgecolor="0.3", linewidth=0.4, **colours))
-        axes.annotate("entrance", (0, 0), (0, 9), textcoords="offset points", ha="center")
+        axes.annotate("entry", (0, 0), (0, 7), textcoords="offset points", ha="center", fontsize=8)
         axes.set(title=title, aspect="equal")
         axes.set_axis_off()
     experiment.save_figure("mouse", figure)

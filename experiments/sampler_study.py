@@ -51,6 +51,7 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float]:
 def calibrate(key: PRNGKeyArray, problem: jb.Problem, seconds: float, chains: int) -> Budget:
     """Turn seconds into steps for the two optimisers, by timing them once they are compiled."""
     steps = 20
+    jb.anneal(key, problem, jb.CoolingPolicyWalk(steps=2, restarts=chains))
     for _ in range(4):
         cooling = jb.CoolingPolicyWalk(steps=steps, restarts=chains)
         steps = max(2, round(steps * seconds / timed(functools.partial(jb.anneal, key, problem, cooling))[1]))
@@ -122,7 +123,7 @@ def plot_measures(summary: pd.DataFrame, measures: dict[str, str]) -> Figure:
                 if len(rows):
                     draw_band(axes, rows, "episodes", measure, method, **style)
             axes.set_xscale("log")
-            if measure in ("log_posterior_gap", "ess_a_second"):
+            if measure in ("regret", "log_posterior_gap", "ess_a_second"):
                 axes.set_yscale("symlog", linthresh=1)
         row[0].set_ylabel(label)
         row[0].set_ylim(bottom=0)

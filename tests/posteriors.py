@@ -4,8 +4,10 @@ import dataclasses
 import functools
 
 import cases
+import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import softmax
 
 import jbirl as jb
 
@@ -37,7 +39,8 @@ def uncertain_ferry(kind):
         reward = jb.Features(np.where(mdp.legal[..., None], values, np.nan), ["fuel", "time", "view"])
         rewards = np.einsum("sak,nk->nsa", values, flat)
     elif kind == "function":
-        reward, rewards = jb.RewardFunction(lambda w: jnp.exp(w) - w[0], "abc"), np.exp(flat) - flat[:, :1]
+        with jax.enable_x64(True):
+            reward, rewards = jb.RewardFunction(lambda w: jnp.exp(w) - w[0], "abc"), np.exp(flat) - flat[:, :1]
     problem = jb.Problem(mdp, prior="normal:0,1", reward=reward, reward_on=on)
     return posterior_of(problem, draws), rewards, on
 

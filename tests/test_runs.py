@@ -108,19 +108,23 @@ def test_a_full_disk_leaves_the_earlier_run(run, monkeypatch):
         ("hmc", 0.0, {}, 1),
         ("hmc", 0.1, {}, 2),
         ("nuts", 0.0, {}, 5),
-        ("policywalk", 0.0, {"draw_memory_mb": 0.08, "ess": 2500}, 5),
+        ("policywalk", 0.0, {"draw_memory_mb": 0.08, "ess": 100}, 5),
     ],
 )
 def test_checkpoints_resume_to_the_unbroken_result(sampler, lapse, options, stride, tmp_path, monkeypatch):
     monkeypatch.setattr("jbirl.inference.run.CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr("jbirl.inference.run.CHECKPOINT_SHARE", np.inf)
-    run = functools.partial(fit, ferry_problem(expert=jb.Boltzmann(2.0, lapse)), jb.SAMPLERS[sampler], **options)
+    problem = ferry_problem(expert=jb.Boltzmann(2.0, lapse))
+    if options:
+        # More data slow the walk down until its draws outgrow the budget.
+        problem = problem.with_demos(jb.Demonstrations.from_counts(ferry(), 30 * problem.demos.counts))
+    run = functools.partial(fit, problem, jb.SAMPLERS[sampler], **options)
     checkpoints = []
     unbroken = run(on_checkpoint=checkpoints.append)
     assert any("window.theta" in checkpoint.arrays for checkpoint in checkpoints)
     assert checkpoints[0].counters.scouting == (lapse > 0)
     assert (checkpoints[-1].counters.thinning > 1) == bool(options)
-    for checkpoint in checkpoints[::stride]:
+    for checkpoint in checkpoints[::-stride]:
         jb.RunFolder(tmp_path, overwrite=True).write_checkpoint(checkpoint)
         np.testing.assert_array_equal(run(resume=jb.RunFolder(tmp_path, resume=True).checkpoint).draws, unbroken.draws)
 

@@ -86,7 +86,7 @@ class Problem:
             weights=len(self.reward_parameters),
         )
         self.prior_survey, logit_sizes = self._survey(np.zeros(2, np.uint32))
-        self.float32_error = self._float32_error(float(np.median(logit_sizes)))
+        self.float32_error = self._float32_error(float(np.median(np.where(np.isnan(logit_sizes), np.inf, logit_sizes))))
 
     def with_demos(self, demos: Demonstrations) -> Problem:
         """The same model with other demonstrations. It reuses this one's compiled programs."""
