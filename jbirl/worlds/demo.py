@@ -24,5 +24,5 @@ def demo_problem(seed: int, size: int) -> tuple[RandomWorld, Problem]:
     mdp, spread = world.mdp, round(float(world.reward.std()))
     tutor = tutor_policy(mdp, world.reward)
     demos = simulate(tutor_key, mdp, tutor, episodes=EPISODES_A_CELL * mdp.n_states, steps=STEPS)
-    expert = Boltzmann(alpha=round(1.5 / spread, 2), lapse=0.05)
+    expert = Boltzmann(alpha=round(3 / spread, 2), lapse=0.05)
     return world, Problem(mdp, demos, prior=f"normal:0,{spread}", expert=expert)
