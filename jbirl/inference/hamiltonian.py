@@ -15,7 +15,7 @@ from jbirl.inference.metric import Metric, diagonal_metric, metric_width
 from jbirl.inference.sampler import ChainState, Trace
 from jbirl.model.problem import Problem
 
-WINDOWS = (10, 16, 30, 50, 24)
+WINDOWS = (10, 16, 30, 80, 30)
 STEERING = (1.5, 0.6, 0.4, 0.3, 0.2, 0.0)
 SAMPLING = len(WINDOWS)
 MAX_STEP_SIZE = 4.0
@@ -23,8 +23,8 @@ DIVERGENT_ENERGY = 1000.0
 
 
 def windows(chains: int, problem: Problem) -> tuple[int, ...]:
-    """Longer with few chains or a large metric, which needs some sixteen samples for each column."""
-    stretch = min(max(1.0, max(600, 16 * metric_width(problem)) / (chains * max(WINDOWS))), 8)
+    """Longer with few chains or a large metric, which needs some twenty samples for each column."""
+    stretch = min(max(1.0, max(800, 20 * metric_width(problem)) / (chains * max(WINDOWS))), 6)
     return tuple(math.ceil(stretch * length) for length in WINDOWS)
 
 

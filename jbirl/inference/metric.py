@@ -19,6 +19,8 @@ MAX_DENSE_STATES = 400
 MAX_DENSE_PARAMETERS = 2000
 NEIGHBOURS = 40
 ADJACENT = 8
+# Whitened sds. A wide direction is stretched, unless one is so wide that it shows a curved ridge, which steps would leave.
+WIDE, CURVED = 1.15, 2.0
 
 Samples = Float[np.ndarray, "samples free"]
 Vector = Float[Array, " free"]
@@ -35,10 +37,10 @@ class DenseMetric:
         return DenseMetric(factor, np.ascontiguousarray(factor.T))
 
     def velocity(self, momentum: Vector) -> Vector:
-        return _dense_product(self.factor, momentum)
+        return jnp.matmul(momentum, self.whitening, precision="highest")
 
     def whiten(self, force: Vector) -> Vector:
-        return _dense_product(self.whitening, force)
+        return jnp.matmul(force, self.factor, precision="highest")
 
     def whiten_on_host(self, forces: Samples) -> Samples:
         return forces @ np.asarray(self.factor)
@@ -53,7 +55,11 @@ class DenseMetric:
         spread, precision = (_shrunk_covariance(y, size / (size + count) / 4) for y in (x / scale, g * scale))
         root = np.linalg.cholesky(precision)
         eigenvalues, eigenvectors = np.linalg.eigh(root.T @ spread @ root)
-        update = np.linalg.solve(root.T, eigenvectors * np.maximum(eigenvalues, 1e-12) ** 0.25)
+        width = np.maximum(eigenvalues, 1e-12) ** 0.25
+        if arrived and width.max() < CURVED:
+            # Between hard walls the posterior is wider than its forces say, and those directions would mix last.
+            width *= np.maximum(width / WIDE, 1)
+        update = np.linalg.solve(root.T, eigenvectors * width)
         return DenseMetric.of(factor @ (scale[:, None] * update))
 
 
@@ -114,7 +120,6 @@ class SparseMetric:
 
 Metric = DenseMetric | SparseMetric
 
-_dense_product = lanes_last(lambda matrix, x: jnp.matmul(matrix, x, precision="highest"))
 _sparse_product = lanes_last(lambda matrix, x: matrix @ x)
 
 

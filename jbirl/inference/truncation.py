@@ -15,10 +15,12 @@ from jbirl.model.problem import Problem
 # A force error e, in whitened units, puts the energy of a trajectory of unit length out by about |e|.
 FORWARD_ERROR = 0.5
 ADJOINT_ERROR = 0.2
+PROBED_MOVES = 2000
+TIE_STEPS = 2.2
 
 
 def _truncation(forward: tuple[int, float], adjoint: tuple[int, float]) -> Truncation:
-    return Truncation(*(np.array(number) for number in (*forward, *adjoint)))
+    return Truncation(*(np.array(number) for number in (*forward, *adjoint, 0.0)))
 
 
 def _cautious(problem: Problem) -> tuple[int, float]:
@@ -29,6 +31,21 @@ def _cautious(problem: Problem) -> tuple[int, float]:
 
 def cautious_truncation(problem: Problem) -> Truncation:
     return _truncation(_cautious(problem), _cautious(problem))
+
+
+def tie_width(problem: Problem, hints: Float[np.ndarray, "chains states"], step_size: float) -> float:
+    """About how far one leapfrog step moves the gap between two actions' Q.
+
+    The gradient jumps where the greedy action changes, and each jump costs leapfrog energy. Spreading it over one
+    step allows longer steps. The chains' differences in value between neighbouring states stand in for the gaps.
+    """
+    state, _, next_state, _ = problem.mdp.transitions
+    moves = np.flatnonzero(problem.demos.counts.any(axis=1)[state] & (state != next_state))
+    if not len(moves):
+        return 0.0
+    moves = moves[:: math.ceil(len(moves) / PROBED_MOVES)]
+    gaps = hints[:, state[moves]] - hints[:, next_state[moves]]
+    return TIE_STEPS * step_size * float(np.median(np.abs(gaps - np.median(gaps, axis=0))))
 
 
 def cheapest_truncation(

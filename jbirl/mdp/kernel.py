@@ -64,9 +64,17 @@ def log_softmax(q: PerSlot, alpha: PerLane) -> PerSlot:
     return logits - jnp.log(slot_sum(jnp.exp(logits)))
 
 
-def softmax(q: PerSlot, alpha: PerLane) -> PerSlot:
-    weights = jnp.exp(alpha * (q - slot_max(q)))
+def odds(q: PerSlot, alpha: PerLane) -> PerSlot:
+    """Each slot's softmax probability over the best one's."""
+    return jnp.exp(alpha * (q - slot_max(q)))
+
+
+def normalised(weights: PerSlot) -> PerSlot:
     return weights / slot_sum(weights)
+
+
+def softmax(q: PerSlot, alpha: PerLane) -> PerSlot:
+    return normalised(odds(q, alpha))
 
 
 @pytree
@@ -151,6 +159,10 @@ class Backup:
 
     def q(self, values: PerState) -> PerSlot:
         return self.kernel.q(self.reward, values)
+
+    def relative_q(self, values: PerState) -> PerSlot:
+        """Q less any reward that all actions share, which changes no choice."""
+        return self.kernel.q(self.reward if len(self.reward) > 1 else jnp.zeros_like(self.reward), values)
 
     def __call__(self, values: PerState) -> PerState:
         kernel = self.kernel

@@ -47,8 +47,7 @@ class LocalMoves:
     successors: Int[AnyArray, "width states"]
     weights: Float[AnyArray, "slots width states"]
     predecessors: Int[AnyArray, "fan_in states"]
-    # Where each incoming edge stands in the flattened successor table; padding points past its end.
-    incoming: Int[AnyArray, "fan_in states"]
+    incoming_weights: Float[AnyArray, "slots fan_in states"]
 
     @staticmethod
     def build(entries: Entries, slots: int, states: int) -> LocalMoves | None:
@@ -65,14 +64,11 @@ class LocalMoves:
         ):
             return None
         successors, predecessors = np.zeros((width, states), np.int32), np.zeros((fan_in, states), np.int32)
-        weights, incoming = (
-            np.zeros((slots, width, states)),
-            np.full((fan_in, states), width * states, np.int32),
-        )
+        weights, incoming = np.zeros((slots, width, states)), np.zeros((slots, fan_in, states))
         successors[out_rank, source] = target
         weights[entries.slot, out_rank[edge_of], entries.state] = entries.weight
         predecessors[in_rank, target] = source
-        incoming[in_rank, target] = out_rank * states + source
+        incoming[entries.slot, in_rank[edge_of], entries.next_state] = entries.weight
         return LocalMoves(successors, weights, predecessors, incoming)
 
     def expect(self, values: PerState) -> PerSlot:
@@ -87,10 +83,11 @@ class LocalMoves:
         return [add_up(value * self.weights[a, k, :, None] for k, value in enumerate(ahead)) for a in slots]
 
     def carrier(self, policy: PerSlot) -> Operator:
-        outgoing = add_up(policy[a] * self.weights[a, :, :, None] for a in range(len(policy)))
-        outgoing = outgoing.reshape(-1, policy.shape[-1])
-        is_edge = self.incoming < len(outgoing)
-        incoming = take_rows(outgoing, self.incoming * is_edge) * is_edge[..., None]
+        slots, weights = range(len(policy)), self.incoming_weights
+        incoming = [
+            add_up(take_rows(policy[a], self.predecessors[j]) * weights[a, j, :, None] for a in slots)
+            for j in range(len(self.predecessors))
+        ]
         return lambda mass: add_up(incoming[j] * take_rows(mass, self.predecessors[j]) for j in range(len(incoming)))
 
 

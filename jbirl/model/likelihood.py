@@ -17,9 +17,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jbirl.mdp.fixed_point import solve_backup, solve_transposed, sweep, transposed_operator
-from jbirl.mdp.kernel import Backup, Kernel, PerLane, RewardOn, log_softmax, slot_max, slot_sum, softmax
+from jbirl.mdp.kernel import Backup, Kernel, PerLane, RewardOn, log_softmax, normalised, odds, slot_max, slot_sum
 from jbirl.mdp.moves import PerSlot, PerState
 from jbirl.tracing import AnyArray, lanes_last, pytree, static
+
+# In logits. It keeps the best action above the cut in float32.
+LEAST_TIE_WIDTH = 1e-5
 
 
 class Inputs(NamedTuple):
@@ -37,6 +40,8 @@ class Truncation(NamedTuple):
     forward_momentum: Float[AnyArray, ""]
     adjoint_pairs: Int[AnyArray, ""]
     adjoint_momentum: Float[AnyArray, ""]
+    tie_width: Float[AnyArray, ""]
+    """Actions whose Q is within this of the best share the greedy policy, so that the force has no jumps."""
 
 
 @pytree
@@ -99,10 +104,10 @@ class Likelihood:
         counts = self.counts[..., None]
         return slot_sum(jnp.where(counts > 0, counts * (log_choice - self.log_frequencies[..., None]), 0)).sum(0)
 
-    def _gradient(self, backup: Backup, values: PerState, inputs: Inputs, truncation: Truncation | None) -> Inputs:
+    def _gradient(self, backup: Backup, q: PerSlot, inputs: Inputs, truncation: Truncation | None) -> Inputs:
         kernel, (_, alpha, log_lapse) = self.kernel, inputs
-        q = backup.q(values)
-        choice, deliberate, by_lapse = softmax(q, alpha), jnp.asarray(self.counts)[..., None], None
+        weights = odds(q, alpha)
+        choice, deliberate, by_lapse = normalised(weights), jnp.asarray(self.counts)[..., None], None
         if log_lapse is not None:
             on_purpose, by_chance = self._routes(q, alpha, log_lapse)
             lapsed = deliberate * jax.nn.sigmoid(by_chance - on_purpose)
@@ -111,8 +116,12 @@ class Likelihood:
         by_logit = deliberate - choice * slot_sum(deliberate)
         by_q = alpha * by_logit
 
-        policy = backup.policy(q)
-        source = kernel.carrier(by_q)(jnp.ones_like(values))
+        if truncation is None or self.soft:
+            policy = backup.policy(q)
+        else:
+            cut = jnp.exp(-alpha * truncation.tie_width - LEAST_TIE_WIDTH) * slot_max(weights)
+            policy = normalised(jnp.where(weights > cut, weights - cut, 0))
+        source = kernel.carrier(by_q)(jnp.ones_like(q[0]))
         if truncation is None:
             adjoint = solve_transposed(kernel, policy, source)
         else:
@@ -155,7 +164,7 @@ def _value(likelihood: Likelihood, lanes: Lanes) -> tuple[PerLane, PerState]:
 @lanes_last
 def _value_and_gradient(likelihood: Likelihood, lanes: Lanes) -> tuple[PerLane, PerState, Inputs]:
     backup, values, total, hint = likelihood._solved(*lanes)
-    return total, hint, likelihood._gradient(backup, values, lanes[0], None)
+    return total, hint, likelihood._gradient(backup, backup.relative_q(values), lanes[0], None)
 
 
 @lanes_last
@@ -165,4 +174,11 @@ def _truncated_gradient(shared: tuple[Likelihood, Truncation], lanes: Lanes) -> 
     immediate = slot_max(backup.reward)
     start = hint + immediate
     values = sweep(backup, start, start, truncation.forward_pairs, truncation.forward_momentum)[0]
-    return likelihood._gradient(backup, values, inputs, truncation), values - immediate
+    # The branch is always taken. It makes XLA store Q, which it would otherwise recompute for each use of each slot.
+    q = jax.lax.cond(
+        truncation.forward_pairs > 0,
+        backup.relative_q,
+        lambda _: jnp.zeros(likelihood.counts.shape + start.shape[1:], start.dtype),
+        values,
+    )
+    return likelihood._gradient(backup, q, inputs, truncation), values - immediate
