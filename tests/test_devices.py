@@ -1,3 +1,4 @@
+import functools
 import os
 import socket
 import subprocess
@@ -24,8 +25,22 @@ if jax.process_index() == 0:
 """
 
 
-def launch(devices, *arguments):
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+@functools.cache
+def opposite_hash_seeds():
+    """Two seeds under which NumPyro orders a normal's numbers differently."""
+    command, seeds = [sys.executable, "-c", "print(*{'loc', 'scale'})"], {}
+    for seed in map(str, range(1, 30)):
+        seeds[subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed})] = seed
+    first, second = seeds.values()
+    return first, second
+
+
+def launch(devices, *arguments, hash_seed="1"):
+    environment = os.environ | {
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONHASHSEED": hash_seed,
+    }
     command = [sys.executable, "-c", SCRIPT, *map(str, arguments)]
     return subprocess.Popen(command, cwd=Path(__file__).parent, env=environment, stdout=subprocess.PIPE, text=True)
 
@@ -51,7 +66,19 @@ def test_two_processes_share_one_run(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    check([launch(2, tmp_path, address, index) for index in (0, 1)], tmp_path)
+    seeds = enumerate(opposite_hash_seeds())
+    check([launch(2, tmp_path, address, index, hash_seed=seed) for index, seed in seeds], tmp_path)
+
+
+def test_a_custom_prior_has_the_same_fingerprint_in_every_process():
+    script = "import cases, numpyro.distributions as d; print(cases.ferry_problem(prior=d.Laplace(0, 2)).fingerprint)"
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", script], cwd=Path(__file__).parent, env=os.environ | {"PYTHONHASHSEED": seed}
+        )
+        for seed in opposite_hash_seeds()
+    )
+    assert first == second
 
 
 @pytest.mark.parametrize("size", [9, 17], ids=["dense solves", "sparse solves"])

@@ -39,7 +39,7 @@ def test_samplers_match_quadrature_and_return_the_prior_without_data(sampler):
 
 def test_a_poor_force_costs_speed_but_not_the_posterior(monkeypatch):
     crude = truncation.cautious_truncation(ferry_problem())._replace(
-        forward_pairs=np.array(1), adjoint_pairs=np.array(1)
+        forward_pairs=np.array(1), adjoint_pairs=np.array(1), tie_width=np.array(0.5)
     )
     monkeypatch.setattr("jbirl.inference.hmc.cheapest_truncation", lambda *_: crude)
     assert_agrees(fit(ferry_problem(), ess=4000), *ferry_quadrature())
@@ -50,6 +50,32 @@ def test_bounded_priors_and_an_inferred_expert_return_their_priors():
     problem = jb.Problem(ferry(), prior={"shore": "uniform:1,4", "quay": "beta:2,3,-1,4"}, expert=expert)
     sd = [1, 1, 0.75**0.5, 2 * (1 - 2 / np.pi) ** 0.5, (3 / 80) ** 0.5]
     assert_agrees(fit(problem, ess=4000), [1, 0, 2.5, 2 * (2 / np.pi) ** 0.5, 0.25], sd)
+
+
+@pytest.mark.parametrize("sampler", ["hmc", "policywalk"])
+def test_an_inferred_alpha_matches_quadrature(sampler):
+    counts = 20 * ferry_problem().demos.counts
+    demos, features = jb.Demonstrations.from_counts(ferry(), counts), jb.Features(np.eye(3)[:, :2], ["quay", "deck"])
+    priors = {"quay": "normal:0,1", "deck": "uniform:-2,2"}
+    problem = jb.Problem(ferry(), demos, reward=features, prior=priors, expert=jb.Boltzmann("uniform:0.5,6"))
+    # Choices depend on α × reward alone, so the grid is over that, and α² is its Jacobian.
+    scaled = np.stack(np.meshgrid(np.linspace(-2.5, 0.9, 171), np.linspace(-1, 0.9, 191)), -1).reshape(-1, 2)
+    log_likelihood = dense_log_likelihood(ferry(), counts, scaled @ np.eye(3)[:2], 1.0, sweeps=150)
+    alpha = np.repeat(np.linspace(0.525, 5.975, 110), len(scaled))
+    weights = np.tile(scaled, (110, 1)) / alpha[:, None]
+    log_weights = np.tile(log_likelihood, 110) - weights[:, 0] ** 2 / 2 - 2 * np.log(alpha)
+    expected = moments(np.column_stack([weights, alpha]), log_weights)
+    assert_agrees(fit(problem, jb.SAMPLERS[sampler], ess=4000), *expected)
+
+
+def test_an_inferred_alpha_under_a_wide_prior_converges_on_a_grid():
+    mdp = jb.grid_world(6)
+    policy = jb.Boltzmann(2.0).policy(mdp, np.random.default_rng(0).normal(size=36))
+    demos = jb.simulate(KEY, mdp, policy, episodes=50, steps=10)
+    low, high = fit(jb.Problem(mdp, demos, expert=jb.Boltzmann("uniform:0.1,10")), max_draws=2000).quantiles(
+        0.005, 0.995
+    )
+    assert low[-1] < 2 < high[-1] < 6
 
 
 def test_a_joint_prior_with_fewer_free_coordinates():

@@ -69,12 +69,12 @@ def _cool(
 ) -> tuple[ChainState, Float[Array, "restarts parameters"]]:
     def log_posterior(position: Position, hint: Hint) -> tuple[Scalar, Hint]:
         # No Jacobian: the mode wanted is that of θ, not of the free coordinates.
-        theta, log_prior, _ = density.prior.constrain(position)
+        theta, log_prior, _ = density.constrain(position)
         log_likelihood, hint = density.log_likelihood(theta, hint)
         return log_prior + log_likelihood, hint
 
     def one_restart(state: ChainState, key: PRNGKeyArray) -> tuple[ChainState, Array]:
         state, _ = walk(log_posterior, state, key, STEERING, temperature)
-        return state, density.prior.constrain(jnp.asarray(state.position))[0]
+        return state, density.constrain(jnp.asarray(state.position))[0]
 
     return jax.vmap(one_restart)(state, jax.random.split(jax.random.fold_in(key, step), len(state.position)))

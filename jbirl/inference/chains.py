@@ -82,7 +82,7 @@ def _program(sampler: Sampler, mesh: Mesh) -> Callable[..., tuple[ChainState, Tr
             state, outcome = sampler.step(
                 density, tuning, state, jax.random.wrap_key_data(words, impl="threefry2x32"), phase
             )
-            theta = density.prior.constrain(jnp.asarray(state.position))[0]
+            theta = density.constrain(jnp.asarray(state.position))[0]
             return state, (theta, state.position, state.force, state.log_density, state.step_size, *outcome)
 
         def iterate(index: int, carry: tuple[ChainState, Trace]) -> tuple[ChainState, Trace]:
@@ -93,7 +93,7 @@ def _program(sampler: Sampler, mesh: Mesh) -> Callable[..., tuple[ChainState, Tr
         def blank(like: Any, dtype: Any = float) -> Any:
             return jnp.zeros((*keys.shape[:2], *like.shape[1:]), dtype)
 
-        theta = jax.eval_shape(jax.vmap(density.prior.constrain), state.position)[0]
+        theta = jax.eval_shape(jax.vmap(density.constrain), state.position)[0]
         fields = theta, state.position, state.force, state.log_density, state.step_size, state.log_density
         trace = Trace._make([*map(blank, fields), blank(state.log_density, bool)])
         return jax.lax.fori_loop(0, iterations, iterate, (state, trace))

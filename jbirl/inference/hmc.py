@@ -123,18 +123,16 @@ class HMC:
             if stage > 2:
                 tuning = tuning._replace(length=np.array(_decorrelating_length(window, float(tuning.leapfrogs))))
             if stage in TRUNCATED_STAGES and problem.mdp.kernel.system is None:
-                width = np.array(tie_width(problem, np.asarray(state.hint), float(np.median(window.step_size))))
                 batches = math.ceil(min(PROBED_POSITIONS, 30_000 / problem.mdp.n_states) / len(state.position))
                 probes = window.position[:, ::-3].swapaxes(0, 1)[:batches]
 
                 def whitened_forces(truncation: Truncation) -> Float[np.ndarray, "probes free"]:
-                    trial = tuning._replace(truncation=truncation._replace(tie_width=width))
+                    trial = tuning._replace(truncation=truncation)
                     forces = [evaluate(state._replace(position=position), trial).force for position in probes]
                     return metric.whiten_on_host(np.concatenate(forces))
 
-                tuning = tuning._replace(
-                    truncation=cheapest_truncation(problem, whitened_forces)._replace(tie_width=width)
-                )
+                width = tie_width(problem, np.asarray(state.hint), float(np.median(window.step_size)))
+                tuning = tuning._replace(truncation=cheapest_truncation(problem, width, whitened_forces))
 
         leapfrogs = min(float(tuning.length / np.median(state.step_size)), MAX_LEAPFROGS)
         if stage < 2:

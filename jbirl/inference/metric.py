@@ -19,7 +19,7 @@ MAX_DENSE_STATES = 400
 MAX_DENSE_PARAMETERS = 2000
 NEIGHBOURS = 40
 ADJACENT = 8
-# Whitened sds. A wide direction is stretched, unless one is so wide that it shows a curved ridge, which steps would leave.
+# Whitened sds. Wide directions are stretched, unless one is so wide that it shows a curved ridge.
 WIDE, CURVED = 1.15, 2.0
 
 Samples = Float[np.ndarray, "samples free"]

@@ -90,7 +90,7 @@ def _climb(
 
 
 def _value(density: Density, position: Vector, with_prior: bool) -> tuple[Scalar, Theta]:
-    theta, log_prior, _ = density.prior.constrain(position)
+    theta, log_prior, _ = density.constrain(position)
     log_likelihood, _ = density.log_likelihood(theta, density.cold_hint())
     return (log_likelihood + log_prior if with_prior else log_likelihood), theta
 

@@ -170,7 +170,7 @@ class Run:
 
     def _approach(self, window: Trace) -> None:
         counters = self.counters
-        self.state, arrived = approach(window, self.state, counters, self.problem.prior_survey.spread)
+        self.state, arrived = approach(window, self.state, counters, self.problem.widest_spread)
         if arrived and counters.scouting:
             # Every second chain starts over, in case the lapses had bent the scouts towards the worse mode.
             is_scout = np.arange(self.settings.chains) % 2 == 0

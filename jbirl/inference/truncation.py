@@ -1,4 +1,4 @@
-"""Choose how few sweeps HMC's force can make do with, by measuring its error where the chains are."""
+"""Fit HMC's force to where the chains are: how few sweeps it can make do with, and how much to smooth it."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from jbirl.model.problem import Problem
 FORWARD_ERROR = 0.5
 ADJOINT_ERROR = 0.2
 PROBED_MOVES = 2000
-TIE_STEPS = 2.2
+# Turns a median absolute deviation into one and a half sds.
+TIE_SPREAD = 2.2
 
 
-def _truncation(forward: tuple[int, float], adjoint: tuple[int, float]) -> Truncation:
-    return Truncation(*(np.array(number) for number in (*forward, *adjoint, 0.0)))
+def _truncation(forward: tuple[int, float], adjoint: tuple[int, float], width: float = 0.0) -> Truncation:
+    return Truncation(*(np.array(number) for number in (*forward, *adjoint, width)))
 
 
 def _cautious(problem: Problem) -> tuple[int, float]:
@@ -36,20 +37,20 @@ def cautious_truncation(problem: Problem) -> Truncation:
 def tie_width(problem: Problem, hints: Float[np.ndarray, "chains states"], step_size: float) -> float:
     """About how far one leapfrog step moves the gap between two actions' Q.
 
-    The gradient jumps where the greedy action changes, and each jump costs leapfrog energy. Spreading it over one
-    step allows longer steps. The chains' differences in value between neighbouring states stand in for the gaps.
+    The gradient jumps where the greedy action changes, and each jump costs leapfrog energy. Spreading it over a
+    step or so allows longer steps. The chains' differences in value between neighbouring states stand in for the gaps.
     """
     state, _, next_state, _ = problem.mdp.transitions
-    moves = np.flatnonzero(problem.demos.counts.any(axis=1)[state] & (state != next_state))
+    moves = np.flatnonzero((problem.demos.counts.sum(axis=1)[state] > 0) & (state != next_state))
     if not len(moves):
         return 0.0
     moves = moves[:: math.ceil(len(moves) / PROBED_MOVES)]
     gaps = hints[:, state[moves]] - hints[:, next_state[moves]]
-    return TIE_STEPS * step_size * float(np.median(np.abs(gaps - np.median(gaps, axis=0))))
+    return TIE_SPREAD * step_size * float(np.median(np.abs(gaps - np.median(gaps, axis=0))))
 
 
 def cheapest_truncation(
-    problem: Problem, whitened_forces: Callable[[Truncation], Float[np.ndarray, "probes free"]]
+    problem: Problem, width: float, whitened_forces: Callable[[Truncation], Float[np.ndarray, "probes free"]]
 ) -> Truncation:
     most, _ = _cautious(problem)
     ample = 2 * most, 1.0
@@ -76,5 +77,5 @@ def cheapest_truncation(
             best = high, momentum
         return best
 
-    forward = cheapest(lambda choice: _truncation(choice, (most, 1.0)), FORWARD_ERROR)
-    return _truncation(forward, cheapest(lambda choice: _truncation(forward, choice), ADJOINT_ERROR))
+    forward = cheapest(lambda choice: _truncation(choice, (most, 1.0), width), FORWARD_ERROR)
+    return _truncation(forward, cheapest(lambda choice: _truncation(forward, choice, width), ADJOINT_ERROR), width)

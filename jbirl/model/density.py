@@ -17,7 +17,7 @@ from jbirl.mdp.kernel import BARRED
 from jbirl.model.likelihood import Inputs, Likelihood, Truncation
 from jbirl.model.priors import Prior
 from jbirl.model.rewards import RewardArray, RewardMap
-from jbirl.tracing import pytree, static
+from jbirl.tracing import AnyArray, pytree, static
 
 Position = Float[Array, " free"]
 Theta = Float[Array, " parameters"]
@@ -44,6 +44,8 @@ class Density:
     weights: int = static()
     # Added to the log of the lapse rate: an argument, so that switching lapses off needs no second compilation.
     lapse_offset: ScalarLike = 0.0
+    # Set where α is inferred; see `constrain`.
+    coupling: Float[AnyArray, " free"] | None = None
 
     @property
     def has_lapses(self) -> bool:
@@ -52,6 +54,19 @@ class Density:
 
     def without_lapses(self) -> Density:
         return dataclasses.replace(self, lapse_offset=BARRED)
+
+    def constrain(self, position: Position) -> tuple[Theta, Scalar, Scalar]:
+        """The parameters at a position, their log prior, and the log Jacobian of the map.
+
+        Choices fix α × reward, a curved ridge that narrows as α grows. So with α inferred, weights are held in units
+        of 1 / α, where it is straight, except where α is too low for choices to tell anything.
+        """
+        if self.coupling is None:
+            return self.prior.constrain(position)
+        alpha = self.prior.constrain(position)[0][self.weights]
+        scale = jnp.hypot(1, alpha * self.coupling)
+        theta, log_prior, log_jacobian = self.prior.constrain(position / scale)
+        return theta, log_prior, log_jacobian - jnp.log(scale).sum()
 
     def behaviour(self, theta: Theta) -> Behaviour:
         """θ is the reward's weights, then α if it is inferred, then the lapse rate if it is."""
@@ -78,7 +93,7 @@ class Density:
 
     def log_density(self, position: Position, hint: Hint) -> tuple[Scalar, Hint]:
         """What samplers draw from: exact and differentiable, up to a constant."""
-        theta, log_prior, log_jacobian = self.prior.constrain(position)
+        theta, log_prior, log_jacobian = self.constrain(position)
         log_likelihood, hint = self.log_likelihood(theta, hint)
         return log_likelihood + log_prior + log_jacobian, hint
 
@@ -88,7 +103,7 @@ class Density:
             return jax.grad(self.log_density, has_aux=True)(position, anchor)
 
         def unpack(position: Position) -> tuple[Inputs, Scalar]:
-            theta, log_prior, log_jacobian = self.prior.constrain(position)
+            theta, log_prior, log_jacobian = self.constrain(position)
             return self._inputs(theta), log_prior + log_jacobian
 
         (inputs, log_prior), pull_back = jax.vjp(unpack, position)

@@ -175,10 +175,6 @@ def _truncated_gradient(shared: tuple[Likelihood, Truncation], lanes: Lanes) -> 
     start = hint + immediate
     values = sweep(backup, start, start, truncation.forward_pairs, truncation.forward_momentum)[0]
     # The branch is always taken. It makes XLA store Q, which it would otherwise recompute for each use of each slot.
-    q = jax.lax.cond(
-        truncation.forward_pairs > 0,
-        backup.relative_q,
-        lambda _: jnp.zeros(likelihood.counts.shape + start.shape[1:], start.dtype),
-        values,
-    )
+    blank = jnp.zeros((len(likelihood.counts), *values.shape), values.dtype)
+    q = jax.lax.cond(truncation.forward_pairs > 0, lambda: backup.relative_q(values), lambda: blank)
     return likelihood._gradient(backup, q, inputs, truncation), values - immediate

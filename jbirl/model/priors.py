@@ -129,15 +129,23 @@ class PriorSurvey(NamedTuple):
 
     @property
     def spread(self) -> Float[np.ndarray, " free"]:
-        """The sd of each free coordinate, from its quartiles, which even a heavy-tailed prior has."""
-        return np.diff(np.quantile(self.positions[:256], [0.25, 0.75], axis=0), axis=0)[0] / 1.349
+        return quartile_sd(self.positions)
+
+
+def quartile_sd(draws: Float[np.ndarray, "draws size"]) -> Float[np.ndarray, " size"]:
+    """An sd from the quartiles, which even a heavy-tailed prior has."""
+    return np.diff(np.quantile(draws[:256], [0.25, 0.75], axis=0), axis=0)[0] / 1.349
 
 
 @pytree
 class Block:
     """Some of the parameters and their distribution: one that each follows, or one over them all."""
 
-    distribution: dist.Distribution
+    # The distribution's numbers, sorted. NumPyro's own order follows string hashes, and so differs between
+    # processes, which must agree on it to share a run, a fingerprint or the compilation cache.
+    numbers: tuple[Any, ...]
+    places: tuple[int, ...] = static()
+    structure: Any = static()
     indices: range | tuple[int, ...] = static()
 
     @staticmethod
@@ -148,11 +156,21 @@ class Block:
             raise InputError(f"the prior {name} is discrete, and parameters are continuous")
         if shape not in ((), (len(indices),)):
             raise InputError(f"the prior {name} has the shape {shape}, for {len(indices)} parameters")
-        return Block(distribution, indices)
+        leaves, structure = jax.tree.flatten(distribution)
+        order = sorted(range(len(leaves)), key=lambda i: (np.shape(leaves[i]), np.ravel(leaves[i]).tolist()))
+        return Block(tuple(leaves[i] for i in order), tuple(np.argsort(order).tolist()), structure, indices)
+
+    @property
+    def distribution(self) -> dist.Distribution:
+        return jax.tree.unflatten(self.structure, [self.numbers[place] for place in self.places])
 
     @property
     def bijection(self) -> dist.transforms.Transform:
         return dist.biject_to(self.distribution.support)
+
+    @property
+    def free_size(self) -> int:
+        return self.bijection.inverse_shape((len(self.indices),))[0]
 
     def log_prob_at(self, free: Float[Array, " free"], values: Float[Array, " values"]) -> Float[Array, ""]:
         """A Beta's comes from the logits: with A or B below 1, much of its mass lies where values round to a bound."""
@@ -241,8 +259,7 @@ class Prior:
         """The parameters at a sampler's position, their log prior, and the log Jacobian of the map."""
         parts, log_prior, log_jacobian, start = [], jnp.zeros(()), jnp.zeros(()), 0
         for block in self.blocks:
-            bijection = block.bijection
-            (size,) = bijection.inverse_shape((len(block.indices),))
+            bijection, size = block.bijection, block.free_size
             free = position[start : start + size]
             parts.append(bijection(free))
             log_prior += block.log_prob_at(free, parts[-1])

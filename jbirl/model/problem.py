@@ -25,7 +25,7 @@ from jbirl.model.demonstrations import Demonstrations
 from jbirl.model.density import Density
 from jbirl.model.experts import Boltzmann, Expert
 from jbirl.model.likelihood import Likelihood
-from jbirl.model.priors import Block, Prior, PriorLike, PriorSurvey, as_text, describe_prior, portable
+from jbirl.model.priors import Block, Prior, PriorLike, PriorSurvey, as_text, describe_prior, portable, quartile_sd
 from jbirl.model.rewards import Features, RewardFunction, reward_model
 from jbirl.tracing import AnyArray, in_float64, in_precision, is_traced, require_float64
 
@@ -33,6 +33,8 @@ DEFAULT_PRIOR = "normal:0,1"
 # Bounds on `Problem.float32_error`, which errs on the high side.
 FLOAT32_IS_EXACT = 0.02
 FLOAT32_IS_USABLE = 0.5
+# The square root of the information in one choice about a logit, roughly.
+COUPLING = 0.35
 
 Parameters = Float[ArrayLike, " parameters"]
 
@@ -86,6 +88,8 @@ class Problem:
             weights=len(self.reward_parameters),
         )
         self.prior_survey, logit_sizes = self._survey(np.zeros(2, np.uint32))
+        if "alpha" in inferred and not isinstance(reward, RewardFunction):
+            self.density = dataclasses.replace(self.density, coupling=self._coupling())
         self.float32_error = self._float32_error(float(np.median(np.where(np.isnan(logit_sizes), np.inf, logit_sizes))))
 
     def with_demos(self, demos: Demonstrations) -> Problem:
@@ -145,13 +149,21 @@ class Problem:
         return choice_policy(jnp.asarray(q), alpha, 0.0 if lapse is None else lapse)
 
     def sample_prior(self, key: PRNGKeyArray, count: int) -> PriorSurvey:
-        """`count` draws from the prior, as `.draws` and as the `.positions` that samplers start from."""
+        """`count` draws from the prior, as `.draws` and as the free `.positions` that chains start from."""
         words = np.random.default_rng(key_words(key)).integers(2**32, size=(count, 2), dtype=np.uint32)
         surveys = [self._survey(word)[0] for word in words[: math.ceil(count / len(self.prior_survey.draws))]]
         return self.prior_survey._replace(
             positions=np.concatenate([survey.positions for survey in surveys])[:count],
             draws=np.concatenate([survey.draws for survey in surveys])[:count],
         )
+
+    @property
+    def widest_spread(self) -> Float[np.ndarray, " free"]:
+        """The prior's sd in each coordinate that samplers move in, at the α that makes it largest."""
+        survey, coupling = self.prior_survey, self.density.coupling
+        if coupling is None:
+            return survey.spread
+        return survey.spread * np.hypot(1, survey.draws[:, self.density.weights].max() * np.asarray(coupling))
 
     @property
     def needs_float64(self) -> bool:
@@ -208,6 +220,21 @@ class Problem:
         with jax.enable_x64(True):
             return jax.device_get(_survey(in_precision(self.density), words, count))
 
+    def _coupling(self) -> Float[np.ndarray, " free"]:
+        """For each weight, about 1 / the α at which the choices tell as much of it as the prior does."""
+        survey, weights = self.prior_survey, self.density.weights
+        if isinstance(self.reward, Features):
+            values = self.reward.values
+            feature_sd = (values[self.mdp.legal] if self.reward_on == "pair" else values).std(axis=0)
+        else:
+            feature_sd = weights**-0.5
+        strength = np.zeros(len(self.parameters))
+        strength[:weights] = COUPLING * feature_sd * math.sqrt(self.demos.n_decisions)
+        # Scaling a free coordinate scales its weight only if 0 maps to 0.
+        strength *= quartile_sd(survey.draws) * (survey.low == -survey.high)
+        blocks = self.density.prior.blocks
+        return np.concatenate([strength[list(block.indices)][: block.free_size] for block in blocks])
+
     def _float32_error(self, logit_size: float) -> float:
         """Roughly how far float32 could put the log density out, for a reward that the prior expects."""
         if not math.isfinite(logit_size):
@@ -243,9 +270,9 @@ def _prior_content(prior: Any) -> str:
         return text
     with jax.enable_x64(True):
         size = math.prod(prior.shape())
-        alone = Prior((Block(prior, range(size)),))
+        alone = Prior((Block.of(prior, range(size)),))
         _, log_priors, _ = jax.jit(jax.vmap(Prior.constrain, (None, 0)))(in_precision(alone), _probes(size))
-    return _digest(_rounded(log_priors), *map(_rounded, jax.tree.leaves(prior)))
+    return _digest(_rounded(log_priors), *map(_rounded, jax.tree.leaves(alone)))
 
 
 def _digest(*parts: Any) -> str:
