@@ -123,8 +123,9 @@ def scale(bench: Bench) -> None:
 
 
 def a_reward_a_cell(bench: Bench) -> None:
-    for size in (64, 100):
-        bench.fit(bench.grid(f"{size}×{size}, a reward a cell", size, 4 * size * size), repeat=False)
+    """The larger grid is cut short, to show how far a quarter of an hour gets."""
+    for size, options in ((64, []), (100, ["--max-draws=250"])):
+        bench.fit(bench.grid(f"{size}×{size}, a reward a cell", size, 4 * size * size), *options, repeat=False)
 
 
 def device(bench: Bench) -> None:
