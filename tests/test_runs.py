@@ -129,6 +129,17 @@ def test_checkpoints_resume_to_the_unbroken_result(sampler, lapse, options, stri
         np.testing.assert_array_equal(run(resume=jb.RunFolder(tmp_path, resume=True).checkpoint).draws, unbroken.draws)
 
 
+def test_resuming_keeps_the_coordinates_of_an_inferred_alpha(tmp_path, monkeypatch):
+    expert = jb.Boltzmann("uniform:0.5,5")
+    short = fit(ferry_problem(expert=expert), max_draws=20, allow_unconverged=True)
+    jb.save_run(short, tmp_path / "run")
+    expected = fit(short.problem, resume=short, max_draws=40, allow_unconverged=True)
+    monkeypatch.setattr("jbirl.model.problem.COUPLING", 3.0)
+    loaded = jb.load_run(tmp_path / "run", allow_unconverged=True)
+    longer = fit(loaded.problem, resume=loaded, max_draws=40, allow_unconverged=True)
+    np.testing.assert_array_equal(longer.draws, expected.draws)
+
+
 def test_a_loaded_problem_orders_its_coordinates_as_the_original_did():
     problem = ferry_problem(prior={"quay": dist.Normal(5.0, 1.0), "shore": dist.Normal(5.0, 1.0)})
     loaded = problem_from(problem_groups(problem))

@@ -47,7 +47,7 @@ def anneal(key: PRNGKeyArray, problem: Problem, cooling: CoolingPolicyWalk | Non
     state = walk_start(problem, problem.sample_prior(key, cooling.restarts).positions)
     best, best_theta, trace = -np.inf, problem.prior_survey.draws[0], []
     with jax.enable_x64(problem.needs_float64):
-        density = jax.device_put(in_precision(problem.density))
+        density = jax.device_put(in_precision(problem.density.with_coupling(None)))
         for step, temperature in enumerate(cooling.temperatures):
             state, theta = _cool(density, state, key, step, temperature)
             trace.append(np.asarray(state.log_density, float))

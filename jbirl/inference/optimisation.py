@@ -42,7 +42,7 @@ def _maximise(problem: Problem, max_steps: int, *, with_prior: bool) -> PointEst
     survey = problem.prior_survey
     trace: list[float] = []
     with jax.enable_x64(True):
-        density = jax.device_put(in_precision(problem.density))
+        density = jax.device_put(in_precision(problem.density.with_coupling(None)))
         position, reach = np.median(survey.positions, axis=0), survey.spread
         converged = False
         # L-BFGS stalls at the kinks of a hard maximum and on badly scaled features, so it starts afresh, with

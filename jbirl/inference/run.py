@@ -53,7 +53,7 @@ class Run:
         )
         block = resources.block_length(problem, settings.chains)
         self.chains = Chains(problem.density, sampler, settings.chains, block, np.array(settings.seed, np.uint32))
-        self.counters = Counters()
+        self.density, self.counters = problem.density, Counters()
         self.window: list[Trace] = []
         self.draws = [np.empty((settings.chains, 0, len(problem.parameters)), settings.precision)]
         self.seconds = dict.fromkeys(("compilation", "warm-up", "sampling", "diagnostics"), 0.0)
@@ -76,6 +76,9 @@ class Run:
         if earlier is not None:
             self._take_chains(earlier)
             self.counters, self.draws = dataclasses.replace(earlier.counters), [earlier.draws]
+            # The saved positions mean something only under the coupling that they were found with.
+            self.density = self.density.with_coupling(restored("coupling", self.density.coupling, earlier.arrays))
+            self.chains.use(self.density)
             if "window.theta" in earlier.arrays:
                 self.window = [Trace(*(earlier.arrays[f"window.{name}"] for name in Trace._fields))]
         elif warm_start is not None:
@@ -83,9 +86,9 @@ class Run:
             self.counters.warm_started = True
         else:
             # Lapses can explain away any decision, which makes local modes that the likelihood without them lacks.
-            self.counters.scouting = self.problem.density.has_lapses
+            self.counters.scouting = self.density.has_lapses
         if self.counters.scouting:
-            self.chains.use(self.problem.density.without_lapses())
+            self.chains.use(self.density.without_lapses())
         if earlier is None:
             with self._timed("warm-up"):
                 self._adapt(None)
@@ -104,7 +107,7 @@ class Run:
         window, self.window, was_scouting = _joined(self.window), [], self.counters.scouting
         if self._time_is_up(share=0.5):
             self.counters.stage, self.counters.scouting = len(self.windows), False
-            self.chains.use(self.problem.density)
+            self.chains.use(self.density)
         elif self.counters.stage == 0:
             self._approach(window)
         else:
@@ -149,6 +152,7 @@ class Run:
 
     def checkpoint(self) -> Checkpoint:
         arrays = named_arrays("state", self.state) | named_arrays("tuning", self.tuning)
+        arrays |= named_arrays("coupling", self.density.coupling)
         if self.window:
             arrays |= named_arrays("window", _joined(self.window))
         return Checkpoint(self.settings, dataclasses.replace(self.counters), arrays, self._all_draws())
@@ -176,7 +180,7 @@ class Run:
             is_scout = np.arange(self.settings.chains) % 2 == 0
             self.state = jax.tree.map(lambda now, first: np.where(is_scout, now.T, first.T).T, self.state, self.starts)
             self.counters = Counters(counters.iteration)
-            self.chains.use(self.problem.density)
+            self.chains.use(self.density)
         elif arrived:
             counters.stage = len(self.windows) - 2 if counters.warm_started else 1
 

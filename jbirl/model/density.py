@@ -55,6 +55,10 @@ class Density:
     def without_lapses(self) -> Density:
         return dataclasses.replace(self, lapse_offset=BARRED)
 
+    def with_coupling(self, coupling: Float[AnyArray, " free"] | None) -> Density:
+        """The same posterior in other coordinates. With None they are the prior's own."""
+        return dataclasses.replace(self, coupling=coupling)
+
     def constrain(self, position: Position) -> tuple[Theta, Scalar, Scalar]:
         """The parameters at a position, their log prior, and the log Jacobian of the map.
 

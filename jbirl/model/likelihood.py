@@ -34,7 +34,7 @@ class Inputs(NamedTuple):
 
 
 class Truncation(NamedTuple):
-    """A fixed number of pairs of sweeps, forward and transposed, in place of solves to convergence."""
+    """How a force departs from the gradient: fixed pairs of sweeps in place of solves, and a smoothed policy."""
 
     forward_pairs: Int[AnyArray, ""]
     forward_momentum: Float[AnyArray, ""]
@@ -174,7 +174,7 @@ def _truncated_gradient(shared: tuple[Likelihood, Truncation], lanes: Lanes) -> 
     immediate = slot_max(backup.reward)
     start = hint + immediate
     values = sweep(backup, start, start, truncation.forward_pairs, truncation.forward_momentum)[0]
-    # The branch is always taken. It makes XLA store Q, which it would otherwise recompute for each use of each slot.
+    # There is always a pair, but the branch makes XLA store Q instead of recomputing it for each use of each slot.
     blank = jnp.zeros((len(likelihood.counts), *values.shape), values.dtype)
     q = jax.lax.cond(truncation.forward_pairs > 0, lambda: backup.relative_q(values), lambda: blank)
     return likelihood._gradient(backup, q, inputs, truncation), values - immediate

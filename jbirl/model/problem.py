@@ -89,7 +89,7 @@ class Problem:
         )
         self.prior_survey, logit_sizes = self._survey(np.zeros(2, np.uint32))
         if "alpha" in inferred and not isinstance(reward, RewardFunction):
-            self.density = dataclasses.replace(self.density, coupling=self._coupling())
+            self.density = self.density.with_coupling(self._coupling())
         self.float32_error = self._float32_error(float(np.median(np.where(np.isnan(logit_sizes), np.inf, logit_sizes))))
 
     def with_demos(self, demos: Demonstrations) -> Problem:
@@ -230,7 +230,7 @@ class Problem:
             feature_sd = weights**-0.5
         strength = np.zeros(len(self.parameters))
         strength[:weights] = COUPLING * feature_sd * math.sqrt(self.demos.n_decisions)
-        # Scaling a free coordinate scales its weight only if 0 maps to 0.
+        # Scaling a free coordinate scales its weight only if the support is symmetric about 0.
         strength *= quartile_sd(survey.draws) * (survey.low == -survey.high)
         blocks = self.density.prior.blocks
         return np.concatenate([strength[list(block.indices)][: block.free_size] for block in blocks])
