@@ -33,8 +33,8 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "hmc, boltzmann": Case("hmc", "boltzmann", 5, 1000),
-    "hmc, maxent": Case("hmc", "maxent", 5, 1000),
+    "hmc, boltzmann": Case("hmc", "boltzmann", 5, 500),
+    "hmc, maxent": Case("hmc", "maxent", 5, 500),
     "nuts": Case("nuts", "boltzmann", 3, 100),
     "policywalk": Case("policywalk", "boltzmann", 3, 100),
     "hmc, wrong α": Case("hmc", "boltzmann", 5, 200, fitted_alpha=3 * ALPHA),
