@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from jbirl.inference.posterior import Posterior
+from jbirl.model.priors import NORMAL_IQR
 
 UNMOVED_SPREAD = 0.9
 UNMOVED_SHIFT = 0.3
@@ -17,7 +18,6 @@ TOUCHING = 0.25
 TAIL_SDS = 3.0
 MIN_PRIOR_DRAWS = 256
 NAMES_SHOWN = 4
-NORMAL_IQR = 1.349
 
 
 class PriorChecks(NamedTuple):

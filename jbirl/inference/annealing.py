@@ -47,7 +47,7 @@ def anneal(key: PRNGKeyArray, problem: Problem, cooling: CoolingPolicyWalk | Non
     state = walk_start(problem, problem.sample_prior(key, cooling.restarts).positions)
     best, best_theta, trace = -np.inf, problem.prior_survey.draws[0], []
     with jax.enable_x64(problem.needs_float64):
-        density = jax.device_put(in_precision(problem.density.with_coupling(None)))
+        density = jax.device_put(in_precision(problem.density))
         for step, temperature in enumerate(cooling.temperatures):
             state, theta = _cool(density, state, key, step, temperature)
             trace.append(np.asarray(state.log_density, float))
@@ -69,12 +69,12 @@ def _cool(
 ) -> tuple[ChainState, Float[Array, "restarts parameters"]]:
     def log_posterior(position: Position, hint: Hint) -> tuple[Scalar, Hint]:
         # No Jacobian: the mode wanted is that of θ, not of the free coordinates.
-        theta, log_prior, _ = density.constrain(position)
+        theta, log_prior, _ = density.prior.constrain(position)
         log_likelihood, hint = density.log_likelihood(theta, hint)
         return log_prior + log_likelihood, hint
 
     def one_restart(state: ChainState, key: PRNGKeyArray) -> tuple[ChainState, Array]:
         state, _ = walk(log_posterior, state, key, STEERING, temperature)
-        return state, density.constrain(jnp.asarray(state.position))[0]
+        return state, density.prior.constrain(jnp.asarray(state.position))[0]
 
     return jax.vmap(one_restart)(state, jax.random.split(jax.random.fold_in(key, step), len(state.position)))

@@ -42,7 +42,7 @@ def _maximise(problem: Problem, max_steps: int, *, with_prior: bool) -> PointEst
     survey = problem.prior_survey
     trace: list[float] = []
     with jax.enable_x64(True):
-        density = jax.device_put(in_precision(problem.density.with_coupling(None)))
+        density = jax.device_put(in_precision(problem.density))
         position, reach = np.median(survey.positions, axis=0), survey.spread
         converged = False
         # L-BFGS stalls at the kinks of a hard maximum and on badly scaled features, so it starts afresh, with
@@ -90,7 +90,7 @@ def _climb(
 
 
 def _value(density: Density, position: Vector, with_prior: bool) -> tuple[Scalar, Theta]:
-    theta, log_prior, _ = density.constrain(position)
+    theta, log_prior, _ = density.prior.constrain(position)
     log_likelihood, _ = density.log_likelihood(theta, density.cold_hint())
     return (log_likelihood + log_prior if with_prior else log_likelihood), theta
 

@@ -21,6 +21,7 @@ PriorLike: TypeAlias = OnePrior | Mapping[Any, OnePrior]
 """One prior for every parameter, or a mapping from names to priors in which the key `None` covers the rest."""
 
 FORMS = {"normal": "normal:MEAN,SD", "uniform": "uniform:LOW,HIGH", "beta": "beta:A,B,LOW,HIGH"}
+NORMAL_IQR = 1.349
 
 
 class StretchedBeta(dist.TransformedDistribution):
@@ -134,7 +135,7 @@ class PriorSurvey(NamedTuple):
 
 def quartile_sd(draws: Float[np.ndarray, "draws size"]) -> Float[np.ndarray, " size"]:
     """An sd from the quartiles, which even a heavy-tailed prior has."""
-    return np.diff(np.quantile(draws[:256], [0.25, 0.75], axis=0), axis=0)[0] / 1.349
+    return np.diff(np.quantile(draws[:256], [0.25, 0.75], axis=0), axis=0)[0] / NORMAL_IQR
 
 
 @pytree
