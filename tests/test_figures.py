@@ -12,7 +12,7 @@ from matplotlib.quiver import Quiver
 from matplotlib.text import Text
 
 import jbirl as jb
-from jbirl.mdp.labels import Labels
+from jbirl.labels import Labels
 from jbirl.plot.canvas import as_png
 from jbirl.plot.intervals import Intervals
 from jbirl.plot.state_rewards import reward_moments

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jbirl as jb
-from jbirl.mdp.labels import Labels
+from jbirl.labels import Labels
 from jbirl.plot import report
 from jbirl.plot.choices import plot_choices
 from jbirl.plot.provenance import python_settings

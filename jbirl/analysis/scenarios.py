@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jbirl.analysis.batches import ChunkQ, Draws, chunks, solve_chunk
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
-from jbirl.mdp.labels import Labels
+from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP
 from jbirl.model.problem import Problem
 from jbirl.model.rewards import Features, RewardFunction, RewardMap, reward_model

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from jbirl.mdp.labels import Labels
+from jbirl.labels import Labels
 
 
 @dataclass(frozen=True, eq=False)

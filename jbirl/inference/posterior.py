@@ -12,7 +12,7 @@ from jaxtyping import Float
 from jbirl.errors import InputError
 from jbirl.inference.checkpoint import Checkpoint
 from jbirl.inference.diagnostics import MAX_R_HAT, MIN_TAIL_ESS, Diagnostics
-from jbirl.mdp.labels import Labels
+from jbirl.labels import Labels
 from jbirl.model.problem import Problem
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jbirl.io.groups import Group
-from jbirl.mdp.labels import Labels
+from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP, Transitions
 from jbirl.model.demonstrations import Demonstrations
 from jbirl.model.experts import EXPERTS

@@ -21,7 +21,7 @@ from jbirl.io.atomic import STAGING_PREFIX, require_folder, staged
 from jbirl.io.groups import Group, read_groups, write_groups
 from jbirl.io.problem_record import problem_from, problem_groups
 from jbirl.io.writers import write_table
-from jbirl.mdp.labels import Labels
+from jbirl.labels import Labels
 from jbirl.model.problem import Problem
 
 FORMAT_VERSION = 1

@@ -16,7 +16,7 @@ from jbirl import limits
 from jbirl.errors import InputError, Origin
 from jbirl.io.cells import INTEGER, NO_VALUE, BadNumber, Notation, plain_spelling, unescape
 from jbirl.io.delimited import DelimitedFile
-from jbirl.mdp.labels import Labels, as_label
+from jbirl.labels import Labels, as_label
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 EMPTY = -1

@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike, Int
 
 from jbirl.errors import InputError
 from jbirl.io.cells import escape
-from jbirl.mdp.labels import Labels
+from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import as_probabilities
 from jbirl.mdp.solvers import Policy, Reward, Solution

@@ -13,8 +13,8 @@ from jaxtyping import ArrayLike, Bool, Float, Int
 
 from jbirl import limits
 from jbirl.errors import InputError, Origin
+from jbirl.labels import Labels
 from jbirl.mdp.kernel import Kernel
-from jbirl.mdp.labels import Labels
 
 SUM_TOLERANCE = 0.02
 

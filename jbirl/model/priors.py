@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jbirl.errors import InputError
-from jbirl.mdp.labels import Labels, as_label
+from jbirl.labels import Labels, as_label
 from jbirl.tracing import pytree, static
 
 OnePrior: TypeAlias = str | dist.Distribution

@@ -16,8 +16,8 @@ import numpyro
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, ScalarLike, UInt32
 
 from jbirl.errors import InputError
+from jbirl.labels import Labels
 from jbirl.mdp.kernel import RewardOn
-from jbirl.mdp.labels import Labels
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import choice_policy
 from jbirl.mdp.solvers import solve

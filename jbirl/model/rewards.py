@@ -13,8 +13,8 @@ from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, ArrayLike, Float
 
 from jbirl.errors import InputError
+from jbirl.labels import Labels
 from jbirl.mdp.kernel import RewardOn
-from jbirl.mdp.labels import Labels
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.solvers import check_reward_on
 from jbirl.tracing import AnyArray, pytree
