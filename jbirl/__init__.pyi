@@ -14,6 +14,7 @@ from .analysis.risk import assess_risk as assess_risk
 from .analysis.risk import regret as regret
 from .analysis.risk import true_regret as true_regret
 from .errors import InputError as InputError
+from .errors import InputWarning as InputWarning
 from .inference.annealing import CoolingPolicyWalk as CoolingPolicyWalk
 from .inference.annealing import anneal as anneal
 from .inference.checkpoint import Checkpoint as Checkpoint

@@ -5,6 +5,8 @@ from __future__ import annotations
 import gc
 import io
 import sys
+import warnings
+from typing import Any
 
 import typer
 
@@ -25,11 +27,26 @@ for command in (demo, fit, solve, evaluate, decide, ask, report):
     app.command()(command)
 
 
+def _print_input_warnings() -> None:
+    """As plain lines among those that say what was read."""
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if issubclass(category, jb.InputWarning):
+            print(f"Note: {message}")
+        else:
+            show_others(message, category, *place, **more)
+
+    warnings.simplefilter("always", jb.InputWarning)
+    warnings.showwarning = show  # type: ignore[assignment]
+
+
 def main() -> None:
     # Imports and tracing make millions of lasting objects, which the default collector would scan again and again.
     gc.set_threshold(200_000, 20, 20)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    _print_input_warnings()
     try:
         app(prog_name="jbirl")
     except jb.InputError as error:

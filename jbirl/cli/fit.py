@@ -24,7 +24,8 @@ DEMO_INPUTS = ("transitions.csv", "demos.csv", "layout.csv", "rewards.csv")
 
 def fit(
     demos: Annotated[
-        Path, Option(metavar="FILE", help="CSV of state, action and optionally episode, step, next_state.")
+        Path,
+        Option(metavar="FILE", help="CSV of state, action and optionally subject, episode, step, next_state, count."),
     ],
     discount: options.Discount,
     transitions: options.Transitions = None,
@@ -173,6 +174,8 @@ def _print_problem(problem: jb.Problem) -> None:
     paid = "on state-action pairs" if problem.reward_on == "pair" else f"on {problem.reward_on}"
     print(options.describe_world(problem.mdp))
     print(f"Demonstrations: {counted(demos.n_episodes, 'episode')}, {counted(demos.n_decisions, 'decision')}")
+    if demos.subjects is not None and len(demos.subjects.labels) > 1:
+        print(f"Subjects: {len(demos.subjects.labels):,}, pooled as if they were one")
     print(f"Reward: {counted(len(problem.reward_parameters), 'parameter')}, {kind}, paid {paid}")
     print(f"Prior: {problem.prior_description}")
     print(f"Expert: {expert.name}, alpha {expert.alpha}, lapse {expert.lapse}", flush=True)

@@ -18,18 +18,26 @@ class Timeline(NamedTuple):
     """Whether the next row is known to be the very next step."""
 
 
-def timeline(table: Table, no_action: Bool[np.ndarray, " rows"]) -> Timeline:
-    labelled = "episode" in table
+def timeline(
+    table: Table,
+    subject: Int[np.ndarray, " rows"] | None,
+    no_action: Bool[np.ndarray, " rows"],
+    at_terminal: Bool[np.ndarray, " rows"],
+) -> Timeline:
+    """An episode is known by its subject and its label. Any number of rows may pad it at a terminal state."""
+    labelled, padding = "episode" in table, no_action & at_terminal
     label = table.define("episode")[1][0] if labelled else np.zeros(len(no_action), np.int32)
+    if subject is not None:
+        label = subject.astype(np.int64) * (int(label.max()) + 1) + label
     step = table.numbers.get("step")
     if step is None:
         order = np.argsort(label, kind="stable")
         starts = _changes(label[order])
     else:
-        table.refuse(~np.isfinite(step), "the step is missing")
-        order, starts = _by_step(table, label, step)
+        table.refuse(~np.isfinite(step) & ~padding, "the step is missing")
+        order, starts = _by_step(table, label, step, padding)
 
-    inside = no_action[order[:-1]] & ~starts[1:]
+    inside = no_action[order[:-1]] & ~starts[1:] & ~_again(padding[order])[1:]
     if labelled and inside.any():
         raise table.origin.error(
             "the action is missing, and only the last row of an episode may lack one",
@@ -38,33 +46,43 @@ def timeline(table: Table, no_action: Bool[np.ndarray, " rows"]) -> Timeline:
     starts[1:] |= inside
     followed = np.zeros(len(order), bool)
     # Steps with fractions are times, which do not show whether a row was left out.
-    if labelled and step is not None and (step == np.round(step)).all():
+    if labelled and step is not None and ((step == np.round(step)) | padding).all():
         followed[:-1] = ~starts[1:] & (np.diff(step[order]) == 1)
     return Timeline(order, np.cumsum(starts, dtype=np.int32) - 1, followed)
 
 
 def _by_step(
-    table: Table, label: Int[np.ndarray, " rows"], step: Float[np.ndarray, " rows"]
+    table: Table, label: Int[np.ndarray, " rows"], step: Float[np.ndarray, " rows"], padding: Bool[np.ndarray, " rows"]
 ) -> tuple[Int[np.ndarray, " rows"], Bool[np.ndarray, " rows"]]:
     """The order of the rows, and which of them start an episode."""
     order = np.lexsort((step, label))
     starts = _changes(label[order])
-    repeated = ~starts & ~_changes(step[order])
+    repeated = ~starts & ~_changes(step[order]) & ~_again(padding[order])
     if not repeated.any():
         return order, starts
-    # Logs of several subjects use the same numbers again. Then only the file's order tells episodes apart.
-    starts = _changes(label)
-    starts[1:] |= step[1:] <= step[:-1]
-    if "episode" in table and (step[starts] != step.min()).any():
-        row = order[np.argmax(repeated)]
-        column = table.labels["episode"]
-        raise table.origin.error(
-            f"episode {column.texts[column.codes[row]]!r} has step {step[row]:.15g} more than once", row
-        )
-    return np.arange(len(step)), starts
+
+    # Numbers are used again, so only the file's order tells episodes apart.
+    row = order[np.argmax(repeated)]
+    order = np.arange(len(step)) if "episode" in table else np.argsort(label, kind="stable")
+    in_order, starts = step[order], _changes(label[order])
+    stalled = ~starts & ~_again(padding[order])
+    starts[1:] |= stalled[1:] & (in_order[1:] <= in_order[:-1])
+    if "episode" in table:
+        cause = f"episode {table.label('episode', row)!r} has step {step[row]:.15g} more than once"
+        if "subject" in table:
+            raise table.origin.error(f"for subject {table.label('subject', row)!r}, {cause}", row)
+        if (stalled & ~_changes(step)).any() or (step[starts] != np.nanmin(step)).any():
+            raise table.origin.error(f"{cause}; if these are different subjects, name them in a column 'subject'", row)
+        table.origin.warn(f"{cause}, so a new episode begins wherever the steps start again", row)
+    return order, starts
 
 
 def _changes(values: Int[np.ndarray, " rows"] | Float[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
     changed = np.ones(len(values), bool)
     changed[1:] = values[1:] != values[:-1]
     return changed
+
+
+def _again(flags: Bool[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
+    """True where the row before was flagged too."""
+    return flags & ~_changes(flags)

@@ -19,7 +19,7 @@ from jbirl.model.demonstrations import UNSEEN, Demonstrations
 from jbirl.model.rewards import Features
 
 TRANSITIONS = Schema("transitions", ("state", "action", "next_state", "probability"))
-DEMONSTRATIONS = Schema("demonstrations", ("state", "action"), ("episode", "step", "next_state"))
+DEMONSTRATIONS = Schema("demonstrations", ("state", "action"), ("subject", "episode", "step", "next_state", "count"))
 FEATURES = Schema("features", ("state",), ("action",), open_ended=True)
 REWARDS = Schema("rewards", ("state", "reward"), ("action",))
 LAYOUT = Schema("layout", ("state", "row", "column"))
@@ -70,7 +70,10 @@ def read_layout(source: Source, mdp: MDP) -> MDP:
 
 
 def read_demonstrations(source: Source, mdp: MDP) -> Demonstrations:
-    """From `state, action` and optionally `episode, step, next_state`. An episode may end on a bare state."""
+    """From `state, action` and optionally `subject, episode, next_state`, and `step` or `count`.
+
+    An episode may end on a bare state.
+    """
     table = read_table(source, DEMONSTRATIONS, limits.MAX_DECISIONS)
     state = table.positions("state", mdp.states)
     action = table.positions("action", mdp.actions, allow_empty=True)
@@ -81,11 +84,21 @@ def read_demonstrations(source: Source, mdp: MDP) -> Demonstrations:
         given = table.positions("next_state", mdp.states, allow_empty=True)
     moved = (given != EMPTY) & (given != state)
     table.refuse(moved & (action == EMPTY), "the action is missing, though the row has a next_state")
-    order, episode, followed = timeline(table, action == EMPTY)
+    count = table.numbers.get("count")
+    if count is not None:
+        if "step" in table:
+            raise table.origin.error(
+                "the column 'count' is ambiguous beside 'step', since a step is one decision; remove or rename one"
+            )
+        table.refuse((action == EMPTY) & (count > 1), "the action is missing, though the row has a count")
+    subjects, (subject,) = table.define("subject") if "subject" in table else (None, [None])
+    order, episode, followed = timeline(table, subject, action == EMPTY, mdp.terminal[state])
     state, action, given = state[order], action[order], given[order]
     next_state = np.where(given != EMPTY, given, np.where(followed, np.roll(state, -1), UNSEEN))
     decided = action != EMPTY
-    origin = Origin(table.name, table.rows[order[decided]])
+    order = order[decided]
+    origin = Origin(table.name, table.rows[order])
+    subject, count = (None if column is None else column[order] for column in (subject, count))
     del table, order, given
     return Demonstrations.from_positions(
         mdp,
@@ -93,6 +106,9 @@ def read_demonstrations(source: Source, mdp: MDP) -> Demonstrations:
         action[decided],
         next_state=next_state[decided],
         episode=episode[decided],
+        count=count,
+        subject=subject,
+        subjects=subjects,
         origin=origin,
     )
 

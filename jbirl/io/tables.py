@@ -20,7 +20,7 @@ from jbirl.labels import Labels, as_label
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 EMPTY = -1
-LABEL_COLUMNS = ("episode", "state", "action", "next_state")
+LABEL_COLUMNS = ("subject", "episode", "state", "action", "next_state")
 
 
 class Schema(NamedTuple):
@@ -70,6 +70,9 @@ class Table:
 
     def __contains__(self, name: str) -> bool:
         return name in self.labels or name in self.numbers
+
+    def label(self, name: str, row: int) -> str:
+        return self.labels[name].texts[self.labels[name].codes[row]]
 
     def refuse(self, faulty: Bool[np.ndarray, " rows"], cause: str) -> None:
         if faulty.any():

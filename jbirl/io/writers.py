@@ -32,16 +32,20 @@ def transitions_table(mdp: MDP) -> pd.DataFrame:
 
 
 def demonstrations_table(demos: Demonstrations) -> pd.DataFrame:
-    """`episode, step, state, action, next_state`, as far as they are known."""
+    """`subject, episode, step, state, action, next_state, count`, as far as they are known."""
     mdp = demos.mdp
     if demos.steps is None:
-        return _pairs(mdp, *np.repeat(np.nonzero(demos.counts), demos.counts[demos.counts > 0], axis=1))
+        return _pairs(mdp, *np.nonzero(demos.counts)).assign(count=demos.counts[demos.counts > 0])
     episode, state, action, next_state = demos.steps
     table = _pairs(mdp, state, action).assign(next_state=_named(next_state, mdp.states))
     table.insert(0, "episode", episode)
+    if demos.repeats is not None:
+        table["count"] = demos.repeats
     # Without next states the rows may not be consecutive, which step numbers would claim.
-    if not (table.duplicated("episode", keep="last") & table["next_state"].isna()).any():
+    elif not (table.duplicated("episode", keep="last") & table["next_state"].isna()).any():
         table.insert(1, "step", table.groupby("episode").cumcount())
+    if demos.subjects is not None:
+        table.insert(0, "subject", _named(demos.subjects.of_episode[episode], demos.subjects.labels))
     return table
 
 

@@ -5,14 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import ArrayLike, Int
+from jaxtyping import ArrayLike, Bool, Int
 
 from jbirl import limits
 from jbirl.errors import InputError, Origin
+from jbirl.labels import Labels, as_label
 from jbirl.mdp.mdp import MDP
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 UNSEEN = -1
 
@@ -26,14 +30,23 @@ class Steps(NamedTuple):
     next_state: Int[np.ndarray, " decisions"]
 
 
+class Subjects(NamedTuple):
+    labels: Labels
+    of_episode: Int[np.ndarray, " episodes"]
+    """Positions in `labels`."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Demonstrations:
-    """The likelihood needs only `counts`. `steps` is None when they are all that is known, as in a saved run."""
+    """The likelihood needs only `counts`. `steps` is None when they are all that is known."""
 
     mdp: MDP
     counts: Int[np.ndarray, "states actions"]
     n_episodes: int
     steps: Steps | None = None
+    repeats: Int[np.ndarray, " decisions"] | None = None
+    """If rows were counted, how many decisions each of `steps` stands for. Their order then means nothing."""
+    subjects: Subjects | None = None
 
     @staticmethod
     def none(mdp: MDP) -> Demonstrations:
@@ -47,30 +60,42 @@ class Demonstrations:
         *,
         next_state: Int[ArrayLike, " decisions"] | None = None,
         episode: ArrayLike | None = None,
+        count: ArrayLike | None = None,
+        subject: Int[ArrayLike, " decisions"] | None = None,
+        subjects: Iterable[Any] | None = None,
         origin: Origin | None = None,
     ) -> Demonstrations:
-        """From positions in `mdp.states` and `mdp.actions`. Without `episode`, all decisions are one episode."""
+        """From positions in `mdp.states`, `mdp.actions` and `subjects`. A row stands for `count` decisions, or one.
+
+        An episode is known by `subject` and `episode` together. Without them, all decisions are one episode.
+        """
         origin = origin or Origin("demonstrations")
-        count = np.size(state)
-        limits.require_within(count, limits.MAX_DECISIONS, "decisions", origin.name)
+        rows = np.size(state)
+        limits.require_within(rows, limits.MAX_DECISIONS, "decisions", origin.name)
+        _require_one_length(origin, state, action, next_state, episode, count, subject)
         steps = Steps(
-            np.zeros(count, np.int32) if episode is None else np.unique(episode, return_inverse=True)[1],
+            np.zeros(rows, np.int32) if episode is None else _ranks(episode),
             _positions(state, 0, mdp.n_states, "state", origin),
             _positions(action, 0, mdp.n_actions, "action", origin),
             _positions(
-                np.full(count, UNSEEN) if next_state is None else next_state,
-                UNSEEN,
-                mdp.n_states,
-                "state",
-                origin,
+                np.full(rows, UNSEEN) if next_state is None else next_state, UNSEEN, mdp.n_states, "state", origin
             ),
         )
-        if {part.shape for part in steps} != {(count,)}:
-            raise origin.error("states, actions, next states and episodes must be flat and of one length")
-        _check_possible(mdp, steps, origin)
+        repeats = None if count is None else _whole_counts(count, origin)
+        taken = np.ones(rows, bool) if repeats is None else repeats > 0
+        _check_possible(mdp, steps, taken, origin)
+        if repeats is not None:
+            steps, repeats = Steps(*(part[taken] for part in steps)), repeats[taken]
+            steps = steps._replace(episode=_ranks(steps.episode))
+        who = None
+        if subject is not None and taken.any():
+            names = list(range(np.max(subject) + 1) if subjects is None else subjects)
+            position = _positions(subject, 0, len(names), "subject", origin)[taken]
+            numbers, who = _episodes_of_subjects(steps.episode, position, Labels.of(names, len(names), "subject"))
+            steps = steps._replace(episode=numbers)
         pair = np.ravel_multi_index((steps.state, steps.action), mdp.legal.shape)
-        counts = np.bincount(pair, minlength=mdp.legal.size).reshape(mdp.legal.shape)
-        return Demonstrations(mdp, counts, int(steps.episode.max(initial=-1)) + 1, steps)
+        counts = np.bincount(pair, repeats, mdp.legal.size).astype(np.int64, copy=False).reshape(mdp.legal.shape)
+        return Demonstrations(mdp, counts, int(steps.episode.max(initial=-1)) + 1, steps, repeats, who)
 
     @staticmethod
     def from_arrays(
@@ -80,15 +105,28 @@ class Demonstrations:
         *,
         next_states: Iterable[Any] | None = None,
         episodes: ArrayLike | None = None,
+        subjects: Iterable[Any] | None = None,
     ) -> Demonstrations:
-        """From the labels of each decision's state and action. The number 3 is the label "3"."""
+        """From the labels of each decision's state and action. The number 3 is the label "3".
+
+        With `episodes` and no `next_states`, each decision leads to the state of its episode's next one.
+        """
         origin = Origin("demonstrations")
+        state, action = mdp.states.locate(states, "state", origin), mdp.actions.locate(actions, "action", origin)
+        next_state = None if next_states is None else mdp.states.locate(next_states, "state", origin)
+        names: dict[str, int] = {}
+        subject = None
+        if subjects is not None:
+            subject = np.array([names.setdefault(as_label(name), len(names)) for name in subjects], int)
+        _require_one_length(origin, state, action, next_state, episodes, subject)
+        if episodes is not None and next_state is None:
+            episode = _ranks(episodes) * max(len(names), 1) + (0 if subject is None else subject)
+            order = np.argsort(episode, kind="stable")
+            goes_on = episode[order[1:]] == episode[order[:-1]]
+            next_state = np.full(len(state), UNSEEN)
+            next_state[order[:-1][goes_on]] = state[order[1:][goes_on]]
         return Demonstrations.from_positions(
-            mdp,
-            mdp.states.locate(states, "state", origin),
-            mdp.actions.locate(actions, "action", origin),
-            next_state=None if next_states is None else mdp.states.locate(next_states, "state", origin),
-            episode=episodes,
+            mdp, state, action, next_state=next_state, episode=episodes, subject=subject, subjects=names
         )
 
     @staticmethod
@@ -111,15 +149,29 @@ class Demonstrations:
         table, origin = np.asarray(counts), Origin("counts")
         if table.shape != mdp.legal.shape:
             raise origin.error(f"expected the shape {mdp.legal.shape}, got {table.shape}")
-        if not (np.isfinite(table) & (table >= 0) & (table == np.round(table))).all():
-            raise origin.error("every count must be a whole number, 0 or more")
+        table = _whole_counts(table, origin)
         if len(illegal := np.argwhere((table > 0) & ~mdp.legal)):
             raise origin.error(_why_illegal(mdp, *illegal[0]))
-        return Demonstrations(mdp, table.astype(np.int64), n_episodes)
+        return Demonstrations(mdp, table, n_episodes)
 
     @functools.cached_property
     def n_decisions(self) -> int:
         return int(self.counts.sum())
+
+    def counts_by_unit(self) -> csr_array | None:
+        """Counts [units, states × actions] by subject or, without two subjects, by episode.
+
+        None without two episodes either. The independent units are then the decisions, which `counts` describes.
+        """
+        from scipy.sparse import csr_array
+
+        if self.steps is None or self.n_episodes < 2:
+            return None
+        unit = self.steps.episode
+        if self.subjects is not None and len(self.subjects.labels) > 1:
+            unit = self.subjects.of_episode[unit]
+        pair = np.ravel_multi_index((self.steps.state, self.steps.action), self.counts.shape)
+        return csr_array((self._decisions_by_row(), (unit, pair)), shape=(unit.max() + 1, self.counts.size))
 
     def check_world(self, mdp: MDP) -> None:
         """Refuse a world in which these counts would mean something else."""
@@ -130,15 +182,63 @@ class Demonstrations:
         Demonstrations.from_counts(mdp, self.counts)
 
     def __add__(self, other: Demonstrations) -> Demonstrations:
+        """The episodes stay apart. Subjects are matched by label, and are kept if both sides name them."""
         other.check_world(self.mdp)
-        steps = None
-        if self.steps is not None and other.steps is not None:
-            later = other.steps._replace(episode=other.steps.episode + self.n_episodes)
-            steps = Steps(*map(np.concatenate, zip(self.steps, later, strict=True)))
-        return Demonstrations(self.mdp, self.counts + other.counts, self.n_episodes + other.n_episodes, steps)
+        totals = (self.mdp, self.counts + other.counts, self.n_episodes + other.n_episodes)
+        if self.steps is None or other.steps is None:
+            return Demonstrations(*totals)
+        later = other.steps._replace(episode=other.steps.episode + self.n_episodes)
+        steps = Steps(*map(np.concatenate, zip(self.steps, later, strict=True)))
+        repeats = None
+        if self.repeats is not None or other.repeats is not None:
+            repeats = np.concatenate([self._decisions_by_row(), other._decisions_by_row()])
+        return Demonstrations(
+            *totals, steps, repeats, _joined([side.subjects for side in (self, other) if side.n_episodes])
+        )
 
     def __repr__(self) -> str:
-        return f"Demonstrations({self.n_episodes} episodes, {self.n_decisions} decisions)"
+        subjects = "" if self.subjects is None else f"{len(self.subjects.labels)} subjects, "
+        return f"Demonstrations({subjects}{self.n_episodes} episodes, {self.n_decisions} decisions)"
+
+    def _decisions_by_row(self) -> Int[np.ndarray, " decisions"]:
+        return np.ones(self.n_decisions, np.int64) if self.repeats is None else self.repeats
+
+
+def _ranks(values: ArrayLike) -> Int[np.ndarray, " decisions"]:
+    return np.unique(values, return_inverse=True)[1]
+
+
+def _require_one_length(origin: Origin, state: ArrayLike, *others: Any) -> None:
+    if {np.shape(part) for part in (state, *others) if part is not None} != {(np.size(state),)}:
+        raise origin.error("states, actions and all that goes with them must be flat and of one length")
+
+
+def _whole_counts(values: ArrayLike, origin: Origin) -> Int[np.ndarray, " *shape"]:
+    counts = np.asarray(values, float)
+    if (faulty := ~(np.isfinite(counts) & (counts >= 0) & (counts == np.round(counts)))).any():
+        row = np.argmax(faulty) if counts.ndim == 1 else None
+        raise origin.error("every count must be a whole number, 0 or more", row)
+    limits.require_within(int(counts.sum()), limits.MAX_COUNTED_DECISIONS, "decisions", origin.name)
+    return counts.astype(np.int64)
+
+
+def _episodes_of_subjects(
+    episode: Int[np.ndarray, " decisions"], subject: Int[np.ndarray, " decisions"], labels: Labels
+) -> tuple[Int[np.ndarray, " decisions"], Subjects]:
+    """Numbers that tell different subjects' episodes apart, and the subjects who made a decision."""
+    keys, numbers = np.unique(episode.astype(np.int64) * len(labels) + subject, return_inverse=True)
+    present, of_episode = np.unique(keys % len(labels), return_inverse=True)
+    return numbers, Subjects(Labels(labels[position] for position in present), of_episode)
+
+
+def _joined(sides: list[Subjects | None]) -> Subjects | None:
+    names: dict[str, int] = {}
+    of_episode = []
+    for side in sides:
+        if side is None:
+            return None
+        of_episode.append(np.array([names.setdefault(name, len(names)) for name in side.labels])[side.of_episode])
+    return Subjects(Labels(names), np.concatenate(of_episode)) if names else None
 
 
 def _positions(values: ArrayLike, lowest: int, count: int, kind: str, origin: Origin) -> Int[np.ndarray, " decisions"]:
@@ -162,7 +262,7 @@ def _episode_positions(mdp: MDP, episode: Iterable[Sequence[Any]]) -> list[tuple
         if action is not None:
             reached = states[time + 1] if next_state is None else mdp.states.position(next_state, "state")
             rows.append((states[time], mdp.actions.position(action, "action"), reached))
-        elif time < len(steps) - 1:
+        elif time < len(steps) - 1 and not (mdp.terminal[states[time]] and states[time + 1] == states[time]):
             raise InputError(f"step {time} has no action, and only the last step may lack one")
     return rows
 
@@ -174,12 +274,12 @@ def _why_illegal(mdp: MDP, state: int, action: int) -> str:
     return f"action {mdp.actions[action]!r} is illegal at state {mdp.states[state]!r} (legal there: {legal})"
 
 
-def _check_possible(mdp: MDP, steps: Steps, origin: Origin) -> None:
+def _check_possible(mdp: MDP, steps: Steps, taken: Bool[np.ndarray, " decisions"], origin: Origin) -> None:
     _, state, action, next_state = steps
-    if (illegal := ~mdp.legal[state, action]).any():
+    if (illegal := taken & ~mdp.legal[state, action]).any():
         first = np.argmax(illegal)
         raise origin.error(_why_illegal(mdp, state[first], action[first]), first)
-    seen = np.flatnonzero(next_state != UNSEEN)
+    seen = np.flatnonzero(taken & (next_state != UNSEEN))
     if len(impossible := seen[mdp.probability(state[seen], action[seen], next_state[seen]) == 0]):
         first = impossible[0]
         raise origin.error(
