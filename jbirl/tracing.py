@@ -72,11 +72,11 @@ def require_float64(reason: str) -> None:
         )
 
 
-def lanes_last(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
-    """Turn `function(shared, lanes)`, whose `lanes` and results end in a batch axis, into one of a single example.
+def lanewise(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
+    """`function(shared, lanes)`, whose `lanes` and results end in a batch axis, with `vmap` folded into that axis.
 
-    `vmap` of the result fills that last axis. A gather then moves whole SIMD vectors, which makes a sparse
-    Bellman sweep several times faster than in `vmap`'s own layout, and a loop needs no mask for each lane.
+    A gather then moves whole SIMD vectors, which makes a sparse Bellman sweep several times faster than in `vmap`'s
+    own layout, and a loop needs no mask for each lane. The result has no reverse-mode derivative.
     """
     batched = jax.custom_batching.custom_vmap(function)
 
@@ -95,6 +95,17 @@ def lanes_last(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
         else:
             results = jax.tree.map(unfold, batched(shared, jax.tree.map(fold, lanes, is_mapped[1])))
         return results, jax.tree.map(lambda _: True, results)
+
+    def in_lanes(shared: Any, lanes: Any) -> T:
+        count = np.broadcast_shapes(*(jnp.shape(x)[-1:] for x in jax.tree.leaves(lanes)))
+        return batched(shared, jax.tree.map(lambda x: jnp.broadcast_to(x, jnp.shape(x)[:-1] + count), lanes))
+
+    return in_lanes
+
+
+def lanes_last(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
+    """`lanewise(function)` as a function of a single example, whose `vmap` fills the lanes."""
+    batched = lanewise(function)
 
     def single(shared: Any, lanes: Any) -> T:
         results = batched(shared, jax.tree.map(lambda x: jnp.asarray(x)[..., None], lanes))

@@ -26,7 +26,7 @@ MATRIX_ENTRIES_A_CHUNK = 2**22
 def chunks(mdp: MDP, draws: Draws) -> Iterator[tuple[Draws, int]]:
     """Chunks in float64, each with the number of its rows that count. The last is padded with repeats."""
     size = min(MAX_CHUNK, VALUES_A_CHUNK // mdp.n_states, MATRIX_ENTRIES_A_CHUNK // mdp.legal.size)
-    if mdp.kernel.system is not None:
+    if mdp.kernel.solves_directly:
         size = min(size, MATRIX_ENTRIES_A_CHUNK // mdp.n_states**2)
     size = 2 ** (max(size, 1).bit_length() - 1)
     for first in range(0, len(draws), size):

@@ -122,7 +122,7 @@ class HMC:
                 tuning = tuning._replace(anchor=np.asarray(state.hint).mean(axis=0))
             if stage > 2:
                 tuning = tuning._replace(length=np.array(_decorrelating_length(window, float(tuning.leapfrogs))))
-            if stage in TRUNCATED_STAGES and problem.mdp.kernel.system is None:
+            if stage in TRUNCATED_STAGES and not problem.mdp.kernel.solves_directly:
                 batches = math.ceil(min(PROBED_POSITIONS, 30_000 / problem.mdp.n_states) / len(state.position))
                 probes = window.position[:, ::-3].swapaxes(0, 1)[:batches]
 

@@ -25,7 +25,7 @@ def default_chains(problem: Problem, ess: float, platform: str, devices: int) ->
         wanted = 2 ** math.ceil(math.log2(max(MAX_CPU_CHAINS, ess / ESS_A_CHAIN)))
         affordable = DRAW_MEMORY_MB * 1e6 / (2 * ESS_A_CHAIN * 8 * len(problem.parameters))
         return devices * max(8, int(min(wanted, MAX_GPU_CHAINS, affordable)) // devices)
-    if problem.mdp.kernel.system is not None:
+    if problem.mdp.kernel.solves_directly:
         # A direct solve gains nothing from lanes.
         return devices * math.ceil(8 / devices)
     lanes = 32 if problem.mdp.n_states <= 256 else 16
@@ -37,7 +37,9 @@ def default_chains(problem: Problem, ess: float, platform: str, devices: int) ->
 def block_length(problem: Problem, chains: int) -> int:
     """Iterations between returns to the host: enough to hide its cost, few enough for progress and Ctrl-C."""
     kernel = problem.mdp.kernel
-    work = chains * len(problem.mdp.transitions.state) / (1 - problem.mdp.discount if kernel.system is None else 1e-3)
+    work = (
+        chains * len(problem.mdp.transitions.state) / (1 - problem.mdp.discount if not kernel.solves_directly else 1e-3)
+    )
     return max(1, min(32, int(3e7 / work)))
 
 
@@ -54,8 +56,8 @@ def draw_capacity(problem: Problem, chains: int, ess: float, memory_mb: float, w
         )
     slots = int(problem.mdp.legal.sum(axis=1).max())
     a_chain = (12 * slots + 30) * kernel.states + 12 * window * parameters
-    if kernel.system is not None:
-        a_chain += 2 * sum(leaf.size for leaf in jax.tree.leaves(kernel.system))
+    if kernel.solves_directly:
+        a_chain += 2 * sum(leaf.size for leaf in jax.tree.leaves(kernel.solver))
     shared = sum(
         getattr(leaf, "size", 1) for leaf in jax.tree.leaves(problem.density)
     ) + 12 * parameters * metric_width(problem)

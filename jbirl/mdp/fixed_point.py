@@ -9,15 +9,17 @@ residual / (1 − γ) however the iterate was reached.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, ScalarLike
 
-from jbirl.mdp.direct import solve_directly
-from jbirl.mdp.kernel import Backup, Kernel, PerLane
-from jbirl.mdp.moves import Operator, PerSlot, PerState
+from jbirl.mdp.moves import Operator, PerLane, PerSlot, PerState
+from jbirl.tracing import pytree
+
+if TYPE_CHECKING:
+    from jbirl.mdp.kernel import Backup, Kernel
 
 SWEEPS_A_CHECK = 12
 MAX_MOMENTUM = 1.3
@@ -35,13 +37,38 @@ class FixedPoint(NamedTuple):
         residual = jnp.full(lanes, jnp.inf, start.dtype)
         return FixedPoint(start, residual, jnp.zeros(lanes, jnp.int32), jnp.zeros(lanes, bool))
 
-    def unfinished(self, most: int) -> Bool[Array, ""]:
+    def unfinished(self, most: ScalarLike) -> Bool[Array, ""]:
         return (~self.converged & ~jnp.isnan(self.residual) & (self.iterations < most)).any()
 
 
-def best_momentum(discount: float) -> float:
+class Solver(Protocol):
+    """A way to solve a world. `plan` makes it differentiable."""
+
+    def fixed_point(self, backup: Backup, start: PerState, tolerance: PerLane) -> FixedPoint: ...
+
+    def linear(
+        self, kernel: Kernel, policy: PerSlot, discount: PerLane, source: PerState, *, transposed: bool
+    ) -> PerState:
+        """The solution of (I − γ·P_π) x = source, or of its transpose."""
+
+
+@pytree
+class Sweeps:
+    def fixed_point(self, backup: Backup, start: PerState, tolerance: PerLane) -> FixedPoint:
+        return iterate(backup, start, backup.discount, tolerance)
+
+    def linear(
+        self, kernel: Kernel, policy: PerSlot, discount: PerLane, source: PerState, *, transposed: bool
+    ) -> PerState:
+        if transposed:
+            return iterate(transposed_operator(kernel, policy, discount, source), source, discount).values
+        return iterate(kernel.evaluator(policy, discount, source), source, discount).values
+
+
+def best_momentum(discount: PerLane | float) -> Any:
     """Chebyshev's ω for eigenvalues within ±γ, capped because transition matrices are far from symmetric."""
-    return min(MAX_MOMENTUM, 2 / (1 + math.sqrt(1 - discount**2)))
+    smaller: Any = jnp.minimum if isinstance(discount, jax.Array) else min
+    return smaller(MAX_MOMENTUM, 2 / (1 + (1 - discount**2) ** 0.5))
 
 
 def sweeps_to_shrink(factor: float, discount: float) -> int:
@@ -62,33 +89,25 @@ def sweep(
     return jax.lax.fori_loop(0, pairs, sweep_twice, (now, before))
 
 
-def _limit(values: PerState, tolerance: PerLane | float) -> PerLane:
+def residual_limit(values: PerState, tolerance: PerLane | float) -> PerLane:
     """The residual at which a lane is done: the one asked for, or the one that rounding leaves."""
     rounding = 1e-13 if values.dtype == jnp.float64 else 1e-6
     return jnp.maximum(tolerance, rounding * jnp.abs(values).max(0))
 
 
-def iterate(
-    operator: Operator, start: PerState, discount: float, tolerance: PerLane | float = 0.0, most: int | None = None
-) -> FixedPoint:
-    """Sweep until the residual is within `tolerance`, or for `most` sweeps."""
-    if most is None:
-        most = 10 * SWEEPS_A_CHECK + sweeps_to_shrink(1e-40, discount)
+def iterate(operator: Operator, start: PerState, discount: PerLane, tolerance: PerLane | float = 0.0) -> FixedPoint:
+    """Sweep until the residual is within `tolerance`, or for as long as plain sweeps take to gain 40 digits."""
+    most = 10 * SWEEPS_A_CHECK + jnp.where(discount < 1, math.log(1e-40) / jnp.log(discount), 0)
     Carry = tuple[FixedPoint, PerState, PerLane]
 
     def advance(carry: Carry) -> Carry:
         point, before, momentum = carry
-        pairs = jnp.minimum(SWEEPS_A_CHECK, most - point.iterations[0]) // 2
-        values, before = sweep(operator, point.values, before, pairs, momentum)
+        values, before = sweep(operator, point.values, before, SWEEPS_A_CHECK // 2, momentum)
         residual = jnp.abs(operator(values) - values).max(0)
         lagging = residual > point.residual * discount**SWEEPS_A_CHECK
         momentum = jnp.where(lagging, 1 + (momentum - 1) / 3, momentum)
-        converged = residual <= _limit(values, tolerance)
-        return (
-            FixedPoint(values, residual, jnp.minimum(point.iterations + SWEEPS_A_CHECK, most), converged),
-            before,
-            momentum,
-        )
+        converged = residual <= residual_limit(values, tolerance)
+        return FixedPoint(values, residual, point.iterations + SWEEPS_A_CHECK, converged), before, momentum
 
     momentum = jnp.full(start.shape[1:], best_momentum(discount), start.dtype)
     return jax.lax.while_loop(
@@ -96,39 +115,7 @@ def iterate(
     )[0]
 
 
-def newton(backup: Backup, start: PerState, tolerance: PerLane | float = 0.0, most: int | None = None) -> FixedPoint:
-    """Newton's method. On the hard operator it is policy iteration, stopped by the residual, so ties cannot cycle."""
-    system = backup.kernel.system
-    assert system is not None
-    if most is None:
-        # News of a reward may travel one state a step.
-        most = 100 + len(start)
-
-    def advance(point: FixedPoint) -> FixedPoint:
-        policy = backup.policy(backup.q(point.values))
-        values = point.values + solve_directly(system, policy, backup(point.values) - point.values, transposed=False)
-        residual = jnp.abs(backup(values) - values).max(0)
-        return FixedPoint(values, residual, point.iterations + 1, residual <= _limit(values, tolerance))
-
-    return jax.lax.while_loop(lambda point: point.unfinished(most), advance, FixedPoint.at(start))
-
-
-def solve_backup(
-    backup: Backup, start: PerState, tolerance: PerLane | float = 0.0, most: int | None = None
-) -> FixedPoint:
-    """The operator's fixed point, by the method that suits the discount."""
-    if backup.kernel.system is None:
-        return iterate(backup, start, backup.kernel.discount, tolerance, most)
-    return newton(backup, start, tolerance, most)
-
-
-def transposed_operator(kernel: Kernel, policy: PerSlot, source: PerState) -> Operator:
-    carry = kernel.carrier(policy)
+def transposed_operator(kernel: Kernel, policy: PerSlot, discount: PerLane, source: PerState) -> Operator:
+    """The map mass → source + γ·P_πᵀ mass."""
+    carry = kernel.moves.carrier(discount * policy)
     return lambda mass: source + carry(mass)
-
-
-def solve_transposed(kernel: Kernel, policy: PerSlot, source: PerState) -> PerState:
-    """Σ_k (γ·P_πᵀ)^k source: the discounted occupancy from a start, or the adjoint of a value gradient."""
-    if kernel.system is None:
-        return iterate(transposed_operator(kernel, policy, source), source, kernel.discount).values
-    return solve_directly(kernel.system, policy, source, transposed=True)

@@ -7,6 +7,7 @@ makes its value its reward with no special case. Lanes are chains, or other rewa
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Literal
@@ -15,20 +16,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jbirl.mdp.direct import DirectSystem, choose_system
-from jbirl.mdp.moves import MAX_UNROLLED_SLOTS, Entries, LocalMoves, Moves, PerSlot, PerState, choose_moves
-from jbirl.mdp.sparse import add_up
+from jbirl.mdp.fixed_point import Solver, Sweeps
+from jbirl.mdp.moves import MAX_UNROLLED_SLOTS, Entries, Moves, PerLane, PerSlot, PerState, choose_moves
+from jbirl.mdp.newton import Newton
 from jbirl.tracing import AnyArray, pytree, static
 
 RewardOn = Literal["occupying", "arrival", "pair"]
-PerLane = Float[Array, " lanes"]
+# One array of all slots, or an array for each.
+BySlot = PerSlot | list[PerState]
 
 MAX_SWEPT_DISCOUNT = 0.995
 # Finite, because −inf makes 0 × −inf a NaN.
 BARRED = -1e30
 
 
-def _over_slots(x: Array, pairwise: Callable[[Array, Array], Array], reduce: Callable[..., Array]) -> Array:
+def _each_slot(function: Callable[..., Array], x: BySlot, *tables: AnyArray) -> BySlot:
+    if isinstance(x, list):
+        return [function(one, *(table[slot] for table in tables)) for slot, one in enumerate(x)]
+    return function(x, *tables)
+
+
+def _over_slots(x: BySlot, pairwise: Callable[[Array, Array], Array], reduce: Callable[..., Array]) -> Array:
     if len(x) > MAX_UNROLLED_SLOTS:
         return reduce(x, axis=0)
     return functools.reduce(pairwise, [x[slot] for slot in range(len(x))])
@@ -39,11 +47,11 @@ def _larger(a: Array, b: Array) -> Array:
     return jnp.where(a > b, a, b)
 
 
-def slot_max(x: PerSlot) -> PerState:
+def slot_max(x: BySlot) -> PerState:
     return _over_slots(x, _larger, jnp.max)
 
 
-def slot_sum(x: PerSlot) -> PerState:
+def slot_sum(x: BySlot) -> PerState:
     return _over_slots(x, jnp.add, jnp.sum)
 
 
@@ -77,17 +85,19 @@ def softmax(q: PerSlot, alpha: PerLane) -> PerSlot:
     return normalised(odds(q, alpha))
 
 
+def _slot_of(legal: Bool[np.ndarray, "states actions"]) -> Int[np.ndarray, "states actions"]:
+    return np.cumsum(legal, axis=1, dtype=np.int32) - 1
+
+
 @pytree
 class Kernel:
     moves: Moves
-    # Set only where the discount calls for direct solves.
-    system: DirectSystem | None
+    solver: Solver
     # The action in each slot and whether there is one. None when every action is legal everywhere.
     slot_action: Int[AnyArray, "slots states"] | None
     slot_used: Bool[AnyArray, "slots states"] | None
     # Added to Q: BARRED in the unused slots, other than a terminal state's first.
     barred: Float[AnyArray, "slots states"] | None
-    discount: float = static()
     states: int = static()
     actions: int = static()
 
@@ -98,22 +108,35 @@ class Kernel:
         next_state: Int[np.ndarray, " entries"],
         probability: Float[np.ndarray, " entries"],
         legal: Bool[np.ndarray, "states actions"],
-        discount: float,
     ) -> Kernel:
+        """The kernel that solves by sweeps."""
         states, actions = legal.shape
         slots = int(legal.sum(1).max())
         slot, slot_action, slot_used, barred = action, None, None, None
         if not legal.all():
-            slot_of = np.cumsum(legal, axis=1, dtype=np.int32) - 1
-            slot = slot_of[state, action]
+            slot = _slot_of(legal)[state, action]
             slot_action, slot_used = np.zeros((slots, states), np.int32), np.zeros((slots, states), bool)
             slot_action[slot, state], slot_used[slot, state] = action, True
             barred = np.where(slot_used | (np.arange(slots) == 0)[:, None], 0.0, BARRED)
-        # At a discount of 0, rewards on arrival still need P itself, which `slot_rewards` divides back out.
-        entries = Entries(slot, state, next_state, probability * (discount or 1.0))
-        moves = choose_moves(entries, slots, states)
-        system = choose_system(moves, entries, slots, states) if discount > MAX_SWEPT_DISCOUNT else None
-        return Kernel(moves, system, slot_action, slot_used, barred, discount, states, actions)
+        moves = choose_moves(Entries(slot, state, next_state, probability), slots, states)
+        return Kernel(moves, Sweeps(), slot_action, slot_used, barred, states, actions)
+
+    def with_newton(
+        self,
+        state: Int[np.ndarray, " entries"],
+        action: Int[np.ndarray, " entries"],
+        next_state: Int[np.ndarray, " entries"],
+        probability: Float[np.ndarray, " entries"],
+        legal: Bool[np.ndarray, "states actions"],
+    ) -> Kernel:
+        """The kernel that `build` made of the same arguments, solving by Newton's method."""
+        entries = Entries(_slot_of(legal)[state, action], state, next_state, probability)
+        solver = Newton.build(self.moves, entries, int(legal.sum(1).max()), self.states)
+        return dataclasses.replace(self, solver=solver)
+
+    @property
+    def solves_directly(self) -> bool:
+        return isinstance(self.solver, Newton)
 
     def to_slots(self, table: Float[AnyArray, "states actions"]) -> Float[AnyArray, "slots states"]:
         """Unused slots get 0. A NumPy table stays one."""
@@ -132,20 +155,16 @@ class Kernel:
     def slot_rewards(self, reward: PerState | PerSlot, on: RewardOn) -> PerSlot:
         """r(s, a). A reward for occupying a state keeps a single slot, which broadcasts."""
         if on == "arrival":
-            return self.moves.expect(reward) / (self.discount or 1.0)
+            return self.moves.expect(reward)
         return reward[None] if on == "occupying" else reward
+
+    def evaluator(self, policy: PerSlot, discount: PerLane, reward: PerState) -> Backup:
+        """The linear operator x → reward + γ·P_π x."""
+        return Backup(self, reward[None], discount, fixed=policy)
 
     def arrival_transposed(self, cotangent: PerSlot) -> PerState:
         """The transpose of `slot_rewards` for a reward on arrival."""
-        return self.moves.carrier(cotangent)(jnp.ones_like(cotangent[0])) / (self.discount or 1.0)
-
-    def carrier(self, policy: PerSlot) -> Callable[[PerState], PerState]:
-        """The map from a mass on states to its discounted mass one step later, under `policy`."""
-        return self.moves.carrier(policy) if self.discount else jnp.zeros_like
-
-    def q(self, reward: PerSlot, values: PerState) -> PerSlot:
-        q = reward + self.moves.expect(values if self.discount else jnp.zeros_like(values))
-        return q if self.barred is None else q + self.barred[..., None]
+        return self.moves.carrier(cotangent)(jnp.ones_like(cotangent[0]))
 
 
 @pytree
@@ -154,39 +173,37 @@ class Backup:
 
     kernel: Kernel
     reward: PerSlot
+    discount: PerLane
     alpha: PerLane | None = None
     fixed: PerSlot | None = None
 
     def q(self, values: PerState) -> PerSlot:
-        return self.kernel.q(self.reward, values)
+        q = self.relative_q(values)
+        return q if len(self.reward) > 1 else q + self.reward
 
     def relative_q(self, values: PerState) -> PerSlot:
         """Q less any reward that all actions share, which changes no choice."""
-        return self.kernel.q(self.reward if len(self.reward) > 1 else jnp.zeros_like(self.reward), values)
+        return jnp.asarray(self._with_own_rewards(self.discount * self.kernel.moves.expect(values)))
+
+    def _with_own_rewards(self, ahead: BySlot) -> BySlot:
+        q = ahead if len(self.reward) == 1 else _each_slot(jnp.add, ahead, self.reward)
+        if self.kernel.barred is None or self.fixed is not None:
+            return q
+        return _each_slot(jnp.add, q, self.kernel.barred[..., None])
 
     def __call__(self, values: PerState) -> PerState:
-        kernel = self.kernel
-        if isinstance(kernel.moves, LocalMoves) and kernel.discount:
-            return self._slot_by_slot(kernel.moves.expect_by_slot(values))
-        q = self.q(values)
-        if self.fixed is not None:
-            return slot_sum(self.fixed * q)
-        best = slot_max(q)
-        return best if self.alpha is None else best + jnp.log(slot_sum(jnp.exp(self.alpha * (q - best)))) / self.alpha
-
-    def _slot_by_slot(self, q: list[PerState]) -> PerState:
-        # A reward that all actions share is added once, at the end.
+        # What all actions share is applied once, outside the maximum.
         shared = len(self.reward) == 1
-        if not shared:
-            q = [ahead + self.reward[slot] for slot, ahead in enumerate(q)]
+        discount_last = shared and self.alpha is None
+        ahead = self.kernel.moves.expect_by_slot(values)
+        q = self._with_own_rewards(ahead if discount_last else _each_slot(lambda x: self.discount * x, ahead))
         if self.fixed is not None:
-            value = add_up(self.fixed[slot] * one for slot, one in enumerate(q))
+            value = slot_sum(_each_slot(jnp.multiply, q, self.fixed))
         else:
-            if self.kernel.barred is not None:
-                q = [one + self.kernel.barred[slot, :, None] for slot, one in enumerate(q)]
-            value = functools.reduce(_larger, q)
-            if self.alpha is not None:
-                value += jnp.log(add_up(jnp.exp(self.alpha * (one - value)) for one in q)) / self.alpha
+            value = best = slot_max(q)
+            if (alpha := self.alpha) is not None:
+                value = best + jnp.log(slot_sum(_each_slot(lambda x: jnp.exp(alpha * (x - best)), q))) / alpha
+        value = self.discount * value if discount_last else value
         return value + self.reward[0] if shared else value
 
     def policy(self, q: PerSlot) -> PerSlot:

@@ -14,7 +14,7 @@ from jaxtyping import ArrayLike, Bool, Float, Int
 from jbirl import limits
 from jbirl.errors import InputError, Origin
 from jbirl.labels import Labels
-from jbirl.mdp.kernel import Kernel
+from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, Kernel
 
 SUM_TOLERANCE = 0.02
 
@@ -123,9 +123,21 @@ class MDP:
     def terminal(self) -> Bool[np.ndarray, " states"]:
         return self.legal.sum(axis=1) == 0
 
-    @functools.cached_property
+    @property
     def kernel(self) -> Kernel:
-        return Kernel.build(*self.transitions, self.legal, self.discount)
+        return self.kernel_for(self.discount)
+
+    def kernel_for(self, discount: float) -> Kernel:
+        """The kernel whose solver suits discounts up to `discount`."""
+        return self._newton_kernel if discount > MAX_SWEPT_DISCOUNT else self._swept_kernel
+
+    @functools.cached_property
+    def _swept_kernel(self) -> Kernel:
+        return Kernel.build(*self.transitions, self.legal)
+
+    @functools.cached_property
+    def _newton_kernel(self) -> Kernel:
+        return self._swept_kernel.with_newton(*self.transitions, self.legal)
 
     def probability(
         self, state: Int[np.ndarray, " n"], action: Int[np.ndarray, " n"], next_state: Int[np.ndarray, " n"]

@@ -1,9 +1,9 @@
-"""Three layouts of the discounted transition tensor γ·P[slot, state, next_state], and the choice among them.
+"""Three layouts of the transition tensor P[slot, state, next_state], and the choice among them.
 
 Each gives the two products that all solvers are made of:
 
-    expect(v)[a, s]       = γ Σ_t P(t | s, a) v[t]
-    carrier(w)(mass)[t]   = γ Σ_{s,a} P(t | s, a) w[a, s] mass[s]
+    expect(v)[a, s]       = Σ_t P(t | s, a) v[t]
+    carrier(w)(mass)[t]   = Σ_{s,a} P(t | s, a) w[a, s] mass[s]
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ MAX_PADDING = 6
 # A GPU's matrix product beats its gathers on far emptier matrices than a CPU's does.
 MIN_DENSE_SHARE_ON_CPU, MIN_DENSE_SHARE_ON_GPU = 0.15, 0.02
 
+PerLane = Float[Array, " lanes"]
 PerState = Float[Array, "states lanes"]
 PerSlot = Float[Array, "slots states lanes"]
 Operator = Callable[[PerState], PerState]
@@ -32,7 +33,7 @@ Operator = Callable[[PerState], PerState]
 
 @pytree
 class Entries:
-    """The non-zero entries of γ·P."""
+    """The non-zero entries of P."""
 
     slot: Int[np.ndarray, " entries"]
     state: Int[np.ndarray, " entries"]
@@ -109,6 +110,8 @@ class SparseMoves:
     def expect(self, values: PerState) -> PerSlot:
         return (self.forward @ values).reshape(-1, *values.shape)
 
+    expect_by_slot = expect
+
     def carrier(self, policy: PerSlot) -> Operator:
         return lambda mass: self.backward @ (policy * mass).reshape(-1, mass.shape[-1])
 
@@ -127,6 +130,8 @@ class DenseMoves:
 
     def expect(self, values: PerState) -> PerSlot:
         return jnp.einsum("ast,tl->asl", self.weights, values, precision="highest")
+
+    expect_by_slot = expect
 
     def carrier(self, policy: PerSlot) -> Operator:
         flat = jnp.asarray(self.weights).reshape(-1, self.weights.shape[-1]).T

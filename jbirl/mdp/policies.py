@@ -47,8 +47,9 @@ def choice_policy(
     xp = _namespace(q)
     legal = q > -np.inf
     best = xp.where(legal.any(axis=-1), q.max(axis=-1), 0)[..., None]
-    weights = xp.exp(alpha * (q - best))
-    deliberate = weights / xp.maximum(weights.sum(axis=-1, keepdims=True), 1)
+    # No −inf enters the arithmetic, where it would make derivatives NaN.
+    weights = legal * xp.exp(alpha * (xp.where(legal, q, best) - best))
+    deliberate = weights / (weights.sum(axis=-1, keepdims=True) + ~legal.any(axis=-1, keepdims=True))
     return (1 - lapse) * deliberate + lapse * legal / xp.maximum(legal.sum(axis=-1, keepdims=True), 1)
 
 

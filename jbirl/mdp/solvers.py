@@ -5,30 +5,33 @@
             = logsumexp(α·Q(s, ·)) / α       soft
 
 A reward is an array [states], paid on `occupying` or on `arrival`, or [states, actions]. A plain call computes in
-float64 and returns NumPy arrays. Under `jit` or `vmap` the functions follow JAX's precision setting.
+float64 and returns NumPy arrays. Under `jit`, `vmap` or `grad` the functions follow JAX's precision setting.
+`discount` replaces the world's. It may be traced, and is then solved for by the method that suits the world's own.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, ScalarLike
 
+from jbirl import limits
 from jbirl.errors import InputError
-from jbirl.mdp.fixed_point import FixedPoint, iterate, solve_backup, solve_transposed
-from jbirl.mdp.kernel import Backup, Kernel, RewardOn, best_slot, slot_max, slot_sum
-from jbirl.mdp.mdp import MDP
-from jbirl.mdp.moves import PerSlot
+from jbirl.mdp.fixed_point import FixedPoint, iterate, residual_limit
+from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, Backup, Kernel, RewardOn, best_slot, slot_max, slot_sum
+from jbirl.mdp.mdp import MDP, check_discount
+from jbirl.mdp.moves import PerLane, PerSlot, PerState
+from jbirl.mdp.plan import Method, plan_by, solve_linear
 from jbirl.mdp.policies import as_probabilities, greedy_actions
-from jbirl.tracing import AnyArray, in_float64, in_precision, is_traced, lanes_last, require_float64
+from jbirl.tracing import AnyArray, in_float64, in_precision, is_traced, require_float64
 
 Reward = Float[ArrayLike, " states"] | Float[ArrayLike, "states actions"]
 Policy = Int[ArrayLike, " states"] | Float[ArrayLike, "states actions"]
-Method = Literal["automatic", "sweeps", "policies"]
 
 
 class Solution(NamedTuple):
@@ -48,6 +51,7 @@ def solve(
     reward: Reward,
     *,
     reward_on: RewardOn = "occupying",
+    discount: ScalarLike | None = None,
     alpha: ScalarLike | None = None,
     tolerance: float | None = None,
 ) -> Solution:
@@ -55,7 +59,7 @@ def solve(
 
     `tolerance` bounds the error of the values. By default they are as exact as the precision allows.
     """
-    return _solve(mdp, reward, reward_on, "automatic", alpha, None, tolerance, None)
+    return _solve(mdp, reward, reward_on, discount, _by_the_kernels_solver, alpha, None, tolerance, None)
 
 
 def value_iteration(
@@ -63,19 +67,26 @@ def value_iteration(
     reward: Reward,
     *,
     reward_on: RewardOn = "occupying",
+    discount: ScalarLike | None = None,
     alpha: ScalarLike | None = None,
     tolerance: float | None = None,
     max_iterations: int | None = None,
 ) -> Solution:
-    """As `solve`, always by sweeps."""
-    return _solve(mdp, reward, reward_on, "sweeps", alpha, None, tolerance, max_iterations)
+    """As `solve`, always by sweeps. With `max_iterations` they are the textbook's: from 0, without momentum."""
+    method = _sweep_with_momentum if max_iterations is None else _sweep_plainly
+    return _solve(mdp, reward, reward_on, discount, method, alpha, None, tolerance, max_iterations)
 
 
 def policy_iteration(
-    mdp: MDP, reward: Reward, *, reward_on: RewardOn = "occupying", max_iterations: int | None = None
+    mdp: MDP,
+    reward: Reward,
+    *,
+    reward_on: RewardOn = "occupying",
+    discount: ScalarLike | None = None,
+    max_iterations: int | None = None,
 ) -> Solution:
     """Optimal values by evaluating and improving a policy until no action is better by more than rounding."""
-    return _solve(mdp, reward, reward_on, "policies", None, None, None, max_iterations)
+    return _solve(mdp, reward, reward_on, discount, _improve_policies, None, None, None, max_iterations)
 
 
 def policy_evaluation(
@@ -84,30 +95,40 @@ def policy_evaluation(
     policy: Policy,
     *,
     reward_on: RewardOn = "occupying",
+    discount: ScalarLike | None = None,
     tolerance: float | None = None,
 ) -> Solution:
     """The values of `policy`: the position of an action for each state, or probabilities [states, actions]."""
-    return _solve(mdp, reward, reward_on, "automatic", None, policy, tolerance, None)
+    return _solve(mdp, reward, reward_on, discount, _by_the_kernels_solver, None, policy, tolerance, None)
 
 
 @in_float64
 def q_values(
-    mdp: MDP, reward: Reward, values: Float[ArrayLike, " states"], *, reward_on: RewardOn = "occupying"
+    mdp: MDP,
+    reward: Reward,
+    values: Float[ArrayLike, " states"],
+    *,
+    reward_on: RewardOn = "occupying",
+    discount: ScalarLike | None = None,
 ) -> Float[AnyArray, "states actions"]:
     """One step of look-ahead from `values`, with −inf where the action is illegal. At `values` of 0 it is r(s, a)."""
     if np.shape(values) != (mdp.n_states,):
         raise InputError(f"expected {mdp.n_states} values, one a state, got the shape {np.shape(values)}")
     checked, on = _checked_reward(mdp, reward, reward_on)
-    return _look_ahead(in_precision(mdp.kernel), checked, jnp.asarray(values, float), on)
+    return _look_ahead(
+        in_precision(mdp.kernel), checked, _checked_discount(mdp, discount), jnp.asarray(values, float), on
+    )
 
 
 @in_float64
-def occupancy(mdp: MDP, policy: Policy, start: Float[ArrayLike, " states"]) -> Float[AnyArray, " states"]:
+def occupancy(
+    mdp: MDP, policy: Policy, start: Float[ArrayLike, " states"], *, discount: ScalarLike | None = None
+) -> Float[AnyArray, " states"]:
     """The expected discounted visits to each state under `policy`, from the distribution `start`."""
     if np.shape(start) != (mdp.n_states,):
         raise InputError(f"expected {mdp.n_states} start probabilities, got the shape {np.shape(start)}")
-    _require_precision(mdp)
-    return _occupancy(in_precision(mdp.kernel), as_probabilities(mdp, policy), jnp.asarray(start, float))
+    gamma = _checked_discount(mdp, discount)
+    return _occupancy(_kernel(mdp, gamma), as_probabilities(mdp, policy), gamma, jnp.asarray(start, float))
 
 
 @in_float64
@@ -132,9 +153,26 @@ def check_reward_on(reward_on: str, *, on_pairs: bool) -> RewardOn:
     raise InputError(f"a reward on states is paid on 'occupying' or on 'arrival', got {reward_on!r}")
 
 
-def _require_precision(mdp: MDP) -> None:
-    if mdp.kernel.system is not None:
-        require_float64(f"for a discount of {mdp.discount}")
+def _checked_discount(mdp: MDP, discount: ScalarLike | None) -> ScalarLike:
+    if discount is None:
+        return float(mdp.discount)
+    if np.ndim(discount):
+        raise InputError(f"the discount must be one number, got the shape {np.shape(discount)}; use `vmap` for several")
+    if is_traced(discount):
+        traced = jnp.asarray(discount, float)
+        # What a plain call would refuse cannot be refused here, so it is made to fail.
+        highest = limits.MAX_DISCOUNT if traced.dtype == jnp.float64 else MAX_SWEPT_DISCOUNT
+        return traced * jnp.where((traced >= 0) & (traced <= highest), 1, jnp.nan)
+    check_discount(number := float(np.asarray(discount)))
+    return number
+
+
+def _kernel(mdp: MDP, discount: ScalarLike) -> Kernel:
+    known = discount if isinstance(discount, float) else mdp.discount
+    kernel = mdp.kernel_for(known)
+    if kernel.solves_directly:
+        require_float64(f"for a discount of {known}")
+    return in_precision(kernel)
 
 
 def _checked_reward(mdp: MDP, reward: Reward, reward_on: RewardOn) -> tuple[AnyArray, RewardOn]:
@@ -155,70 +193,95 @@ def _solve(
     mdp: MDP,
     reward: Reward,
     reward_on: RewardOn,
+    discount: ScalarLike | None,
     method: Method,
     alpha: ScalarLike | None,
     policy: Policy | None,
     tolerance: float | None,
     most: int | None,
 ) -> Solution:
-    _require_precision(mdp)
+    gamma = _checked_discount(mdp, discount)
     if alpha is not None:
         check_alpha(alpha)
+    if not (most is None or is_traced(most) or (np.issubdtype(type(most), np.integer) and 0 <= most < 2**31)):
+        raise InputError(f"max_iterations must be a whole number from 0 to {2**31 - 1:,}, got {most!r}")
     checked, on = _checked_reward(mdp, reward, reward_on)
     fixed = None if policy is None else as_probabilities(mdp, policy)
-    return _solution(in_precision(mdp.kernel), checked, alpha, fixed, on, method, tolerance, most)
+    return _solution(
+        _kernel(mdp, gamma), checked, gamma, alpha, fixed, 0.0 if tolerance is None else tolerance, most, on, method
+    )
 
 
-def _policy_slots(kernel: Kernel, policy: Float[Array, "states actions"]) -> Float[Array, "slots states"]:
+def _policy_slots(kernel: Kernel, policy: Float[Array, "states actions"]) -> PerSlot:
     slots = jnp.asarray(kernel.to_slots(policy))
-    return slots if kernel.slot_used is None else slots.at[0].add(~kernel.slot_used[0])
+    slots = slots if kernel.slot_used is None else slots.at[0].add(~kernel.slot_used[0])
+    # As a plain call does, so that a derivative is that of the plain call.
+    return (slots / slots.sum(0))[..., None]
 
 
-@functools.partial(jax.jit, static_argnames=("on", "method", "tolerance", "most"))
+def _lane(x: ArrayLike) -> Array:
+    return jnp.asarray(x, float)[..., None]
+
+
+@functools.partial(jax.jit, static_argnames=("on", "method"))
 def _solution(
     kernel: Kernel,
     reward: Array,
+    discount: ScalarLike,
     alpha: ScalarLike | None,
     policy: Float[Array, "states actions"] | None,
+    tolerance: ScalarLike,
+    most: ScalarLike | None,
     on: RewardOn,
     method: Method,
-    tolerance: float | None,
-    most: int | None,
 ) -> Solution:
-    @lanes_last
-    def run(kernel: Kernel, lanes: tuple[Array, Array | None, Array | None]) -> tuple[FixedPoint, PerSlot]:
-        reward, alpha, fixed = lanes
-        backup = Backup(kernel, kernel.slot_rewards(reward, on), alpha, fixed)
-        start = jnp.zeros(reward.shape[-2:], reward.dtype)
-        residual = (tolerance or 0.0) * (1 - kernel.discount)
-        if method == "policies":
-            point = _improve_policies(backup, start, most)
-        elif method == "sweeps":
-            point = iterate(backup, start, kernel.discount, residual, most)
-        else:
-            point = solve_backup(backup, start, residual, most)
-        return point, backup.q(point.values)
-
-    softness = None if alpha is None else jnp.asarray(alpha, float)
-    point, slot_q = run(kernel, (reward, softness, None if policy is None else _policy_slots(kernel, policy)))
-    q = kernel.from_slots(slot_q, -jnp.inf)
-    # A residual that rounds to 0 says nothing about errors below the last digit.
-    residual = point.residual + jnp.finfo(q.dtype).eps * jnp.abs(point.values).max()
-    error_bound = residual / (1 - kernel.discount)
-    converged = (
-        point.converged & jnp.isfinite(reward).all() & (True if tolerance is None else error_bound <= tolerance * 1.01)
+    backup = Backup(
+        kernel,
+        kernel.slot_rewards(_lane(reward), on),
+        _lane(discount),
+        None if alpha is None else _lane(alpha),
+        None if policy is None else _policy_slots(kernel, policy),
     )
-    return Solution(point.values, q, greedy_actions(q), point.iterations, error_bound, converged)
+    point = plan_by(method, backup, jnp.zeros((kernel.states, 1)), tolerance * (1 - backup.discount), most)
+    q = kernel.from_slots(backup.q(point.values)[..., 0], -jnp.inf)
+    values, residual, iterations, converged = (x[..., 0] for x in point)
+    # A residual that rounds to 0 says nothing about errors below the last digit.
+    error_bound = jax.lax.stop_gradient((residual + jnp.finfo(q.dtype).eps * jnp.abs(values).max()) / (1 - discount))
+    converged &= jnp.isfinite(reward).all() & ((tolerance == 0) | (error_bound <= tolerance * 1.01))
+    return Solution(values, q, greedy_actions(q), iterations, error_bound, converged)
 
 
-def _improve_policies(optimal: Backup, start: Array, most: int | None) -> FixedPoint:
+def _by_the_kernels_solver(backup: Backup, start: PerState, tolerance: PerLane, _: ScalarLike | None) -> FixedPoint:
+    return backup.kernel.solver.fixed_point(backup, start, tolerance)
+
+
+def _sweep_with_momentum(backup: Backup, start: PerState, tolerance: PerLane, _: ScalarLike | None) -> FixedPoint:
+    return iterate(backup, start, backup.discount, tolerance)
+
+
+def _sweep_plainly(backup: Backup, start: PerState, tolerance: PerLane, most: ScalarLike | None) -> FixedPoint:
+    assert most is not None
+
+    def judged(values: PerState, iterations: Array) -> tuple[FixedPoint, PerState]:
+        ahead = backup(values)
+        residual = jnp.abs(ahead - values).max(0)
+        return FixedPoint(values, residual, iterations, residual <= residual_limit(values, tolerance)), ahead
+
+    return jax.lax.while_loop(
+        lambda carry: carry[0].unfinished(most),
+        lambda carry: judged(carry[1], carry[0].iterations + 1),
+        judged(start, FixedPoint.at(start).iterations),
+    )[0]
+
+
+def _improve_policies(optimal: Backup, start: PerState, _: PerLane, most: ScalarLike | None) -> FixedPoint:
     kernel = optimal.kernel
     steps = 100 + kernel.states if most is None else most
 
     def improve(carry: tuple[FixedPoint, PerSlot]) -> tuple[FixedPoint, PerSlot]:
         point, policy = carry
         floor = jnp.finfo(start.dtype).eps * jnp.abs(point.values).max(0)
-        evaluated = solve_backup(Backup(kernel, optimal.reward, fixed=policy), point.values, floor)
+        evaluated = kernel.solver.fixed_point(dataclasses.replace(optimal, fixed=policy), point.values, floor)
         q = optimal.q(evaluated.values)
         # Only a gain beyond the evaluation's own error counts, or tied actions would take turns for ever.
         noise = 4 * evaluated.residual + 16 * jnp.finfo(q.dtype).eps * jnp.abs(evaluated.values).max(0)
@@ -233,15 +296,18 @@ def _improve_policies(optimal: Backup, start: Array, most: int | None) -> FixedP
 
 
 @functools.partial(jax.jit, static_argnames="on")
-def _look_ahead(kernel: Kernel, reward: Array, values: Array, on: RewardOn) -> Float[Array, "states actions"]:
-    q = kernel.q(kernel.slot_rewards(reward[..., None], on), values[:, None])
+def _look_ahead(
+    kernel: Kernel, reward: Array, discount: ScalarLike, values: Array, on: RewardOn
+) -> Float[Array, "states actions"]:
+    q = Backup(kernel, kernel.slot_rewards(_lane(reward), on), _lane(discount)).q(_lane(values))
     return kernel.from_slots(q[..., 0], -jnp.inf)
 
 
 @jax.jit
-def _occupancy(kernel: Kernel, policy: Float[Array, "states actions"], start: Array) -> Float[Array, " states"]:
-    visits = lanes_last(lambda kernel, lanes: solve_transposed(kernel, *lanes))
-    return visits(kernel, (_policy_slots(kernel, policy), start))
+def _occupancy(
+    kernel: Kernel, policy: Float[Array, "states actions"], discount: ScalarLike, start: Array
+) -> Float[Array, " states"]:
+    return solve_linear(kernel, _policy_slots(kernel, policy), _lane(discount), _lane(start), transposed=True)[:, 0]
 
 
 @jax.jit

@@ -103,7 +103,7 @@ class Density:
 
     def force(self, position: Position, anchor: Hint, truncation: Truncation) -> tuple[Position, Hint]:
         """A cheap stand-in for the gradient of `log_density`. Direct solves are not truncated."""
-        if self.likelihood.kernel.system is not None:
+        if self.likelihood.kernel.solves_directly:
             return jax.grad(self.log_density, has_aux=True)(position, anchor)
 
         def unpack(position: Position) -> tuple[Inputs, Scalar]:

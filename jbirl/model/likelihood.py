@@ -16,9 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jbirl.mdp.fixed_point import solve_backup, solve_transposed, sweep, transposed_operator
+from jbirl.mdp.fixed_point import sweep, transposed_operator
 from jbirl.mdp.kernel import Backup, Kernel, PerLane, RewardOn, log_softmax, normalised, odds, slot_max, slot_sum
 from jbirl.mdp.moves import PerSlot, PerState
+from jbirl.mdp.plan import plan, solve_linear
 from jbirl.tracing import AnyArray, lanes_last, pytree, static
 
 # In logits. It keeps the best action above the cut in float32.
@@ -49,6 +50,7 @@ class Likelihood:
     """Solves start from a `hint`: values less the best immediate reward, which moves less with θ than values do."""
 
     kernel: Kernel
+    discount: float
     counts: Float[AnyArray, "slots states"]
     # Taken off each term, so that the sum stays small enough for float32 to resolve differences in it.
     log_frequencies: Float[AnyArray, "slots states"]
@@ -59,6 +61,7 @@ class Likelihood:
     @staticmethod
     def build(
         kernel: Kernel,
+        discount: float,
         counts: Int[np.ndarray, "states actions"],
         legal: Bool[np.ndarray, "states actions"],
         on: RewardOn,
@@ -67,7 +70,9 @@ class Likelihood:
     ) -> Likelihood:
         slots = np.asarray(kernel.to_slots(counts.astype(float)))
         frequencies = np.where(slots > 0, slots / np.maximum(slots.sum(0), 1), 1.0)
-        return Likelihood(kernel, slots, np.log(frequencies), -np.log(np.maximum(legal.sum(axis=1), 1)), on, soft)
+        return Likelihood(
+            kernel, discount, slots, np.log(frequencies), -np.log(np.maximum(legal.sum(axis=1), 1)), on, soft
+        )
 
     @property
     def saturated(self) -> Float[AnyArray, ""]:
@@ -91,7 +96,9 @@ class Likelihood:
 
     def _backup(self, inputs: Inputs) -> Backup:
         reward = self.kernel.slot_rewards(inputs.reward, self.on)
-        return Backup(self.kernel, reward, inputs.alpha if self.soft else None)
+        return Backup(
+            self.kernel, reward, jnp.full_like(inputs.alpha, self.discount), inputs.alpha if self.soft else None
+        )
 
     def _routes(self, q: PerSlot, alpha: PerLane, log_lapse: PerLane) -> tuple[PerSlot, PerSlot]:
         """The log probability of making each choice on purpose, and by a lapse."""
@@ -121,11 +128,11 @@ class Likelihood:
         else:
             cut = jnp.exp(-alpha * truncation.tie_width - LEAST_TIE_WIDTH) * slot_max(weights)
             policy = normalised(jnp.where(weights > cut, weights - cut, 0))
-        source = kernel.carrier(by_q)(jnp.ones_like(q[0]))
+        source = backup.discount * kernel.moves.carrier(by_q)(jnp.ones_like(q[0]))
         if truncation is None:
-            adjoint = solve_transposed(kernel, policy, source)
+            adjoint = solve_linear(kernel, policy, backup.discount, source, transposed=True)
         else:
-            operator = transposed_operator(kernel, policy, source)
+            operator = transposed_operator(kernel, policy, backup.discount, source)
             adjoint = sweep(operator, source, source, truncation.adjoint_pairs, truncation.adjoint_momentum)[0]
 
         advantage = q - slot_max(q)
@@ -145,10 +152,10 @@ class Likelihood:
         backup = self._backup(inputs)
         immediate = slot_max(backup.reward)
         # An absolute floor, for values that are all 0: no logit can tell errors below it.
-        floor = jnp.finfo(hint.dtype).eps * (1 - self.kernel.discount) / inputs.alpha
-        point = solve_backup(backup, hint + immediate, floor)
+        floor = jnp.finfo(hint.dtype).eps * (1 - self.discount) / inputs.alpha
+        point = plan(backup, hint + immediate, floor)
         # Sweeps that run to their limit have reached rounding, and rejecting their result would bias the chains.
-        solved = jnp.isfinite(point.residual) if self.kernel.system is None else point.converged
+        solved = point.converged if self.kernel.solves_directly else jnp.isfinite(point.residual)
         total = jnp.where(solved, self._total(backup.q(point.values), inputs), jnp.nan)
         return backup, point.values, total, point.values - immediate
 

@@ -80,7 +80,9 @@ class Problem:
         extra = [f"{name} (expert)" if name in taken else name for name in inferred]
         self.parameters = Labels((*self.reward_parameters, *extra))
         self.density = Density(
-            Likelihood.build(mdp.kernel, self.demos.counts, mdp.legal, self.reward_on, soft=self.expert.soft),
+            Likelihood.build(
+                mdp.kernel, mdp.discount, self.demos.counts, mdp.legal, self.reward_on, soft=self.expert.soft
+            ),
             joint,
             reward_map,
             alpha=None if "alpha" in inferred else self.expert.number("alpha"),
@@ -239,7 +241,7 @@ class Problem:
         """Roughly how far float32 could put the log density out, for a reward that the prior expects."""
         if not math.isfinite(logit_size):
             raise InputError("the reward is not finite for most draws from the prior")
-        if self.mdp.kernel.system is not None:
+        if self.mdp.kernel.solves_directly:
             return math.inf
         # Values grow with the horizon, and a sweep's rounding adds up over it.
         in_likelihood = (1 + logit_size) * math.sqrt(1 + self.demos.n_decisions) / (1 - self.mdp.discount) ** 2

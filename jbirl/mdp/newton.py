@@ -1,8 +1,8 @@
-"""Direct solves of (I − γ·P_π) x = b and of its transpose, for discounts at which sweeps take too long."""
+"""Newton's method, with direct solves of (I − γ·P_π) x = b, for discounts at which sweeps take too long."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +10,46 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, UInt32
 
-from jbirl.mdp.moves import DenseMoves, Entries, Moves, PerSlot, PerState
+from jbirl.mdp.fixed_point import FixedPoint, residual_limit
+from jbirl.mdp.moves import DenseMoves, Entries, Moves, PerLane, PerSlot, PerState
+from jbirl.tracing import pytree
+
+if TYPE_CHECKING:
+    from jbirl.mdp.kernel import Backup, Kernel
 
 MAX_FACTORISED_STATES = 256
 KRYLOV_STEPS = 60
 
-DirectSystem = DenseMoves | Entries
+
+@pytree
+class Newton:
+    """On the hard operator it is policy iteration, stopped by the residual, so ties cannot cycle."""
+
+    system: DenseMoves | Entries
+
+    @staticmethod
+    def build(moves: Moves, entries: Entries, slots: int, states: int) -> Newton:
+        if isinstance(moves, DenseMoves):
+            return Newton(moves)
+        return Newton(DenseMoves.build(entries, slots, states) if states <= MAX_FACTORISED_STATES else entries)
+
+    def fixed_point(self, backup: Backup, start: PerState, tolerance: PerLane) -> FixedPoint:
+        def advance(point: FixedPoint) -> FixedPoint:
+            policy, gap = backup.policy(backup.q(point.values)), backup(point.values) - point.values
+            values = point.values + self.linear(backup.kernel, policy, backup.discount, gap, transposed=False)
+            residual = jnp.abs(backup(values) - values).max(0)
+            return FixedPoint(values, residual, point.iterations + 1, residual <= residual_limit(values, tolerance))
+
+        # News of a reward may travel one state a step.
+        return jax.lax.while_loop(lambda point: point.unfinished(100 + len(start)), advance, FixedPoint.at(start))
+
+    def linear(
+        self, kernel: Kernel, policy: PerSlot, discount: PerLane, source: PerState, *, transposed: bool
+    ) -> PerState:
+        return _solve_directly(self.system, discount * policy, source, transposed=transposed)
 
 
-def choose_system(moves: Moves, entries: Entries, slots: int, states: int) -> DirectSystem:
-    if isinstance(moves, DenseMoves):
-        return moves
-    return DenseMoves.build(entries, slots, states) if states <= MAX_FACTORISED_STATES else entries
-
-
-def solve_directly(system: DirectSystem, policy: PerSlot, target: PerState, *, transposed: bool) -> PerState:
+def _solve_directly(system: DenseMoves | Entries, policy: PerSlot, target: PerState, *, transposed: bool) -> PerState:
     if isinstance(system, DenseMoves):
         chain = jnp.einsum(
             "asl,ast->lts" if transposed else "asl,ast->lst", policy, system.weights, precision="highest"
@@ -36,8 +61,8 @@ def solve_directly(system: DirectSystem, policy: PerSlot, target: PerState, *, t
         return jax.lax.map(lambda one: jnp.linalg.solve(*one), systems).T
 
     # The callback's thread does not inherit `enable_x64`, so float64 crosses as pairs of words.
-    def as_words(x: Array) -> UInt32[Array, "lanes n 2"]:
-        return jax.lax.bitcast_convert_type(x.T, jnp.uint32)
+    def as_words(x: Array) -> UInt32[Array, "lanes n words"]:
+        return jax.lax.bitcast_convert_type(x.T.astype(target.dtype), jnp.uint32).reshape(*x.T.shape, -1)
 
     weight = policy[system.slot, system.state] * system.weight[:, None]
     row, column = (system.next_state, system.state) if transposed else (system.state, system.next_state)
@@ -48,7 +73,7 @@ def solve_directly(system: DirectSystem, policy: PerSlot, target: PerState, *, t
         solution = buffer_callback(_solve_in_place, result, vmap_method="sequential")(*arguments)
     else:
         solution = jax.pure_callback(_solve_on_host, result, *arguments, vmap_method="sequential")
-    return jax.lax.bitcast_convert_type(solution, jnp.float64).T
+    return jax.lax.bitcast_convert_type(solution, target.dtype).reshape(target.T.shape).T
 
 
 def _solve_in_place(_context: Any, out: Any, *buffers: Any) -> None:
@@ -57,11 +82,12 @@ def _solve_in_place(_context: Any, out: Any, *buffers: Any) -> None:
 
 def _solve_on_host(
     row: Array, column: Array, weight_words: Array, target_words: Array
-) -> UInt32[np.ndarray, "lanes states 2"]:
+) -> UInt32[np.ndarray, "lanes states words"]:
     import scipy.sparse
     from scipy.sparse.linalg import bicgstab, splu
 
-    weights, targets = (np.ascontiguousarray(words).view(np.float64)[..., 0] for words in (weight_words, target_words))
+    dtype = np.float64 if target_words.shape[-1] == 2 else np.float32
+    weights, targets = (np.ascontiguousarray(x).view(dtype)[..., 0].astype(float) for x in (weight_words, target_words))
     states = targets.shape[1]
     edges = np.asarray(row), np.asarray(column)
     solutions = np.full(targets.shape, np.nan)
@@ -75,4 +101,4 @@ def _solve_on_host(
             solved = np.linalg.norm(matrix @ solution - target) <= 1e-10 * np.linalg.norm(target)
         if not solved:
             solution[:] = splu(matrix).solve(target)
-    return solutions[..., None].view(np.uint32)
+    return solutions.astype(dtype)[..., None].view(np.uint32)
