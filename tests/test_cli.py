@@ -1,14 +1,17 @@
 import gc
+import os
 import shlex
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from cases import exact_values, ferry, ferry_posterior, ferry_problem
+from folders import contents
 
 import jbirl as jb
 from jbirl.cli import main
@@ -44,6 +47,7 @@ def test_fit_says_what_it_read_and_gives_the_python_result(jbirl, tmp_path):
     for fact in ("3 states (1 terminal), 3 actions", "18 decisions", "Prior: normal:0,1", "Converged"):
         assert fact in output
     assert {file.name for file in (tmp_path / "run").iterdir()} == {
+        ".jbirl-written",
         "summary.csv",
         "posterior.nc",
         "intervals.png",
@@ -84,9 +88,9 @@ def test_an_unconverged_run_exits_3_is_refused_and_can_be_extended(jbirl):
         ("transitions.csv", "shore,wait,quay,", "", "transitions.csv, row 9"),
         ("transitions.csv", "shore,wait,quay,-1", "", "negative"),
         ("transitions.csv", "shore,wait,quay,0.9", "", "sum to 0.9"),
-        ("demos.csv", "pier,wait", "", "demos.csv, row 20: unknown state 'pier'"),
-        ("demos.csv", "quay,return", "", "illegal"),
-        ("demos.csv", "shore,wait", "", "terminal"),
+        ("demos.csv", "pier,wait,1", "", "demos.csv, row 7: unknown state 'pier'"),
+        ("demos.csv", "quay,return,1", "", "illegal"),
+        ("demos.csv", "shore,wait,1", "", "terminal"),
         ("demos.csv", "", "--transitions demos.csv", "next_state"),
         ("demos.csv", "", "--discount 1", "discount"),
         ("demos.csv", "", "--prior normal:1", "malformed prior"),
@@ -138,13 +142,129 @@ def test_a_stopped_fit_spares_the_earlier_run_and_resumes_to_the_same_result(jbi
     with subprocess.Popen([sys.executable, "-c", script, *f"{longer} --overwrite".split()]) as process:
         while process.poll() is None and not (tmp_path / "run" / "checkpoint.nc").exists():
             time.sleep(0.01)
+        process.send_signal(signal.SIGSTOP)
+        second = jbirl(f"{longer} --overwrite")
         process.send_signal(sent)
+        process.send_signal(signal.SIGCONT)
+    assert (second[0], "in use by another fit" in second[1]) == (2, True)
     assert process.returncode == status
     np.testing.assert_array_equal(jb.load_run("run").draws, ferry_posterior().draws)
     assert jbirl(f"{longer} --resume")[0] == 0
     np.testing.assert_array_equal(jb.load_run("run").draws, jb.load_run("unbroken").draws)
     assert {file.name for file in (tmp_path / "run").iterdir()} == {
+        ".jbirl-written",
         "summary.csv",
         "posterior.nc",
         "intervals.png",
     }
+
+
+@pytest.fixture
+def no_sampling(monkeypatch):
+    """Fits give the ferry's posterior at once."""
+    monkeypatch.setattr(jb, "sample", lambda *_, **__: ferry_posterior())
+
+
+SOLVE = "solve --transitions transitions.csv --rewards rewards.csv --discount 0.9"
+
+
+@pytest.mark.parametrize(
+    ("command", "names"),
+    [
+        (f"{FIT} --out .", ["intervals.png", "traces.png", "summary.csv", "posterior.nc", "checkpoint.nc"]),
+        ("demo --out .", ["demos.csv", "transitions.csv", "rewards.csv", "world.png"]),
+        (f"{SOLVE} --out .", ["values.csv"]),
+        ("evaluate run --demos demos.csv --out .", ["evaluation.csv"]),
+        ("decide run --out .", ["policy.csv", "risk.csv"]),
+        ("ask run --out .", ["queries.csv"]),
+        ("report run --out .", ["report.html"]),
+    ],
+)
+def test_the_users_files_are_named_before_any_work(jbirl, command, names):
+    for name in names:
+        Path(name).write_text("mine")
+    before = contents()
+    status, output = jbirl(command)
+    assert (status, contents()) == (2, before)
+    assert all(word in output for word in [*names, "--overwrite"])
+
+
+def test_a_command_repeats_until_its_output_is_changed(jbirl):
+    Path("rewards.csv").write_text("state,reward\nshore,5\nquay,-1\ndeck,-1\n")
+    assert [jbirl(f"{SOLVE} {options}")[0] for options in ("", "--discount 0.5", "")] == [0, 0, 0]
+    values = Path("jbirl-solve/values.csv")
+    written = values.read_text()
+    values.write_text(written + "checked\n")
+    assert (jbirl(SOLVE)[0], values.read_text()) == (2, written + "checked\n")
+    assert (jbirl(f"{SOLVE} --overwrite")[0], values.read_text()) == (0, written)
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link, None])
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        (f"{FIT} --demos", "summary.csv"),
+        (f"{SOLVE} --rewards", "values.csv"),
+        ("evaluate run --demos", "evaluation.csv"),
+        ("decide run --policy", "risk.csv"),
+    ],
+)
+def test_an_input_is_never_replaced(jbirl, tmp_path, command, name, link):
+    os.rename("demos.csv", name)
+    if link:
+        link(name, "other.csv")
+    before = contents()
+    status, output = jbirl(f"{command} {'other.csv' if link else f'../{tmp_path.name}/{name}'} --out . --overwrite")
+    assert (status, "is an input" in output, contents()) == (2, True, before)
+
+
+def test_overwrite_deletes_nothing_and_stale_analyses_are_named(jbirl):
+    Path("run").mkdir()
+    for name in ("world.png", "intervals.png", "policy.csv"):
+        Path("run", name).write_text("mine")
+    status, output = jbirl(f"{FIT} --overwrite --max-draws 10")
+    assert (status, "do not describe the new draws: policy.csv, world.png" in output) == (3, True)
+    assert Path("run/intervals.png").read_bytes().startswith(b"\x89PNG")
+    assert Path("run/traces.png").exists()
+    assert jbirl(f"{FIT} --resume --ess 4000")[0] == 0
+    assert (Path("run/world.png").read_text(), Path("run/traces.png").exists()) == ("mine", False)
+
+
+def test_a_file_that_appears_during_a_fit_survives_and_so_does_the_fit(jbirl, monkeypatch):
+    def sample(*_, **__):
+        Path("run/summary.csv").write_text("mine")
+        return ferry_posterior()
+
+    monkeypatch.setattr(jb, "sample", sample)
+    message, _ = jbirl(FIT)
+    assert "the results are in run/jbirl-new-1" in message
+    assert Path("run/summary.csv").read_text() == "mine"
+    np.testing.assert_array_equal(jb.load_run("run/jbirl-new-1").draws, ferry_posterior().draws)
+
+
+@pytest.mark.parametrize("changed", [None, "summary.csv", "intervals.png"])
+def test_a_folder_without_its_record_resumes_unless_a_file_was_changed(jbirl, no_sampling, changed):
+    assert jbirl(FIT)[0] == 0
+    os.remove("run/.jbirl-written")
+    if changed:
+        if changed == "summary.csv":
+            pd.read_csv("run/summary.csv").round(2).to_csv("run/summary.csv", index=False)
+        else:
+            jb.plot_intervals(ferry_posterior()).savefig("run/intervals.png")
+        status, output = jbirl(f"{FIT} --resume")
+        assert (status, f"changed since: {changed}." in output) == (2, True)
+    assert jbirl(f"{FIT} --resume {'--overwrite' if changed else ''}")[0] == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+def test_names_that_are_not_utf_8(jbirl, no_sampling):
+    name = os.fsdecode(b"caf\xe9")
+    os.rename("demos.csv", f"{name}.csv")
+    assert jbirl(f"{FIT} --demos {name}.csv --out {name}")[0] == 0
+    assert "--demos 'caf\\udce9.csv'" in jb.load_run(name).command
+    assert jbirl(f"evaluate {name} --demos {name}.csv")[0] == 0
+
+
+def test_a_refusal_by_the_sampler_leaves_no_folder(jbirl):
+    before = contents()
+    assert (jbirl(f"{FIT} --chains 1 --out deep/run")[0], contents()) == (2, before)

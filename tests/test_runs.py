@@ -1,9 +1,9 @@
 import errno
 import functools
+import itertools
 import shutil
 from pathlib import Path
 
-import h5py
 import jax
 import numpy as np
 import numpyro.distributions as dist
@@ -56,9 +56,28 @@ def test_format_1_still_opens_and_can_be_extended():
     np.testing.assert_array_equal(longer.draws[:, : posterior.draws.shape[1]], posterior.draws)
 
 
-def test_newer_damaged_and_missing_runs_are_refused(run, tmp_path):
-    with h5py.File(run / "posterior.nc", "r+") as file:
-        file.attrs["format_version"] = 2
+def test_any_damage_is_refused(run, tmp_path):
+    jb.RunFolder(tmp_path).write_checkpoint(ferry_posterior().checkpoint)
+    for file, read in [
+        (shutil.move(run / "posterior.nc", tmp_path / "alone.nc"), lambda: jb.load_run(tmp_path / "alone.nc")),
+        (tmp_path / "checkpoint.nc", lambda: jb.RunFolder(tmp_path, resume=True)),
+    ]:
+        data = file.read_bytes()
+        starts = [*range(0, len(data), 2048), len(data) - 4096]
+        zeroed = (data[:start] + bytes(len(data[start : start + 4096])) + data[start + 4096 :] for start in starts)
+        places = [*range(0, len(data), 1999), *range(len(data) - 110, len(data), 9)]
+        flipped = (data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :] for place in places)
+        for damaged in itertools.chain(zeroed, flipped, (data[:length] for length in starts)):
+            if damaged != data:
+                file.write_bytes(damaged)
+                with pytest.raises(jb.InputError, match="damaged"):
+                    read()
+
+
+def test_newer_damaged_and_missing_runs_are_refused(run, tmp_path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr("jbirl.io.runs.FORMAT_VERSION", 2)
+        jb.save_run(ferry_posterior(), run, overwrite=True)
     with pytest.raises(jb.InputError, match=r"format version 2.*Upgrade"):
         jb.load_run(run)
     (run / "posterior.nc").write_bytes((run / "posterior.nc").read_bytes()[:5000])
@@ -96,7 +115,7 @@ def test_a_full_disk_leaves_the_earlier_run(run, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("jbirl.io.runs.write_table", full)
+    monkeypatch.setattr("jbirl.io.run_folder.write_table", full)
     with pytest.raises(OSError, match="No space"):
         jb.save_run(fit(ferry_problem(), max_draws=10, allow_unconverged=True), run, overwrite=True)
     assert {file.name: file.read_bytes() for file in run.iterdir()} == before

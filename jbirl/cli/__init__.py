@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import io
+import re
 import sys
 import warnings
 from typing import Any
@@ -49,10 +50,16 @@ def main() -> None:
     _print_input_warnings()
     try:
         app(prog_name="jbirl")
-    except jb.InputError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
     except OSError as error:
+        if isinstance(error, jb.InputError):
+            sys.exit(f"Error: {_with_flags(error)}")
         sys.exit(f"Error: could not write ({error}). Earlier results are untouched, and a fit can go on with --resume.")
+    except jb.InputError as error:
+        print(f"Error: {_with_flags(error)}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
     finally:
         gc.freeze()
+
+
+def _with_flags(error: Exception) -> str:
+    return re.sub(r"\b(overwrite|resume)=True\b", r"--\1", str(error))

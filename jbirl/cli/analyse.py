@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 import jbirl as jb
+from jbirl.cli.options import Overwrite
 
 QUERIES_SHOWN = 10
 
@@ -17,9 +18,13 @@ Out = Annotated[Path | None, Option(metavar="DIR", help="The folder to write int
 
 
 def evaluate(
-    run: Run, demos: Annotated[Path, Option(metavar="FILE", help="Held-out demonstrations.")], out: Out = None
+    run: Run,
+    demos: Annotated[Path, Option(metavar="FILE", help="Held-out demonstrations.")],
+    overwrite: Overwrite = False,
+    out: Out = None,
 ) -> None:
     """Score the posterior's predictions of held-out decisions, beside two baselines."""
+    folder = _output(run, out, ["evaluation.csv"], overwrite, demos)
     posterior = _load(run)
     held_out = jb.read_demonstrations(demos, posterior.require_problem().mdp)
     if not held_out.n_decisions:
@@ -27,7 +32,7 @@ def evaluate(
     scores = jb.evaluate(posterior, held_out)
     print(f"{held_out.n_decisions:,} decisions. Bits are the mean log2 probability of one, so higher is better.")
     _print(scores)
-    _write(run, out, {"evaluation.csv": _table(scores, "metric", "value")})
+    _write(folder, {"evaluation.csv": _table(scores, "metric", "value")})
 
 
 def decide(
@@ -48,11 +53,16 @@ def decide(
     max_regret: Annotated[
         float | None, Option(help="Say whether the demonstrations are enough for this regret.")
     ] = None,
+    overwrite: Overwrite = False,
     out: Out = None,
 ) -> None:
     """Choose a policy, or take yours, and bound its regret."""
     if policy is not None and objective is not None:
         raise jb.InputError("--objective chooses a policy and --policy gives one; use one of the two")
+    # A policy that is assessed where it would be written is left as it is.
+    in_place = _output(run, out, [], overwrite, policy).is_input("policy.csv")
+    names = ["risk.csv"] if in_place else ["policy.csv", "risk.csv"]
+    folder = _output(run, out, names, overwrite, policy, transitions, features)
     posterior = _load(run)
     mdp = posterior.require_problem().mdp
     world: dict[str, Any] = {}
@@ -84,29 +94,30 @@ def decide(
         "policy.csv": jb.policy_table(mdp, chosen),
         "risk.csv": _table(risk.metrics(), "metric", "value"),
     }
-    if policy is not None and policy.resolve() == (_folder(run, out) / "policy.csv").resolve():
-        del tables["policy.csv"]
-    _write(run, out, tables)
+    _write(folder, {name: tables[name] for name in names})
 
 
 def ask(
     run: Run,
     count: Annotated[int | None, Option(help="How many states to list. By default, all.")] = None,
+    overwrite: Overwrite = False,
     out: Out = None,
 ) -> None:
     """Rank the states by what one more decision there would tell about the reward."""
+    folder = _output(run, out, ["queries.csv"], overwrite)
     queries = jb.best_queries(_load(run), count)
     print("The best states to demonstrate at, with the bits that one decision there is expected to give:")
     _print(dict(list(queries.items())[:QUERIES_SHOWN]))
-    _write(run, out, {"queries.csv": _table(queries, "state", "information_bits")})
+    _write(folder, {"queries.csv": _table(queries, "state", "information_bits")})
 
 
-def report(run: Run, out: Out = None) -> None:
+def report(run: Run, overwrite: Overwrite = False, out: Out = None) -> None:
     """Write one self-contained HTML page about a run."""
+    folder = _output(run, out, ["report.html"], overwrite)
     page = jb.report_html(_load(run))
-    with jb.staged(_folder(run, out)) as folder:
-        (folder / "report.html").write_text(page, encoding="utf-8")
-    print(f"Wrote {_folder(run, out) / 'report.html'}")
+    with folder.writing() as scratch:
+        (scratch / "report.html").write_text(page, encoding="utf-8")
+    print(f"Wrote {folder.path / 'report.html'}")
 
 
 def _load(run: Path) -> jb.Posterior:
@@ -117,8 +128,9 @@ def _load(run: Path) -> jb.Posterior:
         raise jb.InputError(f"{run} cannot be used: {error}") from None
 
 
-def _folder(run: Path, out: Path | None) -> Path:
-    return out or (run.parent if run.is_file() else run)
+def _output(run: Path, out: Path | None, names: list[str], overwrite: bool, *inputs: Path | None) -> jb.OutputFolder:
+    folder, file = (run.parent, run) if run.is_file() else (run, run / "posterior.nc")
+    return jb.OutputFolder(out or folder, names, overwrite=overwrite, inputs=[file, *inputs])
 
 
 def _print(values: Mapping[str, float]) -> None:
@@ -133,8 +145,8 @@ def _table(values: Mapping[str, float], *columns: str) -> Any:
     return pd.DataFrame(list(values.items()), columns=list(columns))
 
 
-def _write(run: Path, out: Path | None, tables: dict[str, Any]) -> None:
-    with jb.staged(_folder(run, out)) as folder:
+def _write(folder: jb.OutputFolder, tables: dict[str, Any]) -> None:
+    with folder.writing() as scratch:
         for name, table in tables.items():
-            jb.write_table(table, folder / name)
-    print(f"Wrote {' and '.join(tables)} to {_folder(run, out)}")
+            jb.write_table(table, scratch / name)
+    print(f"Wrote {' and '.join(tables)} to {folder.path}")

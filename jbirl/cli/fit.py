@@ -19,6 +19,7 @@ from jbirl.cli.options import counted
 
 ROWS_SHOWN = 12
 ANALYSES = ("evaluation.csv", "policy.csv", "risk.csv", "queries.csv", "report.html")
+FIGURES = ("intervals.png", "world.png", "traces.png")
 DEMO_INPUTS = ("transitions.csv", "demos.csv", "layout.csv", "rewards.csv")
 
 
@@ -63,7 +64,6 @@ def fit(
     """Infer the posterior over the reward behind demonstrations."""
     options.require_one_world(transitions, gym, gym_option)
     _set_up_jax()
-    folder = jb.RunFolder(out, resume=resume, overwrite=overwrite)
     model = jb.EXPERTS[expert](options.number_or_prior(alpha, "--alpha"), options.number_or_prior(lapse, "--lapse"))
     priors = options.priors_by_name(prior)
     if features is not None and priors is None:
@@ -83,13 +83,14 @@ def fit(
         reward=None if features is None else jb.read_features(features, mdp),
         reward_on=reward_on,
     )
+    figures = [name for name in FIGURES if name != "world.png" or mdp.layout is not None]
+    inputs = transitions, demos, features, layout
+    folder = jb.RunFolder(out, resume=resume, overwrite=overwrite, extras=figures, inputs=inputs)
     settings = {"ess": ess, "chains": chains, "max_draws": max_draws, "draw_memory_mb": draw_memory}
     with _fitted(problem, folder, seed, sampler=jb.SAMPLERS[sampler], **settings) as (posterior, scratch):
         jb.save_figures(posterior, scratch)
         for message in jb.check_priors(posterior).messages() if posterior.converged else ():
             print(message)
-    if (overwrite or resume) and (earlier := [name for name in ANALYSES if (out / name).exists()]):
-        print(f"These are left from before, and do not describe the new draws: {', '.join(earlier)}")
 
 
 def demo(
@@ -100,9 +101,7 @@ def demo(
 ) -> None:
     """Make a random grid world, watch a tutor in it, and infer its reward."""
     _set_up_jax()
-    folder = jb.RunFolder(out, overwrite=overwrite)
-    if not overwrite and (taken := [name for name in DEMO_INPUTS if (out / name).exists()]):
-        raise jb.InputError(f"{out / taken[0]} exists. Pass --overwrite to replace it, or another --out")
+    folder = jb.RunFolder(out, overwrite=overwrite, extras=[*FIGURES, *DEMO_INPUTS])
     world, problem = jb.demo_problem(seed, size)
     mdp = world.mdp
     tables = (
@@ -131,6 +130,7 @@ def _fitted(
 ) -> Iterator[tuple[jb.Posterior, Path]]:
     """Sample, yield the posterior and a folder for more of the run's files, save, and end on the verdict."""
     import jax
+    import numpy as np
 
     _print_problem(problem)
     try:
@@ -143,6 +143,7 @@ def _fitted(
             **settings,
         )
     except jb.InputError as error:
+        folder.close()
         if not folder.resumes_an_overwrite:
             raise
         raise jb.InputError(
@@ -161,8 +162,11 @@ def _fitted(
         _print_posterior(posterior)
     with folder.writing(posterior) as scratch:
         yield posterior, scratch
-        written = ", ".join(sorted(file.name for file in scratch.iterdir()))
-    print(f"Wrote {written} to {folder.path}")
+        written = sorted(file.name for file in scratch.iterdir())
+    print(f"Wrote {', '.join(written)} to {folder.path}")
+    stale = [name for name in (*ANALYSES, *FIGURES) if name not in written and (folder.path / name).exists()]
+    if stale and (folder.checkpoint is None or not np.array_equal(folder.checkpoint.draws, posterior.draws)):
+        print(f"These are left from before, and do not describe the new draws: {', '.join(stale)}")
     if not posterior.converged:
         typer.echo(f"{jb.NotConvergedError(posterior)}\nThe saved draws are marked as not converged.", err=True)
         raise typer.Exit(options.NOT_CONVERGED)

@@ -25,7 +25,12 @@ ExpertName = Annotated[
 ]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder to write into.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The same seed gives the same result.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that --out holds.")]
+Overwrite = Annotated[
+    bool,
+    Option(
+        "--overwrite", help="Replace an earlier run, and files that jbirl did not write or that were changed since."
+    ),
+]
 
 
 def require_one_world(transitions: Path | None, gym: str | None, gym_options: list[str] | None) -> None:

@@ -21,10 +21,12 @@ def solve(
     reward_on: options.RewardOn = "occupying",
     expert: options.ExpertName = "boltzmann",
     alpha: Annotated[float, Option(help="The rationality of the maxent expert.")] = 1.0,
+    overwrite: options.Overwrite = False,
     out: options.Out = Path("jbirl-solve"),
 ) -> None:
     """Find each state's value and best action under a known reward."""
     options.require_one_world(transitions, gym, gym_option)
+    folder = jb.OutputFolder(out, ["values.csv"], overwrite=overwrite, inputs=[transitions, rewards])
     jb.use_compilation_cache()
     planner, world = jb.EXPERTS[expert](alpha), None
     if gym is not None:
@@ -43,6 +45,6 @@ def solve(
     print(f"Converged in {solution.iterations} iterations: every value is within {solution.error_bound:.1e}.")
     if world is not None:
         print(f"Value of the start distribution: {world.start @ solution.values:.9f}")
-    with jb.staged(out) as folder:
-        jb.write_table(jb.values_table(mdp, solution), folder / "values.csv")
+    with folder.writing() as scratch:
+        jb.write_table(jb.values_table(mdp, solution), scratch / "values.csv")
     print(f"Wrote {out / 'values.csv'}")

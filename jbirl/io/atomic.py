@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import tempfile
 from collections.abc import Iterator
@@ -22,17 +23,30 @@ def require_folder(folder: Path) -> None:
         raise InputError(f"cannot write to the folder {folder}: {nearest} is read-only")
 
 
+def make_folder(folder: Path) -> list[Path]:
+    """Returns the folders that were missing, innermost first, for `remove_if_empty`."""
+    missing = list(itertools.takewhile(lambda path: not path.exists(), (folder, *folder.parents)))
+    folder.mkdir(parents=True, exist_ok=True)
+    return missing
+
+
+def remove_if_empty(folders: list[Path]) -> None:
+    with contextlib.suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
+
+
 @contextlib.contextmanager
-def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
-    """A scratch folder whose files replace those in `folder`, but only once all of them are safely on disk."""
-    target = Path(folder)
-    require_folder(target)
-    target.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=target) as scratch:
-        yield Path(scratch)
-        files = sorted(Path(scratch).iterdir())
-        for file in files:
-            with file.open("rb+") as handle:
-                os.fsync(handle.fileno())
-        for file in files:
-            file.replace(target / file.name)
+def scratch_in(folder: Path, prefix: str) -> Iterator[Path]:
+    """A temporary folder on the same disk as `folder`, so that its files can be renamed into place."""
+    made = make_folder(folder)
+    try:
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=folder) as scratch:
+            yield Path(scratch)
+    finally:
+        remove_if_empty(made)
+
+
+def flush(file: Path) -> None:
+    with file.open("rb+") as handle:
+        os.fsync(handle.fileno())

@@ -11,6 +11,8 @@ import h5netcdf
 import h5py
 import numpy as np
 
+from jbirl.io.checksum import write_with_checksum
+
 
 @dataclass
 class Group:
@@ -36,10 +38,10 @@ def write_groups(path: Path, groups: dict[str, Group]) -> None:
                     if dimension not in target.dimensions:
                         target.dimensions[dimension] = size
                 target.create_variable(variable, tuple(dimensions.split()), array.dtype, data=array)
-    path.write_bytes(image.getbuffer())
+    write_with_checksum(path, image.getbuffer())
 
 
-def read_groups(path: Path) -> dict[str, Group]:
+def read_groups(data: bytes) -> dict[str, Group]:
     def read(source: Any) -> Group:
         variables = {}
         for name, variable in source.variables.items():
@@ -48,5 +50,5 @@ def read_groups(path: Path) -> dict[str, Group]:
             variables[name] = " ".join(variable.dimensions), decoded
         return Group(variables, {name: np.asarray(value).tolist() for name, value in source.attrs.items()})
 
-    with h5netcdf.File(path, "r", decode_vlen_strings=False) as file:
+    with h5netcdf.File(io.BytesIO(data), "r", decode_vlen_strings=False) as file:
         return {"": read(file)} | {name: read(group) for name, group in file.groups.items()}

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from jbirl.inference.posterior import Posterior
+from jbirl.io.output import OutputFolder
 from jbirl.mdp.policies import greedy_policy
 from jbirl.mdp.solvers import solve
 from jbirl.plot.canvas import BEHIND_ARROWS, FONT_SIZE, add_axes, as_png, new_figure, plain, set_title
@@ -25,16 +26,18 @@ Truth = Float[ArrayLike, " parameters"] | None
 WORST_SHOWN = 4
 
 
-def save_figures(posterior: Posterior, folder: str | os.PathLike[str], *, truth: Truth = None) -> list[Path]:
+def save_figures(
+    posterior: Posterior, folder: str | os.PathLike[str], *, truth: Truth = None, overwrite: bool = False
+) -> list[Path]:
     """Write `intervals.png`, `world.png` given a layout, and `traces.png` if the run is unconverged."""
     figures = {"intervals.png": plot_intervals(posterior, truth=truth)}
     if posterior.problem is not None and posterior.problem.mdp.layout is not None:
         figures["world.png"] = plot_world(posterior, truth=truth)
     if not posterior.converged:
         figures["traces.png"] = plot_traces(posterior)
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    for name, figure in figures.items():
-        Path(folder, name).write_bytes(as_png(figure))
+    with OutputFolder(folder, figures, overwrite=overwrite).writing() as scratch:
+        for name, figure in figures.items():
+            (scratch / name).write_bytes(as_png(figure))
     return [Path(folder, name) for name in figures]
 
 

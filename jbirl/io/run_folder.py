@@ -1,0 +1,165 @@
+"""Run folders: `posterior.nc`, `summary.csv` and, while a fit is under way, `checkpoint.nc`."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from jbirl.errors import InputError
+from jbirl.inference.checkpoint import Checkpoint
+from jbirl.inference.posterior import Posterior
+from jbirl.io.atomic import STAGING_PREFIX, flush, scratch_in
+from jbirl.io.lock import FolderLock
+from jbirl.io.output import OutputFolder, PathLike, entry, recorded
+from jbirl.io.runs import read_checkpoint, read_posterior, write_checkpoint, write_posterior
+from jbirl.io.unrecorded import is_figure_of, is_summary_of
+from jbirl.io.writers import write_table
+from jbirl.model.problem import Problem
+
+POSTERIOR, SUMMARY, CHECKPOINT = "posterior.nc", "summary.csv", "checkpoint.nc"
+FIGURES = ("intervals.png", "world.png", "traces.png")
+
+
+class RunFolder(OutputFolder):
+    """A folder that a run is about to be written to, and that no other fit may use until then.
+
+    An earlier run is replaced only with `overwrite`, or extended with `resume`. `extras` names the other files to come.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        resume: bool = False,
+        overwrite: bool = False,
+        extras: Iterable[str] = FIGURES,
+        inputs: Iterable[PathLike | None] = (),
+    ) -> None:
+        super().__init__(path, overwrite=overwrite, inputs=inputs)
+        self.checkpoint: Checkpoint | None = None
+        """What `sample` should resume from, if anything."""
+        self._lock: FolderLock | None = FolderLock.on(self.path)
+        self._claimed: dict[str, tuple[int, ...] | None] = {}
+        """The state of the files that this run may replace, although no record says so."""
+        try:
+            self._open(resume, [POSTERIOR, SUMMARY, CHECKPOINT, *extras])
+        except BaseException:
+            self.close()
+            raise
+
+    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self._lock = FolderLock.on(self.path)
+        with self._scratch() as scratch:
+            write_checkpoint(scratch / CHECKPOINT, checkpoint)
+            flush(scratch / CHECKPOINT)
+            # A file that has come in the way costs the run its checkpoints, which is no reason to stop it.
+            if not self._obstacles([CHECKPOINT]):
+                (scratch / CHECKPOINT).replace(self.path / CHECKPOINT)
+                self._claim(CHECKPOINT)
+
+    @contextlib.contextmanager
+    def writing(self, posterior: Posterior) -> Iterator[Path]:  # type: ignore[override]
+        """Save the run. Files written to the yielded folder, such as figures, land together with it."""
+        self._lock = FolderLock.on(self.path)
+        try:
+            with super().writing() as scratch:
+                write_posterior(scratch / POSTERIOR, posterior)
+                write_table(posterior.summary(), scratch / SUMMARY)
+                yield scratch
+                outdated = [name for name in (*FIGURES, CHECKPOINT) if not (scratch / name).exists()]
+            self._claim(POSTERIOR)
+            for name in outdated:
+                if self._is_ours(name) and not self.is_input(name):
+                    (self.path / name).unlink()
+            for left_by_a_kill in self.path.glob(f"{STAGING_PREFIX}*"):
+                shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Let other fits use the folder. Saving does so too, as does the end of this object or of the process."""
+        self._lock = None
+
+    def _open(self, resume: bool, names: list[str]) -> None:
+        earlier = [name for name in (CHECKPOINT, POSTERIOR) if (self.path / name).is_file()]
+        self.resumes_an_overwrite = resume and len(earlier) > 1
+        if resume and earlier:
+            self.checkpoint = self._checkpoint_to_resume(earlier)
+        # A file that does not open as part of a run is someone else's.
+        if CHECKPOINT in earlier:
+            with contextlib.suppress(InputError):
+                if self.checkpoint is None:
+                    read_checkpoint(self.path / CHECKPOINT)
+                self._claim(CHECKPOINT)
+        if POSTERIOR in earlier:
+            with contextlib.suppress(InputError):
+                self._claim_finished_run()
+        refusals = [self._obstacles(names)]
+        if self._claimed and not (resume or self.overwrite):
+            refusals.append(
+                f"{self.path} already holds a run ({', '.join(self._claimed)}). "
+                "Pass overwrite=True to replace it or resume=True to go on with it, or choose another folder"
+            )
+        if any(refusals):
+            raise InputError(". ".join(filter(None, refusals)))
+
+    def _checkpoint_to_resume(self, earlier: list[str]) -> Checkpoint:
+        try:
+            return read_checkpoint(self.path / earlier[0])
+        except InputError as error:
+            if earlier[0] != CHECKPOINT:
+                raise
+            instead = "go on with the finished run beside it" if POSTERIOR in earlier else "start afresh"
+            raise InputError(f"{error}. Move it away to {instead}") from None
+
+    def _claim_finished_run(self) -> None:
+        if entry(self.path / POSTERIOR) in recorded(self.path):
+            self._claim(POSTERIOR)
+            return
+        posterior = read_posterior(self.path / POSTERIOR)
+        self._claim(POSTERIOR)
+        for name in (SUMMARY, *FIGURES):
+            belongs = is_summary_of if name == SUMMARY else is_figure_of
+            if (self.path / name).is_file() and belongs(posterior, self.path / name):
+                self._claim(name)
+
+    def _claim(self, name: str) -> None:
+        self._claimed[name] = _state(self.path / name)
+
+    def _is_ours(self, name: str) -> bool:
+        if (state := _state(self.path / name)) is not None and state == self._claimed.get(name):
+            return True
+        # A run that appeared meanwhile is jbirl's too, but is not this fit's to replace.
+        return name != POSTERIOR and super()._is_ours(name)
+
+    def _scratch(self) -> contextlib.AbstractContextManager[Path]:
+        return scratch_in(self.path, STAGING_PREFIX)
+
+
+def save_run(posterior: Posterior, folder: PathLike, *, overwrite: bool = False) -> None:
+    """Write `posterior.nc` and `summary.csv`. An unconverged run is marked so in both."""
+    with RunFolder(folder, overwrite=overwrite, extras=()).writing(posterior):
+        pass
+
+
+def load_run(folder: PathLike, problem: Problem | None = None, *, allow_unconverged: bool = False) -> Posterior:
+    """Read a saved run. One with a custom prior or reward function needs its `problem` for more than the draws."""
+    path = Path(folder)
+    file = path if path.is_file() else path / POSTERIOR
+    if not file.exists():
+        unfinished = "; its fit is unfinished, so repeat that with resume=True" if (path / CHECKPOINT).exists() else ""
+        raise InputError(f"{path} is not a finished run: it has no {POSTERIOR}{unfinished}")
+    posterior = read_posterior(file, problem)
+    if not allow_unconverged:
+        posterior.require_converged()
+    return posterior
+
+
+def _state(file: Path) -> tuple[int, ...] | None:
+    """Changes whenever the file does. A link is the user's, whatever it leads to."""
+    if file.is_symlink() or not file.exists():
+        return None
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
