@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -17,7 +18,16 @@ def as_label(value: Any) -> str:
     """A value's text. Whole floats lose their `.0`, which arrays and data frames add to integers."""
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
-    return str(value)
+    return str(_in_python_types(value) if isinstance(value, tuple | np.ndarray) else value)
+
+
+def _in_python_types(value: Any) -> Any:
+    """Inside a tuple, NumPy's 3 would be shown as `np.int64(3)`. A row of an array counts as a tuple."""
+    if isinstance(value, np.ndarray | np.generic) and not value.ndim:
+        return value.item()
+    if isinstance(value, tuple | np.ndarray):
+        return getattr(value, "_make", tuple)(map(_in_python_types, value))
+    return value
 
 
 class Labels(tuple[str, ...]):
@@ -39,10 +49,19 @@ class Labels(tuple[str, ...]):
     def positions(self) -> dict[str, int]:
         return {label: position for position, label in enumerate(self)}
 
+    @functools.cached_property
+    def _composed(self) -> dict[str, int]:
+        return {unicodedata.normalize("NFC", label): position for position, label in enumerate(self)}
+
+    def find(self, label: str) -> int:
+        """Its position, or −1. An accent may be joined to its letter or follow it."""
+        position = self.positions.get(label)
+        return self._composed.get(unicodedata.normalize("NFC", label), -1) if position is None else position
+
     def locate(self, values: Iterable[Any], kind: str, origin: Origin) -> Int[np.ndarray, " values"]:
         """The position of each value. An unknown one is refused."""
         labels = [as_label(value) for value in values]
-        found = np.fromiter((self.positions.get(label, -1) for label in labels), np.int32, len(labels))
+        found = np.fromiter(map(self.find, labels), np.int32, len(labels))
         if (found < 0).any():
             first = int(np.argmax(found < 0))
             raise origin.error(self.unknown(labels[first], kind), first)
@@ -50,9 +69,9 @@ class Labels(tuple[str, ...]):
 
     def position(self, value: Any, kind: str) -> int:
         label = as_label(value)
-        if label not in self.positions:
+        if (position := self.find(label)) < 0:
             raise InputError(self.unknown(label, kind))
-        return self.positions[label]
+        return position
 
     def unknown(self, label: str, kind: str) -> str:
         """The cause to give when `label` is none of these."""

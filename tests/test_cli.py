@@ -58,6 +58,13 @@ def test_fit_says_what_it_read_and_gives_the_python_result(jbirl, tmp_path):
     assert jbirl(f"{FIT} --overwrite --seed 1")[0] == 0
 
 
+def test_solve_names_what_it_ignores_in_plain_lines(jbirl, tmp_path):
+    (tmp_path / "rewards.csv").write_text("state,reward,unit\nquay,0,p\ndeck,0,p\nshore,1,p\n")
+    status, output = jbirl("solve --transitions transitions.csv --rewards rewards.csv --discount 0.9")
+    assert status == 0
+    assert "Note: rewards.csv: ignored the column 'unit'" in output.splitlines()
+
+
 def test_a_run_is_put_to_work(jbirl, tmp_path):
     jb.save_run(ferry_posterior(), "run")
     assert jbirl("evaluate run --demos demos.csv")[0] == 0

@@ -27,6 +27,11 @@ class Toll(gymnasium.Env):
         return self.state, reward, terminated, False, {}
 
 
+class Stubborn(gymnasium.wrappers.TimeLimit):
+    def step(self, action):
+        return super().step(0)
+
+
 @pytest.mark.parametrize(
     ("name", "options", "value", "terminal"),
     [
@@ -53,7 +58,7 @@ def test_grids_bring_a_layout_and_the_lake_its_letters():
 
 
 def test_a_state_that_is_entered_both_ways_gets_a_terminal_double():
-    world = jb.gym_world(Toll(), 0.5)
+    world = jb.gym_world(gymnasium.wrappers.RecordEpisodeStatistics(Toll()), 0.5)
     assert world.mdp.states == ("1", "2", "2 (end)")
     np.testing.assert_allclose(jb.solve(world.mdp, world.reward).values, [5, 1 + 0.5 * 5, 0])
     choices = iter([0, 0, 1])
@@ -104,6 +109,9 @@ def test_truncation_ends_an_episode_at_a_state_that_is_not_terminal():
         ("FrozenLake-v1", {"success_rate": 2}, "FrozenLake-v1: .* negative"),
         (Toll(), {"is_slippery": True}, "go with an id"),
         (gymnasium.wrappers.TransformReward(Toll(), abs), {}, "wrapper TransformReward"),
+        (gymnasium.wrappers.NormalizeReward(Toll()), {}, "wrapper NormalizeReward"),
+        (gymnasium.wrappers.RepeatAction(Toll(), 2), {}, "wrapper RepeatAction"),
+        (gymnasium.wrappers.OrderEnforcing(Stubborn(Toll(), 5)), {}, "wrapper Stubborn"),
     ],
 )
 def test_refusals(name, options, cause):

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import scipy.sparse
 from cases import ferry
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 import jbirl as jb
 from jbirl import limits
 from jbirl.mdp.moves import DenseMoves, LocalMoves, SparseMoves
+from jbirl.mdp.policies import start_distribution
 
 
 def one_pair(probabilities, discount=0.9):
@@ -56,6 +58,50 @@ def test_dense_arrays_come_back_unchanged(seed):
     p = rng.dirichlet(np.full(5, 0.3), (5, 3)) * (rng.random((5, 3, 1)) < 0.7)
     p[0, 0] = 0.2
     np.testing.assert_allclose(jb.MDP.from_dense(p, 0.5).to_dense(), p, atol=1e-15)
+
+
+def test_other_libraries_forms_give_the_same_world():
+    p = ferry().to_dense()
+    by_action = p.transpose(1, 0, 2)
+    matrices = [scipy.sparse.csr_matrix(matrix) for matrix in by_action]
+    state, action = np.nonzero(ferry().legal)
+    for mdp in (
+        jb.MDP.from_dense(by_action, 0.9, axes=("action", "state", "next_state")),
+        jb.MDP.from_dense(p.transpose(2, 0, 1), 0.9, axes="next_state, state, action"),
+        jb.MDP.from_dense(matrices, 0.9),
+        jb.MDP.from_matrices(matrices, 0.9),
+        jb.MDP.from_pairs(state, action, p[state, action], 0.9),
+        jb.MDP.from_pairs(state[::-1], action[::-1], scipy.sparse.lil_matrix(p[state, action][::-1]), 0.9),
+    ):
+        np.testing.assert_allclose(mdp.to_dense(), p, rtol=1e-15)
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: jb.MDP.from_dense(np.ones((2, 4, 4)) / 4, 0.9), "axes="),
+        (lambda: jb.MDP.from_dense(np.ones((1, 1, 1)), 0.9, axes="sas"), "axes must be"),
+        (lambda: jb.MDP.from_dense(scipy.sparse.eye(2), 0.9), "from_pairs"),
+        (lambda: jb.MDP.from_matrices([np.eye(2), np.eye(3)], 0.9), "of one size"),
+        (lambda: jb.MDP.from_pairs([0], [0], np.eye(2), 0.9), "each of the matrix's 2 rows"),
+        (lambda: jb.MDP.from_pairs([0, 1], [0, 0], [[1, 0], [0, 0]], 0.9), "row 2: the probabilities sum to 0"),
+    ],
+)
+def test_arrays_that_do_not_fit(build, cause):
+    with pytest.raises(jb.InputError, match=cause):
+        build()
+
+
+def test_tuples_and_accents_are_found_in_any_form():
+    cells = [(0, 0), (0, 1), (1, 1)]
+    mdp = jb.MDP.from_dense(np.eye(3)[:, None], 0.9, states=cells, actions=["caf\xe9"])
+    for states in (np.array(cells), list(map(tuple, np.array(cells)))):
+        demos = jb.Demonstrations.from_arrays(mdp, states, ["cafe\u0301"] * 3)
+        assert demos.steps.state.tolist() == [0, 1, 2]
+    for start in ((0, 1), (np.int64(0), np.int32(1)), np.array([0, 1]), (0, 1, 0)):
+        assert start_distribution(mdp, start).tolist() == [0, 1, 0]
+    with pytest.raises(jb.InputError, match=r"unknown state '\(5, 5\)'"):
+        start_distribution(mdp, (5, 5))
 
 
 def test_each_kind_of_world_gets_its_kernel_and_memory_follows_the_entries():

@@ -37,7 +37,13 @@ def test_states_come_in_order_of_appearance_and_repeats_add_up(file):
         ("10,a,2,1\n2,a,-1,1\n", ("-1", "2", "10")),
         ("10,a,2.0,1\n2,a,10.0,1\n", ("2", "10")),
         ("7,a,007,1\n007,a,7,1\n", ("7", "007")),
-        ("1.0,a,1.1,1\n1.1,a,1.10,1\n", ("1.0", "1.1", "1.10")),
+        ("1.0,a,1.1,1\n1.1,a,1.10,1\n1.10,a,1.0,1\n", ("1.0", "1.1", "1.10")),
+        ('"0,0",a,0,1\n0,a,"0,0",1\n', ("0,0", "0")),
+        ('0,a,"0,0",1\n', ("0", "0,0")),
+        ("100000,a,1500000,1\n1.5e+06,a,1e+05,1\n", ("100000", "1500000")),
+        ("true,a,FALSE,1\nfalse,a,TRUE,1\n", ("true", "false")),
+        ("caf\xe9,a,cafe\u0301,1\ncafe\u0301,b,\u200bcaf\xe9,1\n", ("caf\xe9",)),
+        ('"a\n\nb",go,c,1\n\n\nc,go,"a\n\nb",1\n', ("a\n\nb", "c")),
     ],
 )
 def test_labels_that_look_like_numbers(file, rows, states):
@@ -61,6 +67,13 @@ def test_labels_that_look_like_numbers(file, rows, states):
         (HEADER + "a,go,b,1\n\nb,go,a,1,0,0,0\n", "row 4: there are more cells"),
         (HEADER + 'a,go,b,1\n"b,go,a,1\n', "row 3: a quotation mark"),
         (HEADER + "3,go,3,1\n3.0,go,3,1\n", "row 3: the state '3.0' is ambiguous beside '3'"),
+        (HEADER + "1.5,go,2,1\n2,go,1.50,1\n", "row 3: the state '1.50' is ambiguous beside '1.5'"),
+        (HEADER + "1.5,go,2,1\n1.50,stay,2,1\n", "row 3: the state '1.50' is ambiguous"),
+        (HEADER + "a,0.0001,b,1\nb,1e-04,a,1\n", "row 3: the action '1e-04' is ambiguous"),
+        (HEADER + "a,go,true,1\nb,go,TRUE,1\n", "row 3: the next_state 'TRUE' is ambiguous"),
+        (HEADER + 'a,go,b,1\n"""",stay,a,1\n', "row 3: the state is a ditto mark"),
+        (HEADER + 'a,go,b,1\n",stay,a,1\n",wait,a,1\n', "row 3: a quotation mark here makes one cell of 2 lines"),
+        ("a,go,b,1\n" + HEADER + "z,go,a,1\n", "row 1: this looks like data, but the header is below it, in row 2"),
         ("state,action,probability\n", "the column 'next_state' is missing"),
         ("State," + HEADER, "two columns for 'state'"),
         (HEADER, "there are no transitions"),
@@ -122,6 +135,11 @@ def test_demonstrations(file, text, steps):
     ("text", "message"),
     [
         ("state,action\nquay,wait\n\npier,wait\n", "row 4: unknown state 'pier'"),
+        ("quay,wait\nstate,action\n", "row 1: this looks like data"),
+        ("Log\n1,0,pier,wait\n\ufeffepisode,step,state,action\n", "row 2: this looks like data"),
+        ('state,action,note\nquay,wait,"\nquay,sail,x\ndeck,wait,"\n', "row 2: a quotation mark here makes one cell"),
+        ('note,state,action\nx,quay,wait\n",quay,sail\n",deck,wait', "row 3: a quotation mark here makes one cell"),
+        ('state,action,note\nquay,wait,"oops\nquay,sail,5"\n', "row 2: a quotation mark here makes one cell"),
         ("state,action\nquay,None\n", "row 2: unknown action 'None'"),
         ("state,action\nquay,return\n", "row 2: action 'return' is illegal at state 'quay'"),
         ("state,action\nshore,wait\n", "row 2: state 'shore' is terminal"),
@@ -173,6 +191,44 @@ def test_pairs_need_rows_only_where_they_are_legal(file):
         jb.read_rewards(file(rows), ferry())
 
 
+def test_truth_values_are_numbers_and_remarks_are_left_out(file):
+    text = "state;wet;note;x;spare\nquay;True;see p. 3;1,200;\ndeck;FALSE;12;0,5;\nshore;false;dry land;2;\n"
+    with pytest.warns(jb.InputWarning, match=re.escape("ignored the columns 'note' (text), 'spare' (empty)")):
+        features = jb.read_features(file(text), ferry())
+    assert features.names == ("wet", "x")
+    assert features.values.tolist() == [[1, 1.2], [0, 0.5], [0, 2]]
+
+
+def test_titles_and_notes_of_several_lines_are_not_data(file):
+    text = 'Ferry log, March\nstate,action,Note,\nquay,wait,"fog,\n\nthen rain, wind",\ndeck,sail,,x\n'
+    with pytest.warns(jb.InputWarning) as caught:
+        assert jb.read_demonstrations(file(text), ferry()).n_decisions == 2
+    assert [str(warning.message).split("in.csv: ")[1] for warning in caught] == [
+        "skipped the title above the header in row 2",
+        "ignored the columns 'Note', 4 (no name)",
+    ]
+
+
+def test_renormalised_sums_and_lookalike_labels_are_named(file):
+    rows = "a,go,a,0.99\na,stay,a,0.99999\nb,go,a,0.515\nb,go,B,0.5\n"
+    with pytest.warns(jb.InputWarning) as caught:
+        jb.read_mdp(file(HEADER + rows), 0.5)
+    assert [str(warning.message).split("in.csv")[1] for warning in caught] == [
+        ", row 5: the state 'B' is taken to differ from 'b'",
+        ": renormalised probabilities that sum to 1.015 for state 'b', action 'go'; 0.99 for state 'a', action 'go'",
+    ]
+
+
+def test_values_of_moves_are_averaged_over_the_next_state(file):
+    mdp = jb.read_mdp(file(HEADER + "table,bet,won,0.1\ntable,bet,lost,0.9\ntable,fold,lost,1\n"), 0.5)
+    rows = "state,action,next_state,reward\ntable,bet,won,10\ntable,fold,lost,-inf\ntable,fold,won,7\n"
+    assert jb.read_rewards(file(rows + "table,bet,lost,0\n"), mdp).tolist() == [[1, -np.inf], [0, 0], [0, 0]]
+    with refused("there is no row for state 'table', action 'bet', next_state 'lost'"):
+        jb.read_rewards(file(rows), mdp)
+    features = jb.read_features(file("state,next_state,cash,joy\ntable,won,10,1\ntable,lost,-1,0\n"), mdp)
+    np.testing.assert_allclose(features.values[0], [[0.1, 0.1], [-1, 0]])
+
+
 def test_a_layout_starts_at_zero_and_may_leave_states_out(file):
     mdp = jb.read_layout(file("state,row,column\nshore,1,-1\nquay,2,4\n"), ferry())
     assert mdp.layout.tolist() == [[1, 5], [-1, -1], [0, 0]]
@@ -184,6 +240,10 @@ def test_a_layout_starts_at_zero_and_may_leave_states_out(file):
         ("features", "state\nquay\n", "there are no features"),
         ("features", "state,x\nquay,1\n", "no row for state 'deck' and 1 more"),
         ("features", "state,x\nquay,1\nquay,1\n", "row 3: state 'quay' is listed twice"),
+        ("features", "state,x\nquay,1\ndeck,two\nshore,3\n", "row 3: 'two' in the column 'x' is not a number"),
+        ("features", "state,x,y\nquay,1,$5\ndeck,2,5 kg\nshore,3,#REF!\n", "row 2: '$5' in the column 'y'"),
+        ("features", "state,action,x\nquay,wait,-inf\n", "row 2: the value of 'x' is not a finite"),
+        ("rewards", "state,reward\nquay,-inf\n", "row 2: the value of 'reward' is not a finite"),
         ("features", "state,x,x\n", "two columns for 'x'"),
         ("features", "state,x,\nquay,1,2\n", "column 3 has values but no name"),
         ("rewards", "state,reward\nquay,\n", "row 2: the value of 'reward' is missing"),

@@ -28,7 +28,7 @@ def assert_is_the_clean_world(path):
 
 
 @given(
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
     delimiter=st.sampled_from(",;\t|"),
     ending=st.sampled_from(["\n", "\r\n", "\r"]),
     decimal=st.sampled_from(".,"),
@@ -60,6 +60,24 @@ def test_labels_and_row_numbers_carry_across_blocks(tmp_path, monkeypatch):
             jb.read_mdp(tmp_path / "in.csv", 0.5)
 
 
+@pytest.mark.parametrize("last", ["東,go,西,1".encode("shift_jis"), "007,go,café,1".encode("cp1252")])
+def test_bytes_that_are_not_utf8_are_refused(tmp_path, last):
+    (tmp_path / "in.csv").write_bytes(CLEAN.encode("utf-8-sig") + last)
+    with pytest.raises(jb.InputError, match="line 5: the text is not UTF-8"):
+        jb.read_mdp(tmp_path / "in.csv", 0.5)
+
+
+@given(st.permutations(CLEAN.splitlines(keepends=True)))
+def test_no_order_of_the_lines_loses_a_row(tmp_path_factory, lines):
+    path = tmp_path_factory.mktemp("sorted") / "in.csv"
+    path.write_text("".join(lines), encoding="utf-8")
+    if lines[0].startswith("state"):
+        assert len(jb.read_mdp(path, 0.5).transitions.state) == 3
+    else:
+        with pytest.raises(jb.InputError, match="move the header to the top"):
+            jb.read_mdp(path, 0.5)
+
+
 def rewards(tmp_path, delimiter, cells):
     rows = [("state", "reward"), *zip(ferry().states, cells, strict=True)]
     with open(tmp_path / "in.csv", "w", encoding="utf-8", newline="") as file:
@@ -72,7 +90,9 @@ def rewards(tmp_path, delimiter, cells):
     [
         (",", ["1.234", "1e3", "−2"], [1.234, 1000, -2]),
         (",", ["1,234.5", "1,234,567", "80%"], [1234.5, 1234567, 0.8]),
-        (";", ["1,234", "2", "3"], [1.234, 2, 3]),
+        (";", ["1,234", "0,5", "3"], [1.234, 0.5, 3]),
+        (";", ["1.234", "2.000,5", "3"], [1234, 2000.5, 3]),
+        (",", ["1,234", "1,234,567", "1.234"], [1234, 1234567, 1.234]),
         (";", ["1.234,5", "1 234", "1,5E-3"], [1234.5, 1234, 0.0015]),
         (";", ["1.234", "0.5", "3"], [1.234, 0.5, 3]),
         ("\t", ["1,234", "0,125", "3"], [1.234, 0.125, 3]),
@@ -89,6 +109,9 @@ def test_numbers_that_have_one_reading(tmp_path, delimiter, cells, numbers):
         ("\t", ["1,234", "0.5", "3"]),
         (";", ["1.234", "0,5", "3"]),
         (";", ["1.234", "2", "3"]),
+        (";", ["1,200", "950", "12,500"]),
+        ("\t", ["1,200", "950", "12,500"]),
+        ("\t", ["1.200", "950", "12.500"]),
     ],
 )
 def test_numbers_that_have_two_are_refused(tmp_path, delimiter, cells):

@@ -6,6 +6,7 @@ import contextlib
 import re
 import unicodedata
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +16,16 @@ from jaxtyping import Float
 NO_VALUE = frozenset({"", "NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"})
 INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
-_WHOLE = re.compile(rf"({INTEGER.pattern})[.,]0+")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+DITTO_MARKS = frozenset('"”〃')
+
+_TRUTH = {"true": 1.0, "false": 0.0}
+# As pandas writes an integer beside an empty cell, and as R writes a round one.
+_WHOLE = re.compile(rf"({INTEGER.pattern})\.0+|-?[1-9](\.[0-9]+)?[eE]\+[01][0-9]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,9})?")
+_LEADING_ZERO = re.compile(r"[+-]?0\d")
+_INVISIBLE = re.compile("[\u200b\u2060\ufeff]")
+# Text without letters, a number with a unit, or a spreadsheet's error: all were meant as numbers.
+_QUANTITY = re.compile(r"[\W\d]*|\W*\d[\d.,\s]*\D{0,6}|#.*")
 _FORMULA = re.compile(r"['\s]*[=+\-@]")
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,'’\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
@@ -24,6 +33,8 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,'’\s])\d{3}(?:\1\d{3})*(?:(?!\1)[
 _DECIMAL = {
     mark: re.compile(rf"^(?!{_EITHER_WAY.pattern}$)[^\n{mark}]*[{mark}][^\n.,]*$", re.MULTILINE) for mark in ".,"
 }
+_NOT_NUMERIC = re.compile(r"^[\d .,eE%+−'’\xa0\u202f-]*[^\d .,eE%+−'’\xa0\u202f\n-].*", re.MULTILINE)
+_THOUSANDS = {mark: re.compile(rf"\d[{mark}]\d{{3}}[.,]\d") for mark in ".,"}
 
 
 def escape(text: str) -> str:
@@ -35,27 +46,60 @@ def unescape(text: str) -> str:
     return text[1:] if text.startswith("'") and escape(text[1:]) == text else text
 
 
+def as_shown(label: str) -> str:
+    """Each accent joined to its letter, and no invisible marks."""
+    return label if label.isascii() else unicodedata.normalize("NFC", _INVISIBLE.sub("", label))
+
+
 def plain_spelling(label: str) -> str:
-    """What two spellings of one label share: `3.0` is `3`, and an accent is joined to its letter."""
-    whole = _WHOLE.fullmatch(label)
-    return whole[1] if whole else unicodedata.normalize("NFC", label)
+    """What different programs' spellings of one label share: `3.0` is `3`, `1e+05` is `100000`, `TRUE` is `true`."""
+    if _WHOLE.fullmatch(label) and (value := Decimal(label)) == int(value):
+        return str(int(value))
+    return label.lower() if label.lower() in _TRUTH else as_shown(label)
+
+
+def numeric_value(label: str) -> Decimal | str:
+    """What `1.5` and `1.50` share. Any other label stands for itself, and so does a code such as `007`."""
+    return Decimal(label) if _NUMBER.fullmatch(label) and not _LEADING_ZERO.match(label) else label
+
+
+def loose_spelling(label: str) -> str:
+    """What labels share that differ only in case, spaces or leading zeros."""
+    return "".join(label.casefold().split()).lstrip("0")
+
+
+def is_number(cell: str) -> bool:
+    try:
+        return not np.isnan(Notation(None).numbers([cell])[0])
+    except BadNumber as bad:
+        return bad.cause.startswith("is ambiguous")
+
+
+def is_remark(cell: str) -> bool:
+    return not (cell.strip() in NO_VALUE or _QUANTITY.fullmatch(cell.strip()) or is_number(cell))
 
 
 class Notation(NamedTuple):
-    """The mark that is known to stand before a table's decimals, if one is. It settles what `1,234` means."""
+    """The marks that are known to stand before a table's decimals and between its thousands. They settle `1,234`."""
 
     decimal: str | None
+    thousands: str | None = None
 
     @staticmethod
-    def of(texts: Sequence[str], usual: str) -> Notation:
-        """From cells such as `0,5` that can be read in one way only, and without any, the `usual` mark."""
-        lines = "\n".join(map(str.strip, texts))
-        marks = [mark for mark in ".," if mark in lines and _DECIMAL[mark].search(lines)] or [usual]
-        return Notation(marks[0] if len(marks) == 1 else None)
+    def of(texts: Sequence[str], usual: str | None) -> Notation:
+        """From cells such as `0,5` or `1,234.5` that have only one reading, and without any, the `usual` mark."""
+        lines = _NOT_NUMERIC.sub("", "\n".join(map(str.strip, texts)))
+        marks = [mark for mark in ".," if mark in lines and _DECIMAL[mark].search(lines)]
+        grouping = [mark for mark in ".," if mark not in marks and mark in lines and _THOUSANDS[mark].search(lines)]
+        if len(marks) > 1 or len(grouping) > 1:
+            return Notation(None)
+        if grouping:
+            return Notation("," if grouping == ["."] else ".", grouping[0])
+        return Notation(marks[0] if marks else usual)
 
     def numbers(self, texts: Sequence[str]) -> Float[np.ndarray, " texts"]:
         """NaN for an empty cell. Raises `BadNumber` for one that is not clearly a number."""
-        if self.decimal == ".":
+        if self.decimal == "." or "." not in "".join(texts):
             with contextlib.suppress(ValueError):
                 return np.fromiter(map(float, texts), float, len(texts))
         return np.fromiter(map(self._number, texts), float, len(texts))
@@ -64,10 +108,14 @@ class Notation(NamedTuple):
         text = cell.strip().replace("−", "-")
         if text in NO_VALUE:
             return np.nan
+        if text.lower() in _TRUTH:
+            return _TRUTH[text.lower()]
         scale = 100 if text.endswith("%") else 1
         text = text.removesuffix("%").rstrip()
         if unclear := _EITHER_WAY.fullmatch(text):
-            if unclear[1] != self.decimal:
+            if unclear[1] == self.thousands:
+                text = text.replace(unclear[1], "")
+            elif unclear[1] != self.decimal:
                 whole, fraction = text.replace(unclear[1], ""), text + "0"
                 raise BadNumber(cell, f"is ambiguous: write {whole} for thousands or {fraction} for decimals")
         elif grouped := _GROUPED.fullmatch(text):

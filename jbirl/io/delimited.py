@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from bs4.dammit import UnicodeDammit
 
 from jbirl.errors import InputError, Origin
 from jbirl.io.cells import unescape
@@ -53,16 +53,33 @@ class DelimitedFile:
         if not candidates:
             raise InputError(f"{name}: the file is empty, or has no header in its first {HEADER_WITHIN} rows")
         header, delimiter, row, line = max(candidates, key=lambda found: (score(found[0]), -found[2]))
-        # pandas can overrun its buffer when it pads many blank lines.
         start = len("".join(lines[:line]).encode())
-        blank = re.compile(rb"\n(?=\n)")
-        if blank.search(data, start - 1):
-            data = data[: start - 1] + blank.sub(b"\n" + delimiter.encode() * len(header), data[start - 1 :])
-        return DelimitedFile(name, data, delimiter, header, row, start)
+        return DelimitedFile(name, _padded(data, start, delimiter, len(header)), delimiter, header, row, start)
+
+    def lines_above(self) -> Iterator[tuple[int, list[str]]]:
+        """The number and the cells of each line above the header that holds anything."""
+        lines = self.data[: self.body_start].decode().removesuffix("\n").split("\n")
+        for number, line in enumerate(lines[: -1 - "".join(self.header).count("\n")], 1):
+            if any(cells := [cell.strip() for cell in next(self._reader([line]))]):
+                yield number, cells
+
+    def rows_of_several_lines(self) -> Iterator[tuple[int, list[list[str]]]]:
+        """The number of each row in which quotation marks span a line break, and its lines' cells without them."""
+        lines = self.data[self.body_start :].decode().split("\n")
+        reader, first, row = self._reader(lines), 0, self.header_row
+        try:
+            for row, _ in enumerate(reader, self.header_row + 1):
+                if reader.line_num > first + 1:
+                    spanned = lines[first : reader.line_num]
+                    yield row, [[cell.strip() for cell in line.split(self.delimiter)] for line in spanned]
+                first = reader.line_num
+        except csv.Error:
+            raise self._error("a quotation mark opens here and is not closed in time", row - self.header_row) from None
 
     def rows(self) -> range:
         """The numbers of the rows under the header, and a few more if cells hold line breaks."""
-        return range(self.header_row + 1, self.header_row + 2 + self.data.count(b"\n", self.body_start))
+        lines = self.data.count(b"\n", self.body_start) + (not self.data.endswith(b"\n"))
+        return range(self.header_row + 1, self.header_row + 1 + lines)
 
     def blocks(self, wanted: Collection[int]) -> Iterator[pd.DataFrame]:
         """The rows under the header, empty ones too, with the `wanted` columns as text."""
@@ -97,6 +114,9 @@ class DelimitedFile:
                 raise self._error("a quotation mark opens here and is never closed", int(line[1])) from None
             raise InputError(f"{self.name}: not a readable table ({str(error).strip()})") from None
 
+    def _reader(self, lines: list[str]) -> Any:
+        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
+
     def _too_many_cells(self, index: int) -> InputError:
         return self._error(
             f"there are more cells than the header's {len(self.header)}; "
@@ -108,12 +128,26 @@ class DelimitedFile:
         return Origin(self.name, self.rows()).error(cause, index)
 
 
+def _padded(data: bytes, start: int, delimiter: str, width: int) -> bytes:
+    """Empty rows get their cells, since pandas can overrun its buffer when it pads many itself."""
+    blank = rb"\n(?=\n)"
+    if not re.compile(blank).search(data, start - 1):
+        return data
+    quoted = rb'|(?<=[\n%b]) *"[^"]*(?:""[^"]*)*"' % delimiter.encode() if b'"' in data else b""
+    row = b"\n" + delimiter.encode() * width
+    return data[: start - 1] + re.sub(blank + quoted, lambda at: row if at[0] == b"\n" else at[0], data[start - 1 :])
+
+
 def _as_utf8(name: str, most_rows: int) -> bytes:
     if Path(name).suffix.lower() in WORKBOOKS:
         raise InputError(f"{name}: this is a spreadsheet's own format; save the sheet as CSV")
-    text = UnicodeDammit(_read(name, most_rows), user_encodings=["utf-8", "windows-1252"]).unicode_markup
-    if text is None or "\0" in text:
-        raise InputError(f"{name}: not a text file in a known encoding; save it as CSV in UTF-8")
+    try:
+        text = _read(name, most_rows).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise InputError(f"{name}, line {line}: the text is not UTF-8; save the file as CSV UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{name}: not a text file in UTF-8; save it as CSV UTF-8")
     return text.encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -11,8 +12,10 @@ from jaxtyping import Float, Int
 
 from jbirl import limits
 from jbirl.errors import Origin
+from jbirl.io import cells
 from jbirl.io.episodes import timeline
-from jbirl.io.tables import EMPTY, Schema, Source, Table, read_table
+from jbirl.io.tables import EMPTY, Schema, Source, Table, ambiguous, read_table, twins
+from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP, check_discount
 from jbirl.mdp.policies import as_probabilities
 from jbirl.model.demonstrations import UNSEEN, Demonstrations
@@ -20,8 +23,8 @@ from jbirl.model.rewards import Features
 
 TRANSITIONS = Schema("transitions", ("state", "action", "next_state", "probability"))
 DEMONSTRATIONS = Schema("demonstrations", ("state", "action"), ("subject", "episode", "step", "next_state", "count"))
-FEATURES = Schema("features", ("state",), ("action",), open_ended=True)
-REWARDS = Schema("rewards", ("state", "reward"), ("action",))
+FEATURES = Schema("features", ("state",), ("action", "next_state"), open_ended=True)
+REWARDS = Schema("rewards", ("state", "reward"), ("action", "next_state"))
 LAYOUT = Schema("layout", ("state", "row", "column"))
 POLICY = Schema("policy", ("state", "action", "probability"))
 
@@ -35,6 +38,8 @@ def read_mdp(source: Source, discount: float, *, layout: Source | None = None) -
     table = read_table(source, TRANSITIONS, limits.MAX_TRANSITIONS)
     states, (state, next_state) = table.define("state", "next_state")
     actions, (action,) = table.define("action")
+    _check_lookalikes(table, "state", states, (state, next_state), action)
+    _check_lookalikes(table, "action", actions, (action,), state)
     probability, origin = table.numbers["probability"], table.origin
     # Building the MDP is the peak of memory, and the table's own codes are no longer needed.
     del table
@@ -46,18 +51,18 @@ def read_mdp(source: Source, discount: float, *, layout: Source | None = None) -
 
 def read_layout(source: Source, mdp: MDP) -> MDP:
     """`mdp` with the cells of `state, row, column`, shifted to start at 0. Maps omit other states."""
-    table = read_table(source, LAYOUT, limits.MAX_STATES)
+    table = read_table(source, LAYOUT, limits.MAX_STATES, mdp)
     state = table.positions("state", mdp.states)
     if not len(state):
         raise table.origin.error("there are no rows under the header")
     _refuse_repeats(table, state, lambda row: f"state {mdp.states[state[row]]!r} is listed twice")
     for name, values in table.numbers.items():
         table.refuse(~np.isfinite(values) | (values != np.round(values)), f"the {name} must be a whole number")
-    cells = np.stack([table.numbers["row"], table.numbers["column"]], axis=-1)
-    cells -= cells.min(axis=0)
-    height, width = (int(extent) + 1 for extent in cells.max(axis=0))
+    spots = np.stack([table.numbers["row"], table.numbers["column"]], axis=-1)
+    spots -= spots.min(axis=0)
+    height, width = (int(extent) + 1 for extent in spots.max(axis=0))
     limits.require_within(height * width, limits.MAX_PAIRS, "cells of the map", table.name)
-    cell = (cells @ (width, 1)).astype(np.int64)
+    cell = (spots @ (width, 1)).astype(np.int64)
 
     def shared(row: int) -> str:
         first = state[np.argmax(cell == cell[row])]
@@ -65,7 +70,7 @@ def read_layout(source: Source, mdp: MDP) -> MDP:
 
     _refuse_repeats(table, cell, shared)
     layout = np.full((mdp.n_states, 2), -1, np.int32)
-    layout[state] = cells
+    layout[state] = spots
     return dataclasses.replace(mdp, layout=layout)
 
 
@@ -74,7 +79,7 @@ def read_demonstrations(source: Source, mdp: MDP) -> Demonstrations:
 
     An episode may end on a bare state.
     """
-    table = read_table(source, DEMONSTRATIONS, limits.MAX_DECISIONS)
+    table = read_table(source, DEMONSTRATIONS, limits.MAX_DECISIONS, mdp)
     state = table.positions("state", mdp.states)
     action = table.positions("action", mdp.actions, allow_empty=True)
     if len(action) and (action == EMPTY).all():
@@ -114,60 +119,102 @@ def read_demonstrations(source: Source, mdp: MDP) -> Demonstrations:
 
 
 def read_features(source: Source, mdp: MDP) -> Features:
-    """From `state`, optionally `action`, and one named column a feature."""
-    table = read_table(source, FEATURES, limits.MAX_PAIRS)
+    """From `state`, optionally `action` and `next_state`, and one named column a feature."""
+    table = read_table(source, FEATURES, limits.MAX_PAIRS, mdp)
     if not table.numbers:
-        raise table.origin.error("there are no features: add a named column for each")
+        raise table.origin.error("there are no features: add a named column of numbers for each")
     return Features(_values(table, mdp), table.numbers)
 
 
 def read_rewards(source: Source, mdp: MDP) -> Float[np.ndarray, " states"] | Float[np.ndarray, "states actions"]:
-    """From `state`, optionally `action`, and `reward`."""
-    return _values(read_table(source, REWARDS, limits.MAX_PAIRS), mdp)[..., 0]
+    """From `state`, optionally `action` and `next_state`, and `reward`, which may be −inf for a pair or a move."""
+    table = read_table(source, REWARDS, limits.MAX_PAIRS, mdp)
+    return _values(table, mdp, may_forbid="action" in table or "next_state" in table)[..., 0]
 
 
 def read_policy(source: Source, mdp: MDP) -> Float[np.ndarray, "states actions"]:
     """From `state, action, probability`. A pair that is not listed has probability 0."""
-    table = read_table(source, POLICY, limits.MAX_PAIRS)
+    table = read_table(source, POLICY, limits.MAX_PAIRS, mdp)
     policy = np.zeros(mdp.legal.shape)
     policy.flat[_places(table, mdp)] = table.numbers["probability"]
     return np.asarray(as_probabilities(mdp, policy, table.origin))
 
 
+def _check_lookalikes(
+    table: Table,
+    kind: str,
+    labels: Labels,
+    columns: tuple[Int[np.ndarray, " rows"], ...],
+    partner: Int[np.ndarray, " rows"],
+) -> None:
+    """Refuse `1.50` beside `1.5`, and name `Worn` beside `worn`, unless the world shows them to differ.
+
+    States differ if both have rows for one action, and actions if both have rows at one state.
+    """
+    if all(map(cells.INTEGER.fullmatch, labels)):
+        return
+    for key in (cells.numeric_value, cells.loose_spelling):
+        if not (groups := twins(list(map(key, labels)))):
+            continue
+        theirs = np.isin(columns[0], np.concatenate(groups))
+        partners = pd.Series(partner[theirs]).groupby(columns[0][theirs]).agg(frozenset).to_dict()
+        for first, *others in groups:
+            for other in others:
+                if not partners.get(first, frozenset()) & partners.get(other, frozenset()):
+                    rows = np.logical_or.reduce([column == other for column in columns])
+                    if key is cells.numeric_value:
+                        table.refuse(rows, ambiguous(kind, labels[other], labels[first]))
+                    cause = f"the {kind} {labels[other]!r} is taken to differ from {labels[first]!r}"
+                    return table.origin.warn(cause, np.argmax(rows))
+
+
 def _values(
-    table: Table, mdp: MDP
+    table: Table, mdp: MDP, *, may_forbid: bool = False
 ) -> Float[np.ndarray, "states columns"] | Float[np.ndarray, "states actions columns"]:
-    """The table's numbers at every state, or at every legal pair with 0 at the others."""
-    needed = mdp.legal if "action" in table else np.ones(mdp.n_states, bool)
-    place = _places(table, mdp)
-    used = needed.ravel()[place]
-    values = np.zeros((needed.size, len(table.numbers)))
-    for column, (name, numbers) in enumerate(table.numbers.items()):
+    """The table's numbers at every state, or at every legal pair with 0 at the others.
+
+    Numbers that depend on the next state are averaged over it.
+    """
+    shape = mdp.legal.shape if "action" in table or "next_state" in table else (mdp.n_states,)
+    if "next_state" in table:
+        state, action, next_state, weight = mdp.transitions
+        target = state.astype(np.int64) * mdp.n_actions + action
+        needed = (target if "action" in table else state.astype(np.int64)) * mdp.n_states + next_state
+    else:
+        target = needed = np.flatnonzero(mdp.legal) if "action" in table else np.arange(mdp.n_states)
+        weight = np.ones(1)
+    row = pd.Index(_places(table, mdp)).get_indexer(needed)
+    used = np.zeros(len(table.rows), bool)
+    used[row[row >= 0]] = True
+    for name, numbers in table.numbers.items():
         table.refuse(used & np.isnan(numbers), f"the value of {name!r} is missing")
-        table.refuse(used & np.isinf(numbers), f"the value of {name!r} is not a finite number")
-        values[place[used], column] = numbers[used]
-    absent = needed.flatten()
-    absent[place] = False
-    if absent.any():
-        others = f" and {absent.sum() - 1:,} more" if absent.sum() > 1 else ""
-        raise table.origin.error(f"there is no row for {_describe(table, mdp, int(np.argmax(absent)))}{others}")
-    return values.reshape(*needed.shape, -1)
+        infinite = np.isposinf(numbers) if may_forbid else np.isinf(numbers)
+        table.refuse(used & infinite, f"the value of {name!r} is not a finite number")
+    if len(absent := np.unique(needed[row < 0])):
+        others = f" and {len(absent) - 1:,} more" if len(absent) > 1 else ""
+        raise table.origin.error(f"there is no row for {_describe(table, mdp, absent[0])}{others}")
+    columns = [np.bincount(target, weight * numbers[row], math.prod(shape)) for numbers in table.numbers.values()]
+    return np.stack(columns, axis=-1).reshape(*shape, -1)
 
 
 def _places(table: Table, mdp: MDP) -> Int[np.ndarray, " rows"]:
-    """Each row's state or, if the table has actions, its position in the flattened [states, actions]."""
+    """Each row's position in the flattened [states, actions, next states], of those axes that the table has."""
     place = table.positions("state", mdp.states).astype(np.int64)
     if "action" in table:
         place = place * mdp.n_actions + table.positions("action", mdp.actions)
+    if "next_state" in table:
+        place = place * mdp.n_states + table.positions("next_state", mdp.states)
     _refuse_repeats(table, place, lambda row: f"{_describe(table, mdp, place[row])} is listed twice")
     return place
 
 
 def _describe(table: Table, mdp: MDP, place: int) -> str:
-    if "action" not in table:
-        return f"state {mdp.states[place]!r}"
-    state, action = divmod(place, mdp.n_actions)
-    return f"state {mdp.states[state]!r}, action {mdp.actions[action]!r}"
+    cause = ""
+    for name, labels in (("next_state", mdp.states), ("action", mdp.actions)):
+        if name in table:
+            place, position = divmod(place, len(labels))
+            cause = f", {name} {labels[position]!r}{cause}"
+    return f"state {mdp.states[place]!r}{cause}"
 
 
 def _refuse_repeats(table: Table, keys: Int[np.ndarray, " rows"], cause: Callable[[int], str]) -> None:

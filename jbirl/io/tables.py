@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -14,9 +15,11 @@ from jaxtyping import Bool, Float, Int
 
 from jbirl import limits
 from jbirl.errors import InputError, Origin
-from jbirl.io.cells import INTEGER, NO_VALUE, BadNumber, Notation, plain_spelling, unescape
+from jbirl.io import cells
 from jbirl.io.delimited import DelimitedFile
+from jbirl.io.lost_rows import check_titles, data_test, without_swallowed_rows
 from jbirl.labels import Labels, as_label
+from jbirl.mdp.mdp import MDP
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 EMPTY = -1
@@ -32,7 +35,7 @@ class Schema(NamedTuple):
     open_ended: bool = False
 
     def column(self, heading: str) -> str | None:
-        squeezed = re.sub(r"[\s_.-]", "", heading).casefold()
+        squeezed = re.sub(r"[\s_.-]", "", cells.as_shown(heading)).casefold()
         return next((name for name in self.required + self.optional if name.replace("_", "") == squeezed), None)
 
     def score(self, headings: list[str]) -> int:
@@ -87,11 +90,11 @@ class Table:
         unmatched = [
             code
             for code, text in enumerate(column.texts)
-            if found[code] == EMPTY and not (allow_empty and text in NO_VALUE)
+            if found[code] == EMPTY and not (allow_empty and text in cells.NO_VALUE)
         ]
         spellings = _by_plain_spelling(known) if unmatched else {}
         for code in unmatched:
-            found[code] = spellings.get(plain_spelling(column.texts[code]), EMPTY)
+            found[code] = spellings.get(cells.plain_spelling(column.texts[code]), EMPTY)
             if found[code] == EMPTY:
                 self.refuse(column.codes == code, known.unknown(column.texts[code], name.removeprefix("next_")))
         return column.recode(found)
@@ -106,7 +109,7 @@ class Table:
         for name in names:
             for key, text in zip(plain[name], self.labels[name].texts, strict=True):
                 spelling_of.setdefault(key, text)
-        integers = all(map(INTEGER.fullmatch, spelling_of))
+        integers = all(map(cells.INTEGER.fullmatch, spelling_of))
         keys = sorted(spelling_of, key=int) if integers else list(spelling_of)
         position = {key: at for at, key in enumerate(keys)}
         columns = [self.labels[name].recode(map(position.__getitem__, plain[name])) for name in names]
@@ -115,20 +118,35 @@ class Table:
     def _plain_spellings(self, name: str) -> list[str]:
         column = self.labels[name]
         self.refuse(column.codes == EMPTY, f"the {name} is missing")
-        keys = list(map(plain_spelling, column.texts))
-        if len(set(keys)) < len(keys):
-            code = int(np.argmax(pd.Index(keys).duplicated()))
-            twin = column.texts[keys.index(keys[code])]
-            self.refuse(
-                column.codes == code,
-                f"the {name} {column.texts[code]!r} is ambiguous beside {twin!r}: "
-                "spell them alike if they are the same, and rename one if they are not",
-            )
+        for mark in cells.DITTO_MARKS.intersection(column.texts):
+            self.refuse(column.codes == column.texts.index(mark), f"the {name} is a ditto mark; write the label out")
+        keys = list(map(cells.plain_spelling, column.texts))
+        for group in twins(keys):
+            first, *others = (column.texts[code] for code in group)
+            for code, text in zip(group[1:], others, strict=True):
+                if cells.as_shown(text) != cells.as_shown(first):
+                    self.refuse(column.codes == code, ambiguous(name, text, first))
         return keys
 
 
-def read_table(source: Source, schema: Schema, most_rows: int) -> Table:
-    """An optional column with nothing in it counts as absent."""
+def twins(keys: Sequence[Hashable]) -> list[list[int]]:
+    """The positions of each key that occurs more than once."""
+    groups: dict[Hashable, list[int]] = {}
+    if len(set(keys)) < len(keys):
+        for position, key in enumerate(keys):
+            groups.setdefault(key, []).append(position)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def ambiguous(kind: str, label: str, twin: str) -> str:
+    return (
+        f"the {kind} {label!r} is ambiguous beside {twin!r}: "
+        "spell them alike if they are the same, and rename one if they are not"
+    )
+
+
+def read_table(source: Source, schema: Schema, most_rows: int, mdp: MDP | None = None) -> Table:
+    """An optional column with nothing in it counts as absent. The labels of `mdp` help to tell data from prose."""
     if isinstance(source, pd.DataFrame):
         limits.require_within(len(source), most_rows, "rows", schema.kind)
         frame = source.reset_index([name for name in source.index.names if name and name not in source])
@@ -139,13 +157,16 @@ def read_table(source: Source, schema: Schema, most_rows: int) -> Table:
         raise InputError(f"{schema.kind}: expected a path or a pandas DataFrame, got {type(source).__name__}")
     file = DelimitedFile.open(source, most_rows, schema.score)
     columns = _find_columns(file.header, schema, file.name)
+    rows = file.rows()
+    is_data = data_test(columns.places, schema.holds_labels, mdp)
+    check_titles(file, is_data)
     return _collect(
-        file.blocks({*columns.places.values(), *columns.nameless}),
+        without_swallowed_rows(file, file.blocks({*columns.places.values(), *columns.nameless}), len(rows), is_data),
         columns,
         schema,
         file.name,
-        file.rows(),
-        usual_decimal="," if file.delimiter == ";" else ".",
+        rows,
+        usual_decimal="." if file.delimiter == "," else None,
         escaped=True,
     )
 
@@ -153,19 +174,21 @@ def read_table(source: Source, schema: Schema, most_rows: int) -> Table:
 class _Columns(NamedTuple):
     places: dict[str, int]
     nameless: list[int]
-    """Columns that must be empty, since they would be read if they had a name."""
+    """In an open-ended table these must be empty, since they would be read if they had a name."""
+    ignored: list[str]
 
 
 def _find_columns(headings: list[str], schema: Schema, source: str) -> _Columns:
     places: dict[str, int] = {}
-    nameless = []
+    nameless, ignored = [], []
     for place, heading in enumerate(headings):
         name = schema.column(heading)
         # pandas writes its index under no name, reads that back as `Unnamed: 0`, and resets it as `index`.
         index = heading.startswith("Unnamed: 0") or (place == 0 and heading in ("", "index"))
-        if name is None and (index or not schema.open_ended):
-            continue
-        if not heading or heading.startswith("Unnamed: "):
+        unnamed = not heading or heading.startswith("Unnamed: ")
+        if name is None and (index or not (unnamed or schema.open_ended)):
+            ignored.append(repr(heading) if heading else "1 (no name)")
+        elif unnamed:
             nameless.append(place)
         elif places.setdefault(name or heading, place) != place:
             raise InputError(f"{source}: there are two columns for {name or heading!r}")
@@ -175,7 +198,7 @@ def _find_columns(headings: list[str], schema: Schema, source: str) -> _Columns:
             f"{source}: the column {missing[0]!r} is missing "
             f"(the {schema.kind} must have {', '.join(schema.required)}; found {found})"
         )
-    return _Columns(places, nameless)
+    return _Columns(places, nameless, ignored)
 
 
 def _collect(
@@ -185,35 +208,60 @@ def _collect(
     source: str,
     rows: range,
     *,
-    usual_decimal: str,
+    usual_decimal: str | None,
     escaped: bool,
 ) -> Table:
     """Python sees each distinct text of a block once; the rows themselves stay in NumPy."""
-    places, nameless = columns
+    places, nameless, ignored = columns
     seen: dict[str, dict[str, int]] = {name: {} for name in places if schema.holds_labels(name)}
     # Allocated once: pieces joined at the end would leave their memory behind in the heap.
     whole = {name: np.empty(len(rows), np.int32 if name in seen else float) for name in places}
+    # In an open-ended table, a column that holds more remarks than anything else is no column of numbers.
+    may_be_text = [name for name in places if name not in schema.required + schema.optional]
+    faults: dict[str, InputError] = {}
+    remarks: Counter[str] = Counter()
     notation, count = None, 0
     for block in blocks:
         for place in nameless:
             if any(map(str.strip, _factorised(block.iloc[:, place]).texts)):
-                raise InputError(f"{source}: column {place + 1} has values but no name")
+                if schema.open_ended:
+                    raise InputError(f"{source}: column {place + 1} has values but no name")
+                ignored.append(f"{place + 1} (no name)")
         written, span = {}, slice(count, count + len(block))
         for name, place in places.items():
-            cells = block.iloc[:, place]
+            series = block.iloc[:, place]
             if name in seen:
-                whole[name][span] = _label_codes(_factorised(cells), seen[name], escaped)
-            elif pd.api.types.is_numeric_dtype(cells):
-                whole[name][span] = cells.to_numpy(float, na_value=np.nan)
+                whole[name][span] = _label_codes(_factorised(series), seen[name], escaped)
+            elif pd.api.types.is_numeric_dtype(series):
+                whole[name][span] = series.to_numpy(float, na_value=np.nan)
             else:
-                written[name] = _factorised(cells)
-        notation = notation or Notation.of([t for column in written.values() for t in column.texts], usual_decimal)
+                written[name] = _factorised(series)
+        texts = [text for column in written.values() for text in column.texts]
+        notation = notation or cells.Notation.of(texts, usual_decimal)
         for name, column in written.items():
-            whole[name][span] = _numbers(column, notation, name, Origin(source, rows[span]))
+            try:
+                whole[name][span] = _numbers(column, notation, name, Origin(source, rows[span]))
+            except InputError as fault:
+                if name not in may_be_text:
+                    raise
+                faults.setdefault(name, fault)
+                remarks[name] += (column.recode(map(cells.is_remark, column.texts)) > 0).sum()
+                filled = column.recode(text.strip() not in cells.NO_VALUE for text in column.texts) > 0
+                whole[name][span] = np.where(filled, 0, np.nan)
         count += len(block)
 
+    for name in may_be_text:
+        n_filled = np.count_nonzero(~np.isnan(whole[name][:count]))
+        if 2 * remarks[name] > n_filled or not n_filled:
+            ignored.append(f"{name!r} ({'text' if n_filled else 'empty'})")
+            del whole[name]
+        elif name in faults:
+            raise faults[name]
+    if ignored:
+        Origin(source).warn(f"ignored the column{'s' * (len(set(ignored)) > 1)} {', '.join(dict.fromkeys(ignored))}")
+
     present, used = {}, np.zeros(count, bool)
-    for name in places:
+    for name in list(whole):
         values = whole.pop(name)[:count]
         filled = values != EMPTY if name in seen else ~np.isnan(values)
         used |= filled
@@ -228,22 +276,22 @@ def _collect(
     )
 
 
-def _factorised(cells: pd.Series) -> LabelColumn:
-    codes, distinct = pd.factorize(cells)
+def _factorised(series: pd.Series) -> LabelColumn:
+    codes, distinct = pd.factorize(series)
     values = np.asarray(distinct, object).tolist()
     return LabelColumn([value if type(value) is str else as_label(value) for value in values], codes)
 
 
 def _label_codes(column: LabelColumn, seen: dict[str, int], escaped: bool) -> Int[np.ndarray, " rows"]:
     texts = map(str.strip, column.texts)
-    labels = map(unescape, texts) if escaped else texts
+    labels = map(cells.unescape, texts) if escaped else texts
     return column.recode(seen.setdefault(label, len(seen)) if label else EMPTY for label in labels)
 
 
-def _numbers(column: LabelColumn, notation: Notation, name: str, origin: Origin) -> Float[np.ndarray, " rows"]:
+def _numbers(column: LabelColumn, notation: cells.Notation, name: str, origin: Origin) -> Float[np.ndarray, " rows"]:
     try:
         return np.append(notation.numbers(column.texts), np.nan)[column.codes]
-    except BadNumber as bad:
+    except cells.BadNumber as bad:
         first = np.argmax(column.codes == column.texts.index(bad.cell))
         raise origin.error(f"{bad.cell.strip()[:40]!r} in the column {name!r} {bad.cause}", first) from None
 
@@ -252,6 +300,6 @@ def _by_plain_spelling(known: Labels) -> dict[str, int]:
     """A spelling that two labels share stands for neither."""
     positions: dict[str, int] = {}
     for position, label in enumerate(known):
-        key = plain_spelling(label.strip())
+        key = cells.plain_spelling(label.strip())
         positions[key] = EMPTY if key in positions else position
     return positions

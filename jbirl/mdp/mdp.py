@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,9 @@ from jbirl.labels import Labels
 from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, Kernel
 
 SUM_TOLERANCE = 0.02
+SUM_ROUNDING = 1e-4
+SUMS_NAMED = 20
+AXES = ("state", "action", "next_state")
 
 
 class Transitions(NamedTuple):
@@ -31,7 +34,7 @@ class Transitions(NamedTuple):
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False, repr=False)
 class MDP:
-    """A finite MDP. Build one with `from_dense`, `from_sparse` or `jbirl.read_mdp`.
+    """A finite MDP. Build one with `jbirl.read_mdp` or a `from_` method.
 
     A pair with no transitions is illegal, and a state with no legal action is terminal.
     `layout` holds the row and column at which maps draw each state, with −1 for one that they leave out.
@@ -53,14 +56,28 @@ class MDP:
         probabilities: Float[ArrayLike, "states actions states"],
         discount: float,
         *,
+        axes: str | Sequence[str] = AXES,
         states: Iterable[Any] | None = None,
         actions: Iterable[Any] | None = None,
         layout: Int[ArrayLike, "states 2"] | None = None,
     ) -> MDP:
-        """From P[state, action, next_state]. A row of zeros is an illegal action."""
-        tensor = np.asarray(probabilities, float)
+        """From P[state, action, next_state], or with the `axes` in another order. A row of zeros is an illegal action.
+
+        One matrix an action, as in MDPtoolbox, is `axes=("action", "state", "next_state")`. The shape cannot show that
+        when there are as many actions as states.
+        """
+        if _holds_sparse_matrices(probabilities):
+            return MDP.from_matrices(probabilities, discount, states=states, actions=actions, layout=layout)
+        order = axes.replace(",", " ").split() if isinstance(axes, str) else list(axes)
+        if len(order) != len(AXES) or set(order) != set(AXES):
+            raise InputError(f"transitions: axes must be {AXES} in some order, got {axes!r}")
+        given = _as_floats(probabilities)
+        tensor = given.transpose([order.index(axis) for axis in AXES]) if given.ndim == 3 else given
         if tensor.ndim != 3 or tensor.shape[0] != tensor.shape[2]:
-            raise InputError(f"transitions: expected the shape (states, actions, states), got {tensor.shape}")
+            raise InputError(
+                f"transitions: the shape {given.shape} does not fit P[{', '.join(order)}]; "
+                "give another order as, say, axes=('action', 'state', 'next_state')"
+            )
         state, action, next_state = np.nonzero(tensor)
         return MDP.from_sparse(
             state,
@@ -70,6 +87,60 @@ class MDP:
             discount,
             states=Labels.of(states, tensor.shape[0], "state"),
             actions=Labels.of(actions, tensor.shape[1], "action"),
+            layout=layout,
+        )
+
+    @staticmethod
+    def from_matrices(
+        matrices: Any,
+        discount: float,
+        *,
+        states: Iterable[Any] | None = None,
+        actions: Iterable[Any] | None = None,
+        layout: Int[ArrayLike, "states 2"] | None = None,
+    ) -> MDP:
+        """From one matrix P[state, next_state] an action, SciPy's sparse or dense. A row of zeros is illegal."""
+        parts = [_nonzero(matrix) for matrix in matrices]
+        shapes = sorted({part.shape for part in parts})
+        if len(shapes) != 1 or shapes[0][0] != shapes[0][1]:
+            raise InputError(f"transitions: expected square matrices of one size, one an action, got {shapes}")
+        return MDP.from_sparse(
+            np.concatenate([part.row for part in parts]),
+            np.repeat(np.arange(len(parts)), [part.nnz for part in parts]),
+            np.concatenate([part.col for part in parts]),
+            np.concatenate([part.data for part in parts]),
+            discount,
+            states=Labels.of(states, shapes[0][0], "state"),
+            actions=Labels.of(actions, len(parts), "action"),
+            layout=layout,
+        )
+
+    @staticmethod
+    def from_pairs(
+        state: Int[ArrayLike, " pairs"],
+        action: Int[ArrayLike, " pairs"],
+        probabilities: Any,
+        discount: float,
+        *,
+        states: Iterable[Any] | None = None,
+        actions: Iterable[Any] | None = None,
+        layout: Int[ArrayLike, "states 2"] | None = None,
+    ) -> MDP:
+        """From the legal pairs and a matrix P[pair, next_state]: QuantEcon's `s_indices`, `a_indices` and `Q`."""
+        matrix, origin = _nonzero(probabilities), Origin("transitions")
+        pairs, count = matrix.shape
+        if not np.shape(state) == np.shape(action) == (pairs,):
+            raise origin.error(f"expected a state and an action for each of the matrix's {pairs} rows")
+        if len(empty := np.setdiff1d(np.arange(pairs), matrix.row)):
+            raise origin.error("the probabilities sum to 0, not 1", empty[0])
+        return MDP.from_sparse(
+            np.asarray(state)[matrix.row],
+            np.asarray(action)[matrix.row],
+            matrix.col,
+            matrix.data,
+            discount,
+            states=Labels.of(states, count, "state"),
+            actions=actions,
             layout=layout,
         )
 
@@ -168,6 +239,42 @@ def check_discount(discount: float) -> None:
         raise InputError(f"the discount {discount} is too near 1 for float64; the limit is {limits.MAX_DISCOUNT}")
 
 
+def name_renormalised(origin: Origin, totals: Float[np.ndarray, " sums"], describe: Callable[[int], str]) -> None:
+    """Warn of the sums that are further from 1 than rounding explains, furthest first. 0 stands for no sum."""
+    off = np.flatnonzero((totals > 0) & (np.abs(totals - 1) > SUM_ROUNDING + 1e-12))
+    if len(off):
+        worst = off[np.argsort(-np.abs(totals[off] - 1), kind="stable")[:SUMS_NAMED]]
+        sums = "; ".join(f"{totals[at]:.6g} for {describe(at)}" for at in worst)
+        more = f"; and {len(off) - len(worst):,} more" if len(off) > len(worst) else ""
+        origin.warn(f"renormalised probabilities that sum to {sums}{more}")
+
+
+def _holds_sparse_matrices(values: Any) -> bool:
+    listed = isinstance(values, list | tuple) or (isinstance(values, np.ndarray) and values.dtype == object)
+    return listed and any(hasattr(value, "tocoo") for value in values)
+
+
+def _as_floats(probabilities: Any) -> Float[np.ndarray, " *shape"]:
+    try:
+        return np.asarray(probabilities, float)
+    except (TypeError, ValueError):
+        raise InputError(
+            "transitions: expected an array of numbers; for sparse matrices use `from_matrices` or `from_pairs`"
+        ) from None
+
+
+def _nonzero(matrix: Any) -> Any:
+    """A SciPy matrix of coordinates, with no stored zeros."""
+    from scipy.sparse import coo_array, issparse
+
+    given = matrix if issparse(matrix) else _as_floats(matrix)
+    if given.ndim != 2:
+        raise InputError(f"transitions: expected a matrix, got the shape {given.shape}")
+    entries = coo_array(given, copy=True)
+    entries.eliminate_zeros()
+    return entries
+
+
 def _labels_for(names: Iterable[Any] | None, columns: tuple[np.ndarray, ...], kind: str, origin: Origin) -> Labels:
     if any(column.dtype.kind not in "iu" or column.min() < 0 for column in columns):
         raise origin.error(f"{kind}s must be given as positions 0, 1, 2, ...; for labels use `jbirl.read_mdp`")
@@ -183,26 +290,31 @@ def _normalised(
 ) -> Transitions:
     """Check the probabilities, divide out rounding, add up repeats and drop zeros."""
     state, action, next_state, probability = entries
+    pair = state.astype(np.int64) * len(actions) + action.astype(np.int64)
+
+    def describe(place: int) -> str:
+        return f"state {states[place // len(actions)]!r}, action {actions[place % len(actions)]!r}"
 
     def refuse(faulty: Bool[np.ndarray, " entries"], cause: str, values: Float[np.ndarray, " entries"]) -> None:
         if faulty.any():
             first = np.argmax(faulty)
-            pair = f"state {states[state[first]]!r}, action {actions[action[first]]!r}"
-            raise origin.error(cause.format(pair=pair, value=values[first]), first if cite_rows else None)
+            place = describe(int(state[first]) * len(actions) + int(action[first]))
+            raise origin.error(cause.format(pair=place, value=values[first]), first if cite_rows else None)
 
     refuse(np.isnan(probability), "a probability of {pair} is missing", probability)
     refuse(probability < 0, "a probability of {pair} is negative ({value:g})", probability)
-    pair = state.astype(np.int64) * len(actions) + action.astype(np.int64)
-    total = np.bincount(pair, probability)[pair]
+    sums = np.bincount(pair, probability)
+    total = sums[pair]
     refuse(
         np.abs(total - 1) > SUM_TOLERANCE + 1e-12,
         "the probabilities of {pair} sum to {value:.6g}, not 1",
         total,
     )
+    name_renormalised(origin, sums, describe)
 
     key = pair * len(states) + next_state.astype(np.int64)
     probability = probability / total
-    del pair, total
+    del pair, total, sums
     # Step by step, because `np.unique` and `np.unravel_index` would add half a gigabyte at a million states.
     if not (key[1:] > key[:-1]).all():
         order = np.argsort(key, kind="stable")

@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int, ScalarLike
 
 from jbirl.errors import InputError, Origin
-from jbirl.mdp.mdp import MDP, SUM_TOLERANCE
+from jbirl.labels import as_label
+from jbirl.mdp.mdp import MDP, SUM_TOLERANCE, name_renormalised
 from jbirl.tracing import AnyArray, is_traced
 
 
@@ -89,16 +90,25 @@ def as_probabilities(
         if total[state] == 0:
             raise origin.error(f"state {mdp.states[state]!r} is missing: it has no action")
         raise origin.error(f"the probabilities at state {mdp.states[state]!r} sum to {total[state]:.6g}, not 1")
+    name_renormalised(origin, total, lambda state: f"state {mdp.states[state]!r}")
     return table / total[:, None]
 
 
-def start_distribution(mdp: MDP, start: str | int | Float[ArrayLike, " states"] | None) -> Float[np.ndarray, " states"]:
+def start_distribution(
+    mdp: MDP, start: str | int | tuple | Float[ArrayLike, " states"] | None
+) -> Float[np.ndarray, " states"]:
     """From a state's label, from probabilities, or by default uniform over the non-terminal states."""
     if start is None:
         return ~mdp.terminal / (~mdp.terminal).sum()
-    if np.ndim(start) == 0:
+    # A tuple or a row of integers may be a state, such as a cell's coordinates.
+    if isinstance(start, tuple):
+        is_state = len(start) != mdp.n_states or as_label(start) in mdp.states.positions
+    else:
+        is_state = np.ndim(start) == 0 or (np.size(start) != mdp.n_states and as_label(start) in mdp.states.positions)
+    if is_state:
         return (np.arange(mdp.n_states) == mdp.states.position(start, "state")).astype(float)
     weights = np.asarray(start, float)
     if weights.shape != (mdp.n_states,) or (weights < 0).any() or not abs(weights.sum() - 1) <= SUM_TOLERANCE:
         raise InputError(f"the start must be a state, or {mdp.n_states} probabilities that sum to 1")
+    name_renormalised(Origin("start"), weights.sum(keepdims=True), lambda _: "all states")
     return weights / weights.sum()

@@ -20,6 +20,17 @@ if TYPE_CHECKING:
     import gymnasium
 
 ENDED = "{} (end)"
+# These only check, record, draw or cut episodes short.
+HARMLESS_WRAPPERS = (
+    "Autoreset",
+    "HumanRendering",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordVideo",
+    "RenderCollection",
+    "TimeLimit",
+)
 
 
 class GymWorld(NamedTuple):
@@ -157,9 +168,14 @@ def _check_described(gym: ModuleType, env: Any, origin: Origin) -> None:
         )
     if getattr(env.unwrapped, "fickle_passenger", False):
         raise origin.error("with fickle_passenger=True the environment does not follow its transition table")
+    harmless = [gym.Wrapper, *(getattr(gym.wrappers, name) for name in HARMLESS_WRAPPERS)]
     while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.ObservationWrapper | gym.ActionWrapper | gym.RewardWrapper):
-            raise origin.error(f"the transition table does not describe the wrapper {type(env).__name__}")
+        # By its methods and not by its class, since a subclass may change anything.
+        if not any(type(env).step is kind.step and type(env).reset is kind.reset for kind in harmless):
+            raise origin.error(
+                f"the transition table may not describe the wrapper {type(env).__name__}; "
+                "for the world without it, pass `env.unwrapped`"
+            )
         env = env.env
 
 

@@ -1,0 +1,64 @@
+"""Guards against the two ways in which a row can vanish: as a title, and inside stray quotation marks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+
+import pandas as pd
+
+from jbirl.errors import InputError, Origin
+from jbirl.io import cells
+from jbirl.io.delimited import DelimitedFile
+from jbirl.mdp.mdp import MDP
+
+DataTest = Callable[[list[str]], bool]
+
+
+def data_test(places: dict[str, int], holds_labels: Callable[[str], bool], mdp: MDP | None) -> DataTest:
+    """Whether a line's cells may be a row and not prose: they name the world's labels, or hold numbers."""
+
+    @functools.cache
+    def known(name: str) -> set[str]:
+        return set() if mdp is None else set(map(cells.plain_spelling, mdp.actions if name == "action" else mdp.states))
+
+    def is_data(line: list[str]) -> bool:
+        row = {name: line[place] for name, place in places.items() if place < len(line) and line[place]}
+        if "state" not in row or len(row) < 2:
+            return False
+        labels = (name for name in ("state", "action", "next_state") if name in row)
+        return (
+            any(cells.plain_spelling(cells.unescape(row[name].strip('"'))) in known(name) for name in labels)
+            or any(not holds_labels(name) and cells.is_number(row[name].strip('"')) for name in row)
+            # Transitions bring the labels, so any line that names a move counts.
+            or (mdp is None and {"action", "next_state"} <= row.keys() and len(line) >= len(places))
+        )
+
+    return is_data
+
+
+def check_titles(file: DelimitedFile, is_data: DataTest) -> None:
+    titles = dict(file.lines_above())
+    for number, line in titles.items():
+        if is_data(line):
+            raise InputError(
+                f"{file.name}, row {number}: this looks like data, but the header is below it, in row "
+                f"{file.header_row}; move the header to the top"
+            )
+    if titles:
+        Origin(file.name).warn(f"skipped the title above the header in row {file.header_row}")
+
+
+def without_swallowed_rows(
+    file: DelimitedFile, blocks: Iterable[pd.DataFrame], lines: int, is_data: DataTest
+) -> Iterator[pd.DataFrame]:
+    """The blocks, and then a refusal if two stray quotation marks made one cell of the rows between them."""
+    for block in blocks:
+        lines -= len(block)
+        yield block
+    for row, spanned in file.rows_of_several_lines() if lines else ():
+        if sum(map(is_data, spanned)) > 1:
+            raise InputError(
+                f"{file.name}, row {row}: a quotation mark here makes one cell of {len(spanned)} lines that look like "
+                "rows; remove it, and write out any ditto marks"
+            )
