@@ -65,6 +65,12 @@ def test_numbers_used_again_without_subjects_are_new_episodes_and_named():
     assert by_unit(demos) == [[0, 1, 1], [1, 0, 0]]
 
 
+@pytest.mark.parametrize("twin", ["AL", "Al.", "Ａｌ"])
+def test_subjects_that_look_alike_are_named(twin):
+    with pytest.warns(jb.InputWarning, match=f"subject '{twin}' is taken to differ from 'Al'"):
+        read(f"subject,state,action / Al,quay,wait / {twin},quay,wait")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

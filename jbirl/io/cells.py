@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 # How R, pandas, spreadsheets and databases write an empty cell. Each is also a valid label.
-NO_VALUE = frozenset({"", "NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"})
+NO_VALUE = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"})
 INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 DITTO_MARKS = frozenset('"”〃')
@@ -64,8 +64,8 @@ def numeric_value(label: str) -> Decimal | str:
 
 
 def loose_spelling(label: str) -> str:
-    """What labels share that differ only in case, spaces or leading zeros."""
-    return "".join(label.casefold().split()).lstrip("0")
+    """What labels share that differ only in case, width, spaces, leading zeros or a full stop."""
+    return "".join(unicodedata.normalize("NFKC", label).casefold().split()).lstrip("0").removesuffix(".")
 
 
 def is_number(cell: str) -> bool:
@@ -88,7 +88,10 @@ class Notation(NamedTuple):
     @staticmethod
     def of(texts: Sequence[str], usual: str | None) -> Notation:
         """From cells such as `0,5` or `1,234.5` that have only one reading, and without any, the `usual` mark."""
-        lines = _NOT_NUMERIC.sub("", "\n".join(map(str.strip, texts)))
+        lines = "\n".join(map(str.strip, texts))
+        # The punctuation of remarks settles nothing. Most tables have none, which is quicker to see.
+        if lines.encode(errors="replace").translate(None, b"0123456789.,eE+-\n"):
+            lines = _NOT_NUMERIC.sub("", lines)
         marks = [mark for mark in ".," if mark in lines and _DECIMAL[mark].search(lines)]
         grouping = [mark for mark in ".," if mark not in marks and mark in lines and _THOUSANDS[mark].search(lines)]
         if len(marks) > 1 or len(grouping) > 1:

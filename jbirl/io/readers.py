@@ -97,6 +97,9 @@ def read_demonstrations(source: Source, mdp: MDP) -> Demonstrations:
             )
         table.refuse((action == EMPTY) & (count > 1), "the action is missing, though the row has a count")
     subjects, (subject,) = table.define("subject") if "subject" in table else (None, [None])
+    if subjects is not None and (alike := twins(list(map(cells.loose_spelling, subjects)))):
+        first, other = alike[0][:2]
+        table.origin.warn(f"the subject {subjects[other]!r} is taken to differ from {subjects[first]!r}")
     order, episode, followed = timeline(table, subject, action == EMPTY, mdp.terminal[state])
     state, action, given = state[order], action[order], given[order]
     next_state = np.where(given != EMPTY, given, np.where(followed, np.roll(state, -1), UNSEEN))
