@@ -30,6 +30,10 @@ def _in_python_types(value: Any) -> Any:
     return value
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 class Labels(tuple[str, ...]):
     """Distinct names in a fixed order."""
 
@@ -57,6 +61,10 @@ class Labels(tuple[str, ...]):
         """Its position, or −1. An accent may be joined to its letter or follow it."""
         position = self.positions.get(label)
         return self._composed.get(unicodedata.normalize("NFC", label), -1) if position is None else position
+
+    def to_array(self) -> np.ndarray:
+        """As objects, since NumPy's own strings are all as long as the longest."""
+        return np.array(self, object)
 
     def locate(self, values: Iterable[Any], kind: str, origin: Origin) -> Int[np.ndarray, " values"]:
         """The position of each value. An unknown one is refused."""

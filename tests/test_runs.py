@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import functools
 import itertools
@@ -14,6 +15,8 @@ from cases import ferry, ferry_posterior, ferry_problem
 
 import jbirl as jb
 from jbirl.io.problem_record import problem_from, problem_groups
+
+SAVED = Path(__file__).parent / "saved_runs"
 
 fit = functools.partial(jb.sample, jax.random.key(0), progress=False)
 
@@ -46,8 +49,8 @@ def test_the_files_open_in_xarray_arviz_and_pandas(run):
 
 
 def test_format_1_still_opens_and_can_be_extended():
-    posterior = jb.load_run(Path(__file__).parent / "saved_runs" / "format_1")
-    summary = pd.read_csv(Path(__file__).parent / "saved_runs" / "format_1" / "summary.csv", index_col=0)
+    posterior = jb.load_run(SAVED / "format_1")
+    summary = pd.read_csv(SAVED / "format_1" / "summary.csv", index_col=0)
     np.testing.assert_allclose(posterior.summary(), summary)
     assert list(posterior.parameters) == ["fare", "café", "lapse"]
     assert posterior.problem.prior == {None: "normal:0,1", "fare": "uniform:-3,3"}
@@ -56,7 +59,9 @@ def test_format_1_still_opens_and_can_be_extended():
     np.testing.assert_array_equal(longer.draws[:, : posterior.draws.shape[1]], posterior.draws)
 
 
-def test_any_damage_is_refused(run, tmp_path):
+def test_any_damage_is_refused(run, tmp_path, monkeypatch):
+    # The checksum alone must find it, also where HDF5 would read on.
+    monkeypatch.setattr("jbirl.io.netcdf._version_by_trial", lambda *_: 1)
     jb.RunFolder(tmp_path).write_checkpoint(ferry_posterior().checkpoint)
     for file, read in [
         (shutil.move(run / "posterior.nc", tmp_path / "alone.nc"), lambda: jb.load_run(tmp_path / "alone.nc")),
@@ -72,6 +77,35 @@ def test_any_damage_is_refused(run, tmp_path):
                 file.write_bytes(damaged)
                 with pytest.raises(jb.InputError, match="damaged"):
                     read()
+
+
+@pytest.mark.parametrize("place", ["heap", "draws"])
+def test_damage_to_a_file_without_a_checksum_is_refused(tmp_path, monkeypatch, place):
+    monkeypatch.setattr("jbirl.io.netcdf.TRIAL_SECONDS", 3)
+    data = (SAVED / "format_1" / "posterior.nc").read_bytes()
+    with xr.open_dataset(SAVED / "format_1" / "posterior.nc", group="posterior") as draws:
+        # HDF5 never ends its walk through a heap of strings whose entries are zeroed.
+        start = data.index(b"GCOL") + 16 if place == "heap" else data.index(draws["reward"].values.tobytes()[:64])
+    (tmp_path / "posterior.nc").write_bytes(data[:start] + bytes(4096) + data[start + 4096 :])
+    with pytest.raises(jb.InputError, match="damaged"):
+        jb.load_run(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        {"subject": ["Bo", "Al", "Al"], "episode": [1, 1, 1], "step": [0, 0, 1]},
+        {"subject": ["Bo", "Al", "Al"], "count": [3, 1, 10**12]},
+        {},
+    ],
+)
+def test_episodes_and_subjects_are_saved(tmp_path, rows):
+    pd.DataFrame({"state": ["deck", "quay", "deck"], "action": "sail", **rows}).to_csv(tmp_path / "d.csv", index=False)
+    demos = jb.read_demonstrations(tmp_path / "d.csv", ferry())
+    jb.save_run(dataclasses.replace(ferry_posterior(), problem=ferry_problem().with_demos(demos)), tmp_path)
+    loaded = jb.load_run(tmp_path).problem.demos
+    for field in ("counts", "n_episodes", "steps", "repeats", "subjects"):
+        np.testing.assert_equal(getattr(loaded, field), getattr(demos, field))
 
 
 def test_newer_damaged_and_missing_runs_are_refused(run, tmp_path, monkeypatch):

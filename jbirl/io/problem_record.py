@@ -6,10 +6,11 @@ import json
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
-from jbirl.io.groups import Group
+from jbirl.io.netcdf import Groups
 from jbirl.labels import Labels
-from jbirl.mdp.mdp import MDP, Transitions
+from jbirl.mdp.mdp import MDP
 from jbirl.model.demonstrations import Demonstrations
 from jbirl.model.experts import EXPERTS
 from jbirl.model.priors import as_text, portable
@@ -17,17 +18,9 @@ from jbirl.model.problem import Problem
 from jbirl.model.rewards import Features
 
 
-def problem_groups(problem: Problem) -> dict[str, Group]:
+def problem_groups(problem: Problem) -> Groups:
     """The world and the counts, and the model too if it can be written down."""
-    mdp, demos = problem.mdp, problem.demos
-    world = Group({"state": ("state", mdp.states), "action": ("action", mdp.actions)}, {"discount": mdp.discount})
-    for name, column in mdp.transitions._asdict().items():
-        world.variables[f"transition_{name}"] = ("transition", column)
-    if mdp.layout is not None:
-        world.variables |= {"row": ("state", mdp.layout[:, 0]), "column": ("state", mdp.layout[:, 1])}
-    labels = {name: world.variables[name] for name in ("state", "action")}
-    observed = Group({**labels, "counts": ("state action", demos.counts)}, {"episodes": demos.n_episodes})
-    groups = {"world": world, "observed_data": observed}
+    groups = {"world": problem.mdp.to_dataset(), "observed_data": problem.demos.to_dataset()}
     if not problem.is_portable:
         return groups
 
@@ -38,32 +31,27 @@ def problem_groups(problem: Problem) -> dict[str, Group]:
     }
     settings |= {"expert": expert.name, "reward_on": problem.reward_on}
     settings["prior"] = json.dumps(list(prior.items()) if isinstance(prior, dict) else prior)
-    groups["model"] = Group({}, settings)
+    groups["model"] = xr.Dataset(attrs=settings)
     if isinstance(problem.reward, Features):
         values, names = problem.reward.values, problem.reward.names
-        dimensions = "state feature" if values.ndim == 2 else "state action feature"
-        groups["model"].variables.update(feature=("feature", names), features=(dimensions, values))
+        dimensions = ("state", "feature") if values.ndim == 2 else ("state", "action", "feature")
+        groups["model"].update({"feature": names.to_array(), "features": (dimensions, values)})
     return groups
 
 
-def problem_from(groups: dict[str, Group]) -> Problem | None:
+def problem_from(groups: Groups) -> Problem | None:
     if "model" not in groups:
         return None
-    world, observed, model = groups["world"], groups["observed_data"], groups["model"]
-    mdp = MDP(
-        Labels(world["state"]),
-        Labels(world["action"]),
-        Transitions(*(world[f"transition_{name}"] for name in Transitions._fields)),
-        world.attributes["discount"],
-        np.column_stack([world["row"], world["column"]]) if "row" in world.variables else None,
-    )
-    settings = model.attributes
+    mdp, model = MDP.from_dataset(groups["world"]), groups["model"]
+    settings = model.attrs
     prior = json.loads(settings["prior"])
     return Problem(
         mdp,
-        Demonstrations.from_counts(mdp, observed["counts"], n_episodes=observed.attributes["episodes"]),
+        Demonstrations.from_dataset(groups["observed_data"], mdp),
         prior=dict(prior) if isinstance(prior, list) else prior,
-        expert=EXPERTS[settings["expert"]](settings["alpha"], settings["lapse"]),
-        reward=Features(model["features"], model["feature"]) if "features" in model.variables else None,
+        expert=EXPERTS[settings["expert"]](*(np.asarray(settings[name]).item() for name in ("alpha", "lapse"))),
+        reward=Features(model["features"].values, Labels(model["feature"].values.tolist()))
+        if "features" in model.variables
+        else None,
         reward_on=settings["reward_on"],
     )

@@ -1,4 +1,4 @@
-"""The files of a run: `posterior.nc` and `checkpoint.nc`."""
+"""The files of a run: `posterior.nc` and `checkpoint.nc`. `docs/runs.md` gives their layout."""
 
 from __future__ import annotations
 
@@ -10,28 +10,42 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import xarray as xr
 
 from jbirl.errors import InputError
 from jbirl.inference.checkpoint import Checkpoint, Counters, Settings
 from jbirl.inference.diagnostics import Diagnostics
 from jbirl.inference.posterior import Posterior
-from jbirl.io.checksum import MARK, has_checksum, is_intact
-from jbirl.io.groups import Group, read_groups, write_groups
+from jbirl.io import format_1
+from jbirl.io.netcdf import Groups, read_groups, write_groups
 from jbirl.io.problem_record import problem_from, problem_groups
 from jbirl.labels import Labels
 from jbirl.model.problem import Problem
 
 FORMAT_VERSION = 1
+DRAWS = ("chain", "draw", "parameter")
 
 
 def write_checkpoint(file: Path, checkpoint: Checkpoint) -> None:
     groups = _checkpoint_groups(checkpoint)
-    groups["sampler"].variables["draws"] = "chain draw parameter", checkpoint.draws
+    groups["sampler"]["draws"] = DRAWS, checkpoint.draws
     write_groups(file, groups)
 
 
 def write_posterior(file: Path, posterior: Posterior) -> None:
-    write_groups(file, _posterior_groups(posterior))
+    verdict = {"converged": int(posterior.converged), "verdict": posterior.verdict()}
+    groups = _checkpoint_groups(posterior.checkpoint)
+    groups[""].attrs |= {**verdict, "target_ess": posterior.target_ess, "seconds": json.dumps(posterior.seconds)}
+    if posterior.command is not None:
+        # File names need not be UTF-8, and netCDF's text must be.
+        groups[""].attrs["command"] = posterior.command.encode(errors="backslashreplace").decode()
+    groups["posterior"] = _draws_group(posterior).assign_attrs(verdict)
+    columns = {"prior_sd": posterior.prior_sd, **posterior.diagnostics._asdict()}
+    groups["diagnostics"] = xr.Dataset(
+        {name: ("parameter", column) for name, column in columns.items()},
+        {"parameter": posterior.parameters.to_array()},
+    )
+    write_groups(file, groups | ({} if posterior.problem is None else problem_groups(posterior.problem)))
 
 
 def read_checkpoint(file: Path) -> Checkpoint:
@@ -41,15 +55,15 @@ def read_checkpoint(file: Path) -> Checkpoint:
 
 def read_posterior(file: Path, problem: Problem | None = None) -> Posterior:
     with _opened(file) as groups:
-        facts, table, checkpoint = groups[""].attributes, groups["diagnostics"], _checkpoint_from(groups)
+        facts, table, checkpoint = groups[""].attrs, groups["diagnostics"], _checkpoint_from(groups)
         if problem is not None and (changed := checkpoint.settings.changed_parts(problem.fingerprint)):
             raise InputError(f"{file}: the problem given differs from this run's in {', '.join(changed)}")
         return Posterior(
-            Labels(table["parameter"]),
+            Labels(table["parameter"].values.tolist()),
             _inferred(groups["posterior"]),
-            Diagnostics(*(table[name] for name in Diagnostics._fields)),
-            facts["target_ess"],
-            table["prior_sd"],
+            Diagnostics(*(table[name].values for name in Diagnostics._fields)),
+            np.asarray(facts["target_ess"]).item(),
+            table["prior_sd"].values,
             checkpoint,
             problem or problem_from(groups),
             json.loads(facts["seconds"]),
@@ -58,81 +72,52 @@ def read_posterior(file: Path, problem: Problem | None = None) -> Posterior:
 
 
 @contextlib.contextmanager
-def _opened(file: Path) -> Iterator[dict[str, Group]]:
+def _opened(file: Path) -> Iterator[Groups]:
     try:
-        data = file.read_bytes()
-        if has_checksum(data) and not is_intact(data):
-            raise InputError(f"{file} is damaged, or was changed since jbirl wrote it: its checksum is wrong")
-        groups = read_groups(data)
-        version = groups[""].attributes["format_version"]
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{file} has format version {version}, and this jbirl reads up to {FORMAT_VERSION}. Upgrade jbirl"
-            )
-        yield groups
+        groups = read_groups(file, FORMAT_VERSION)
+        yield format_1.migrated(groups) if groups[""].attrs["format_version"] == 1 else groups
     except InputError:
         raise
     except (OSError, KeyError, ValueError) as error:
         raise InputError(f"{file} is damaged or was not written by jbirl ({error})") from None
 
 
-def _checkpoint_groups(checkpoint: Checkpoint) -> dict[str, Group]:
-    settings = {
-        **dataclasses.asdict(checkpoint.settings),
-        "fingerprint": json.dumps(checkpoint.settings.fingerprint),
-    }
+def _checkpoint_groups(checkpoint: Checkpoint) -> Groups:
+    settings = {**dataclasses.asdict(checkpoint.settings), "fingerprint": json.dumps(checkpoint.settings.fingerprint)}
     # One variable for the sampler's many small arrays: netCDF takes milliseconds for each that it names.
     archive = io.BytesIO()
     np.savez(archive, allow_pickle=False, **checkpoint.arrays)
-    state = {"state": ("byte", np.frombuffer(archive.getbuffer(), np.uint8))}
     return {
-        "": Group({}, {"format_version": FORMAT_VERSION, "inference_library": "jbirl", "checksum": MARK, **settings}),
-        "sampler": Group(state, {"counters": json.dumps(dataclasses.asdict(checkpoint.counters))}),
+        "": xr.Dataset(attrs={"format_version": FORMAT_VERSION, "inference_library": "jbirl", **settings}),
+        "sampler": xr.Dataset(
+            {"state": ("byte", np.frombuffer(archive.getbuffer(), np.uint8))},
+            attrs={"counters": json.dumps(dataclasses.asdict(checkpoint.counters))},
+        ),
     }
 
 
-def _checkpoint_from(groups: dict[str, Group]) -> Checkpoint:
-    facts, sampler = groups[""].attributes, groups["sampler"]
-    settings = {field.name: facts[field.name] for field in dataclasses.fields(Settings)}
+def _checkpoint_from(groups: Groups) -> Checkpoint:
+    facts, sampler = groups[""].attrs, groups["sampler"]
+    settings = {field.name: np.asarray(facts[field.name]).tolist() for field in dataclasses.fields(Settings)}
     settings["fingerprint"] = json.loads(facts["fingerprint"])
     if "posterior" in groups:
-        saved = groups["posterior"]
-        draws = np.dstack([saved[name] for name in ("reward", *_inferred(saved))])
+        draws = np.dstack([groups["posterior"][name].values for name in ("reward", *_inferred(groups["posterior"]))])
     else:
-        draws = sampler["draws"]
-    arrays = dict(np.load(io.BytesIO(sampler["state"].tobytes()), allow_pickle=False))
-    return Checkpoint(Settings(**settings), Counters(**json.loads(sampler.attributes["counters"])), arrays, draws)
+        draws = sampler["draws"].values
+    arrays = dict(np.load(io.BytesIO(sampler["state"].values.tobytes()), allow_pickle=False))
+    return Checkpoint(Settings(**settings), Counters(**json.loads(sampler.attrs["counters"])), arrays, draws)
 
 
-def _inferred(draws: Group) -> tuple[str, ...]:
-    return tuple(name for name in ("alpha", "lapse") if name in draws.variables)
-
-
-def _posterior_groups(posterior: Posterior) -> dict[str, Group]:
+def _draws_group(posterior: Posterior) -> xr.Dataset:
     chains, length, size = posterior.draws.shape
     weights = size - len(posterior.expert_parameters)
-    verdict = {"converged": int(posterior.converged), "verdict": posterior.verdict()}
-    groups = _checkpoint_groups(posterior.checkpoint)
-    groups[""].attributes |= {
-        **verdict,
-        "target_ess": posterior.target_ess,
-        "seconds": json.dumps(posterior.seconds),
+    variables = {"reward": (DRAWS, posterior.draws[..., :weights])} | {
+        name: (DRAWS[:2], posterior.draws[..., index])
+        for index, name in enumerate(posterior.expert_parameters, weights)
     }
-    if posterior.command is not None:
-        groups[""].attributes["command"] = posterior.command.encode(errors="backslashreplace").decode()
-    draws = {
-        "chain": ("chain", np.arange(chains)),
-        "draw": ("draw", np.arange(length)),
-        "parameter": ("parameter", posterior.parameters[:weights]),
-        "reward": ("chain draw parameter", posterior.draws[..., :weights]),
-    }
-    for index, name in enumerate(posterior.expert_parameters, weights):
-        draws[name] = "chain draw", posterior.draws[..., index]
-    columns = {
-        "parameter": posterior.parameters,
-        "prior_sd": posterior.prior_sd,
-        **posterior.diagnostics._asdict(),
-    }
-    groups["posterior"] = Group(draws, verdict)
-    groups["diagnostics"] = Group({name: ("parameter", column) for name, column in columns.items()})
-    return groups | ({} if posterior.problem is None else problem_groups(posterior.problem))
+    names = posterior.parameters.to_array()[:weights]
+    return xr.Dataset(variables, {"chain": np.arange(chains), "draw": np.arange(length), "parameter": names})
+
+
+def _inferred(draws: xr.Dataset) -> tuple[str, ...]:
+    return tuple(name for name in ("alpha", "lapse", "discount") if name in draws)

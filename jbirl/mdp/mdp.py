@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,8 +13,11 @@ from jaxtyping import ArrayLike, Bool, Float, Int
 
 from jbirl import limits
 from jbirl.errors import InputError, Origin
-from jbirl.labels import Labels
+from jbirl.labels import Labels, counted
 from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, Kernel
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 SUM_TOLERANCE = 0.02
 SUM_ROUNDING = 1e-4
@@ -224,6 +227,29 @@ class MDP:
         tensor = np.zeros((self.n_states, self.n_actions, self.n_states))
         tensor[self.transitions[:3]] = self.transitions.probability
         return tensor
+
+    def describe(self) -> str:
+        states = f"{counted(self.n_states, 'state')} ({self.terminal.sum():,} terminal)"
+        return f"{states}, {counted(self.n_actions, 'action')}"
+
+    def to_dataset(self) -> xr.Dataset:
+        import xarray as xr
+
+        variables = {f"transition_{name}": ("transition", part) for name, part in self.transitions._asdict().items()}
+        if self.layout is not None:
+            variables |= {"row": ("state", self.layout[:, 0]), "column": ("state", self.layout[:, 1])}
+        labels = {"state": self.states.to_array(), "action": self.actions.to_array()}
+        return xr.Dataset(variables, labels, {"discount": self.discount})
+
+    @staticmethod
+    def from_dataset(saved: xr.Dataset) -> MDP:
+        return MDP(
+            Labels(saved["state"].values.tolist()),
+            Labels(saved["action"].values.tolist()),
+            Transitions(*(saved[f"transition_{name}"].values for name in Transitions._fields)),
+            float(saved.attrs["discount"]),
+            np.column_stack([saved["row"].values, saved["column"].values]) if "row" in saved else None,
+        )
 
     def __repr__(self) -> str:
         return (

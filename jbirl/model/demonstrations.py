@@ -12,10 +12,11 @@ from jaxtyping import ArrayLike, Bool, Int
 
 from jbirl import limits
 from jbirl.errors import InputError, Origin
-from jbirl.labels import Labels, as_label
+from jbirl.labels import Labels, as_label, counted
 from jbirl.mdp.mdp import MDP
 
 if TYPE_CHECKING:
+    import xarray as xr
     from scipy.sparse import csr_array
 
 UNSEEN = -1
@@ -180,6 +181,38 @@ class Demonstrations:
         if (mdp.states, mdp.actions) != (self.mdp.states, self.mdp.actions):
             raise InputError("the demonstrations were read for a world with other states or actions")
         Demonstrations.from_counts(mdp, self.counts)
+
+    def describe(self) -> str:
+        sizes = {"subject": 0 if self.subjects is None else len(self.subjects.labels), "episode": self.n_episodes}
+        units = [counted(size, unit) for unit, size in sizes.items() if size]
+        visited = counted(int(self.counts.any(axis=1).sum()), "state")
+        return ", ".join([*units, f"{counted(self.n_decisions, 'decision')} at {visited}"])
+
+    def to_dataset(self) -> xr.Dataset:
+        import xarray as xr
+
+        labels = {"state": self.mdp.states.to_array(), "action": self.mdp.actions.to_array()}
+        variables: dict[str, Any] = {"counts": (("state", "action"), self.counts)}
+        if self.steps is not None:
+            for name, part in self.steps._asdict().items():
+                variables[f"decision_{name}"] = "decision", part.astype(np.int32, copy=False)
+        if self.repeats is not None:
+            variables["decision_count"] = "decision", self.repeats
+        if self.subjects is not None:
+            labels["subject"] = self.subjects.labels.to_array()
+            variables["episode_subject"] = "episode", self.subjects.of_episode
+        return xr.Dataset(variables, labels, {"episodes": self.n_episodes})
+
+    @staticmethod
+    def from_dataset(saved: xr.Dataset, mdp: MDP) -> Demonstrations:
+        steps = repeats = subjects = None
+        if "decision_state" in saved:
+            steps = Steps(*(saved[f"decision_{name}"].values for name in Steps._fields))
+        if "decision_count" in saved:
+            repeats = saved["decision_count"].values
+        if "subject" in saved:
+            subjects = Subjects(Labels(saved["subject"].values.tolist()), saved["episode_subject"].values)
+        return Demonstrations(mdp, saved["counts"].values, int(saved.attrs["episodes"]), steps, repeats, subjects)
 
     def __add__(self, other: Demonstrations) -> Demonstrations:
         """The episodes stay apart. Subjects are matched by label, and are kept if both sides name them."""

@@ -1,0 +1,23 @@
+"""The migration of runs and checkpoints from format 1, which version 0.1 wrote."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from jbirl.io.netcdf import Groups
+
+SECTOR_BYTES = 512
+
+
+def migrated(groups: Groups) -> Groups:
+    _require_no_blanks(groups)
+    return groups
+
+
+def _require_no_blanks(groups: Groups) -> None:
+    """Format 1 has no checksum, but a sector that the disk lost reads as zeros, which draws and diagnostics are not."""
+    draws = groups["posterior"].data_vars.values() if "posterior" in groups else [groups["sampler"]["draws"]]
+    if any(bytes(SECTOR_BYTES) in variable.values.tobytes() for variable in draws):
+        raise ValueError("some of its draws are blank")
+    if "diagnostics" in groups and np.any(groups["diagnostics"][["r_hat", "ess_bulk", "ess_tail"]].to_array() == 0):
+        raise ValueError("some of its diagnostics are blank")
