@@ -5,10 +5,10 @@ HDF5 can crash or loop for ever on a damaged file, so it sees only bytes that ha
 
 from __future__ import annotations
 
-import hashlib
 import io
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import xarray as xr
@@ -18,9 +18,9 @@ from jbirl.errors import InputError
 Groups = dict[str, xr.Dataset]
 """By name. The root's is empty."""
 
-MARK = "jbirl checksum: the file ends with the SHA-256 of all that comes before"
+MARK = "jbirl checksum: the file ends with the CRC-32 of all that comes before"
 """Also a root attribute, so that a file which has lost its end does not pass for one that never had a checksum."""
-DIGEST_BYTES = 32
+CHECKSUM_BYTES = 4
 
 TRIAL_SECONDS, TRIAL_BYTES_A_SECOND = 20, 10**7
 TRIAL = """
@@ -41,13 +41,13 @@ def write_groups(file: Path, groups: Groups) -> None:
     tree.to_netcdf(image, engine="h5netcdf")
     image.seek(0, io.SEEK_END)
     image.write(MARK.encode())
-    image.write(hashlib.sha256(image.getbuffer()).digest())
+    image.write(_checksum(image.getbuffer()))
     file.write_bytes(image.getbuffer())
 
 
 def read_groups(file: Path, newest_version: int) -> Groups:
     data = file.read_bytes()
-    if hashlib.sha256(memoryview(data)[:-DIGEST_BYTES]).digest() != data[-DIGEST_BYTES:]:
+    if _checksum(memoryview(data)[:-CHECKSUM_BYTES]) != data[-CHECKSUM_BYTES:]:
         # Where a later format keeps its checksum is not known.
         _require_readable(file, _version_by_trial(file, data), newest_version)
         if MARK.encode() in data:
@@ -55,6 +55,10 @@ def read_groups(file: Path, newest_version: int) -> Groups:
     with xr.open_datatree(io.BytesIO(data), engine="h5netcdf") as tree:
         _require_readable(file, tree.attrs["format_version"], newest_version)
         return {node.path.lstrip("/"): node.to_dataset().load() for node in tree.subtree}
+
+
+def _checksum(data: memoryview) -> bytes:
+    return zlib.crc32(data).to_bytes(CHECKSUM_BYTES)
 
 
 def _require_readable(file: Path, version: int, newest: int) -> None:
