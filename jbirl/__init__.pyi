@@ -1,3 +1,4 @@
+from .analysis.comparison import compare as compare
 from .analysis.decisions import cvar_frontier as cvar_frontier
 from .analysis.decisions import cvar_policy as cvar_policy
 from .analysis.decisions import mean_policy as mean_policy
@@ -5,6 +6,8 @@ from .analysis.decisions import optimal_action_probabilities as optimal_action_p
 from .analysis.evaluation import evaluate as evaluate
 from .analysis.evaluation import predictive_policy as predictive_policy
 from .analysis.evaluation import zero_one_loss as zero_one_loss
+from .analysis.inference_data import to_arviz as to_arviz
+from .analysis.misfit import check_fit as check_fit
 from .analysis.prior_checks import check_priors as check_priors
 from .analysis.queries import ActiveLearner as ActiveLearner
 from .analysis.queries import best_queries as best_queries

@@ -44,7 +44,13 @@ def metrics(path):
 def test_fit_says_what_it_read_and_gives_the_python_result(jbirl, tmp_path):
     status, output = jbirl(f"{FIT} --ess 4000")
     assert status == 0
-    for fact in ("3 states (1 terminal), 3 actions", "18 decisions", "Prior: normal:0,1", "Converged"):
+    for fact in (
+        "3 states (1 terminal), 3 actions",
+        "18 decisions",
+        "Prior: normal:0,1",
+        "Converged",
+        "Bits a decision",
+    ):
         assert fact in output
     assert {file.name for file in (tmp_path / "run").iterdir()} == {
         ".jbirl-written",
@@ -72,11 +78,33 @@ def test_a_run_is_put_to_work(jbirl, tmp_path):
     assert jbirl("ask run --count 1")[0] == 0
     assert metrics("run/queries.csv") == pytest.approx(jb.best_queries(ferry_posterior(), 1))
     assert jbirl("decide run --objective cvar --start quay --out safe")[0] == 0
-    assert metrics("safe/risk.csv")["draws"] == len(ferry_posterior().flat_draws) / 2
+    cautious = jb.cvar_policy(ferry_posterior(), start="quay")
+    assert metrics("safe/risk.csv") == pytest.approx(
+        jb.assess_risk(ferry_posterior(), cautious, start="quay").metrics()
+    )
     status, output = jbirl("decide run --policy safe/policy.csv --transitions transitions.csv --max-regret 100")
-    assert (status, "are enough" in output) == (0, True)
+    assert (status, "are enough" in output, "MISFIT" in output) == (0, True, False)
+    assert jbirl("decide run --policy safe/policy.csv --start quay --out again")[0] == 0
+    assert metrics("again/risk.csv") == pytest.approx(metrics("safe/risk.csv"))
     assert jbirl("report run")[0] == 0
     assert "Converged" in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
+
+
+def test_misfit_is_announced_and_runs_are_compared(jbirl, tmp_path):
+    jb.save_run(ferry_posterior(), "other")
+    # Under so narrow a prior the expert can only guess.
+    (tmp_path / "demos.csv").write_text("state,action,count\nquay,sail,200\ndeck,sail,200\n")
+    assert "MISFIT" in jbirl(f"{FIT} --prior normal:0,0.01")[1]
+    for command in ("evaluate run --demos demos.csv", "decide run"):
+        status, output = jbirl(command)
+        assert (status, "MISFIT" in output) == (0, True)
+    status, output = jbirl("compare run other --out ranked")
+    assert (status, "different observations" in output, (tmp_path / "ranked").exists()) == (2, True, False)
+    assert "MISFIT" not in jbirl(f"{FIT} --out wide")[1]
+    assert jbirl("compare run ./wide/ --out ranked")[0] == 0
+    table = pd.read_csv("ranked/comparison.csv")
+    assert list(table) == ["run", "elpd", "elpd_se", "difference", "difference_se", "worst_k"]
+    assert table["run"].tolist() == ["./wide/", "run"]
 
 
 def test_an_unconverged_run_exits_3_is_refused_and_can_be_extended(jbirl):

@@ -31,7 +31,9 @@ def run_python(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/decisions.md", "docs/runs.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/tutorial.md", "docs/checking.md", "docs/decisions.md", "docs/runs.md"]
+)
 def test_pages_reach_a_converged_posterior(run_python, page):
     assert run_python(page)["posterior"].converged
 

@@ -15,7 +15,6 @@ import jbirl as jb
 from jbirl.labels import Labels
 from jbirl.plot.canvas import as_png
 from jbirl.plot.intervals import Intervals
-from jbirl.plot.state_rewards import reward_moments
 from jbirl.plot.traces import rank_shares
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -106,9 +105,19 @@ def test_maps_show_the_moments_of_the_reward_itself(kind):
     posterior = with_draws(draws, jb.Problem(mdp, reward=reward, prior="normal:0,1"))
     maps = [ax.images[0].get_array()[0] for ax in jb.plot_world(posterior, truth=[1, 0]).axes if ax.images]
     np.testing.assert_allclose(maps[2], rewards.mean(axis=1), rtol=1e-4)
-    np.testing.assert_allclose(reward_moments(posterior).sd, rewards.std(axis=1), rtol=1e-3)
+    np.testing.assert_allclose(maps[3], rewards.std(axis=1), rtol=1e-3)
     if kind != "pairs":
         np.testing.assert_allclose(maps[0], table[:, 0], rtol=1e-6)
+
+
+def test_maps_compile_nothing():
+    posterior = with_draws(
+        normal_draws(12),
+        jb.Problem(jb.MDP.from_dense(np.ones((12, 1, 12)) / 12, 0.9, layout=np.argwhere(np.ones((3, 4))))),
+    )
+    with cases.compilations() as compiled:
+        jb.plot_world(posterior, truth=np.ones(12))
+    assert not compiled
 
 
 def test_the_prior_interval_is_the_normal_one():

@@ -26,8 +26,9 @@ def test_true_regret_from_a_named_start():
 
 
 def test_risk_of_a_users_policy_summarises_all_draws():
-    posterior, rewards, _ = uncertain_ferry("occupying")
-    policy = jb.uniform_policy(cases.ferry())
+    # The shore is so good that guessing is worse than the mean policy in every tail.
+    rewards = np.random.default_rng(0).normal([-1, -1, 10], 1, (300, 3))
+    posterior, policy = posterior_of(cases.ferry_problem(), rewards.reshape(4, 75, 3)), jb.uniform_policy(cases.ferry())
     regrets = np.sort(enumerated_regrets(cases.ferry(), rewards, policy))
     metrics = jb.assess_risk(posterior, policy, level=0.9).metrics()
     expected = {
@@ -49,6 +50,33 @@ def test_risk_of_the_cvar_policy_leaves_out_its_chains():
     changed = posterior.draws.copy()
     changed[2:] += [3, 0, 0]
     assert np.array_equal(jb.cvar_policy(posterior_of(posterior.problem, changed)), policy)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_copy_of_a_cvar_policy_has_its_risk(kind, tmp_path):
+    posterior = uncertain_ferry(kind)[0]
+    policy, mdp = jb.cvar_policy(posterior, level=0.9), posterior.problem.mdp
+    jb.write_table(jb.policy_table(mdp, policy), tmp_path / "renamed.csv")
+    risk = jb.assess_risk(posterior, policy, level=0.9)
+    assert risk.draws == 150
+    for copy in (np.array(policy), policy.tolist(), jb.read_policy(tmp_path / "renamed.csv", mdp)):
+        assert jb.assess_risk(posterior, copy, level=0.9).metrics() == pytest.approx(risk.metrics())
+    assert jb.assess_risk(posterior, jb.mean_policy(posterior)).draws == 300
+
+
+@pytest.mark.parametrize("shape", [(4, 5), (1, 1), (2, 3), (20, 1), (1, 8), (40,), ()])
+def test_any_table_of_regrets_has_a_risk(shape):
+    regrets = np.random.default_rng(0).random(shape)
+    risk = jb.Risk.of(regrets.tolist(), level=0.5)
+    assert risk.mean_regret == pytest.approx(regrets.mean())
+    assert risk.regret_var == np.quantile(regrets, 0.5, method="inverted_cdf")
+    assert not np.isnan(list(risk.metrics().values())).any()
+
+
+@pytest.mark.parametrize("regrets", [[], np.ones((2, 0)), np.ones((2, 3, 4)), [[1, 2], [3]], "low", None, [1, np.inf]])
+def test_what_is_no_table_of_regrets_is_refused(regrets):
+    with pytest.raises(jb.InputError, match="regret"):
+        jb.Risk.of(regrets)
 
 
 def test_errors_and_bound_allow_for_autocorrelation():
@@ -92,6 +120,7 @@ def test_enough_demonstrations():
     ("options", "cause"),
     [
         ({"level": 1.0}, "level must be"),
+        ({"level": "high"}, "level must be"),
         ({"confidence": 95}, "confidence must be"),
         ({"start": "sea"}, "unknown state 'sea'"),
         ({"policy": np.array([2, 0, 0])}, "'return' at state 'quay' is illegal"),
@@ -112,6 +141,9 @@ def test_bad_input(options, cause):
         jb.optimal_action_probabilities,
         jb.information_scores,
         jb.best_queries,
+        jb.check_fit,
+        jb.to_arviz,
+        lambda posterior: jb.compare([posterior, posterior]),
         lambda posterior: jb.evaluate(posterior, cases.ferry_problem().demos),
         lambda posterior: jb.assess_risk(posterior, np.array([1, 1, 0])),
     ],

@@ -23,6 +23,11 @@ VALUES_A_CHUNK = 2**15
 MATRIX_ENTRIES_A_CHUNK = 2**22
 
 
+def evenly_thinned(draws: Draws, most: int) -> Draws:
+    kept = min(most, len(draws))
+    return draws[np.arange(kept) * len(draws) // kept]
+
+
 def chunks(mdp: MDP, draws: Draws) -> Iterator[tuple[Draws, int]]:
     """Chunks in float64, each with the number of its rows that count. The last is padded with repeats."""
     size = min(MAX_CHUNK, VALUES_A_CHUNK // mdp.n_states, MATRIX_ENTRIES_A_CHUNK // mdp.legal.size)

@@ -1,53 +1,66 @@
-"""The expert's choices, averaged over the posterior."""
+"""The expert's choices under each draw, and averaged over the posterior."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
+from scipy.special import entr
 
-from jbirl.analysis.batches import ChunkQ, Draws, chunks, solve_chunk
+from jbirl.analysis.batches import Draws, chunks, solve_chunk
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.inference.posterior import Posterior
-from jbirl.mdp.policies import choice_policy
-from jbirl.model.problem import Problem
+
+LogPolicies = Float[np.ndarray, "draws states actions"]
 
 
 class MeanChoices(NamedTuple):
-    policy: Float[np.ndarray, "states actions"]
+    log_policy: Float[np.ndarray, "states actions"]
     entropy: Float[np.ndarray, " states"]
     """The mean over draws of the entropy of one draw's choice, in bits."""
 
 
 def mean_choices(posterior: Posterior) -> MeanChoices:
     scenarios, draws = Scenarios.of(posterior), posterior.flat_draws
-    problem, mdp = scenarios.problem, scenarios.mdp
-    policy, entropy = np.zeros(mdp.legal.shape), np.zeros(mdp.n_states)
-    with jax.enable_x64(True):
-        for chunk, count in chunks(mdp, draws):
-            alpha, lapse = _setting(problem, "alpha", chunk), _setting(problem, "lapse", chunk)
-            softness = alpha if problem.expert.soft else None
-            q = solve_chunk(mdp, scenarios.rewards(chunk), problem.reward_on, softness)
-            sums = jax.device_get(_sums(q, alpha, lapse, count))
-            policy += sums[0]
-            entropy += sums[1]
-    return MeanChoices(policy / len(draws), entropy / len(draws))
+    log_total, entropy = np.full(scenarios.mdp.legal.shape, -np.inf), np.zeros(scenarios.mdp.n_states)
+    for log_policy in log_policies(scenarios, draws):
+        log_total = np.logaddexp(log_total, log_sum(log_policy))
+        entropy += entr(np.exp(log_policy)).sum(axis=0).sum(axis=-1)
+    return MeanChoices(log_total - math.log(len(draws)), entropy / (len(draws) * math.log(2)))
 
 
-def _setting(problem: Problem, name: str, draws: Draws) -> Float[np.ndarray, " draws"]:
-    if name in problem.expert_parameters:
-        return draws[:, len(problem.reward_parameters) + problem.expert_parameters.index(name)]
-    return np.full(len(draws), problem.expert.number(name))
+def log_policies(scenarios: Scenarios, draws: Draws) -> Iterator[LogPolicies]:
+    """The log probability of each of the expert's choices, for one chunk of the draws after another."""
+    problem = scenarios.problem
+    for chunk, count in chunks(scenarios.mdp, draws):
+        named = scenarios.split(chunk)
+        softness = named["alpha"] if problem.expert.soft else None
+        with jax.enable_x64(True):
+            q = np.asarray(solve_chunk(scenarios.mdp, scenarios.rewards(chunk), problem.reward_on, softness))
+        yield log_choices(q, named["alpha"], named["lapse"])[:count]
 
 
-@jax.jit
-def _sums(
-    q: ChunkQ, alpha: Float[Array, " chunk"], lapse: Float[Array, " chunk"], count: int
-) -> tuple[Float[Array, "states actions"], Float[Array, " states"]]:
-    policy = jax.vmap(choice_policy)(q, alpha, lapse)
-    counted = (jnp.arange(len(q)) < count).astype(q.dtype)
-    entropy = -policy * jnp.log2(jnp.where(policy > 0, policy, 1))
-    return jnp.tensordot(counted, policy, 1), jnp.tensordot(counted, entropy, 1).sum(axis=-1)
+def log_choices(
+    q: Float[np.ndarray, "draws states actions"], alpha: Float[np.ndarray, " draws"], lapse: Float[np.ndarray, " draws"]
+) -> LogPolicies:
+    """The log of `choice_policy`, which stays finite where that would underflow."""
+    # With actions first, NumPy reduces over them many times faster.
+    logits = np.ascontiguousarray(q.transpose(2, 0, 1)) * alpha[:, None]
+    legal = logits[:, :1] > -np.inf
+    log_policy = logits - np.where(legal.any(axis=0), log_sum(logits), 0)
+    if lapse.any():
+        with np.errstate(divide="ignore"):
+            by_chance = np.log(lapse[:, None] * legal / np.maximum(legal.sum(axis=0), 1))
+            log_policy = np.logaddexp(np.log1p(-lapse[:, None]) + log_policy, by_chance)
+    return log_policy.transpose(1, 2, 0)
+
+
+def log_sum(terms: Float[np.ndarray, "terms *rest"]) -> Float[np.ndarray, "*rest"]:
+    """log Σ exp over the first axis, at a fraction of the cost of SciPy's."""
+    largest = np.maximum(terms.max(axis=0), np.finfo(float).min)
+    with np.errstate(divide="ignore"):
+        return largest + np.log(np.exp(terms - largest).sum(axis=0))

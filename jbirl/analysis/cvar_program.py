@@ -1,4 +1,4 @@
-"""The linear program for the lowest CVaR of regret (BROIL: Brown, Niekum and Petrik 2020).
+"""The linear program for the lowest CVaR of regret, adapted from BROIL (Brown, Niekum and Petrik 2020).
 
     minimise    w · mean(regret) + (1 − w) · (σ + Σ z_i / ((1 − level) · draws))
     subject to  Σ_a u(s, a) − γ Σ P(s | s', a') u(s', a') = start(s)    u are a policy's discounted visits

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jbirl.analysis.batches import ChunkQ, Draws
-from jbirl.analysis.risk import Risk, Start, TunedPolicy, check_share, pair_visits, regrets_of, split_chains
+from jbirl.analysis.batches import ChunkQ, Draws, evenly_thinned
+from jbirl.analysis.risk import Risk, Start, check_share, pair_visits, regrets_of, split_chains
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
@@ -28,16 +28,16 @@ from jbirl.model.rewards import Features
 TAIL_DRAWS = 400
 MIN_TUNING_DRAWS = 2000
 
+Probabilities = Float[np.ndarray, "states actions"]
+
 
 class FrontierPoint(NamedTuple):
     mean_weight: float
-    policy: TunedPolicy
+    policy: Probabilities
     risk: Risk
 
 
-def mean_policy(
-    posterior: Posterior, *, mdp: MDP | None = None, features: Features | None = None
-) -> Float[np.ndarray, "states actions"]:
+def mean_policy(posterior: Posterior, *, mdp: MDP | None = None, features: Features | None = None) -> Probabilities:
     """The optimal policy of the posterior mean reward, which has the lowest mean regret from every start."""
     return _mean_policy(Scenarios.of(posterior, mdp, features), posterior.flat_draws)
 
@@ -49,7 +49,7 @@ def cvar_policy(
     start: Start = None,
     mdp: MDP | None = None,
     features: Features | None = None,
-) -> TunedPolicy:
+) -> Probabilities:
     """The policy [states, actions] with the lowest mean regret over the worst 1 − `level` of the draws.
 
     It is tuned to the first half of the chains, and `assess_risk` judges it by the others. At states that it
@@ -72,7 +72,7 @@ def cvar_frontier(
         raise InputError(f"expected one or more weights of the mean from 0 to 1, got {list(mean_weights)}")
     scenarios = Scenarios.of(posterior, mdp, features)
     policies = _tuned_policies(posterior, scenarios, level, start, mean_weights)
-    held_out = split_chains(posterior)[1]
+    held_out = split_chains(posterior.draws)[1]
     visits = np.stack([pair_visits(scenarios.mdp, policy, start) for policy in policies])
     regrets = regrets_of(scenarios, held_out.reshape(-1, held_out.shape[-1]), visits)
     return [
@@ -83,7 +83,7 @@ def cvar_frontier(
 
 def optimal_action_probabilities(
     posterior: Posterior, *, mdp: MDP | None = None, features: Features | None = None
-) -> Float[np.ndarray, "states actions"]:
+) -> Probabilities:
     """The posterior probability that each action is optimal. With ties a row sums to over 1."""
     scenarios, draws = Scenarios.of(posterior, mdp, features), posterior.flat_draws
     total = np.zeros(scenarios.mdp.legal.shape)
@@ -98,20 +98,19 @@ def _times_best(q: ChunkQ, count: int) -> Int[Array, "states actions"]:
     return (best_actions(q) & (jnp.arange(len(q)) < count)[:, None, None]).sum(axis=0)
 
 
-def _mean_policy(scenarios: Scenarios, draws: Draws) -> Float[np.ndarray, "states actions"]:
-    return np.asarray(greedy_policy(scenarios.optimum(scenarios.mean_reward(draws))))
+def _mean_policy(scenarios: Scenarios, draws: Draws) -> Probabilities:
+    return np.asarray(greedy_policy(scenarios.mean_optimum(draws)))
 
 
 def _tuned_policies(
     posterior: Posterior, scenarios: Scenarios, level: float, start: Start, mean_weights: Sequence[float]
-) -> list[TunedPolicy]:
+) -> list[Probabilities]:
     from jbirl.analysis.cvar_program import CvarProgram
 
     check_share("level", level)
     begin = start_distribution(scenarios.mdp, start)
-    draws = split_chains(posterior)[0].reshape(-1, len(posterior.parameters))
-    kept = min(len(draws), max(MIN_TUNING_DRAWS, math.ceil(TAIL_DRAWS / (1 - level))))
-    draws = draws[np.arange(kept) * len(draws) // kept]
+    draws = split_chains(posterior.draws)[0].reshape(-1, len(posterior.parameters))
+    draws = evenly_thinned(draws, max(MIN_TUNING_DRAWS, math.ceil(TAIL_DRAWS / (1 - level))))
     fallback = _mean_policy(scenarios, draws)
     visits = pair_visits(scenarios.mdp, fallback, begin)
     regrets = regrets_of(scenarios, draws, visits[None])[0]
@@ -120,5 +119,5 @@ def _tuned_policies(
     for weight in mean_weights:
         best = program.solve(weight)
         total = best.sum(axis=1, keepdims=True)
-        policies.append(np.divide(best, total, out=fallback.copy(), where=total > 0).view(TunedPolicy))
+        policies.append(np.divide(best, total, out=fallback.copy(), where=total > 0))
     return policies

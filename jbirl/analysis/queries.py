@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
+from scipy.special import entr
 
 from jbirl.analysis.choices import mean_choices
 from jbirl.errors import InputError
@@ -20,8 +21,8 @@ from jbirl.model.problem import Problem, key_words
 
 def information_scores(posterior: Posterior) -> Float[np.ndarray, " states"]:
     """The mutual information in bits between θ and the expert's action at each state: H(E π) − E H(π)."""
-    policy, entropy = mean_choices(posterior)
-    total = -(policy * np.log2(np.where(policy > 0, policy, 1))).sum(axis=1)
+    log_policy, entropy = mean_choices(posterior)
+    total = entr(np.exp(log_policy)).sum(axis=1) / np.log(2)
     return np.where(total > entropy, total - entropy, 0.0)
 
 

@@ -8,32 +8,32 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import numbers
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
+from scipy.special import bdtr
 
 from jbirl.analysis.batches import Draws
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.errors import InputError
-from jbirl.inference.diagnostics import effective_sample_size
+from jbirl.inference.diagnostics import MIN_DRAWS, effective_sample_size
 from jbirl.inference.posterior import Posterior
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
-from jbirl.mdp.policies import as_probabilities, best_actions, start_distribution
+from jbirl.mdp.policies import as_probabilities, best_actions, greedy_policy, start_distribution
 from jbirl.mdp.solvers import Policy, Reward, occupancy, solve
 from jbirl.model.rewards import Features
 
 MIN_TAIL_DRAWS = 5
+# A smaller relative gain is rounding, such as a policy's on its way through a file.
+LEAST_GAIN = 1e-6
 
 Start = str | int | Float[ArrayLike, " states"] | None
 Visits = Float[np.ndarray, "states actions"]
 Regrets = Float[np.ndarray, "chains draws"]
-
-
-class TunedPolicy(np.ndarray):
-    """A table [states, actions] tuned to the first half of the chains, so its risk leaves them out."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +55,10 @@ class Risk:
     draws: int
 
     @staticmethod
-    def of(regrets: Regrets, level: float = 0.95, confidence: float = 0.95) -> Risk:
+    def of(regrets: Float[ArrayLike, "*chains draws"], level: float = 0.95, confidence: float = 0.95) -> Risk:
         check_share("level", level)
         check_share("confidence", confidence)
+        regrets = _by_chain(regrets)
         ordered = np.sort(regrets, axis=None)
 
         def quantile(share: float) -> float:
@@ -66,9 +67,10 @@ class Risk:
         var = quantile(level)
         excess = np.maximum(regrets - var, 0) / (1 - level)
         # A quantile's error is that of the share of draws below it, and they are worth this many.
-        independent = max(1, int(effective_sample_size((regrets <= var).astype(float))))
+        independent = max(1, int(_effective_size((regrets <= var).astype(float))))
         share_error = math.sqrt(level * (1 - level) / independent)
-        rank = _bounding_rank(independent, level, confidence)
+        # The lowest rank among independent draws that is above the quantile with this confidence.
+        rank = 1 + int(np.searchsorted(bdtr(np.arange(independent), independent, level), confidence))
         # With hardly a draw beyond the quantile, their spread says nothing about its error.
         unknown = 0.0 if regrets.size * (1 - level) >= MIN_TAIL_DRAWS else math.inf
         return Risk(
@@ -90,7 +92,7 @@ class Risk:
 
     def is_enough(self, max_regret: float) -> bool:
         """Whether the demonstrations suffice to say that the regret is at most `max_regret`."""
-        if not max_regret >= 0:
+        if not (isinstance(max_regret, numbers.Real) and max_regret >= 0):
             raise InputError(f"the largest acceptable regret must be 0 or more, got {max_regret}")
         return self.regret_var_bound <= max_regret
 
@@ -124,10 +126,17 @@ def assess_risk(
     mdp: MDP | None = None,
     features: Features | None = None,
 ) -> Risk:
-    """The mean, value at risk and CVaR of `regret`, with their errors and a bound on the value at risk."""
+    """The mean, value at risk and CVaR of `regret`, with their errors and a bound on the value at risk.
+
+    A policy that may have been tuned to the first half of the chains, as `cvar_policy`'s is, is judged by the others.
+    """
     check_share("level", level)
     check_share("confidence", confidence)
-    return Risk.of(regret(posterior, policy, start=start, mdp=mdp, features=features), level, confidence)
+    scenarios, draws = Scenarios.of(posterior, mdp, features), posterior.flat_draws
+    policies = policy, greedy_policy(scenarios.mean_optimum(draws))
+    visits = np.stack([pair_visits(scenarios.mdp, one, start) for one in policies])
+    regrets, of_mean_policy = regrets_of(scenarios, draws, visits).reshape(2, *posterior.draws.shape[:2])
+    return Risk.of(split_chains(regrets)[1] if _may_be_tuned(regrets, of_mean_policy) else regrets, level, confidence)
 
 
 def regret(
@@ -138,14 +147,13 @@ def regret(
     mdp: MDP | None = None,
     features: Features | None = None,
 ) -> Regrets:
-    """The policy's regret under each draw, less the chains that a policy from `cvar_policy` was tuned to.
+    """The policy's regret under each draw.
 
     `start` is a state's label or a distribution; by default it is uniform over the non-terminal states.
     """
     scenarios = Scenarios.of(posterior, mdp, features)
-    draws = split_chains(posterior)[1] if isinstance(policy, TunedPolicy) else posterior.draws
     visits = pair_visits(scenarios.mdp, policy, start)
-    return regrets_of(scenarios, draws.reshape(-1, draws.shape[-1]), visits[None]).reshape(draws.shape[:2])
+    return regrets_of(scenarios, posterior.flat_draws, visits[None]).reshape(posterior.draws.shape[:2])
 
 
 def true_regret(
@@ -158,13 +166,22 @@ def true_regret(
 
 
 def check_share(name: str, share: float) -> None:
-    if not 0 < share < 1:
-        raise InputError(f"the {name} must be above 0 and below 1, got {share}")
+    if not (isinstance(share, numbers.Real) and 0 < share < 1):
+        raise InputError(f"the {name} must be above 0 and below 1, got {share!r}")
 
 
-def split_chains(posterior: Posterior) -> list[Float[np.ndarray, "chains draws parameters"]]:
+def split_chains(by_chain: Float[np.ndarray, "chains ..."]) -> list[Float[np.ndarray, "half ..."]]:
     """The chains to tune a policy to, and the independent rest to judge it by."""
-    return np.split(posterior.draws, [len(posterior.draws) // 2])
+    return np.split(by_chain, [len(by_chain) // 2])
+
+
+def _may_be_tuned(regrets: Regrets, of_mean_policy: Regrets) -> bool:
+    """Whether the CVaR on the tuning chains is below the mean policy's, at some level.
+
+    Only a policy's numbers count, so this holds for every copy of a tuned one.
+    """
+    ours, untuned = (np.sort(split_chains(table)[0], axis=None)[::-1].cumsum() for table in (regrets, of_mean_policy))
+    return bool((ours < (1 - LEAST_GAIN) * untuned).any())
 
 
 def pair_visits(mdp: MDP, policy: Policy, start: Start) -> Visits:
@@ -189,13 +206,21 @@ def _regrets(
 
 
 def _error_of_mean(series: Regrets) -> float:
-    return float(series.std() / math.sqrt(effective_sample_size(series)))
+    return float(series.std() / math.sqrt(_effective_size(series))) if series.size > 1 else math.inf
 
 
-def _bounding_rank(count: int, level: float, confidence: float) -> int:
-    """The lowest rank of `count` independent draws that is above the `level` quantile with `confidence`."""
-    log_factorial = np.concatenate([[0], np.log(np.arange(1, count + 1)).cumsum()])
-    below = np.arange(count + 1)
-    log_binomial = log_factorial[-1] - log_factorial - log_factorial[::-1]
-    mass = np.exp(log_binomial + below * math.log(level) + (count - below) * math.log1p(-level))
-    return int(np.searchsorted(mass.cumsum(), confidence)) + 1
+def _by_chain(regrets: ArrayLike) -> Regrets:
+    try:
+        table = np.atleast_2d(np.asarray(regrets, float))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the regrets must be an array of numbers ({error})") from None
+    if table.ndim != 2 or not table.size:
+        raise InputError(f"expected regrets of the shape [chains, draws] or [draws], got {np.shape(regrets)}")
+    if not np.isfinite(table).all():
+        raise InputError("every regret must be a finite number")
+    return table
+
+
+def _effective_size(series: Regrets) -> float:
+    # Chains too short to show their autocorrelation count as one draw each.
+    return effective_sample_size(series) if series.shape[1] >= MIN_DRAWS else len(series)

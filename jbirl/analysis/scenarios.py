@@ -32,7 +32,10 @@ class Scenarios:
     @staticmethod
     def of(posterior: Posterior, mdp: MDP | None = None, features: Features | None = None) -> Scenarios:
         posterior.require_converged()
-        problem = posterior.require_problem()
+        return Scenarios.under(posterior.require_problem(), mdp, features)
+
+    @staticmethod
+    def under(problem: Problem, mdp: MDP | None = None, features: Features | None = None) -> Scenarios:
         mdp = problem.mdp if mdp is None else mdp
         if features is not None:
             table = _own_features(problem, mdp, features)
@@ -45,8 +48,16 @@ class Scenarios:
         basis = np.where(mdp.legal.reshape(-1, 1), table, 0.0) if problem.reward_on == "pair" else table
         return Scenarios(problem, mdp, basis, None)
 
+    def split(self, draws: Draws) -> dict[str, Float[np.ndarray, "draws ..."]]:
+        """The weights as `reward`, and `alpha`, `lapse` and `discount`, whether they were fixed or inferred."""
+        problem, weights = self.problem, len(self.problem.reward_parameters)
+        named = {"reward": draws[:, :weights], "discount": np.full(len(draws), self.mdp.discount)}
+        named |= dict(zip(problem.expert_parameters, draws[:, weights:].T, strict=True))
+        fixed = {"alpha", "lapse"} - named.keys()
+        return named | {name: np.full(len(draws), problem.expert.number(name)) for name in fixed}
+
     def coefficients(self, draws: Draws) -> Float[np.ndarray, "draws coefficients"]:
-        weights = draws[:, : len(self.problem.reward_parameters)].astype(float)
+        weights = self.split(draws)["reward"].astype(float)
         if self.places is None:
             return weights
         if not isinstance(self.problem.reward, RewardFunction):
@@ -70,9 +81,9 @@ class Scenarios:
         sums = (self.rewards(chunk[:count]).sum(axis=0) for chunk, count in chunks(self.mdp, draws))
         return sum(sums, np.zeros(())) / len(draws)
 
-    def optimum(self, reward: Float[np.ndarray, "states *actions"]) -> Float[np.ndarray, "states actions"]:
-        """One reward's hard optimal Q. Filling a chunk with it is quicker than compiling a second solver."""
-        rewards, _ = next(chunks(self.mdp, reward[None]))
+    def mean_optimum(self, draws: Draws) -> Float[np.ndarray, "states actions"]:
+        """The mean reward's hard optimal Q. Filling a chunk with it is quicker than compiling a second solver."""
+        rewards, _ = next(chunks(self.mdp, self.mean_reward(draws)[None]))
         with jax.enable_x64(True):
             return np.asarray(solve_chunk(self.mdp, rewards, self.problem.reward_on))[0]
 

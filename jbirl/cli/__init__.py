@@ -13,6 +13,7 @@ import typer
 
 import jbirl as jb
 from jbirl.cli.analyse import ask, decide, evaluate, report
+from jbirl.cli.compare import compare
 from jbirl.cli.fit import demo, fit
 from jbirl.cli.options import BAD_INPUT
 from jbirl.cli.solve import solve
@@ -24,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (demo, fit, solve, evaluate, decide, ask, report):
+for command in (demo, fit, solve, evaluate, compare, decide, ask, report):
     app.command()(command)
 
 

@@ -25,13 +25,14 @@ def evaluate(
 ) -> None:
     """Score the posterior's predictions of held-out decisions, beside two baselines."""
     folder = _output(run, out, ["evaluation.csv"], overwrite, demos)
-    posterior = _load(run)
+    posterior = load(run)
     held_out = jb.read_demonstrations(demos, posterior.require_problem().mdp)
     if not held_out.n_decisions:
         raise jb.InputError(f"{demos}: there are no decisions to score")
     scores = jb.evaluate(posterior, held_out)
     print(f"{held_out.n_decisions:,} decisions. Bits are the mean log2 probability of one, so higher is better.")
     _print(scores)
+    _print_misfit(posterior, held_out)
     _write(folder, {"evaluation.csv": _table(scores, "metric", "value")})
 
 
@@ -63,7 +64,7 @@ def decide(
     in_place = _output(run, out, [], overwrite, policy).is_input("policy.csv")
     names = ["risk.csv"] if in_place else ["policy.csv", "risk.csv"]
     folder = _output(run, out, names, overwrite, policy, transitions, features)
-    posterior = _load(run)
+    posterior = load(run)
     mdp = posterior.require_problem().mdp
     world: dict[str, Any] = {}
     if transitions is not None:
@@ -89,6 +90,7 @@ def decide(
     print(f"  {100 * level:g}% CVaR: {risk.regret_cvar:.4g} +/- {risk.regret_cvar_mcse:.2g}")
     if verdict is not None:
         print(verdict)
+    _print_misfit(posterior)
 
     tables = {
         "policy.csv": jb.policy_table(mdp, chosen),
@@ -105,7 +107,7 @@ def ask(
 ) -> None:
     """Rank the states by what one more decision there would tell about the reward."""
     folder = _output(run, out, ["queries.csv"], overwrite)
-    queries = jb.best_queries(_load(run), count)
+    queries = jb.best_queries(load(run), count)
     print("The best states to demonstrate at, with the bits that one decision there is expected to give:")
     _print(dict(list(queries.items())[:QUERIES_SHOWN]))
     _write(folder, {"queries.csv": _table(queries, "state", "information_bits")})
@@ -114,13 +116,13 @@ def ask(
 def report(run: Run, overwrite: Overwrite = False, out: Out = None) -> None:
     """Write one self-contained HTML page about a run."""
     folder = _output(run, out, ["report.html"], overwrite)
-    page = jb.report_html(_load(run))
+    page = jb.report_html(load(run))
     with folder.writing() as scratch:
         (scratch / "report.html").write_text(page, encoding="utf-8")
     print(f"Wrote {folder.path / 'report.html'}")
 
 
-def _load(run: Path) -> jb.Posterior:
+def load(run: Path) -> jb.Posterior:
     jb.use_compilation_cache()
     try:
         return jb.load_run(run)
@@ -128,9 +130,20 @@ def _load(run: Path) -> jb.Posterior:
         raise jb.InputError(f"{run} cannot be used: {error}") from None
 
 
+def run_file(run: Path) -> Path:
+    return run if run.is_file() else run / "posterior.nc"
+
+
 def _output(run: Path, out: Path | None, names: list[str], overwrite: bool, *inputs: Path | None) -> jb.OutputFolder:
-    folder, file = (run.parent, run) if run.is_file() else (run, run / "posterior.nc")
-    return jb.OutputFolder(out or folder, names, overwrite=overwrite, inputs=[file, *inputs])
+    file = run_file(run)
+    return jb.OutputFolder(out or file.parent, names, overwrite=overwrite, inputs=[file, *inputs])
+
+
+def _print_misfit(posterior: jb.Posterior, held_out: jb.Demonstrations | None = None) -> None:
+    for demos in (posterior.require_problem().demos, held_out):
+        if demos is not None and demos.n_decisions and (check := jb.check_fit(posterior, demos)).misfits:
+            print(check.warning())
+            return
 
 
 def _print(values: Mapping[str, float]) -> None:

@@ -192,3 +192,5 @@ def _print_posterior(posterior: jb.Posterior) -> None:
         print(table.reset_index().to_string(index=False, float_format="{:.4g}".format))
     for message in posterior.cautions():
         print(message)
+    if posterior.require_problem().demos.n_decisions:
+        print(jb.check_fit(posterior))

@@ -10,20 +10,24 @@ from jaxtyping import ArrayLike, Float
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
+from jbirl.analysis.batches import chunks, evenly_thinned
+from jbirl.analysis.numpy_solver import solve_in_numpy
+from jbirl.analysis.scenarios import Scenarios
+from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
 from jbirl.io.output import OutputFolder
-from jbirl.mdp.policies import greedy_policy
-from jbirl.mdp.solvers import solve
+from jbirl.mdp.policies import greedy_policy, uniform_policy
 from jbirl.plot.canvas import BEHIND_ARROWS, FONT_SIZE, add_axes, as_png, new_figure, plain, set_title
 from jbirl.plot.intervals import WIDTH, Intervals, draw_section, section_height
 from jbirl.plot.maps import draw_choices, draw_map, draw_policy
 from jbirl.plot.sheet import MapSheet
-from jbirl.plot.state_rewards import by_state, reward_moments, true_parameters
 from jbirl.plot.traces import MAX_TRACES, draw_ranks, draw_traces, worst_parameters
 
 Truth = Float[ArrayLike, " parameters"] | None
 
 WORST_SHOWN = 4
+# Enough for the colours of a map.
+MAP_DRAWS = 4000
 
 
 def save_figures(
@@ -49,13 +53,14 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
     problem = posterior.require_problem()
     mdp, on_pairs = problem.mdp, problem.reward_on == "pair"
     sheet = MapSheet(mdp, panels=4 if truth is None else 5, converged=posterior.converged)
-    moments = reward_moments(posterior)
-    mean = by_state(mdp, moments.mean, on_pairs=on_pairs)
+    scenarios = Scenarios.under(problem)
+    mean_reward = scenarios.mean_reward(posterior.flat_draws)
+    mean, sd = _by_state(scenarios, mean_reward), _reward_sd(scenarios, posterior)
     subject = "reward, mean over actions" if on_pairs else "reward"
 
     shared = None
     if truth is not None:
-        reward = by_state(mdp, np.asarray(problem.reward_of(true_parameters(posterior, truth))), on_pairs=on_pairs)
+        reward = _by_state(scenarios, scenarios.rewards(_true_parameters(posterior, truth)[None])[0])
         largest = float(np.nanmax(np.abs([reward, mean]))) or 1.0
         shared = -largest, largest
         sheet.add_scale(draw_map(sheet.next_panel(), mdp, reward, title=f"True {subject}", limits=shared))
@@ -66,20 +71,21 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
     draw_choices(ax, mdp, problem.demos.counts)
 
     sheet.add_scale(draw_map(sheet.next_panel(), mdp, mean, title=f"Posterior mean {subject}", limits=shared))
-    limits = (0, np.nan_to_num(moments.sd).max() or 1.0)
-    sheet.add_scale(draw_map(sheet.next_panel(), mdp, moments.sd, title="Posterior sd", limits=limits, cmap="Purples"))
+    limits = (0, np.nan_to_num(sd).max() or 1.0)
+    sheet.add_scale(draw_map(sheet.next_panel(), mdp, sd, title="Posterior sd", limits=limits, cmap="Purples"))
 
     ax = sheet.next_panel()
     draw_map(ax, mdp, mean, title="Policy for the mean reward").set_alpha(0.45)
     ax.set_facecolor("white")
     if np.isfinite(mean).all():
-        draw_policy(ax, mdp, greedy_policy(solve(mdp, moments.mean, reward_on=problem.reward_on).q))
+        discount = scenarios.split(posterior.mean[None])["discount"]
+        draw_policy(ax, mdp, greedy_policy(solve_in_numpy(mdp, mean_reward[None], problem.reward_on, discount)[0]))
     return sheet.figure
 
 
 def plot_intervals(posterior: Posterior, *, truth: Truth = None) -> Figure:
     """Each parameter's mean and 90% interval, over the 90% interval of its prior."""
-    intervals = Intervals.of(posterior, None if truth is None else true_parameters(posterior, truth))
+    intervals = Intervals.of(posterior, None if truth is None else _true_parameters(posterior, truth))
     problem, everything = posterior.problem, np.arange(len(posterior.parameters))
     weights, expert = np.split(everything, [len(everything) - len(posterior.expert_parameters)])
     # From the bottom up. The expert's parameters are not in the reward's units, so each has its own axis.
@@ -117,6 +123,30 @@ def plot_traces(posterior: Posterior) -> Figure:
             ranks.set_xlabel("rank among all draws", fontsize=FONT_SIZE)
             _add_rank_scale(figure, image, bottom)
     return figure
+
+
+def _true_parameters(posterior: Posterior, truth: ArrayLike) -> Float[np.ndarray, " parameters"]:
+    """A value for every parameter, with NaN for the expert's if `truth` leaves them out."""
+    values, total = np.asarray(truth, float), len(posterior.parameters)
+    count = total - len(posterior.expert_parameters)
+    if values.shape not in ((count,), (total,)):
+        raise InputError(f"expected the true values of {count} parameters, got the shape {values.shape}")
+    return np.concatenate([values, np.full(total - len(values), np.nan)])
+
+
+def _by_state(
+    scenarios: Scenarios, reward: Float[np.ndarray, "... states *actions"]
+) -> Float[np.ndarray, "... states"]:
+    """A reward on pairs, averaged over each state's legal actions. One on states stays as it is."""
+    return (reward * uniform_policy(scenarios.mdp)).sum(axis=-1) if scenarios.problem.reward_on == "pair" else reward
+
+
+def _reward_sd(scenarios: Scenarios, posterior: Posterior) -> Float[np.ndarray, " states"]:
+    draws = evenly_thinned(posterior.flat_draws, MAP_DRAWS)
+    mean, squares = _by_state(scenarios, scenarios.mean_reward(draws)), np.zeros(scenarios.mdp.n_states)
+    for chunk, count in chunks(scenarios.mdp, draws):
+        squares += np.square(_by_state(scenarios, scenarios.rewards(chunk)[:count]) - mean).sum(axis=0)
+    return np.sqrt(squares / len(draws))
 
 
 def _add_rank_scale(figure: Figure, image: AxesImage, bottom: float) -> None:

@@ -20,8 +20,9 @@ dl {{ display: grid; grid-template-columns: minmax(6em, max-content) 1fr; gap: 0
 dt {{ color: #666 }}
 dd {{ margin: 0 }}
 pre {{ background: #f4f4f4; padding: 1em; white-space: pre-wrap }}
-.good, .caution {{ padding: 0.7em 1em; border-left: 4px solid #2e7d32; background: #edf7ed }}
+.good, .caution, .alarm {{ padding: 0.7em 1em; border-left: 4px solid #2e7d32; background: #edf7ed }}
 .caution {{ border-color: #b26a00; background: #fff6e5 }}
+.alarm {{ border-color: #c62828; background: #fdecea }}
 .table {{ max-height: 26em; overflow: auto; margin: 1em 0 }}
 table {{ border-collapse: collapse; width: 100%; font-size: 14px; font-variant-numeric: tabular-nums }}
 th, td {{ padding: 0.25em 0.7em; text-align: right; border-bottom: 1px solid #eee; overflow-wrap: normal }}

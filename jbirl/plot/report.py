@@ -7,14 +7,16 @@ import math
 import numpy as np
 from jaxtyping import Float, Int
 
+from jbirl.analysis.choices import mean_choices
 from jbirl.analysis.decisions import mean_policy, optimal_action_probabilities
-from jbirl.analysis.evaluation import predictive_policy
+from jbirl.analysis.evaluation import log_counting, mean_bits
+from jbirl.analysis.misfit import check_fit
 from jbirl.analysis.prior_checks import check_priors
 from jbirl.analysis.risk import Risk, Start, assess_risk
 from jbirl.inference.diagnostics import MAX_R_HAT, MIN_TAIL_ESS
 from jbirl.inference.posterior import Posterior
 from jbirl.mdp.mdp import MDP
-from jbirl.mdp.policies import as_probabilities, uniform_policy
+from jbirl.mdp.policies import as_probabilities
 from jbirl.mdp.solvers import Policy
 from jbirl.plot.canvas import BEHIND_ARROWS
 from jbirl.plot.choices import plot_choices
@@ -47,7 +49,13 @@ def report_html(posterior: Posterior, *, policy: Policy | None = None, level: fl
         "Policy and risk": decision,
         "Reproduce": _reproduction(posterior),
     }
-    return page("jbirl report", paragraph(posterior.verdict(), "good"), sections)
+    return page("jbirl report", _banner(posterior), sections)
+
+
+def _banner(posterior: Posterior) -> str:
+    if posterior.require_problem().demos.n_decisions and (check := check_fit(posterior)).misfits:
+        return paragraph(check.warning(), "alarm") + paragraph(posterior.verdict())
+    return paragraph(posterior.verdict(), "good")
 
 
 def _rewards(posterior: Posterior) -> list[str]:
@@ -93,12 +101,9 @@ def _choices(posterior: Posterior) -> list[str]:
     mdp, demos = problem.mdp, problem.demos
     if not demos.n_decisions:
         return [paragraph("There were no demonstrations, so the posterior is the prior.")]
-    predicted, seen = predictive_policy(posterior), demos.counts > 0
-    with np.errstate(divide="ignore"):
-        model, uniform = (
-            demos.counts[seen] @ np.log2(policy[seen]) / demos.n_decisions
-            for policy in (predicted, uniform_policy(mdp))
-        )
+    log_policy = mean_choices(posterior).log_policy
+    bits = mean_bits(demos, log_policy, log_counting(demos, leave_one_out=True))
+    predicted, (model, counting, uniform) = np.exp(log_policy), map(_number, bits.values())
     visits = demos.counts.sum(axis=1, keepdims=True)
     expected = visits * predicted
     misfit = np.abs(demos.counts - expected) / np.sqrt(np.maximum(expected * (1 - predicted), 1e-12))
@@ -115,10 +120,10 @@ def _choices(posterior: Posterior) -> list[str]:
     )
     return [
         paragraph(
-            f"The demonstrated decisions have a mean log2 probability of {_number(model)} bits under the "
-            f"posterior, and {_number(uniform)} under uniform guessing. They are the fitted decisions, which "
-            "flatters the model; jbirl evaluate scores held-out ones. Points near the diagonal are well "
-            "predicted, and larger ones have more decisions behind them."
+            f"The demonstrated decisions have a mean log2 probability of {model} bits under the posterior, "
+            f"{counting} under leave-one-out counting and {uniform} under uniform guessing. They are the fitted "
+            "decisions, which flatters the model; jbirl evaluate scores held-out ones. Points near the diagonal "
+            "are well predicted, and larger ones have more decisions behind them."
         ),
         image(plot_choices(demos, predicted), "Observed shares of choices against their predicted probabilities"),
         paragraph("The states at which the counts are furthest from the prediction, in standard deviations:"),

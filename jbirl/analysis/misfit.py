@@ -1,0 +1,146 @@
+"""Whether the model predicts decisions clearly worse than counting them does: overall, or for one action.
+
+An action taken k times in n, where the model gives it the probability p, has the evidence
+
+    log B(k + ½, n − k + ½) / B(½, ½) − k·log p − (n − k)·log(1 − p)
+
+which is how much better it is predicted by counting, one decision at a time. If p is right, the evidence exceeds x
+with a probability below e⁻ˣ, for few decisions or many (Ville's inequality).
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy.special import betaln, expit, logit, xlog1py, xlogy
+
+from jbirl.analysis.batches import chunks, evenly_thinned
+from jbirl.analysis.choices import log_choices, log_sum
+from jbirl.analysis.evaluation import PSEUDOCOUNT, log_counting, mean_bits, require_decisions
+from jbirl.analysis.numpy_solver import solve_in_numpy
+from jbirl.analysis.scenarios import Scenarios
+from jbirl.inference.posterior import Posterior
+from jbirl.model.demonstrations import Demonstrations
+
+FALSE_ALARMS = 1e-5
+STANDARD_ERRORS = 3.0
+POSTERIOR_SDS = 5.0
+# With enough decisions every model is off somewhere, so one action's count must also be off by this factor.
+NOTABLE_RATIO = 2.0
+# Draws are solved until transitions × horizon × draws reaches this, which takes some tens of milliseconds.
+WORK, MIN_DRAWS, MAX_DRAWS = 2**20, 32, 1024
+LOGIT_TOLERANCE = 1e-3
+
+Choices = Float[np.ndarray, "draws visited actions"]
+
+
+@dataclasses.dataclass(frozen=True)
+class FitCheck:
+    """The mean log2 probability of a decision under three predictors, and the signs of misfit."""
+
+    model_bits: float
+    counting_bits: float
+    """From the fitted counts, with the decision itself left out."""
+    uniform_bits: float
+    findings: tuple[str, ...]
+    """A sentence for each way in which the model is clearly worse than counting."""
+
+    @property
+    def misfits(self) -> bool:
+        return bool(self.findings)
+
+    def warning(self) -> str:
+        """What to tell the user if the model misfits."""
+        advice = "Do not rely on its rewards, policies or risks. Try other features, a lapse rate or a wider prior."
+        return " ".join(["MISFIT: the model predicts clearly worse than counting the choices.", *self.findings, advice])
+
+    def __str__(self) -> str:
+        scores = (
+            f"Bits a decision (higher is better): model {self.model_bits:z.3f}, "
+            f"leave-one-out counting {self.counting_bits:z.3f}, uniform guessing {self.uniform_bits:z.3f}."
+        )
+        return f"{scores}\n{self.warning()}" if self.misfits else scores
+
+
+def check_fit(posterior: Posterior, demos: Demonstrations | None = None) -> FitCheck:
+    """Check the model against the fitted decisions, or against `demos`. It takes a few draws, and compiles nothing."""
+    scenarios = Scenarios.of(posterior)
+    fitted = scenarios.problem.demos
+    demos = fitted if demos is None else demos
+    require_decisions(demos, scenarios.mdp)
+    visited = np.flatnonzero(demos.counts.any(axis=1))
+    log_policies = _log_policies(scenarios, posterior, visited)
+    # Left out for other decisions too, since some of them may be among the fitted ones.
+    log_counted, log_model = log_counting(fitted, leave_one_out=True), np.zeros(demos.counts.shape)
+    log_model[visited] = log_sum(log_policies) - math.log(len(log_policies))
+    bits = mean_bits(demos, log_model, log_counted)
+
+    # New decisions can be many enough to show where in the posterior the truth lies, which is no misfit.
+    allowance = 0.0 if np.array_equal(demos.counts, fitted.counts) else POSTERIOR_SDS
+    policies, findings = np.exp(log_policies), []
+    lead = np.where(demos.mdp.legal, log_counted - log_model, 0)[visited]
+    if _counting_leads(demos.counts[visited], lead, policies, allowance):
+        findings.append(f"It loses {bits['counting_bits'] - bits['model_bits']:.2g} bits a decision overall.")
+    findings += _worst_action(demos, visited, policies, allowance)
+    return FitCheck(**bits, findings=tuple(findings))
+
+
+def _log_policies(scenarios: Scenarios, posterior: Posterior, visited: Int[np.ndarray, " visited"]) -> Choices:
+    problem, mdp = scenarios.problem, scenarios.mdp
+    affordable = WORK * (1 - mdp.discount) / len(mdp.transitions.state)
+    parts = []
+    for chunk, count in chunks(
+        mdp, evenly_thinned(posterior.flat_draws, int(np.clip(affordable, MIN_DRAWS, MAX_DRAWS)))
+    ):
+        named, rewards = scenarios.split(chunk[:count]), scenarios.rewards(chunk[:count])
+        alpha, softness = named["alpha"], named["alpha"] if problem.expert.soft else None
+        q = solve_in_numpy(mdp, rewards, problem.reward_on, named["discount"], softness, LOGIT_TOLERANCE / alpha)
+        parts.append(log_choices(q[:, visited], alpha, named["lapse"]))
+    return np.concatenate(parts)
+
+
+def _counting_leads(
+    counts: Int[np.ndarray, "visited actions"],
+    lead: Float[np.ndarray, "visited actions"],
+    policies: Choices,
+    allowance: float,
+) -> bool:
+    """Whether the sum of counting's `lead` in nats, over all the decisions, is beyond noise."""
+    noise = STANDARD_ERRORS * math.sqrt((counts * lead**2).sum())
+    expected = np.tensordot(policies, counts.sum(axis=1, keepdims=True) * lead)
+    return (counts * lead).sum() > max(noise, -math.log(FALSE_ALARMS)) + allowance * expected.std()
+
+
+def _worst_action(
+    demos: Demonstrations, visited: Int[np.ndarray, " visited"], policies: Choices, allowance: float
+) -> list[str]:
+    """A sentence on the action that is most clearly mispredicted, at one state or over all, if there is one."""
+    mdp, counts = demos.mdp, demos.counts[visited]
+    chances = counts.sum(axis=1, keepdims=True) * mdp.legal[visited]
+
+    def with_total(table: Float[np.ndarray, "*draws visited actions"]) -> Float[np.ndarray, "*draws rows actions"]:
+        return np.concatenate([table, table.sum(axis=-2, keepdims=True)], axis=-2)
+
+    taken, trials = with_total(counts), np.maximum(with_total(chances), 1)
+    shares = np.clip(with_total(chances * policies) / trials, np.finfo(float).tiny, 1 - np.finfo(float).eps)
+    mean, margin = shares.mean(axis=0), allowance * logit(shares).std(axis=0)
+    share = np.clip(taken / trials, expit(logit(mean) - margin), expit(logit(mean) + margin))
+    by_counting = betaln(taken + PSEUDOCOUNT, trials - taken + PSEUDOCOUNT) - betaln(PSEUDOCOUNT, PSEUDOCOUNT)
+    evidence = by_counting - xlogy(taken, share) - xlog1py(trials - taken, -share)
+    notable = (taken > NOTABLE_RATIO * trials * share) | (NOTABLE_RATIO * taken < trials * share)
+    clear = notable & (evidence > math.log(np.count_nonzero(with_total(chances)) / FALSE_ALARMS))
+    if not clear.any():
+        return []
+    # An action that is taken too often is the easier one to read, and one state the easier place to look.
+    for preferred in (taken > trials * mean, np.arange(len(taken))[:, None] < len(visited)):
+        clear = clear & preferred if (clear & preferred).any() else clear
+    row, action = np.unravel_index(np.where(clear, evidence, -np.inf).argmax(), clear.shape)
+    place = f"At state {mdp.states[visited[row]]!r}" if row < len(visited) else "Over all states"
+    expected = trials[row, action] * mean[row, action]
+    times = f"{expected:,.0f}" if expected >= 10 else f"{expected:.2g}"
+    return [
+        f"{place} it expects action {mdp.actions[action]!r} {times} times, and the data have {taken[row, action]:,}."
+    ]

@@ -1,0 +1,66 @@
+"""Optimal Q in NumPy, for the few rewards that a fit checks and draws. Compiling `solve` would take longer."""
+
+from __future__ import annotations
+
+import numpy as np
+import scipy.sparse as sparse
+from jaxtyping import Float
+
+from jbirl.mdp.fixed_point import sweeps_to_shrink
+from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, RewardOn
+from jbirl.mdp.mdp import MDP
+
+ROUNDING = 1e-14
+
+PerDraw = Float[np.ndarray, " draws"]
+
+
+def solve_in_numpy(
+    mdp: MDP,
+    rewards: Float[np.ndarray, "draws states *actions"],
+    reward_on: RewardOn,
+    discount: PerDraw,
+    alpha: PerDraw | None = None,
+    tolerance: PerDraw | float = 0.0,
+) -> Float[np.ndarray, "draws states actions"]:
+    """Soft if `alpha` is given. Values are right to `tolerance`, or by default to each one's own rounding."""
+    state, action, next_state, probability = mdp.transitions
+    # Arrays are [actions, states, draws], which makes the maximum over actions one pass.
+    shape = mdp.n_actions, mdp.n_states, len(rewards)
+    moves = sparse.csr_array((probability, (action * mdp.n_states + state, next_state)), (mdp.legal.size, mdp.n_states))
+    reward = (moves @ rewards.T).reshape(shape) if reward_on == "arrival" else rewards.T
+    immediate = np.where(mdp.legal.T[..., None], reward, -np.inf)
+    # A terminal state gets one action, which leads nowhere.
+    immediate[0, mdp.terminal] = reward[mdp.terminal] if reward_on == "occupying" else 0
+
+    values, by_newton = np.zeros(shape[1:]), discount.max() > MAX_SWEPT_DISCOUNT
+    # News of a reward may travel one state a step.
+    for _ in range(mdp.n_states + (100 if by_newton else sweeps_to_shrink(ROUNDING**2, discount.max()))):
+        q = (moves @ (discount * values)).reshape(shape) + immediate
+        best = q.max(axis=0)
+        backed_up = best if alpha is None else best + np.log(np.exp(alpha * (q - best)).sum(axis=0)) / alpha
+        change = backed_up - values
+        if not (np.abs(change) > tolerance * (1 - discount) + ROUNDING * np.abs(values)).any():
+            break
+        if by_newton:
+            is_best = np.arange(len(q))[:, None, None] == q.argmax(axis=0)
+            policy = is_best if alpha is None else np.exp(alpha * (q - backed_up))
+            change = _accumulated(mdp, discount * policy, change)
+        values += change
+    return np.where(mdp.legal, q.T, -np.inf)
+
+
+def _accumulated(
+    mdp: MDP, discounted_policy: Float[np.ndarray, "actions states draws"], gain: Float[np.ndarray, "states draws"]
+) -> Float[np.ndarray, "states draws"]:
+    """(I − γ·P_π)⁻¹ gain, for all the draws as one block-diagonal system."""
+    from scipy.sparse.linalg import spsolve
+
+    state, action, next_state, probability = mdp.transitions
+    weights = discounted_policy[action, state] * probability[:, None]
+    entry, draw = np.nonzero(weights)
+    places = draw * mdp.n_states + state[entry], draw * mdp.n_states + next_state[entry]
+    system = sparse.eye_array(gain.size, format="csc") - sparse.csc_array(
+        (weights[entry, draw], places), (gain.size,) * 2
+    )
+    return spsolve(system, gain.T.ravel()).reshape(gain.T.shape).T

@@ -1,0 +1,29 @@
+"""`jbirl compare`: which of several models predicts the decisions best."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+import jbirl as jb
+from jbirl.cli import options
+from jbirl.cli.analyse import load, run_file
+
+
+def compare(
+    runs: Annotated[list[str], Argument(metavar="RUN RUN...", help="Folders of fits to the same demonstrations.")],
+    overwrite: options.Overwrite = False,
+    out: options.Out = Path("jbirl-compare"),
+) -> None:
+    """Rank runs by how well they predict each decision when it is left out."""
+    files = [run_file(Path(run)) for run in runs]
+    folder = jb.OutputFolder(out, ["comparison.csv"], overwrite=overwrite, inputs=files)
+    comparison = jb.compare([load(Path(run)) for run in runs], names=runs)
+    print("elpd is the log probability of the left-out decisions in nats, so higher is better.")
+    print(f"Standard errors are over {options.counted(comparison.units, 'independent unit')}.")
+    print(comparison)
+    with folder.writing() as scratch:
+        jb.write_table(comparison.table, scratch / "comparison.csv")
+    print(f"Wrote comparison.csv to {out}")
