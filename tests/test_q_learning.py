@@ -94,8 +94,8 @@ def test_seeds_under_vmap_match_seeds_alone():
     ("options", "message"),
     [
         ({"key": 0}, "expected a key"),
-        ({"reward": [1, 2]}, r"the reward must have the shape \(4,\) or \(4, 2\)"),
-        ({"reward": [0, 0, 0, np.nan]}, "the reward must be finite"),
+        ({"reward": [1, 2]}, r"expected a reward of shape \(4,\), \(4, 2\)"),
+        ({"reward": [0, 0, 0, np.nan]}, "is not a finite number"),
         ({"episodes": 0}, "episodes must be a whole number"),
         ({"max_steps": 2.5}, "max_steps must be a whole number"),
         ({"epsilon": 1.5}, "epsilon must lie between 0 and 1, got 1.5"),
@@ -110,3 +110,19 @@ def test_seeds_under_vmap_match_seeds_alone():
 def test_bad_input_is_refused(options, message):
     with pytest.raises(jb.InputError, match=message):
         jb.q_learning(**{"key": KEY, "mdp": corridor(), "reward": np.zeros(4), **options})
+
+
+def test_an_action_of_minus_infinity_is_never_tried():
+    mdp = jb.MDP.from_sparse([0, 0], [0, 1], [1, 1], [1, 1], 0.9)
+    training = jb.q_learning(jax.random.key(0), mdp, [[-np.inf, 2], [0, 0]], episodes=50, epsilon=1, learning_rate=1)
+    assert training.q[0].tolist() == [-np.inf, 2]
+    assert (training.rewards == 2).all()
+
+
+def test_a_reward_on_moves_is_paid_as_they_fall():
+    bet = jb.MDP.from_sparse([0, 0], [0, 0], [1, 2], [0.3, 0.7], 0.9)
+    reward = np.zeros((3, 1, 3))
+    reward[0, 0, 1] = 10
+    training = jb.q_learning(jax.random.key(0), bet, reward, episodes=50)
+    assert set(training.rewards) == {0, 10}
+    np.testing.assert_array_equal(training.rewards, 10 * (training.last_state == 1))

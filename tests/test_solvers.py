@@ -153,3 +153,65 @@ def test_a_huge_penalty_on_one_pair_makes_no_ties_elsewhere():
 
 def test_a_nan_reward_under_jit_is_not_converged():
     assert not jax.jit(lambda reward: jb.solve(ferry(), reward).converged)(np.where(np.eye(3), np.nan, 1))
+
+
+def test_capped_value_iteration_is_the_textbooks():
+    loop = jb.MDP.from_dense(np.ones((1, 1, 1)), 0.9)
+    solutions = [jb.value_iteration(loop, [1], max_iterations=k) for k in range(4)]
+    np.testing.assert_allclose([solution.values[0] for solution in solutions], [0, 1, 1.9, 2.71])
+    assert [solution.iterations for solution in solutions] == [0, 1, 2, 3]
+    assert not any(solution.converged for solution in solutions)
+    assert jb.value_iteration(loop, [1], max_iterations=1000).converged
+
+
+@pytest.mark.parametrize("solver", [jb.value_iteration, jb.policy_iteration])
+@pytest.mark.parametrize("most", [-1, 2.5, True, "3", 2**40])
+def test_a_bad_iteration_limit_is_refused(solver, most):
+    with pytest.raises(jb.InputError, match="max_iterations"):
+        solver(ferry(), [1, 2, 3], max_iterations=most)
+
+
+def without_sailing(discount=0.9):
+    """The ferry with no sailing from the deck: as a reward of −inf, and as a world that lacks the action."""
+    p, reward = ferry().to_dense(), np.random.default_rng(0).normal(size=(3, 3))
+    p[1, 1], reward[1, 1] = 0, -np.inf
+    return reward, jb.MDP.from_dense(p, discount)
+
+
+@pytest.mark.parametrize(
+    ("solver", "discount", "alpha"), [(jb.solve, 0.9, 2.0), (jb.solve, 0.999, None), (jb.policy_iteration, 0.9, None)]
+)
+def test_a_reward_of_minus_infinity_makes_an_action_illegal(solver, discount, alpha):
+    reward, smaller = without_sailing(discount)
+    solution = solver(ferry(discount), reward, **({"alpha": alpha} if alpha else {}))
+    assert solution.converged
+    q = swept_q(smaller, [np.where(smaller.legal, reward, 0)], alpha, sweeps=int(25 / (1 - discount)))[0]
+    np.testing.assert_allclose(solution.q, np.where(smaller.legal, q, -np.inf))
+    np.testing.assert_allclose(jb.q_values(ferry(discount), reward, solution.values), solution.q)
+
+
+def test_no_demonstrator_or_derivative_takes_an_action_of_minus_infinity():
+    reward, smaller = without_sailing()
+    np.testing.assert_allclose(jb.tutor_policy(ferry(), reward, accuracy=0), jb.uniform_policy(smaller))
+    slopes = [
+        jax.grad(lambda reward, mdp=mdp: jb.MaxEnt(2.0, lapse=0.1).policy(mdp, reward)[0, 0])(table)
+        for mdp, table in ((ferry(), reward), (smaller, np.where(smaller.legal, reward, 0)))
+    ]
+    np.testing.assert_allclose(*slopes, atol=1e-6, equal_nan=False)
+    with pytest.raises(jb.InputError, match="'sail' at state 'deck' is illegal"):
+        jb.policy_evaluation(ferry(), reward, [0, 1, -1])
+
+
+def test_a_state_with_only_minus_infinity_is_not_solved():
+    reward = np.array([[0, 0, 0], [-np.inf] * 3, [-np.inf] * 3])
+    with pytest.raises(jb.InputError, match="every action at state 'deck'"):
+        jb.solve(ferry(), reward)
+    assert not jax.jit(lambda reward: jb.solve(ferry(), reward).converged)(reward)
+
+
+def test_a_reward_on_moves_counts_by_its_probability():
+    bet = jb.MDP.from_sparse([0, 0], [0, 0], [1, 2], [0.1, 0.9], 0.9)
+    reward = np.full((3, 1, 3), np.nan)
+    reward[0, 0, 1:] = 10, 0
+    assert jb.solve(bet, reward).values[0] == pytest.approx(1)
+    np.testing.assert_allclose(jax.grad(lambda r: jb.solve(bet, r).values[0])(reward)[0, 0], [0, 0.1, 0.9])

@@ -178,7 +178,11 @@ class Backup:
     fixed: PerSlot | None = None
 
     def q(self, values: PerState) -> PerSlot:
-        q = self.relative_q(values)
+        return self.q_from(self.discount * self.kernel.moves.expect(values))
+
+    def q_from(self, ahead: PerSlot) -> PerSlot:
+        """Q from the discounted values one step ahead."""
+        q = jnp.asarray(self._with_own_rewards(ahead))
         return q if len(self.reward) > 1 else q + self.reward
 
     def relative_q(self, values: PerState) -> PerSlot:
@@ -197,14 +201,17 @@ class Backup:
         discount_last = shared and self.alpha is None
         ahead = self.kernel.moves.expect_by_slot(values)
         q = self._with_own_rewards(ahead if discount_last else _each_slot(lambda x: self.discount * x, ahead))
-        if self.fixed is not None:
-            value = slot_sum(_each_slot(jnp.multiply, q, self.fixed))
-        else:
-            value = best = slot_max(q)
-            if (alpha := self.alpha) is not None:
-                value = best + jnp.log(slot_sum(_each_slot(lambda x: jnp.exp(alpha * (x - best)), q))) / alpha
-        value = self.discount * value if discount_last else value
+        value = self.discount * self.choose(q) if discount_last else self.choose(q)
         return value + self.reward[0] if shared else value
+
+    def choose(self, q: BySlot) -> PerState:
+        """The value of choosing among the slots of `q`."""
+        if self.fixed is not None:
+            return slot_sum(_each_slot(jnp.multiply, q, self.fixed))
+        best, alpha = slot_max(q), self.alpha
+        if alpha is None:
+            return best
+        return best + jnp.log(slot_sum(_each_slot(lambda x: jnp.exp(alpha * (x - best)), q))) / alpha
 
     def policy(self, q: PerSlot) -> PerSlot:
         """∂V/∂Q: the policy whose linear system is this operator's derivative."""

@@ -23,27 +23,28 @@ from jbirl.mdp.kernel import Backup, Kernel
 from jbirl.mdp.moves import Operator, PerLane, PerSlot, PerState
 from jbirl.tracing import lanewise
 
-# From a backup, a start, a tolerance and the most iterations allowed.
-Method = Callable[[Backup, PerState, PerLane, ScalarLike | None], FixedPoint]
+Planned = tuple[FixedPoint, Any]
+# From a backup, a start, a tolerance and the most iterations allowed, to a fixed point and perhaps its Q.
+Method = Callable[[Backup, PerState, PerLane, ScalarLike | None], Planned]
 
 
 def plan(backup: Backup, start: PerState, tolerance: PerLane | float = 0.0) -> FixedPoint:
     """The backup's fixed point, to a residual of `tolerance` or to rounding. Its `values` are differentiable."""
-    return plan_by(_kernels_own, backup, start, tolerance, None)
+    return plan_by(_kernels_own, backup, start, tolerance, None)[0]
 
 
-def _kernels_own(backup: Backup, start: PerState, tolerance: PerLane, _: ScalarLike | None) -> FixedPoint:
-    return backup.kernel.solver.fixed_point(backup, start, tolerance)
+def _kernels_own(backup: Backup, start: PerState, tolerance: PerLane, _: ScalarLike | None) -> Planned:
+    return backup.kernel.solver.fixed_point(backup, start, tolerance), None
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def plan_by(
     method: Method, backup: Backup, start: PerState, tolerance: PerLane | float, most: ScalarLike | None
-) -> FixedPoint:
+) -> Planned:
     """`plan` by any method. Values that `most` cuts short are no fixed point, and their derivative is NaN."""
 
     @lanewise
-    def run(shared: tuple[Kernel, ScalarLike | None], lanes: Any) -> FixedPoint:
+    def run(shared: tuple[Kernel, ScalarLike | None], lanes: Any) -> Planned:
         (kernel, most), (parts, start, tolerance) = shared, lanes
         return method(Backup(kernel, *parts), start, tolerance, most)
 
@@ -52,25 +53,27 @@ def plan_by(
 
 
 @functools.partial(plan_by.defjvp, symbolic_zeros=True)
-def _implicit_derivative(method: Method, primals: Any, tangents: Any) -> tuple[FixedPoint, FixedPoint]:
+def _implicit_derivative(method: Method, primals: Any, tangents: Any) -> tuple[Planned, Planned]:
     backup, *_, most = primals
-    point = plan_by(method, *primals)
+    point, q = plan_by(method, *primals)
     policy = backup.policy(backup.relative_q(point.values))
     leaves, structure = jax.tree.flatten(backup)
     moved = {i: step for i, step in enumerate(jax.tree.leaves(tangents[0])) if not isinstance(step, SymbolicZero)}
+    changed = {i: leaves[i] for i in moved}
 
-    def back_up(changed: dict[int, Any]) -> PerState:
-        nearby = jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
-        if nearby.alpha is None and nearby.fixed is None:
-            # Both sides of the linear system must break a tie the same way.
-            nearby = dataclasses.replace(nearby, fixed=policy)
-        return nearby(point.values)
+    def backup_at(changed: dict[int, Any]) -> Backup:
+        return jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
 
-    source = jax.jvp(back_up, ({i: leaves[i] for i in moved},), (moved,))[1]
+    # Both sides of the linear system must break a tie the same way.
+    held = {"fixed": policy} if backup.alpha is None and backup.fixed is None else {}
+    source = jax.jvp(lambda at: dataclasses.replace(backup_at(at), **held)(point.values), (changed,), (moved,))[1]
     change = solve_linear(backup.kernel, policy, backup.discount, source)
     if most is not None:
         change *= jnp.where(point.converged, 1, jnp.nan)
-    return point, FixedPoint(change, *map(zero_from_primal, point[1:]))
+    q_change = None
+    if q is not None:
+        q_change = jax.jvp(lambda at, values: backup_at(at).q(values), (changed, point.values), (moved, change))[1]
+    return (point, q), (FixedPoint(change, *map(zero_from_primal, point[1:])), q_change)
 
 
 def solve_linear(

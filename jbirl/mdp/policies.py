@@ -20,25 +20,16 @@ def _namespace(x: object) -> ModuleType:
 
 
 def best_actions(q: Float[AnyArray, "*batch states actions"]) -> Bool[AnyArray, "*batch states actions"]:
-    """Which legal actions are best, counting as tied those that differ by no more than a solver's rounding."""
-    xp = _namespace(q)
-    legal = q > -np.inf
+    """Which legal actions are best, to the last few digits of each state's own Q. Solvers make their ties exact."""
     best = q.max(axis=-1, keepdims=True)
-    # A solver's error follows the largest value anywhere in the world.
-    scale = xp.where(best > -np.inf, xp.abs(best), 0).max(axis=-2, keepdims=True)
-    return legal & (q >= best - (1e-11 if q.dtype == np.float64 else 1e-5) * scale)
+    rounding = 3e-7 if q.dtype == np.float32 else 8e-15
+    return (q > -np.inf) & (q >= best - rounding * abs(best))
 
 
 def greedy_policy(q: Float[AnyArray, "*batch states actions"]) -> Float[AnyArray, "*batch states actions"]:
     """The policy that splits evenly among each state's best actions."""
     best = best_actions(q)
     return best / _namespace(q).maximum(best.sum(axis=-1, keepdims=True), 1)
-
-
-def greedy_actions(q: Float[AnyArray, "*batch states actions"]) -> Int[AnyArray, "*batch states"]:
-    """The first of each state's best actions, or −1 at a terminal state."""
-    best = best_actions(q)
-    return _namespace(q).where(best.any(axis=-1), best.argmax(axis=-1), -1)
 
 
 def choice_policy(

@@ -20,7 +20,7 @@ from jbirl.errors import InputError
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import start_distribution
-from jbirl.mdp.solvers import Reward, check_reward_on
+from jbirl.mdp.rewards import Reward, checked_reward
 from jbirl.tracing import AnyArray, in_float64, is_traced, lanes_last, pytree, static
 
 Schedule = Float[ArrayLike, ""] | Float[ArrayLike, " episodes"]
@@ -71,10 +71,13 @@ def q_learning(
         raise InputError(f"ties go to a 'random' action or to the 'first', got {ties!r}")
     if not isinstance(key, jax.Array):
         raise InputError(f"expected a key such as jax.random.key(0), got {key!r}")
-    table = _numbers("the reward", reward, (mdp.n_states,), mdp.legal.shape, legal=mdp.legal)
+    table, on = checked_reward(mdp, reward, reward_on)
     initial = _numbers("initial_values", initial_values, (), mdp.legal.shape, legal=mdp.legal)
     schedules = _schedule("learning_rate", learning_rate, episodes), _schedule("epsilon", epsilon, episodes)
-    on = check_reward_on(reward_on, on_pairs=table.ndim == 2)
+    if on == "pair":
+        initial = (jnp if is_traced(table, initial) else np).where(table == -np.inf, -np.inf, initial)
+    if np.ndim(reward) == 3:
+        table = (jnp if is_traced(reward) else np).asarray(reward, float)
     world = _Simulator.of(mdp, start_distribution(mdp, start), on)
     return _train(key, world, table, initial, schedules, episodes, max_steps, ties)
 
@@ -215,9 +218,11 @@ def _play(
     def step(episode: _Episode) -> _Episode:
         q, state, running = episode.q, episode.state, is_running(episode)
         explore, pick, chance = uniforms(episode.steps + 1)
-        action = _choose(q[state, :, lane], world.legal[state], explore < epsilon, pick, ties)
+        action = _choose(q[state, :, lane], explore < epsilon, pick, ties)
         reached = world.move(state, action, chance)
-        if world.on == "pair":
+        if reward.ndim == 4:
+            paid = reward[state, action, reached, lane]
+        elif world.on == "pair":
             paid = reward[state, action, lane]
         else:
             paid = reward[reached if world.on == "arrival" else state, lane]
@@ -239,11 +244,10 @@ def _play(
 
 def _choose(
     q: Float[Array, "lanes actions"],
-    legal: Bool[Array, "lanes actions"],
     explores: Bool[Array, " lanes"],
     uniform: Float[Array, " lanes"],
     ties: Ties,
 ) -> Int[Array, " lanes"]:
-    candidates = legal & (explores[:, None] | (q >= q.max(axis=-1, keepdims=True)))
+    candidates = (q > -jnp.inf) & (explores[:, None] | (q >= q.max(axis=-1, keepdims=True)))
     point = jnp.where(explores | (ties == "random"), uniform * candidates.sum(axis=-1), 0)
     return (candidates.cumsum(axis=-1) > point[:, None]).argmax(axis=-1).astype(jnp.int32)

@@ -4,8 +4,9 @@
     V(s)    = max Q(s, ·)                    hard
             = logsumexp(α·Q(s, ·)) / α       soft
 
-A reward is an array [states], paid on `occupying` or on `arrival`, or [states, actions]. A plain call computes in
-float64 and returns NumPy arrays. Under `jit`, `vmap` or `grad` the functions follow JAX's precision setting.
+A reward is an array [states], paid on `occupying` or on `arrival`, or [states, actions], or [states, actions, next
+states]. In the last two, −inf makes an action illegal. A plain call computes in float64 and returns NumPy arrays.
+Under `jit`, `vmap` or `grad` the functions follow JAX's precision setting.
 `discount` replaces the world's. It may be traced, and is then solved for by the method that suits the world's own.
 """
 
@@ -22,22 +23,23 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, ScalarLike
 
 from jbirl import limits
 from jbirl.errors import InputError
-from jbirl.mdp.fixed_point import FixedPoint, iterate, residual_limit
-from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, Backup, Kernel, RewardOn, best_slot, slot_max, slot_sum
+from jbirl.mdp import methods
+from jbirl.mdp.accuracy import levelled_q
+from jbirl.mdp.kernel import BARRED, MAX_SWEPT_DISCOUNT, Backup, Kernel, RewardOn
 from jbirl.mdp.mdp import MDP, check_discount
-from jbirl.mdp.moves import PerLane, PerSlot, PerState
+from jbirl.mdp.moves import PerSlot
 from jbirl.mdp.plan import Method, plan_by, solve_linear
-from jbirl.mdp.policies import as_probabilities, greedy_actions
+from jbirl.mdp.policies import as_probabilities
+from jbirl.mdp.rewards import Reward, checked_reward
 from jbirl.tracing import AnyArray, in_float64, in_precision, is_traced, require_float64
 
-Reward = Float[ArrayLike, " states"] | Float[ArrayLike, "states actions"]
 Policy = Int[ArrayLike, " states"] | Float[ArrayLike, "states actions"]
 
 
 class Solution(NamedTuple):
     values: Float[AnyArray, " states"]
     q: Float[AnyArray, "states actions"]
-    """−inf where the action is illegal."""
+    """−inf where the action is illegal, and exactly equal among a state's best actions."""
     policy: Int[AnyArray, " states"]
     """The first of the best actions under `q`, or −1 at a terminal state."""
     iterations: Int[AnyArray, ""]
@@ -59,7 +61,7 @@ def solve(
 
     `tolerance` bounds the error of the values. By default they are as exact as the precision allows.
     """
-    return _solve(mdp, reward, reward_on, discount, _by_the_kernels_solver, alpha, None, tolerance, None)
+    return _solve(mdp, reward, reward_on, discount, methods.fastest, alpha, None, tolerance, None)
 
 
 def value_iteration(
@@ -73,8 +75,7 @@ def value_iteration(
     max_iterations: int | None = None,
 ) -> Solution:
     """As `solve`, always by sweeps. With `max_iterations` they are the textbook's: from 0, without momentum."""
-    method = _sweep_with_momentum if max_iterations is None else _sweep_plainly
-    return _solve(mdp, reward, reward_on, discount, method, alpha, None, tolerance, max_iterations)
+    return _solve(mdp, reward, reward_on, discount, methods.sweeps, alpha, None, tolerance, max_iterations)
 
 
 def policy_iteration(
@@ -86,7 +87,7 @@ def policy_iteration(
     max_iterations: int | None = None,
 ) -> Solution:
     """Optimal values by evaluating and improving a policy until no action is better by more than rounding."""
-    return _solve(mdp, reward, reward_on, discount, _improve_policies, None, None, None, max_iterations)
+    return _solve(mdp, reward, reward_on, discount, methods.policies, None, None, None, max_iterations)
 
 
 def policy_evaluation(
@@ -99,7 +100,7 @@ def policy_evaluation(
     tolerance: float | None = None,
 ) -> Solution:
     """The values of `policy`: the position of an action for each state, or probabilities [states, actions]."""
-    return _solve(mdp, reward, reward_on, discount, _by_the_kernels_solver, None, policy, tolerance, None)
+    return _solve(mdp, reward, reward_on, discount, methods.fastest, None, policy, tolerance, None)
 
 
 @in_float64
@@ -114,7 +115,7 @@ def q_values(
     """One step of look-ahead from `values`, with −inf where the action is illegal. At `values` of 0 it is r(s, a)."""
     if np.shape(values) != (mdp.n_states,):
         raise InputError(f"expected {mdp.n_states} values, one a state, got the shape {np.shape(values)}")
-    checked, on = _checked_reward(mdp, reward, reward_on)
+    checked, on = checked_reward(mdp, reward, reward_on)
     return _look_ahead(
         in_precision(mdp.kernel), checked, _checked_discount(mdp, discount), jnp.asarray(values, float), on
     )
@@ -142,17 +143,6 @@ def check_alpha(alpha: ScalarLike) -> None:
         raise InputError(f"alpha must be a positive number, got {alpha}")
 
 
-def check_reward_on(reward_on: str, *, on_pairs: bool) -> RewardOn:
-    """How a reward is paid, given whether it has a value for each action."""
-    if reward_on == "arrival" and on_pairs:
-        raise InputError("a reward on state-action pairs is paid when the action is taken, not on arrival")
-    if reward_on == "arrival":
-        return "arrival"
-    if reward_on == "occupying" or (reward_on == "pair" and on_pairs):
-        return "pair" if on_pairs else "occupying"
-    raise InputError(f"a reward on states is paid on 'occupying' or on 'arrival', got {reward_on!r}")
-
-
 def _checked_discount(mdp: MDP, discount: ScalarLike | None) -> ScalarLike:
     if discount is None:
         return float(mdp.discount)
@@ -175,19 +165,6 @@ def _kernel(mdp: MDP, discount: ScalarLike) -> Kernel:
     return in_precision(kernel)
 
 
-def _checked_reward(mdp: MDP, reward: Reward, reward_on: RewardOn) -> tuple[AnyArray, RewardOn]:
-    table = jnp.asarray(reward, float) if is_traced(reward) else np.array(reward, float)
-    if table.shape not in (mdp.legal.shape, (mdp.n_states,)):
-        raise InputError(f"expected a reward of shape {(mdp.n_states,)} or {mdp.legal.shape}, got {table.shape}")
-    on = check_reward_on(reward_on, on_pairs=table.ndim == 2)
-    if on == "pair":
-        table = mdp.kernel.to_slots(table)
-    if isinstance(table, np.ndarray) and not np.isfinite(table).all():
-        state = mdp.states[np.nonzero(~np.isfinite(table))[-1][0]]
-        raise InputError(f"the reward at state {state!r} is not a finite number")
-    return table, on
-
-
 @in_float64
 def _solve(
     mdp: MDP,
@@ -203,10 +180,17 @@ def _solve(
     gamma = _checked_discount(mdp, discount)
     if alpha is not None:
         check_alpha(alpha)
+    if not (tolerance is None or is_traced(tolerance) or 0 <= tolerance < np.inf):
+        raise InputError(f"the tolerance must be a number that is not negative, got {tolerance}")
     if not (most is None or is_traced(most) or (np.issubdtype(type(most), np.integer) and 0 <= most < 2**31)):
         raise InputError(f"max_iterations must be a whole number from 0 to {2**31 - 1:,}, got {most!r}")
-    checked, on = _checked_reward(mdp, reward, reward_on)
+    checked, on = checked_reward(mdp, reward, reward_on)
     fixed = None if policy is None else as_probabilities(mdp, policy)
+    if fixed is not None and on == "pair" and not is_traced(fixed, checked):
+        for state, action in np.argwhere((fixed > 0) & (checked == -np.inf)):
+            raise InputError(
+                f"policy: action {mdp.actions[action]!r} at state {mdp.states[state]!r} is illegal: its reward is -inf"
+            )
     return _solution(
         _kernel(mdp, gamma), checked, gamma, alpha, fixed, 0.0 if tolerance is None else tolerance, most, on, method
     )
@@ -223,6 +207,17 @@ def _lane(x: ArrayLike) -> Array:
     return jnp.asarray(x, float)[..., None]
 
 
+def _backup(kernel: Kernel, reward: Array, on: RewardOn, discount: ScalarLike) -> Backup:
+    if on == "pair":
+        reward = jnp.asarray(kernel.to_slots(jnp.where(reward == -jnp.inf, BARRED, reward)))
+    return Backup(kernel, kernel.slot_rewards(_lane(reward), on), _lane(discount))
+
+
+def _q_table(kernel: Kernel, q: PerSlot, reward: Array) -> Float[Array, "states actions"]:
+    table = kernel.from_slots(q[..., 0], -jnp.inf)
+    return jnp.where(reward == -jnp.inf, -jnp.inf, table) if reward.ndim == 2 else table
+
+
 @functools.partial(jax.jit, static_argnames=("on", "method"))
 def _solution(
     kernel: Kernel,
@@ -235,72 +230,32 @@ def _solution(
     on: RewardOn,
     method: Method,
 ) -> Solution:
-    backup = Backup(
-        kernel,
-        kernel.slot_rewards(_lane(reward), on),
-        _lane(discount),
-        None if alpha is None else _lane(alpha),
-        None if policy is None else _policy_slots(kernel, policy),
+    backup = dataclasses.replace(
+        _backup(kernel, reward, on, discount),
+        alpha=None if alpha is None else _lane(alpha),
+        fixed=None if policy is None else _policy_slots(kernel, policy),
     )
-    point = plan_by(method, backup, jnp.zeros((kernel.states, 1)), tolerance * (1 - backup.discount), most)
-    q = kernel.from_slots(backup.q(point.values)[..., 0], -jnp.inf)
+    point, slot_q = plan_by(method, backup, jnp.zeros((kernel.states, 1)), _lane(tolerance), most)
     values, residual, iterations, converged = (x[..., 0] for x in point)
+    q = _q_table(kernel, slot_q, reward)
     # A residual that rounds to 0 says nothing about errors below the last digit.
     error_bound = jax.lax.stop_gradient((residual + jnp.finfo(q.dtype).eps * jnp.abs(values).max()) / (1 - discount))
-    converged &= jnp.isfinite(reward).all() & ((tolerance == 0) | (error_bound <= tolerance * 1.01))
-    return Solution(values, q, greedy_actions(q), iterations, error_bound, converged)
-
-
-def _by_the_kernels_solver(backup: Backup, start: PerState, tolerance: PerLane, _: ScalarLike | None) -> FixedPoint:
-    return backup.kernel.solver.fixed_point(backup, start, tolerance)
-
-
-def _sweep_with_momentum(backup: Backup, start: PerState, tolerance: PerLane, _: ScalarLike | None) -> FixedPoint:
-    return iterate(backup, start, backup.discount, tolerance)
-
-
-def _sweep_plainly(backup: Backup, start: PerState, tolerance: PerLane, most: ScalarLike | None) -> FixedPoint:
-    assert most is not None
-
-    def judged(values: PerState, iterations: Array) -> tuple[FixedPoint, PerState]:
-        ahead = backup(values)
-        residual = jnp.abs(ahead - values).max(0)
-        return FixedPoint(values, residual, iterations, residual <= residual_limit(values, tolerance)), ahead
-
-    return jax.lax.while_loop(
-        lambda carry: carry[0].unfinished(most),
-        lambda carry: judged(carry[1], carry[0].iterations + 1),
-        judged(start, FixedPoint.at(start).iterations),
-    )[0]
-
-
-def _improve_policies(optimal: Backup, start: PerState, _: PerLane, most: ScalarLike | None) -> FixedPoint:
-    kernel = optimal.kernel
-    steps = 100 + kernel.states if most is None else most
-
-    def improve(carry: tuple[FixedPoint, PerSlot]) -> tuple[FixedPoint, PerSlot]:
-        point, policy = carry
-        floor = jnp.finfo(start.dtype).eps * jnp.abs(point.values).max(0)
-        evaluated = kernel.solver.fixed_point(dataclasses.replace(optimal, fixed=policy), point.values, floor)
-        q = optimal.q(evaluated.values)
-        # Only a gain beyond the evaluation's own error counts, or tied actions would take turns for ever.
-        noise = 4 * evaluated.residual + 16 * jnp.finfo(q.dtype).eps * jnp.abs(evaluated.values).max(0)
-        better = slot_max(q) - slot_sum(policy * q) > noise
-        residual = jnp.abs(slot_max(q) - evaluated.values).max(0)
-        point = FixedPoint(evaluated.values, residual, point.iterations + 1, evaluated.converged & ~better.any(0))
-        return point, jnp.where(better, best_slot(q), policy)
-
-    return jax.lax.while_loop(
-        lambda carry: carry[0].unfinished(steps), improve, (FixedPoint.at(start), best_slot(optimal.q(start)))
-    )[0]
+    converged &= jnp.isfinite(error_bound) & ((tolerance == 0) | (error_bound <= tolerance * 1.01))
+    converged &= jnp.isfinite(backup.reward.sum())
+    # Values as low as BARRED may have come from an illegal action.
+    if kernel.barred is not None or on == "pair":
+        converged &= (values.min() > BARRED / 2) | (kernel.barred is None and reward.min() > -jnp.inf)
+    if backup.fixed is not None and on == "pair":
+        converged &= ~((backup.fixed > 0) & (backup.reward == BARRED)).any()
+    best = q.argmax(-1) if kernel.slot_used is None else jnp.where(kernel.slot_used[0], q.argmax(-1), -1)
+    return Solution(values, q, best, iterations, error_bound, converged)
 
 
 @functools.partial(jax.jit, static_argnames="on")
 def _look_ahead(
     kernel: Kernel, reward: Array, discount: ScalarLike, values: Array, on: RewardOn
 ) -> Float[Array, "states actions"]:
-    q = Backup(kernel, kernel.slot_rewards(_lane(reward), on), _lane(discount)).q(_lane(values))
-    return kernel.from_slots(q[..., 0], -jnp.inf)
+    return _q_table(kernel, levelled_q(_backup(kernel, reward, on, discount), _lane(values)), reward)
 
 
 @jax.jit

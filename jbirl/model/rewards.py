@@ -16,7 +16,7 @@ from jbirl.errors import InputError
 from jbirl.labels import Labels
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
-from jbirl.mdp.solvers import check_reward_on
+from jbirl.mdp.rewards import check_reward_on
 from jbirl.tracing import AnyArray, pytree
 
 RewardArray = Float[Array, " states"] | Float[Array, "states actions"]

@@ -9,7 +9,7 @@ from jbirl import limits
 from jbirl.errors import InputError
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
-from jbirl.mdp.policies import as_probabilities, greedy_policy, start_distribution, uniform_policy
+from jbirl.mdp.policies import as_probabilities, choice_policy, greedy_policy, start_distribution
 from jbirl.mdp.solvers import Policy, Reward, solve
 from jbirl.model.demonstrations import Demonstrations
 from jbirl.model.problem import key_words
@@ -22,7 +22,8 @@ def tutor_policy(
     """An optimal action with probability `accuracy`, and otherwise a uniformly random legal one."""
     if not 0 <= accuracy <= 1:
         raise InputError(f"the tutor's accuracy must be a probability, got {accuracy}")
-    return accuracy * greedy_policy(solve(mdp, reward, reward_on=reward_on).q) + (1 - accuracy) * uniform_policy(mdp)
+    q = solve(mdp, reward, reward_on=reward_on).q
+    return accuracy * greedy_policy(q) + (1 - accuracy) * choice_policy(q, alpha=0.0)
 
 
 def simulate(
