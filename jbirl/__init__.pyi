@@ -69,7 +69,7 @@ from .model.experts import EXPERTS as EXPERTS
 from .model.experts import Boltzmann as Boltzmann
 from .model.experts import Expert as Expert
 from .model.experts import MaxEnt as MaxEnt
-from .model.priors import parse_prior as parse_prior
+from .model.numpyro_priors import parse_prior as parse_prior
 from .model.problem import Problem as Problem
 from .model.rewards import Features as Features
 from .model.rewards import RewardFunction as RewardFunction

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray, UInt32
 
 from jbirl.errors import InputError
 
@@ -62,6 +62,12 @@ def in_precision(tree: T) -> T:
         return np.asarray(array, dtypes.get(array.dtype.kind)).view()
 
     return jax.tree.map(convert, tree)
+
+
+def key_words(key: PRNGKeyArray) -> UInt32[np.ndarray, " words"]:
+    if not isinstance(key, jax.Array):
+        raise InputError(f"expected a key such as jax.random.key(0), got {key!r}")
+    return np.asarray(jax.random.key_data(key))
 
 
 def require_float64(reason: str) -> None:

@@ -22,7 +22,7 @@ def posterior_of(problem, draws):
         problem=problem,
         parameters=problem.parameters,
         expert_parameters=problem.expert_parameters,
-        checkpoint=dataclasses.replace(fitted.checkpoint, draws=draws),
+        checkpoint=dataclasses.replace(fitted.checkpoint, draws=draws, stats={}),
     )
 
 

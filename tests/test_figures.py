@@ -32,7 +32,7 @@ def with_draws(draws, problem=None, names=None):
         diagnostics=jb.diagnose(draws),
         target_ess=400,
         prior_sd=np.ones(draws.shape[-1]),
-        checkpoint=dataclasses.replace(base.checkpoint, draws=draws),
+        checkpoint=dataclasses.replace(base.checkpoint, draws=draws, stats={}),
         problem=problem,
     )
 

@@ -10,6 +10,7 @@ import scipy.stats
 from cases import dense_log_likelihood, ferry, ferry_problem, random_mdp
 
 import jbirl as jb
+from jbirl.model.precision import float32_error, needs_float64
 
 
 def random_problem(mdp, *, features=None, **options):
@@ -66,11 +67,11 @@ def test_float32_is_used_only_where_it_is_close_enough():
         jax.random.key(1), world.mdp, jb.Boltzmann().policy(world.mdp, world.reward), episodes=50, steps=10
     )
     problem = jb.Problem(world.mdp, demos, prior="normal:0,10")
-    assert not problem.needs_float64
+    assert not needs_float64(problem)
     thetas = world.reward + np.random.default_rng(0).normal(size=(8, 64))
     errors = np.asarray(jax.jit(jax.vmap(problem.log_likelihood))(thetas)) - [problem.log_likelihood(t) for t in thetas]
-    assert np.abs(errors).max() < problem.float32_error
-    assert problem.with_demos(jb.Demonstrations.from_counts(world.mdp, 1000 * demos.counts)).needs_float64
+    assert np.abs(errors).max() < float32_error(problem)
+    assert needs_float64(problem.with_demos(jb.Demonstrations.from_counts(world.mdp, 1000 * demos.counts)))
 
 
 def test_priors_by_name_and_their_support():
@@ -79,7 +80,7 @@ def test_priors_by_name_and_their_support():
     assert problem.log_prior([0.5, 0.3, 2]) == pytest.approx(expected)
     assert problem.log_density([0.5, 0.3, 2]) == pytest.approx(expected + problem.log_likelihood([0.5, 0.3, 2]))
     assert problem.log_density([1.5, 0.3, 2]) == problem.log_density([0.5, 0.3, 5]) == -np.inf
-    np.testing.assert_allclose(problem.prior_survey.sd, [3**-0.5, 1, 1])
+    np.testing.assert_allclose(problem.sample_prior(jax.random.key(0), 1).sd, [3**-0.5, 1, 1])
 
 
 def test_a_reward_function_is_differentiated():

@@ -78,7 +78,8 @@ def test_the_loop_learns_without_recompiling():
     fresh = jb.sample(jax.random.key(2), after.problem, progress=False)
     error = np.hypot(*(run.sd / np.sqrt(run.diagnostics.ess_bulk) for run in (after, fresh)))
     assert (np.abs(after.mean - fresh.mean) < 4.5 * error).all()
-    assert after.checkpoint.counters.warmup < fresh.checkpoint.counters.warmup
+    warm, cold = (run.checkpoint.counters.iteration - run.checkpoint.counters.sampled for run in (after, fresh))
+    assert warm < cold
 
     resumed = jb.ActiveLearner(jax.random.key(3), before).tell(demonstrate("quay"))
     assert (resumed.problem.demos.n_decisions, resumed.target_ess) == (23, before.target_ess)

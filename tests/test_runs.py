@@ -110,9 +110,9 @@ def test_episodes_and_subjects_are_saved(tmp_path, rows):
 
 def test_newer_damaged_and_missing_runs_are_refused(run, tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr("jbirl.io.runs.FORMAT_VERSION", 2)
+        later.setattr("jbirl.io.runs.FORMAT_VERSION", 3)
         jb.save_run(ferry_posterior(), run, overwrite=True)
-    with pytest.raises(jb.InputError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(jb.InputError, match=r"format version 3.*Upgrade"):
         jb.load_run(run)
     (run / "posterior.nc").write_bytes((run / "posterior.nc").read_bytes()[:5000])
     with pytest.raises(jb.InputError, match="damaged"):
@@ -174,8 +174,8 @@ def test_checkpoints_resume_to_the_unbroken_result(sampler, lapse, options, stri
     run = functools.partial(fit, problem, jb.SAMPLERS[sampler], **options)
     checkpoints = []
     unbroken = run(on_checkpoint=checkpoints.append)
-    assert any("window.theta" in checkpoint.arrays for checkpoint in checkpoints)
-    assert checkpoints[0].counters.scouting == (lapse > 0)
+    assert any("window.state.point.theta" in checkpoint.arrays for checkpoint in checkpoints)
+    assert ("scout" in checkpoints[0].counters.phases) == (lapse > 0)
     assert (checkpoints[-1].counters.thinning > 1) == bool(options)
     for checkpoint in checkpoints[::-stride]:
         jb.RunFolder(tmp_path, overwrite=True).write_checkpoint(checkpoint)
@@ -187,7 +187,7 @@ def test_resuming_keeps_the_coordinates_of_an_inferred_alpha(tmp_path, monkeypat
     short = fit(ferry_problem(expert=expert), max_draws=20, allow_unconverged=True)
     jb.save_run(short, tmp_path / "run")
     expected = fit(short.problem, resume=short, max_draws=40, allow_unconverged=True)
-    monkeypatch.setattr("jbirl.model.problem.COUPLING", 3.0)
+    monkeypatch.setattr("jbirl.targets.coordinates.INFORMATION_A_CHOICE", 3.0)
     loaded = jb.load_run(tmp_path / "run", allow_unconverged=True)
     longer = fit(loaded.problem, resume=loaded, max_draws=40, allow_unconverged=True)
     np.testing.assert_array_equal(longer.draws, expected.draws)
@@ -197,7 +197,9 @@ def test_a_loaded_problem_orders_its_coordinates_as_the_original_did():
     problem = ferry_problem(prior={"quay": dist.Normal(5.0, 1.0), "shore": dist.Normal(5.0, 1.0)})
     loaded = problem_from(problem_groups(problem))
     assert loaded.fingerprint == problem.fingerprint
-    np.testing.assert_array_equal(*(one.density.prior.constrain(np.arange(3.0))[0] for one in (problem, loaded)))
+    np.testing.assert_array_equal(
+        *(one.joint_prior.constrain(np.arange(3.0)[:, None]).values for one in (problem, loaded))
+    )
 
 
 def test_custom_models_that_look_alike_have_different_fingerprints():

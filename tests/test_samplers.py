@@ -7,8 +7,9 @@ import pytest
 from cases import assert_agrees, compilations, dense_log_likelihood, ferry, ferry_posterior, ferry_problem
 
 import jbirl as jb
-from jbirl.inference import metric, truncation
 from jbirl.inference.resources import default_chains
+from jbirl.targets import neighbours, truncated
+from jbirl.targets.choice import smooth_target
 
 KEY = jax.random.key(0)
 fit = functools.partial(jb.sample, KEY, progress=False)
@@ -38,10 +39,8 @@ def test_samplers_match_quadrature_and_return_the_prior_without_data(sampler):
 
 
 def test_a_poor_force_costs_speed_but_not_the_posterior(monkeypatch):
-    crude = truncation.cautious_truncation(ferry_problem())._replace(
-        forward_pairs=np.array(1), adjoint_pairs=np.array(1), tie_width=np.array(0.5)
-    )
-    monkeypatch.setattr("jbirl.inference.hmc.cheapest_truncation", lambda *_: crude)
+    monkeypatch.setattr(truncated, "_cheapest", lambda *_: truncated.Schedule(1, 1.0))
+    monkeypatch.setattr(truncated, "TIE_SPREAD", 10.0)
     assert_agrees(fit(ferry_problem(), ess=4000), *ferry_quadrature())
 
 
@@ -112,8 +111,8 @@ def test_the_sparse_metric_gives_the_dense_one_s_posterior(monkeypatch):
     demos = jb.simulate(KEY, mdp, policy, episodes=20, steps=5)
     problem = jb.Problem(mdp, demos, prior={"5": "normal:1,2"}, expert=jb.Boltzmann(2.0))
     dense = fit(problem, ess=4000)
-    monkeypatch.setattr(metric, "MAX_DENSE_STATES", 10)
-    monkeypatch.setattr(metric, "NEIGHBOURS", 6)
+    monkeypatch.setattr(neighbours, "MAX_DENSE_STATES", 10)
+    monkeypatch.setattr(neighbours, "NEIGHBOURS", 6)
     sparse = fit(problem, ess=4000)
     assert "tuning.metric.parents" in sparse.checkpoint.arrays
     assert_agrees(sparse, dense.mean, dense.sd, dense.sd / np.sqrt(dense.diagnostics.ess_bulk))
@@ -126,7 +125,7 @@ def test_the_seed_fixes_the_draws():
 
 
 def test_an_unconverged_run_raises_and_is_marked():
-    with pytest.raises(jb.NotConvergedError, match="--resume --max-draws") as raised:
+    with pytest.raises(jb.NotConvergedError, match="resume=posterior, max_draws=") as raised:
         fit(ferry_problem(), max_draws=12)
     posterior = raised.value.posterior
     assert posterior.draws.shape[1] == 12
@@ -167,7 +166,7 @@ def test_impossible_runs_are_refused(options, cause):
 
 
 def test_default_chains_fill_the_devices():
-    chains = functools.partial(default_chains, ferry_problem())
+    chains = functools.partial(default_chains, smooth_target(ferry_problem()))
     assert [chains(1000, "cpu", devices) for devices in (1, 2, 16)] == [32, 64, 128]
     assert [chains(ess, "gpu", 1) for ess in (1000, 100_000)] == [128, 1024]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Bool
 
@@ -39,10 +38,7 @@ class PriorChecks(NamedTuple):
 
 def check_priors(posterior: Posterior) -> PriorChecks:
     problem = posterior.require_problem()
-    prior = problem.prior_survey
-    if len(prior.draws) < MIN_PRIOR_DRAWS:
-        # A large world's survey is too small to place a quantile.
-        prior = problem.sample_prior(jax.random.key(0), MIN_PRIOR_DRAWS)
+    prior = problem.joint_prior.sample([0], max(MIN_PRIOR_DRAWS, min(4096, 2**18 // problem.space.size)))
     lowest, prior25, prior50, prior75, highest = np.quantile(prior.draws, [0.005, 0.25, 0.5, 0.75, 0.995], axis=0)
     q05, q25, median, q75, q95 = posterior.quantiles(0.05, 0.25, 0.5, 0.75, 0.95)
     # A heavy-tailed prior has no sd, so quartiles stand in.

@@ -16,7 +16,8 @@ from jbirl.inference.driver import SAMPLERS, sample
 from jbirl.inference.posterior import Posterior
 from jbirl.inference.sampler import Sampler
 from jbirl.model.demonstrations import Demonstrations
-from jbirl.model.problem import Problem, key_words
+from jbirl.model.problem import Problem
+from jbirl.tracing import key_words
 
 
 def information_scores(posterior: Posterior) -> Float[np.ndarray, " states"]:

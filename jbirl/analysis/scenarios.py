@@ -64,7 +64,7 @@ class Scenarios:
             return weights[:, self.places]
         with jax.enable_x64(True):
             parts = [
-                np.asarray(_rewards(in_precision(self.problem.density.reward), chunk), float)[:count]
+                np.asarray(_rewards(in_precision(self.problem.reward_map), chunk), float)[:count]
                 for chunk, count in chunks(self.mdp, weights)
             ]
         flat = np.concatenate(parts).reshape(len(draws), -1)[:, self.places]

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 import jbirl as jb
+from jbirl.cli import options
 from jbirl.cli.options import Overwrite
 
 QUERIES_SHOWN = 10
@@ -127,7 +128,7 @@ def load(run: Path) -> jb.Posterior:
     try:
         return jb.load_run(run)
     except jb.NotConvergedError as error:
-        raise jb.InputError(f"{run} cannot be used: {error}") from None
+        raise jb.InputError(f"{run} cannot be used: {options.why_unconverged(error)}") from None
 
 
 def run_file(run: Path) -> Path:

@@ -168,7 +168,10 @@ def _fitted(
     if stale and (folder.checkpoint is None or not np.array_equal(folder.checkpoint.draws, posterior.draws)):
         print(f"These are left from before, and do not describe the new draws: {', '.join(stale)}")
     if not posterior.converged:
-        typer.echo(f"{jb.NotConvergedError(posterior)}\nThe saved draws are marked as not converged.", err=True)
+        typer.echo(
+            f"{options.why_unconverged(jb.NotConvergedError(posterior))}\nThe saved draws are marked as not converged.",
+            err=True,
+        )
         raise typer.Exit(options.NOT_CONVERGED)
 
 

@@ -75,9 +75,12 @@ def priors_by_name(texts: list[str] | None) -> dict[str | None, str] | None:
         name = label.strip() if equals else None
         if name in priors:
             raise jb.InputError(f"--prior is given twice for {'all parameters' if name is None else repr(name)}")
-        jb.parse_prior(prior)
         priors[name] = prior
     return priors or None
+
+
+def why_unconverged(error: jb.NotConvergedError) -> str:
+    return f"{error.posterior.verdict()} {error.advice('repeat the `jbirl fit` command with --resume --max-draws {}')}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -5,20 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray
 
 from jbirl.errors import InputError
 from jbirl.inference.estimate import PointEstimate
-from jbirl.inference.policywalk import walk, walk_start
-from jbirl.inference.sampler import ChainState
-from jbirl.model.density import Density, Hint, Position, Scalar
+from jbirl.inference.policywalk import WalkState, walk
+from jbirl.inference.sampler import unvisited
+from jbirl.model.precision import needs_float64
 from jbirl.model.problem import Problem
-from jbirl.tracing import in_precision
+from jbirl.targets.modes import mode_target
+from jbirl.targets.target import Target
+from jbirl.tracing import in_precision, key_words
 
 # Annealing has no stationary distribution to keep, so the step widths follow the temperature all the way down.
-STEERING = 0.5
+GAIN = 0.5
 
 
 @dataclass(frozen=True)
@@ -43,38 +44,25 @@ class CoolingPolicyWalk:
 
 def anneal(key: PRNGKeyArray, problem: Problem, cooling: CoolingPolicyWalk | None = None) -> PointEstimate:
     """The best θ that any restart reached, and each restart's log density after each step."""
-    cooling = cooling or CoolingPolicyWalk()
-    state = walk_start(problem, problem.sample_prior(key, cooling.restarts).positions)
-    best, best_theta, trace = -np.inf, problem.prior_survey.draws[0], []
-    with jax.enable_x64(problem.needs_float64):
-        density = jax.device_put(in_precision(problem.density))
+    cooling, target = cooling or CoolingPolicyWalk(), mode_target(problem)
+    starts = target.sample_prior(key_words(key).tolist(), cooling.restarts)
+    best, best_theta, trace = -np.inf, starts[0], []
+    with jax.enable_x64(needs_float64(problem)):
+        state, uploaded = (
+            in_precision(WalkState.at(target, unvisited(target, starts))),
+            jax.device_put(in_precision(target)),
+        )
         for step, temperature in enumerate(cooling.temperatures):
-            state, theta = _cool(density, state, key, step, temperature)
-            trace.append(np.asarray(state.log_density, float))
+            state = _cool(uploaded, state, key, step, temperature)
+            trace.append(np.asarray(state.point.log_density, float))
             if trace[-1].max() > best:
-                best, best_theta = trace[-1].max(), np.asarray(theta, float)[trace[-1].argmax()]
-    return PointEstimate(
-        problem.parameters,
-        best_theta,
-        float(problem.log_density(best_theta)),
-        float(problem.log_likelihood(best_theta)),
-        np.stack(trace, axis=1) + problem.density.likelihood.saturated,
-        converged=None,
-    )
+                best, best_theta = trace[-1].max(), np.asarray(state.point.theta, float)[trace[-1].argmax()]
+    return PointEstimate.at(problem, best_theta, np.stack(trace, axis=1) + target.log_likelihood_offset, converged=None)
 
 
 @jax.jit
-def _cool(
-    density: Density, state: ChainState, key: PRNGKeyArray, step: int, temperature: float
-) -> tuple[ChainState, Float[Array, "restarts parameters"]]:
-    def log_posterior(position: Position, hint: Hint) -> tuple[Scalar, Hint]:
-        # No Jacobian: the mode wanted is that of θ, not of the free coordinates.
-        theta, log_prior, _ = density.prior.constrain(position)
-        log_likelihood, hint = density.log_likelihood(theta, hint)
-        return log_prior + log_likelihood, hint
+def _cool(target: Target, state: WalkState, key: PRNGKeyArray, step: int, temperature: float) -> WalkState:
+    def one_restart(state: WalkState, key: PRNGKeyArray) -> WalkState:
+        return walk(target, state, key, GAIN, temperature)[0]
 
-    def one_restart(state: ChainState, key: PRNGKeyArray) -> tuple[ChainState, Array]:
-        state, _ = walk(log_posterior, state, key, STEERING, temperature)
-        return state, density.prior.constrain(jnp.asarray(state.position))[0]
-
-    return jax.vmap(one_restart)(state, jax.random.split(jax.random.fold_in(key, step), len(state.position)))
+    return jax.vmap(one_restart)(state, jax.random.split(jax.random.fold_in(key, step), len(state.widths)))

@@ -1,14 +1,14 @@
 """The one compiled program of a run: a block of iterations of all chains, spread over all devices.
 
 Warm-up and sampling reuse it, since tuning is an argument. Chains meet only between blocks, on the host, so the
-program has no collectives. An iteration's randomness depends on the key and its number alone, so a run gives the
-same draws wherever it was broken off.
+program has no collectives. An iteration's randomness depends on the seed, the chain and its number alone, so a run
+gives the same draws wherever it was broken off.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,8 +17,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, UInt32
 
-from jbirl.inference.sampler import ChainState, Sampler, Trace, Tuning
-from jbirl.model.density import Density
+from jbirl.inference.sampler import Ensemble, Info, Sampler, State, Trace, Tuning
+from jbirl.targets.target import Target
 from jbirl.tracing import in_precision
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -26,38 +26,44 @@ BY_CHAIN, SHARED = PartitionSpec("chains"), PartitionSpec()
 
 
 class Chains:
-    def __init__(
-        self, density: Density, sampler: Sampler, count: int, block: int, seed: UInt32[np.ndarray, " words"]
-    ) -> None:
+    """The program has room for `count` chains and `block` iterations. More chains take turns in it."""
+
+    def __init__(self, sampler: Sampler, count: int, block: int, seed: Sequence[int]) -> None:
         devices = jax.devices() if jax.process_count() > 1 else jax.devices()[:count]
         mesh = Mesh(np.array(devices), ("chains",))
-        self.count, self.block, self._seed = count, block, seed
+        self.count, self.block = count, block
+        self._words = np.random.SeedSequence(list(seed)).generate_state(2)
         self._padded = -(-count // len(devices)) * len(devices)
         self._program = _program(sampler, mesh)
         self._everywhere = NamedSharding(mesh, SHARED)
-        self.use(density)
+        self._uploaded: dict[int, tuple[Any, Array]] = {}
 
-    def use(self, density: Density) -> None:
-        self._density = jax.device_put(in_precision(density), self._everywhere)
-
-    def compile(self, state: ChainState, tuning: Tuning) -> None:
-        self.advance(state, tuning, 0, 0)
-
-    def advance(self, state: ChainState, tuning: Tuning, first: int, iterations: int) -> tuple[ChainState, Trace]:
+    def advance(self, ensemble: Ensemble, first: int, iterations: int) -> tuple[State, Trace]:
         """Run the iterations from number `first` on, no more than a block of them."""
-        keys = np.zeros((self._padded, self.block, 2), np.uint32)
-        for offset in range(iterations):
-            generator = np.random.default_rng([*self._seed, first + offset])
-            keys[:, offset] = generator.integers(2**32, size=(self._padded, 2), dtype=np.uint32)
-        phases = (first + np.arange(self.block)) * GOLDEN_RATIO % 1
-        state = jax.tree.map(lambda x: x[np.arange(self._padded) % self.count], in_precision(state))
-        results = self._program(self._density, in_precision(tuning), state, keys, phases, np.int32(iterations))
-        state, trace = jax.tree.map(lambda x: x[: self.count], _on_host(results))
-        return state, jax.tree.map(lambda x: x[:, :iterations], trace)
+        target, tuning = self._on_devices((ensemble.target, ensemble.tuning))
+        state, shares = in_precision(ensemble.state), (first + np.arange(self.block)) * GOLDEN_RATIO % 1
+        turns = []
+        for lowest in range(0, len(state.point.position), self.count):
+            chosen = lowest + np.arange(self._padded) % self.count
+            words = (np.column_stack([chosen, np.full_like(chosen, first)]) + self._words).astype(np.uint32)
+            some = jax.tree.map(lambda x, chosen=chosen: x[chosen], state)
+            after, trace = _on_host(self._program(target, tuning, some, words, shares, np.int32(iterations)))
+            trace = jax.tree.map(lambda x: x[:iterations].swapaxes(0, 1), trace)
+            turns.append(jax.tree.map(lambda x: x[: self.count], (after, trace)))
+        return turns[0] if len(turns) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *turns)
 
-    def step(self, state: ChainState, tuning: Tuning) -> ChainState:
+    def step(self, ensemble: Ensemble) -> State:
         """One iteration outside the run, for a sampler's adaptation to probe with."""
-        return self.advance(state, tuning, 0, 1)[0]
+        return self.advance(ensemble, 0, 1)[0]
+
+    def _on_devices(self, tree: Any) -> Any:
+        """Arrays that were there the last time are not sent again."""
+        leaves, structure = jax.tree.flatten(tree)
+        new = [leaf for leaf in leaves if id(leaf) not in self._uploaded]
+        sent = jax.device_put(in_precision(new), self._everywhere)
+        known = self._uploaded | {id(leaf): (leaf, copy) for leaf, copy in zip(new, sent, strict=True)}
+        self._uploaded = {id(leaf): known[id(leaf)] for leaf in leaves}
+        return jax.tree.unflatten(structure, [known[id(leaf)][1] for leaf in leaves])
 
 
 def _on_host(results: Any) -> Any:
@@ -68,38 +74,37 @@ def _on_host(results: Any) -> Any:
     return process_allgather(results, tiled=True)
 
 
+def without_guesses(state: State) -> State:
+    return state._replace(point=state.point._replace(guess=None))
+
+
 @functools.cache
-def _program(sampler: Sampler, mesh: Mesh) -> Callable[..., tuple[ChainState, Trace]]:
+def _program(sampler: Sampler, mesh: Mesh) -> Callable[..., tuple[State, Trace]]:
     def run_block(
-        density: Density,
+        target: Target,
         tuning: Tuning,
-        state: ChainState,
-        keys: UInt32[Array, "chains block 2"],
-        phases: Float[Array, " block"],
+        state: State,
+        words: UInt32[Array, "chains 2"],
+        shares: Float[Array, " block"],
         iterations: Int[Array, ""],
-    ) -> tuple[ChainState, Trace]:
-        def step(state: ChainState, words: Array, phase: Array) -> tuple[ChainState, Any]:
-            state, outcome = sampler.step(
-                density, tuning, state, jax.random.wrap_key_data(words, impl="threefry2x32"), phase
+    ) -> tuple[State, Trace]:
+        def iterate(index: Array, carry: tuple[State, Trace]) -> tuple[State, Trace]:
+            keys = jax.random.wrap_key_data(
+                words + index.astype(jnp.uint32) * np.arange(2, dtype=np.uint32), impl="threefry2x32"
             )
-            theta = density.constrain(jnp.asarray(state.position))[0]
-            return state, (theta, state.position, state.force, state.log_density, state.step_size, *outcome)
+            state, info = jax.vmap(sampler.step, (None, None, 0, 0, None))(
+                target, tuning, carry[0], keys, shares[index]
+            )
+            write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+            return state, jax.tree.map(write, carry[1], Trace(without_guesses(state), info))
 
-        def iterate(index: int, carry: tuple[ChainState, Trace]) -> tuple[ChainState, Trace]:
-            state, row = jax.vmap(step, (0, 0, None))(carry[0], keys[:, index], phases[index])
-            write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=1)
-            return state, jax.tree.map(write, carry[1], Trace(*row))
+        number = state.point.log_density
+        row = Trace(without_guesses(state), Info(number, number > 0, number))
+        blank = jax.tree.map(lambda x: jnp.zeros((len(shares), *x.shape), x.dtype), row)
+        return jax.lax.fori_loop(0, iterations, iterate, (state, blank))
 
-        def blank(like: Any, dtype: Any = float) -> Any:
-            return jnp.zeros((*keys.shape[:2], *like.shape[1:]), dtype)
-
-        theta = jax.eval_shape(jax.vmap(density.constrain), state.position)[0]
-        fields = theta, state.position, state.force, state.log_density, state.step_size, state.log_density
-        trace = Trace._make([*map(blank, fields), blank(state.log_density, bool)])
-        return jax.lax.fori_loop(0, iterations, iterate, (state, trace))
-
-    specs = SHARED, SHARED, BY_CHAIN, BY_CHAIN, SHARED, SHARED
-    sharded = jax.shard_map(run_block, mesh=mesh, in_specs=specs, out_specs=BY_CHAIN, check_vma=False)
+    specs, out_specs = (SHARED, SHARED, BY_CHAIN, BY_CHAIN, SHARED, SHARED), (BY_CHAIN, PartitionSpec(None, "chains"))
+    sharded = jax.shard_map(run_block, mesh=mesh, in_specs=specs, out_specs=out_specs, check_vma=False)
     # XLA keeps to 256-bit vectors by default; where there are wider ones, sweeps gain a third.
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512} if on_cpu else {}

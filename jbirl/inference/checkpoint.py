@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -39,29 +39,30 @@ class Settings:
 
 @dataclass
 class Counters:
+    """How far a run has come."""
+
     iteration: int = 0
-    warm_started: bool = False
-    stage: int = 0
-    scouting: bool = False
-    """Whether the chains are still on the density without the expert's lapses."""
-    approach_windows: int = 0
-    steady_windows: int = 0
+    target: str = ""
+    """The name of the target that the chains are on."""
+    phases: Sequence[str] = ()
+    """The phases of warm-up that are still to come, the present one first."""
+    levels: Sequence[float] = ()
+    """The chains' median log density at the end of each window of the present phase."""
+    power: float = 1.0
+    """Of the likelihood. It is below 1 only while tempering."""
+    tempered: bool = False
     restarts: int = 0
-    level: float | None = None
-    """The chains' median log density in the window before."""
-    warmup: int | None = None
-    """The iteration at which sampling began."""
+    """The chains that were replaced by a copy of another, outside tempering."""
     floor: float | None = None
     """Set while some chain has yet to rise above this log density, as the others did in warm-up."""
+    sampled: int = 0
+    """The iterations that the draws stand for."""
+    thinning: int = 1
+    divergences: int = 0
     next_check: int = 0
     watched: Sequence[int] = ()
     """The parameters that were furthest from convergence at the last full check."""
-    thinning: int = 1
-    divergences: int = 0
-
-    @property
-    def sampled(self) -> int:
-        return 0 if self.warmup is None else self.iteration - self.warmup
+    several_modes: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,10 @@ class Checkpoint:
     settings: Settings
     counters: Counters
     arrays: dict[str, np.ndarray]
-    """The chains, their tuning and the unfinished warm-up window."""
+    """The chains, their tuning and the unfinished window. Without them, a run warms up again from its last draws."""
     draws: Float[np.ndarray, "chains draws parameters"]
+    stats: dict[str, Float[np.ndarray, "chains draws"]] = field(default_factory=dict)
+    """Under ArviZ's names. They are NaN for draws that were saved without them."""
 
 
 def _name(prefix: str, path: Any) -> str:
@@ -82,5 +85,6 @@ def named_arrays(prefix: str, tree: Any) -> dict[str, np.ndarray]:
 
 
 def restored(prefix: str, like: Any, arrays: dict[str, np.ndarray]) -> Any:
-    """The inverse of `named_arrays`, for a tree of the same structure as `like`."""
-    return jax.tree.map_with_path(lambda path, _: arrays[_name(prefix, path)], like)
+    """The inverse of `named_arrays`, for a tree of the same structure as `like`. It is None if that was not saved."""
+    names, structure = jax.tree.flatten(jax.tree.map_with_path(lambda path, _: _name(prefix, path), like))
+    return jax.tree.unflatten(structure, [arrays[name] for name in names]) if set(names) <= set(arrays) else None

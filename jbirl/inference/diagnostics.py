@@ -14,6 +14,9 @@ from jaxtyping import Float, Int
 MAX_R_HAT = 1.01
 MIN_TAIL_ESS = 400
 MIN_DRAWS = 8
+MIN_DRAWS_FOR_MODES = 100
+# The mean squared jump of a chain that mixes, in its own variances.
+MIN_JUMP = 0.15
 VALUES_A_BATCH = 2**18
 SHORT_LAGS = 12
 
@@ -59,6 +62,21 @@ def diagnose(draws: Float[np.ndarray, "chains draws parameters"]) -> Diagnostics
     return Diagnostics(*results)
 
 
+def has_several_modes(draws: Float[np.ndarray, "chains draws parameters"]) -> bool:
+    """Whether, in some parameter, chains that each mix well where they are leave a gap between them."""
+    if draws.shape[1] < MIN_DRAWS_FOR_MODES:
+        return False
+    mean, sd = (np.array([summary(chain, axis=0, dtype=float) for chain in draws]) for summary in (np.mean, np.std))
+    order = np.argsort(mean - 2 * sd, axis=0)
+    low, high = (np.take_along_axis(end, order, axis=0) for end in (mean - 2 * sd, mean + 2 * sd))
+    for index in np.flatnonzero((low[1:] > np.maximum.accumulate(high)[:-1]).any(axis=0)):
+        # A chain that only creeps has not shown that anything holds it.
+        jumps = np.square(np.diff(draws[..., index], axis=1)).mean(axis=1)
+        if (jumps > MIN_JUMP * sd[:, index] ** 2).all():
+            return True
+    return False
+
+
 def effective_sample_size(series: Float[np.ndarray, "chains draws"]) -> float:
     """The ESS of the mean of `series`. A constant one has nothing left to learn, so its ESS is its size."""
     centred = _split((series - series.mean())[None])
@@ -79,7 +97,9 @@ def _diagnose_batch(whole: Series, scores: Float[np.ndarray, " ranks"]) -> Float
     folded, _ = _normal_scores(np.abs(flat - median[:, None]), scores)
     r_hat = np.maximum(_r_hat(bulk.reshape(series.shape)), _r_hat(folded.reshape(series.shape)))
     quantiles = (ordered[:, int(level * (size - 1)), None, None] for level in (0.05, 0.95))
-    tail = np.minimum(*(_ess((series <= quantile).astype(np.float32)) for quantile in quantiles))
+    # Where draws tie at an upper bound, all of them are at or below the quantile.
+    below = ((series <= quantile) & (series < ordered[:, -1, None, None]) for quantile in quantiles)
+    tail = np.minimum(*(_ess(indicator.astype(np.float32)) for indicator in below))
     healthy = (np.ptp(whole, axis=-1) > 0).all(axis=1) & np.isfinite(whole).all(axis=(1, 2))
     return np.where(healthy, [_ess(bulk.reshape(series.shape)), tail, r_hat], np.nan)
 

@@ -1,55 +1,81 @@
 """The warm-up that HMC and NUTS share: one metric and one step size, pooled over the chains.
 
-In warm-up each chain steers its own step size, so one that starts on a cliff does not hold the others back.
+In warm-up each chain adapts its own step size, so one that starts on a cliff does not hold the others back.
 """
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, ScalarLike
 
 from jbirl.inference.metric import Metric, diagonal_metric, metric_width
-from jbirl.inference.sampler import ChainState, Trace
-from jbirl.model.problem import Problem
+from jbirl.inference.sampler import APPROACH, Phase, Trace
+from jbirl.targets.target import Point, Target
+from jbirl.tracing import AnyArray
 
-WINDOWS = (10, 16, 30, 80, 30)
-STEERING = (1.5, 0.6, 0.4, 0.3, 0.2, 0.0)
-SAMPLING = len(WINDOWS)
-MAX_STEP_SIZE = 4.0
+ROUGH_METRIC, METRIC, FINE_METRIC, STEP_SIZE = "rough metric", "metric", "fine metric", "step size"
+PHASES = (
+    Phase(APPROACH, 10, 1.5),
+    Phase(ROUGH_METRIC, 16, 0.6),
+    Phase(METRIC, 30, 0.4),
+    Phase(FINE_METRIC, 80, 0.3),
+    Phase(STEP_SIZE, 30, 0.2),
+)
+FIRST_STEP_SIZE = 0.1
 DIVERGENT_ENERGY = 1000.0
 
 
-def windows(chains: int, problem: Problem) -> tuple[int, ...]:
+class HamiltonianState(NamedTuple):
+    point: Point
+    force: Float[AnyArray, "..."]
+    step_size: Float[AnyArray, "..."]
+
+
+def phases(chains: int, target: Target) -> tuple[Phase, ...]:
     """Longer with few chains or a large metric, which needs some twenty samples for each column."""
-    stretch = min(max(1.0, max(800, 20 * metric_width(problem)) / (chains * max(WINDOWS))), 6)
-    return tuple(math.ceil(stretch * length) for length in WINDOWS)
+    longest = max(phase.iterations for phase in PHASES)
+    stretch = min(max(1.0, max(800, 20 * metric_width(target)) / (chains * longest)), 6)
+    return tuple(phase._replace(iterations=math.ceil(stretch * phase.iterations)) for phase in PHASES)
 
 
-def start(problem: Problem, positions: Float[np.ndarray, "chains free"]) -> tuple[ChainState, Metric]:
-    state = ChainState.at(problem, positions, np.full(len(positions), 0.1))
-    return state, diagonal_metric(problem, problem.prior_survey.spread)
+def start(target: Target, point: Point) -> tuple[HamiltonianState, Metric]:
+    state = HamiltonianState(point, np.zeros_like(point.position), np.full(len(point.position), FIRST_STEP_SIZE))
+    return state, diagonal_metric(target)
 
 
-def steered(step_size: ScalarLike, acceptance: ScalarLike, target: float, steering: ScalarLike) -> Float[Array, ""]:
-    return jnp.minimum(step_size * jnp.exp(steering * (acceptance - target)), MAX_STEP_SIZE)
+def adapted_step_size(step_size: AnyArray, excess_acceptance: Array, gain: ScalarLike, bounds: AnyArray) -> Array:
+    return jnp.clip(step_size * jnp.exp(gain * excess_acceptance), bounds[0], bounds[1])
 
 
-def adapt(stage: int, window: Trace, state: ChainState, metric: Metric) -> tuple[ChainState, Metric]:
-    """The last window tunes only the step size, which depends on the metric."""
-    late = slice(window.position.shape[1] // 4, None)
-    usable = np.isfinite(window.force[:, late]).all(axis=(1, 2))
-    if stage < SAMPLING and usable.any():
-        positions, forces = (_within_chains(x[usable, late]) for x in (window.position, window.force))
-        metric = metric.updated(positions, forces, arrived=stage > 1)
-    if stage == SAMPLING:
-        pooled = np.exp(np.log(window.step_size[:, late]).mean())
-        state = state._replace(step_size=np.full_like(state.step_size, pooled))
-    return state, metric
+def learn(
+    phase: Phase, trace: Trace, target: Target, state: HamiltonianState, metric: Metric
+) -> tuple[HamiltonianState, Metric]:
+    """The last phase tunes only the step size, which depends on the metric."""
+    late = trace.late(0.75).state
+    if phase.name == STEP_SIZE:
+        return state._replace(step_size=np.full_like(state.step_size, np.exp(np.log(late.step_size).mean()))), metric
+    usable = np.isfinite(late.force).all(axis=(1, 2))
+    if not usable.any():
+        return state, metric
+    positions, forces = late.point.position[usable], late.force[usable]
+    walls = _wall_precision(target, positions)
+    arrived = phase.name != APPROACH
+    return state, metric.updated(_within_chains(positions), _within_chains(forces), walls, arrived=arrived)
 
 
-def _within_chains(samples: Float[np.ndarray, "chains iterations free"]) -> Float[np.ndarray, "samples free"]:
+def _within_chains(samples: Float[np.ndarray, "chains iterations size"]) -> Float[np.ndarray, "samples size"]:
     """Less each chain's own mean. A straggler's steady pull would pass for stiffness, and bar its way in."""
     return (samples - samples.mean(axis=1, keepdims=True, dtype=float)).reshape(-1, samples.shape[-1])
+
+
+def _wall_precision(target: Target, positions: Float[np.ndarray, "chains iterations size"]) -> np.ndarray:
+    """What reflections would add to the variance of each force. For a uniform density it is 1 / its variance."""
+    if (walls := target.walls) is None:
+        return np.zeros(target.size)
+    sd = np.maximum(positions.std(axis=(0, 1), dtype=float), 1e-6 * target.spread)
+    is_near = np.minimum(positions - walls.low, walls.high - positions) < sd / 2
+    return (3.5 * is_near.mean(axis=(0, 1)) / sd**2) + np.isfinite(walls).any(axis=0) / (target.size * target.spread**2)

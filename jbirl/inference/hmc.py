@@ -1,153 +1,151 @@
 """Many-chain Hamiltonian Monte Carlo, the default sampler.
 
-All chains take the same number of leapfrog steps, so none waits for another. The force is a truncated gradient.
-Leapfrog is reversible and keeps volume under any fixed function of position, and the Metropolis test uses the
-exact density, so truncation can cost acceptance but cannot change the posterior.
+All chains take the same number of leapfrog steps, so none waits for another. The steps follow the target's cheap
+force, and the Metropolis test uses its exact density.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, ScalarLike
 
-from jbirl.inference import hamiltonian
-from jbirl.inference.metric import Metric
-from jbirl.inference.sampler import ChainState, Outcome, StepOnce, Trace, metropolis, normals_and_uniforms
-from jbirl.inference.truncation import cautious_truncation, cheapest_truncation, tie_width
-from jbirl.model.density import Density
-from jbirl.model.likelihood import Truncation
-from jbirl.model.problem import Problem
-from jbirl.tracing import AnyArray
+from jbirl.inference import hamiltonian, reflection
+from jbirl.inference.hamiltonian import FINE_METRIC, METRIC, ROUGH_METRIC, STEP_SIZE, HamiltonianState
+from jbirl.inference.metric import DenseMetric, Metric
+from jbirl.inference.sampler import (
+    APPROACH,
+    Ensemble,
+    Info,
+    Phase,
+    StepOnce,
+    Trace,
+    forgetting_density,
+    metropolis,
+    normals_and_uniforms,
+)
+from jbirl.targets.target import Point, Target, Window
+from jbirl.tracing import AnyArray, lanes_last
 
 TARGET_ACCEPTANCE = 0.7
 TARGET_CORRELATION = 0.05
-APPROACH_LEAPFROGS = 6.0
-MAX_LEAPFROGS = 256.0
 FIRST_LENGTH = 1.6
-TRUNCATED_STAGES = (2, 4)
-PROBED_POSITIONS = 128
+MAX_LEAPFROGS = 256.0
+# Until there is a metric, long trajectories are wasted. These are for up to 100 parameters.
+EARLY_LEAPFROGS = {APPROACH: 6.0, ROUGH_METRIC: 24.0}
+PROBED_POSITIONS, PROBED_UNKNOWNS = 128, 30_000
 
 
 class HMCTuning(NamedTuple):
     metric: Metric
-    anchor: Float[AnyArray, " states"]
-    """Where the force's sweeps start. Starting from the last step's values instead would break reversibility."""
-    truncation: Truncation
-    length: Float[AnyArray, ""]
-    leapfrogs: Float[AnyArray, ""]
+    length: ScalarLike
+    leapfrogs: ScalarLike
     """The mean number of steps, or 0 to stay in place and only recompute the density and the force."""
-    steering: Float[AnyArray, ""]
+    gain: ScalarLike
+    step_range: Float[AnyArray, " 2"]
 
 
 @dataclass(frozen=True)
 class HMC:
     name: ClassVar[str] = "hmc"
     draws_an_effective_sample: ClassVar[int] = 100
+    uses_forces: ClassVar[bool] = True
 
-    def windows(self, chains: int, problem: Problem) -> tuple[int, ...]:
-        return hamiltonian.windows(chains, problem)
+    def phases(self, chains: int, target: Target) -> tuple[Phase, ...]:
+        return hamiltonian.phases(chains, target)
 
-    def start(self, problem: Problem, positions: Float[np.ndarray, "chains free"]) -> tuple[ChainState, HMCTuning]:
-        state, metric = hamiltonian.start(problem, positions)
-        anchor, truncation = np.zeros(problem.mdp.n_states), cautious_truncation(problem)
-        return state, HMCTuning(metric, anchor, truncation, np.array(FIRST_LENGTH), np.zeros(()), np.zeros(()))
+    def start(self, target: Target, point: Point) -> Ensemble:
+        state, metric = hamiltonian.start(target, point)
+        return Ensemble(target, HMCTuning(metric, FIRST_LENGTH, 0.0, 0.0, np.array(target.step_range)), state)
 
     def step(
-        self,
-        density: Density,
-        tuning: HMCTuning,
-        state: ChainState,
-        key: PRNGKeyArray,
-        phase: Float[Array, ""],
-    ) -> tuple[ChainState, Outcome]:
-        metric = tuning.metric
-        momentum, (jitter, uniform) = normals_and_uniforms(key, len(state.position), 2)
-        moving = jnp.asarray(tuning.leapfrogs) > 0
-        leapfrogs = jnp.maximum(1, jnp.round(tuning.leapfrogs * (0.6 + 0.8 * phase))).astype(jnp.int32)
-        # Now and then a much shorter step frees a chain from a place that is stiffer than the rest.
-        step_size = moving * state.step_size * jnp.minimum(0.85 + 0.3 * jitter, 0.1 + 15 * jitter)
+        self, target: Target, tuning: HMCTuning, state: HamiltonianState, key: PRNGKeyArray, share: Float[Array, ""]
+    ) -> tuple[HamiltonianState, Info]:
+        leapfrogs = jnp.maximum(1, jnp.round(tuning.leapfrogs * (0.6 + 0.8 * share))).astype(jnp.int32)
+        return _transition((target, tuning, leapfrogs), (state, *normals_and_uniforms(key, target.size, 2)))
 
-        def leapfrog(_: int, point: tuple[Array, ...]) -> tuple[Array, ...]:
-            position, momentum, _force, kick, _hint = point
-            momentum = momentum + kick / 2
-            position = position + step_size * metric.velocity(momentum)
-            force, hint = density.force(position, jnp.asarray(tuning.anchor), tuning.truncation)
-            kick = step_size * metric.whiten(force)
-            return position, momentum + kick / 2, force, kick, hint
+    def learn(self, phase: Phase, trace: Trace, ensemble: Ensemble, step: StepOnce) -> Ensemble:
+        target, tuning, state = ensemble
+        state, metric = hamiltonian.learn(phase, trace, target, state, tuning.metric)
+        tuning = tuning._replace(metric=metric)
+        if phase.name in (METRIC, FINE_METRIC, STEP_SIZE):
+            tuning = tuning._replace(length=_decorrelating_length(trace.state, tuning.leapfrogs))
+        if phase.name == STEP_SIZE:
+            return Ensemble(target, tuning, state)
 
-        start = (
-            state.position,
-            momentum,
-            state.force,
-            step_size * metric.whiten(jnp.asarray(state.force)),
-            state.hint,
-        )
-        position, last_momentum, force, _, hint = jax.lax.fori_loop(0, leapfrogs, leapfrog, start)
-        log_density, hint = density.log_density(position, hint)
-        log_ratio = (
-            log_density - state.log_density + ((momentum - last_momentum) * (momentum + last_momentum)).sum() / 2
-        )
-        proposed = ChainState(position, log_density, force, hint, state.step_size)
-        state, acceptance = metropolis(state, proposed, jnp.where(moving, log_ratio, 0), uniform)
-        step_size = hamiltonian.steered(state.step_size, acceptance, TARGET_ACCEPTANCE, moving * tuning.steering)
-        return state._replace(step_size=step_size), Outcome(acceptance, ~(log_ratio > -hamiltonian.DIVERGENT_ENERGY))
+        def whitened_forces(trial: Target) -> Float[np.ndarray, "probes size"]:
+            batches = math.ceil(min(PROBED_POSITIONS, PROBED_UNKNOWNS / target.unknowns) / len(state.step_size))
+            points = (state.point._replace(position=x) for x in trace.point.position[:, ::-3].swapaxes(0, 1)[:batches])
+            found = (_refreshed(Ensemble(trial, tuning, state._replace(point=point)), step) for point in points)
+            return metric.whiten_on_host(np.concatenate([one.force for one in found]))
 
-    def adapt(
-        self,
-        problem: Problem,
-        stage: int,
-        window: Trace | None,
-        state: ChainState,
-        tuning: HMCTuning,
-        step: StepOnce,
-    ) -> tuple[ChainState, HMCTuning]:
-        def evaluate(state: ChainState, tuning: HMCTuning) -> ChainState:
-            blank = state._replace(
-                force=np.zeros_like(state.force), log_density=np.full_like(state.log_density, -np.inf)
-            )
-            return step(blank, tuning._replace(leapfrogs=np.zeros(())))
+        seen, acceptance = trace.point, float(trace.late(0.5).info.acceptance.mean())
+        window = Window(seen.theta, seen.log_likelihood, state.point.guess, acceptance, phase.name != APPROACH)
+        probe = whitened_forces if phase.name in (ROUGH_METRIC, FINE_METRIC) else None
+        return Ensemble(target.adapted(window, probe), tuning, state)
 
-        if window is None:
-            tuning = tuning._replace(truncation=cautious_truncation(problem))
+    def prepare(self, phase: Phase, ensemble: Ensemble, step: StepOnce) -> Ensemble:
+        target, tuning, state = ensemble
+        state = state._replace(step_size=state.step_size.clip(*target.step_range))
+        most = EARLY_LEAPFROGS.get(phase.name, math.inf) * max(1.0, target.size / 100) ** 0.5
+        leapfrogs = min(float(tuning.length / np.median(state.step_size)), most, MAX_LEAPFROGS)
+        tuning = tuning._replace(leapfrogs=leapfrogs, gain=phase.gain, step_range=np.array(target.step_range))
+        return Ensemble(target, tuning, _refreshed(Ensemble(target, tuning, state), step))
+
+
+def _refreshed(ensemble: Ensemble, step: StepOnce) -> HamiltonianState:
+    target, tuning, state = ensemble
+    blank = forgetting_density(state)._replace(force=np.zeros_like(state.force))
+    return step(Ensemble(target, tuning._replace(leapfrogs=0.0), blank))
+
+
+@lanes_last
+def _transition(shared: tuple[Target, HMCTuning, Array], lanes: Any) -> tuple[HamiltonianState, Info]:
+    (target, tuning, leapfrogs), (state, momentum, (jitter, uniform)) = shared, lanes
+    metric, moving = tuning.metric, jnp.asarray(tuning.leapfrogs) > 0
+    # Now and then a much shorter step frees a chain from a place that is stiffer than the rest.
+    step_size = moving * state.step_size * jnp.minimum(0.85 + 0.3 * jitter, 0.1 + 15 * jitter)
+
+    def leapfrog(index: Array, flight: tuple[Array, ...]) -> tuple[Array, ...]:
+        position, momentum, _, guess = flight
+        if target.walls is None:
+            position, impulse = position + step_size * metric.velocity(momentum), jnp.zeros(())
         else:
-            state, metric = hamiltonian.adapt(stage, window, state, tuning.metric)
-            tuning = tuning._replace(metric=metric)
-            if stage < hamiltonian.SAMPLING:
-                tuning = tuning._replace(anchor=np.asarray(state.hint).mean(axis=0))
-            if stage > 2:
-                tuning = tuning._replace(length=np.array(_decorrelating_length(window, float(tuning.leapfrogs))))
-            if stage in TRUNCATED_STAGES and not problem.mdp.kernel.solves_directly:
-                batches = math.ceil(min(PROBED_POSITIONS, 30_000 / problem.mdp.n_states) / len(state.position))
-                probes = window.position[:, ::-3].swapaxes(0, 1)[:batches]
+            assert isinstance(metric, DenseMetric)
+            position, impulse = reflection.drift(metric, target.walls, position, metric.velocity(momentum), step_size)
+        force, guess = target.force(position, guess, state.step_size)
+        kick = step_size * jnp.where(index == leapfrogs - 1, 0.5, 1.0) * force
+        return position, momentum + metric.whiten(kick + impulse), force, guess
 
-                def whitened_forces(truncation: Truncation) -> Float[np.ndarray, "probes free"]:
-                    trial = tuning._replace(truncation=truncation)
-                    forces = [evaluate(state._replace(position=position), trial).force for position in probes]
-                    return metric.whiten_on_host(np.concatenate(forces))
-
-                width = tie_width(problem, np.asarray(state.hint), float(np.median(window.step_size)))
-                tuning = tuning._replace(truncation=cheapest_truncation(problem, width, whitened_forces))
-
-        leapfrogs = min(float(tuning.length / np.median(state.step_size)), MAX_LEAPFROGS)
-        if stage < 2:
-            size_factor = max(1.0, state.position.shape[1] / 100) ** 0.5
-            leapfrogs = min(leapfrogs, APPROACH_LEAPFROGS * size_factor * (1 + 3 * stage))
-        tuning = tuning._replace(leapfrogs=np.array(leapfrogs), steering=np.array(hamiltonian.STEERING[stage]))
-        return evaluate(state, tuning), tuning
+    start = state.point.position, momentum + metric.whiten(step_size / 2 * state.force), state.force, state.point.guess
+    position, last_momentum, force, guess = jax.lax.fori_loop(0, leapfrogs, leapfrog, start)
+    point = target.evaluate(position, guess)
+    kinetic = (momentum**2).sum(0) / 2
+    spent = ((momentum - last_momentum) * (momentum + last_momentum)).sum(0) / 2
+    log_ratio = jnp.where(moving, point.log_density - state.point.log_density + spent, 0)
+    (point, force, kinetic), acceptance = metropolis(
+        (state.point, state.force, kinetic), (point, force, kinetic - spent), point.log_density, log_ratio, uniform
+    )
+    excess, gain = acceptance - TARGET_ACCEPTANCE, moving * tuning.gain
+    state = HamiltonianState(
+        point, force, hamiltonian.adapted_step_size(state.step_size, excess, gain, tuning.step_range)
+    )
+    # A proposal beyond a soft wall is refused in the ordinary way.
+    diverged = jnp.isnan(log_ratio) | (jnp.isfinite(log_ratio) & (log_ratio < -hamiltonian.DIVERGENT_ENERGY))
+    return state, Info(acceptance, diverged, kinetic - point.log_density)
 
 
-def _decorrelating_length(window: Trace, leapfrogs: float) -> float:
+def _decorrelating_length(states: HamiltonianState, leapfrogs: float) -> float:
     """The trajectory length at which the slowest parameter forgets its start, if it swings like a Gaussian's."""
-    position = window.position
+    position = states.point.position
     jumps = np.diff(position, axis=1)
     moved = jumps.any(axis=-1)
-    length = max(leapfrogs, 1) * float(np.median(window.step_size))
+    length = max(leapfrogs, 1) * float(np.median(states.step_size))
     if moved.sum() < 10:
         return length
     correlation = 1 - np.square(jumps[moved]).mean(axis=0) / (2 * position.var(axis=(0, 1)))

@@ -10,51 +10,52 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jbirl.mdp.mdp import MDP
-from jbirl.mdp.sparse import SparseMatrix, rank_in_group
-from jbirl.model.problem import Problem
-from jbirl.tracing import AnyArray, lanes_last, pytree
+from jbirl.sparse import SparseMatrix
+from jbirl.targets.target import Target
+from jbirl.tracing import AnyArray, pytree
 
-MAX_DENSE_STATES = 400
-MAX_DENSE_PARAMETERS = 2000
-NEIGHBOURS = 40
-ADJACENT = 8
 # Whitened sds. Wide directions are stretched, unless one is so wide that it shows a curved ridge.
 WIDE, CURVED = 1.15, 2.0
 
-Samples = Float[np.ndarray, "samples free"]
-Vector = Float[Array, " free"]
+Samples = Float[np.ndarray, "samples size"]
+Vector = Float[np.ndarray, " size"]
+Lanes = Float[Array, "size lanes"]
 
 
 @pytree
 class DenseMetric:
-    factor: Float[AnyArray, "free free"]
+    factor: Float[AnyArray, "size size"]
     # Stored, because XLA's product with a transposed matrix is five times slower.
-    whitening: Float[AnyArray, "free free"]
+    whitening: Float[AnyArray, "size size"]
+    covariance: Float[AnyArray, "size size"]
 
     @staticmethod
-    def of(factor: Float[np.ndarray, "free free"]) -> DenseMetric:
-        return DenseMetric(factor, np.ascontiguousarray(factor.T))
+    def of(factor: Float[np.ndarray, "size size"]) -> DenseMetric:
+        return DenseMetric(factor, np.ascontiguousarray(factor.T), factor @ factor.T)
 
-    def velocity(self, momentum: Vector) -> Vector:
-        return jnp.matmul(momentum, self.whitening, precision="highest")
+    def velocity(self, momentum: Lanes) -> Lanes:
+        return jnp.matmul(self.factor, momentum, precision="highest")
 
-    def whiten(self, force: Vector) -> Vector:
-        return jnp.matmul(force, self.factor, precision="highest")
+    def whiten(self, force: Lanes) -> Lanes:
+        return jnp.matmul(self.whitening, force, precision="highest")
 
     def whiten_on_host(self, forces: Samples) -> Samples:
         return forces @ np.asarray(self.factor)
 
-    def updated(self, positions: Samples, forces: Samples, *, arrived: bool) -> DenseMetric:
-        """The Σ with Σ·Cov(force)·Σ = Cov(position), which makes the posterior most like a standard normal."""
+    def updated(self, positions: Samples, forces: Samples, walls: Vector, *, arrived: bool) -> DenseMetric:
+        """The Σ with Σ·Cov(force)·Σ = Cov(position), which makes the posterior most like a standard normal.
+
+        `walls` is added to the variance of each force.
+        """
         count, size = positions.shape
         factor = np.asarray(self.factor, float)
         # In the present metric's coordinates, so that what few samples cannot tell stays as it was.
         x, g = np.linalg.solve(factor, positions.T).T, forces @ factor
-        scale = _diagonal_scale(x, g)
-        spread, precision = (_shrunk_covariance(y, size / (size + count) / 4) for y in (x / scale, g * scale))
-        root = np.linalg.cholesky(precision)
-        eigenvalues, eigenvectors = np.linalg.eigh(root.T @ spread @ root)
+        spread, precision = x.T @ x / count, g.T @ g / count + (factor.T * walls) @ factor
+        scale = _diagonal_scale(np.diag(spread), np.diag(precision))
+        weight, scales = size / (size + count) / 4, np.outer(scale, scale)
+        root = np.linalg.cholesky(_shrunk(precision * scales, weight))
+        eigenvalues, eigenvectors = np.linalg.eigh(root.T @ _shrunk(spread / scales, weight) @ root)
         width = np.maximum(eigenvalues, 1e-12) ** 0.25
         if arrived and width.max() < CURVED:
             # Between hard walls the posterior is wider than its forces say, and those directions would mix last.
@@ -74,11 +75,11 @@ class SparseMetric:
     whitening: SparseMatrix
     factor: SparseMatrix
     # Each row's earlier neighbours, padded with −1.
-    parents: Int[AnyArray, "free parents"]
+    parents: Int[AnyArray, "size parents"]
 
     @staticmethod
     def from_rows(
-        parents: Int[np.ndarray, "free parents"], weights: Float[np.ndarray, "free parents+1"]
+        parents: Int[np.ndarray, "size parents"], weights: Float[np.ndarray, "size parents+1"]
     ) -> SparseMetric:
         size = len(parents)
         columns = np.column_stack([parents, np.arange(size)])
@@ -88,23 +89,23 @@ class SparseMetric:
         return SparseMetric(whitening, SparseMatrix.from_entries(column, row, weight, size), parents)
 
     @staticmethod
-    def diagonal(parents: Int[np.ndarray, "free parents"], scale: Float[np.ndarray, " free"]) -> SparseMetric:
+    def diagonal(parents: Int[np.ndarray, "size parents"], scale: Vector) -> SparseMetric:
         return SparseMetric.from_rows(parents, np.column_stack([np.zeros(parents.shape), scale]))
 
-    def velocity(self, momentum: Vector) -> Vector:
-        return _sparse_product(self.factor, momentum)
+    def velocity(self, momentum: Lanes) -> Lanes:
+        return self.factor @ momentum
 
-    def whiten(self, force: Vector) -> Vector:
-        return _sparse_product(self.whitening, force)
+    def whiten(self, force: Lanes) -> Lanes:
+        return self.whitening @ force
 
     def whiten_on_host(self, forces: Samples) -> Samples:
         return self.whitening.multiply_on_host(forces.T).T
 
-    def updated(self, positions: Samples, forces: Samples, *, arrived: bool) -> SparseMetric:
+    def updated(self, positions: Samples, forces: Samples, walls: Vector, *, arrived: bool) -> SparseMetric:
         parents = np.asarray(self.parents)
         if not arrived:
             # The regression reads the precision off the forces alone, which holds only within the posterior.
-            return SparseMetric.diagonal(parents, _diagonal_scale(positions, forces))
+            return SparseMetric.diagonal(parents, _diagonal_scale(positions.var(axis=0), forces.var(axis=0)))
         (count, size), width = forces.shape, parents.shape[1]
         force_sd = forces.std(axis=0) + 1e-30
         standard = np.vstack([(forces / force_sd).T, np.zeros(count)]).astype(np.float32)
@@ -120,61 +121,25 @@ class SparseMetric:
 
 Metric = DenseMetric | SparseMetric
 
-_sparse_product = lanes_last(lambda matrix, x: matrix @ x)
 
-
-def metric_width(problem: Problem) -> int:
+def metric_width(target: Target) -> int:
     """How many other parameters the metric relates each one to."""
-    free = problem.prior_survey.positions.shape[1]
-    if problem.reward is None and free == len(problem.parameters):
-        return free if free <= MAX_DENSE_STATES else NEIGHBOURS
-    return free if free <= MAX_DENSE_PARAMETERS else 0
+    return target.size if target.neighbours is None else target.neighbours.shape[1]
 
 
-def diagonal_metric(problem: Problem, scale: Float[np.ndarray, " free"]) -> Metric:
-    """A first metric, with the structure that suits the problem."""
-    size, width = len(scale), metric_width(problem)
-    if width == size:
-        return DenseMetric.of(np.diag(scale))
-    parents = np.full((size, 0), -1)
-    if width:
-        position_of = np.argsort(np.concatenate([block.indices for block in problem.density.prior.blocks]))
-        nearby = _nearest_states(problem.mdp, width)
-        parents = np.full((size, nearby.shape[1]), -1)
-        parents[position_of[: len(nearby)]] = np.where(nearby >= 0, position_of[nearby], -1)
-        parents = -np.sort(-np.where(parents < np.arange(size)[:, None], parents, -1), axis=1)
-        parents = parents[:, : (parents >= 0).sum(axis=1).max()]
-    return SparseMetric.diagonal(parents.astype(np.int32), scale)
+def diagonal_metric(target: Target) -> Metric:
+    """A first metric, with the structure that suits the target."""
+    if target.neighbours is None:
+        return DenseMetric.of(np.diag(target.spread))
+    nearby = np.asarray(target.neighbours)
+    parents = -np.sort(-np.where(nearby < np.arange(target.size)[:, None], nearby, -1), axis=1)
+    return SparseMetric.diagonal(parents[:, : (parents >= 0).sum(axis=1).max()].astype(np.int32), target.spread)
 
 
-def _diagonal_scale(positions: Samples, forces: Samples) -> Float[np.ndarray, " free"]:
-    position_sd, force_sd = positions.std(axis=0), forces.std(axis=0)
-    known = (position_sd > 0) & (force_sd > 0)
-    return np.sqrt(np.divide(position_sd, force_sd, out=np.ones(len(known)), where=known))
+def _diagonal_scale(position_variance: Vector, force_variance: Vector) -> Vector:
+    known = (position_variance > 0) & (force_variance > 0)
+    return np.divide(position_variance, force_variance, out=np.ones(len(known)), where=known) ** 0.25
 
 
-def _shrunk_covariance(centred: Samples, weight: float) -> Float[np.ndarray, "free free"]:
-    covariance = centred.T @ centred / len(centred)
+def _shrunk(covariance: Float[np.ndarray, "size size"], weight: float) -> Float[np.ndarray, "size size"]:
     return (1 - weight) * covariance + np.diag(weight * np.diag(covariance) + 1e-12)
-
-
-def _nearest_states(mdp: MDP, count: int) -> Int[np.ndarray, "states count"]:
-    """For each state, the others that are fewest transitions away in either direction, padded with −1."""
-    state, _, next_state, _ = mdp.transitions
-    size = np.int64(mdp.n_states)
-    source, target = np.divmod(np.unique(np.concatenate([state * size + next_state, next_state * size + state])), size)
-    rank = rank_in_group(source)
-    # The extra row makes the padding its own neighbour.
-    adjacent = np.full((size + 1, ADJACENT), -1, np.int32)
-    adjacent[source[rank < ADJACENT], rank[rank < ADJACENT]] = target[rank < ADJACENT]
-    found = np.arange(size, dtype=np.int32)[:, None]
-    for _ in range(count // 2):
-        candidates = np.hstack([found, adjacent[found].reshape(size, -1)])
-        order = np.argsort(candidates, axis=1, kind="stable")
-        repeated = np.diff(np.take_along_axis(candidates, order, axis=1), axis=1, prepend=-1) == 0
-        np.put_along_axis(candidates, order, np.where(repeated, -1, np.take_along_axis(candidates, order, 1)), axis=1)
-        first = np.argsort(candidates < 0, axis=1, kind="stable")[:, : count + 1]
-        found, before = np.take_along_axis(candidates, first, axis=1), found
-        if np.array_equal(found, before):
-            break
-    return found[:, 1:]

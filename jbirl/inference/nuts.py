@@ -3,93 +3,82 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
-from numpyro.infer.hmc import hmc
+from jaxtyping import Array, Float, PRNGKeyArray, ScalarLike
 
 from jbirl.inference import hamiltonian
+from jbirl.inference.hamiltonian import HamiltonianState
 from jbirl.inference.metric import Metric
-from jbirl.inference.sampler import ChainState, Outcome, StepOnce, Trace
-from jbirl.model.density import Density
-from jbirl.model.problem import Problem
-from jbirl.tracing import AnyArray
+from jbirl.inference.sampler import Ensemble, Info, Phase, StepOnce, Trace
+from jbirl.targets.target import Point, Target
+from jbirl.tracing import lanes_last
 
 TARGET_ACCEPTANCE = 0.8
 MAX_TREE_DEPTH = 7
+STEP_RANGE = 0.0, 4.0
 
 
 class NUTSTuning(NamedTuple):
     metric: Metric
-    steering: Float[AnyArray, ""]
+    gain: ScalarLike
 
 
 @dataclass(frozen=True)
 class NUTS:
     name: ClassVar[str] = "nuts"
     draws_an_effective_sample: ClassVar[int] = 100
+    uses_forces: ClassVar[bool] = False
 
-    def windows(self, chains: int, problem: Problem) -> tuple[int, ...]:
-        return hamiltonian.windows(chains, problem)
+    def phases(self, chains: int, target: Target) -> tuple[Phase, ...]:
+        return hamiltonian.phases(chains, target)
 
-    def start(self, problem: Problem, positions: Float[np.ndarray, "chains free"]) -> tuple[ChainState, NUTSTuning]:
-        state, metric = hamiltonian.start(problem, positions)
-        return state, NUTSTuning(metric, np.zeros(()))
+    def start(self, target: Target, point: Point) -> Ensemble:
+        state, metric = hamiltonian.start(target, point)
+        return Ensemble(target, NUTSTuning(metric, 0.0), state)
 
     def step(
-        self,
-        density: Density,
-        tuning: NUTSTuning,
-        state: ChainState,
-        key: PRNGKeyArray,
-        phase: Float[Array, ""],
-    ) -> tuple[ChainState, Outcome]:
-        def position_at(offset: Array) -> Array:
-            return _velocity(tuning.metric, offset) + state.position
+        self, target: Target, tuning: NUTSTuning, state: HamiltonianState, key: PRNGKeyArray, share: Float[Array, ""]
+    ) -> tuple[HamiltonianState, Info]:
+        from numpyro.infer.hmc import hmc
 
-        start, sample = hmc(lambda offset: -density.log_density(position_at(offset), jnp.asarray(state.hint))[0])
+        def potential(offset: Array) -> Array:
+            # NumPyro differentiates this itself, so it is given as a value and a slope that is already known.
+            fixed = jax.lax.stop_gradient(offset)
+            point, _, slope = _explore((target, tuning.metric), (state.point, fixed))
+            return -point.log_density - ((offset - fixed) * slope).sum()
+
+        start, sample = hmc(potential)
+        options = {"adapt_step_size": False, "adapt_mass_matrix": False, "max_tree_depth": MAX_TREE_DEPTH}
         tree = sample(
-            start(
-                jnp.zeros_like(state.position),
-                num_warmup=0,
-                step_size=state.step_size,
-                adapt_step_size=False,
-                adapt_mass_matrix=False,
-                max_tree_depth=MAX_TREE_DEPTH,
-                rng_key=key,
-            )
+            start(jnp.zeros_like(state.force), num_warmup=0, step_size=state.step_size, rng_key=key, **options)
         )
-        position = position_at(tree.z)
-        (log_density, hint), force = jax.value_and_grad(density.log_density, has_aux=True)(position, state.hint)
+        point, force, _ = _explore((target, tuning.metric), (state.point, tree.z))
         acceptance = jnp.nan_to_num(tree.accept_prob)
-        step_size = hamiltonian.steered(state.step_size, acceptance, TARGET_ACCEPTANCE, tuning.steering)
-        return ChainState(position, log_density, force, hint, step_size), Outcome(acceptance, tree.diverging)
+        excess = acceptance - TARGET_ACCEPTANCE
+        step_size = hamiltonian.adapted_step_size(state.step_size, excess, tuning.gain, np.array(STEP_RANGE))
+        return HamiltonianState(point, force, step_size), Info(acceptance, tree.diverging, tree.energy)
 
-    def adapt(
-        self,
-        problem: Problem,
-        stage: int,
-        window: Trace | None,
-        state: ChainState,
-        tuning: NUTSTuning,
-        step: StepOnce,
-    ) -> tuple[ChainState, NUTSTuning]:
-        metric = tuning.metric
-        if window is not None:
-            state, metric = hamiltonian.adapt(stage, window, state, metric)
-        return state, NUTSTuning(metric, np.array(hamiltonian.STEERING[stage]))
+    def learn(self, phase: Phase, trace: Trace, ensemble: Ensemble, step: StepOnce) -> Ensemble:
+        target, tuning, state = ensemble
+        state, metric = hamiltonian.learn(phase, trace, target, state, tuning.metric)
+        return Ensemble(target, tuning._replace(metric=metric), state)
+
+    def prepare(self, phase: Phase, ensemble: Ensemble, step: StepOnce) -> Ensemble:
+        return ensemble._replace(tuning=ensemble.tuning._replace(gain=phase.gain))
 
 
-@jax.custom_vjp
-def _velocity(metric: Metric, offset: Array) -> Array:
-    """The metric's own transpose serves as the gradient; its batched products have no automatic one."""
-    return metric.velocity(offset)
+@lanes_last
+def _explore(shared: tuple[Target, Metric], lanes: tuple[Point, Array]) -> tuple[Point, Array, Array]:
+    """The point at a whitened offset from another, and the gradient there, as it is and whitened."""
+    (target, metric), (origin, offset) = shared, lanes
 
+    def log_density(position: Array) -> tuple[Array, Any]:
+        point = target.evaluate(position, origin.guess)
+        return point.log_density.sum(), point
 
-_velocity.defvjp(
-    lambda metric, offset: (metric.velocity(offset), metric),
-    lambda metric, force: (None, metric.whiten(force)),
-)
+    force, point = jax.grad(log_density, has_aux=True)(origin.position + metric.velocity(offset))
+    return point, force, metric.whiten(force)

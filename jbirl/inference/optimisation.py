@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import jax
@@ -12,9 +11,11 @@ import optax
 from jaxtyping import Array, Float
 
 from jbirl.errors import InputError
+from jbirl.inference.curvature import evaluate, rises_for_ever
 from jbirl.inference.estimate import PointEstimate
-from jbirl.model.density import Density, Scalar, Theta
 from jbirl.model.problem import Problem
+from jbirl.targets.modes import mode_target
+from jbirl.targets.target import Target
 from jbirl.tracing import in_precision
 
 MAX_STEPS = 2000
@@ -39,41 +40,39 @@ def maximum_likelihood(problem: Problem, *, max_steps: int = MAX_STEPS) -> Point
 def _maximise(problem: Problem, max_steps: int, *, with_prior: bool) -> PointEstimate:
     if max_steps < 1:
         raise InputError(f"max_steps must be at least 1, got {max_steps}")
-    survey = problem.prior_survey
+    target = mode_target(problem, with_prior=with_prior)
+    start = np.median(target.unconstrain(problem.joint_prior.survey().draws), axis=0)
     trace: list[float] = []
     with jax.enable_x64(True):
-        density = jax.device_put(in_precision(problem.density))
-        position, reach = np.median(survey.positions, axis=0), survey.spread
-        converged = False
+        uploaded = jax.device_put(in_precision(target))
+        position, scale, converged = start, target.spread, False
         # L-BFGS stalls at the kinks of a hard maximum and on badly scaled features, so it starts afresh, with
         # new scales, until a whole round gains nothing.
         while not converged and len(trace) < max_steps:
-            scale = reach = _scale(density, position, reach, survey.spread, with_prior)
+            scale = _scale(uploaded, position, scale, target.spread)
             before = trace[-1] if trace else -np.inf
-            position = _climb(density, position, scale, with_prior, trace, max_steps)
+            position = _climb(uploaded, position, scale, trace, max_steps)
             converged = len(trace) < max_steps and trace[-1] - before < 1e3 * GAIN
-        theta = np.asarray(_objective(density, position, with_prior)[0][1])
-    values = np.array([trace]) + problem.density.likelihood.saturated
-    log_density, log_likelihood = float(problem.log_density(theta)), float(problem.log_likelihood(theta))
-    return PointEstimate(problem.parameters, theta, log_density, log_likelihood, values, bool(converged))
+        theta = np.asarray(_objective(uploaded, position)[0][1])
+    has_maximum = with_prior or not rises_for_ever(target, start, position)
+    values = np.array([trace]) + target.log_likelihood_offset
+    facts = {"with_prior": with_prior, "has_maximum": has_maximum}
+    return PointEstimate.at(problem, theta, values, bool(converged and has_maximum), **facts)
 
 
-def _scale(
-    density: Density, position: np.ndarray, reach: np.ndarray, widest: np.ndarray, with_prior: bool
-) -> Float[np.ndarray, " free"]:
+def _scale(target: Target, position: np.ndarray, reach: np.ndarray, widest: np.ndarray) -> Float[np.ndarray, " free"]:
     """For each coordinate, about the distance over which the objective bends by 1, from gradients around `position`."""
     offsets = np.random.default_rng(0).normal(size=(SCALE_PROBES, len(position)))
     for _ in range(4):
-        slopes = np.array([_objective(density, position + reach * offset, with_prior)[1] for offset in offsets])
+        slopes = np.array([_objective(target, position + reach * offset)[1] for offset in offsets])
         reach = np.fmin(np.sqrt(reach / (slopes.std(axis=0) + 1e-300)), widest)
     return reach
 
 
 def _climb(
-    density: Density,
+    target: Target,
     origin: np.ndarray,
     scale: np.ndarray,
-    with_prior: bool,
     trace: list[float],
     max_steps: int,
 ) -> Float[np.ndarray, " free"]:
@@ -82,28 +81,27 @@ def _climb(
     state, first = OPTIMISER.init(offset), len(trace)
     while len(trace) < max_steps and (len(trace) - first <= PATIENCE or trace[-1] - trace[-1 - PATIENCE] >= GAIN):
         here = offset
-        value, offset, state = _step(density, origin, scale, here, state, with_prior)
+        value, offset, state = _step(target, origin, scale, here, state)
         if not trace or float(value) > trace[-1]:
             best = here
         trace.append(float(np.fmax(float(value), trace[-1] if trace else -np.inf)))
     return origin + scale * np.asarray(best)
 
 
-def _value(density: Density, position: Vector, with_prior: bool) -> tuple[Scalar, Theta]:
-    theta, log_prior, _ = density.prior.constrain(position)
-    log_likelihood, _ = density.log_likelihood(theta, density.cold_hint())
-    return (log_likelihood + log_prior if with_prior else log_likelihood), theta
+def _value(target: Target, position: Vector) -> tuple[Float[Array, ""], Vector]:
+    point = evaluate(target, position)
+    return point.log_density, point.theta
 
 
-_objective = jax.jit(jax.value_and_grad(_value, argnums=1, has_aux=True), static_argnums=2)
+_objective = jax.jit(jax.value_and_grad(_value, argnums=1, has_aux=True))
 
 
-@functools.partial(jax.jit, static_argnames="with_prior")
+@jax.jit
 def _step(
-    density: Density, origin: Vector, scale: Vector, offset: Vector, state: Any, with_prior: bool
-) -> tuple[Scalar, Vector, Any]:
-    def loss(offset: Vector) -> Scalar:
-        return -_value(density, origin + scale * offset, with_prior)[0]
+    target: Target, origin: Vector, scale: Vector, offset: Vector, state: Any
+) -> tuple[Float[Array, ""], Vector, Any]:
+    def loss(offset: Vector) -> Float[Array, ""]:
+        return -_value(target, origin + scale * offset)[0]
 
     value, slope = jax.value_and_grad(loss)(offset)
     update, state = OPTIMISER.update(slope, state, offset, value=value, grad=slope, value_fn=loss)

@@ -7,57 +7,73 @@ re-solved from the last solution. One draw is a pass through all the parameters.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, ScalarLike
 
-from jbirl.inference.sampler import ChainState, Outcome, StepOnce, Trace, metropolis, normals_and_uniforms
-from jbirl.model.density import Density, Hint, Position, Scalar
-from jbirl.model.problem import Problem
+from jbirl.inference.sampler import (
+    APPROACH,
+    SAMPLING,
+    Ensemble,
+    Info,
+    Phase,
+    StepOnce,
+    Trace,
+    forgetting_density,
+    metropolis,
+    normals_and_uniforms,
+)
+from jbirl.targets.target import Point, Target
+from jbirl.tracing import AnyArray, lanes_last
 
 TARGET_ACCEPTANCE = 0.44
 MIN_PROPOSALS_A_DRAW = 12
-WINDOWS = (20, 100, 100)
-STEERING = (1.5, 0.3, 0.1, 0.0)
+PHASES = Phase(APPROACH, 20, 1.5), Phase("rough step widths", 100, 0.3), Phase("step widths", 100, 0.1)
 
 
-def proposals_a_draw(free: int) -> int:
-    return free * math.ceil(MIN_PROPOSALS_A_DRAW / free)
+class WalkState(NamedTuple):
+    point: Point
+    widths: Float[AnyArray, "..."]
 
-
-def walk_start(problem: Problem, positions: Float[np.ndarray, "chains free"]) -> ChainState:
-    return ChainState.at(problem, positions, np.tile(problem.prior_survey.spread, (len(positions), 1)))
+    @staticmethod
+    def at(target: Target, point: Point) -> WalkState:
+        return WalkState(point, np.tile(target.spread, (len(point.position), 1)))
 
 
 def walk(
-    log_density: Callable[[Position, Hint], tuple[Scalar, Hint]],
-    state: ChainState,
+    target: Target,
+    state: WalkState,
     key: PRNGKeyArray,
-    steering: ScalarLike,
+    gain: ScalarLike,
     temperature: ScalarLike = 1.0,
-) -> tuple[ChainState, Outcome]:
+) -> tuple[WalkState, Info]:
     """One pass, accepting with exp(Δ log density / temperature)."""
-    free = len(state.position)
-    proposals = proposals_a_draw(free)
-    steps, uniforms = normals_and_uniforms(key, proposals, proposals)
+    size = target.size
+    proposals = size * math.ceil(MIN_PROPOSALS_A_DRAW / size)
 
-    def propose(index: int, carry: tuple[ChainState, Outcome]) -> tuple[ChainState, Outcome]:
-        state, so_far = carry
-        chosen = jnp.arange(free) == index % free
-        position = jnp.where(chosen, state.position + state.step_size * steps[index], state.position)
-        value, hint = log_density(position, jnp.asarray(state.hint))
-        proposed = state._replace(position=position, log_density=value, hint=hint)
-        state, acceptance = metropolis(state, proposed, (value - state.log_density) / temperature, uniforms[index])
-        step_size = state.step_size * jnp.where(chosen, jnp.exp(steering * (acceptance - TARGET_ACCEPTANCE)), 1)
-        outcome = Outcome(so_far.acceptance + acceptance / proposals, so_far.diverged | jnp.isnan(value))
-        return state._replace(step_size=step_size), outcome
+    @lanes_last
+    def one_pass(shared: tuple[Target, Array, Array], lanes: Any) -> tuple[WalkState, Info]:
+        (target, gain, temperature), (state, steps, uniforms) = shared, lanes
 
-    return jax.lax.fori_loop(0, proposals, propose, (state, Outcome(jnp.zeros(()), jnp.zeros((), bool))))
+        def propose(index: int, carry: tuple[WalkState, Info]) -> tuple[WalkState, Info]:
+            (here, widths), info = carry
+            chosen = (jnp.arange(size) == index % size)[:, None]
+            there = target.evaluate(jnp.where(chosen, here.position + widths * steps[index], here.position), here.guess)
+            log_ratio = (there.log_density - here.log_density) / temperature
+            here, acceptance = metropolis(here, there, there.log_density, log_ratio, uniforms[index])
+            widths = widths * jnp.where(chosen, jnp.exp(gain * (acceptance - TARGET_ACCEPTANCE)), 1)
+            diverged = info.diverged | jnp.isnan(there.log_density)
+            return WalkState(here, widths), Info(info.acceptance + acceptance / proposals, diverged, info.energy)
+
+        zero = jnp.zeros_like(state.point.log_density)
+        return jax.lax.fori_loop(0, proposals, propose, (state, Info(zero, zero > 0, zero + jnp.nan)))
+
+    shared = target, jnp.asarray(gain, float), jnp.asarray(temperature, float)
+    return one_pass(shared, (state, *normals_and_uniforms(key, proposals, proposals)))
 
 
 @dataclass(frozen=True)
@@ -66,35 +82,29 @@ class PolicyWalk:
 
     name: ClassVar[str] = "policywalk"
     draws_an_effective_sample: ClassVar[int] = 1000
+    uses_forces: ClassVar[bool] = False
 
-    def windows(self, chains: int, problem: Problem) -> tuple[int, ...]:
-        return WINDOWS
+    def phases(self, chains: int, target: Target) -> tuple[Phase, ...]:
+        return PHASES
 
-    def start(self, problem: Problem, positions: Float[np.ndarray, "chains free"]) -> tuple[ChainState, np.ndarray]:
-        return walk_start(problem, positions), np.zeros(())
+    def start(self, target: Target, point: Point) -> Ensemble:
+        return Ensemble(target, 0.0, WalkState.at(target, point))
 
     def step(
-        self,
-        density: Density,
-        tuning: Float[Array, ""],
-        state: ChainState,
-        key: PRNGKeyArray,
-        phase: Float[Array, ""],
-    ) -> tuple[ChainState, Outcome]:
-        return walk(density.log_density, state, key, tuning)
+        self, target: Target, tuning: Float[Array, ""], state: WalkState, key: PRNGKeyArray, share: Float[Array, ""]
+    ) -> tuple[WalkState, Info]:
+        return walk(target, state, key, tuning)
 
-    def adapt(
-        self,
-        problem: Problem,
-        stage: int,
-        window: Trace | None,
-        state: ChainState,
-        tuning: np.ndarray,
-        step: StepOnce,
-    ) -> tuple[ChainState, np.ndarray]:
-        if window is None:
-            state = state._replace(log_density=np.full_like(state.log_density, -np.inf))
-        elif stage == len(WINDOWS):
-            pooled = np.exp(np.log(window.step_size).mean(axis=(0, 1)))
-            state = state._replace(step_size=np.tile(pooled, (len(state.position), 1)))
-        return state, np.array(STEERING[stage])
+    def learn(self, phase: Phase, trace: Trace, ensemble: Ensemble, step: StepOnce) -> Ensemble:
+        if phase != PHASES[-1]:
+            return ensemble
+        pooled = np.exp(np.log(trace.state.widths).mean(axis=(0, 1)))
+        return ensemble._replace(state=ensemble.state._replace(widths=np.tile(pooled, (len(ensemble.state.widths), 1))))
+
+    def prepare(self, phase: Phase, ensemble: Ensemble, step: StepOnce) -> Ensemble:
+        if phase.name != APPROACH:
+            return ensemble._replace(tuning=phase.gain)
+        # The first step recomputes the density, and being of no width leaves the chain where it is.
+        still = forgetting_density(ensemble.state)._replace(widths=np.zeros_like(ensemble.state.widths))
+        point = step(ensemble._replace(tuning=SAMPLING.gain, state=still)).point
+        return Ensemble(ensemble.target, phase.gain, ensemble.state._replace(point=point))

@@ -50,7 +50,8 @@ class Posterior:
 
     @property
     def converged(self) -> bool:
-        return self.diagnostics.shortfall(self.target_ess) <= 1
+        counters = self.checkpoint.counters
+        return self.diagnostics.shortfall(self.target_ess) <= 1 and not (counters.phases or counters.several_modes)
 
     @functools.cached_property
     def mean(self) -> Float[np.ndarray, " parameters"]:
@@ -91,6 +92,13 @@ class Posterior:
         chains, length, _ = self.draws.shape
         size = f"{chains} chains of {length:,} draws"
         bulk, tail, r_hat = self.diagnostics
+        if self.checkpoint.counters.phases:
+            return "NOT CONVERGED: the time ran out in warm-up, which resuming goes on with."
+        if self.checkpoint.counters.several_modes:
+            return (
+                f"NOT CONVERGED after {size}: the posterior has several modes. No chain crosses between them, so their "
+                f"weights are unknown. The chains differ most in {self.parameters[np.nan_to_num(r_hat).argmax()]!r}."
+            )
         if np.isnan(self.diagnostics).any():
             return f"NOT CONVERGED after {size}: there are too few draws to judge, or a chain never moved."
         if self.converged:
@@ -117,6 +125,11 @@ class Posterior:
                 f"{share:.1%} of the proposals diverged and were rejected: the posterior has sharp walls, "
                 "or places where the reward is not finite. Compare with another sampler."
             )
+        if counters.tempered and self.converged:
+            cautions.append(
+                "The chains first settled in separate modes. Tempering from the prior, in groups that share no "
+                "chain, found that this one holds all the mass."
+            )
         if counters.restarts:
             cautions.append(f"Chains stuck far below the others were restarted in warm-up: {counters.restarts}.")
         return cautions
@@ -142,12 +155,22 @@ class NotConvergedError(RuntimeError):
 
     def __init__(self, posterior: Posterior) -> None:
         self.posterior = posterior
+        super().__init__(f"{posterior.verdict()} {self.advice('sample(..., resume=posterior, max_draws={})')}")
+
+    def __reduce__(self) -> tuple[type, tuple[Posterior]]:
+        return type(self), (self.posterior,)
+
+    def advice(self, how_to_extend: str) -> str:
+        """What to try. `how_to_extend` has a place for a number of draws."""
+        posterior = self.posterior
+        if posterior.checkpoint.counters.several_modes:
+            return (
+                "Fit each mode on its own, under a prior that rules the others out, or add data that tell them apart."
+            )
         shortfall = posterior.diagnostics.shortfall(posterior.target_ess)
         suggested = int(max(2000, posterior.checkpoint.counters.sampled * np.clip(2 * shortfall, 2, 20)))
-        advice = (
-            f"Extend it: repeat the `jbirl fit` command with --resume --max-draws {suggested} "
-            f"(from Python, sample(..., resume=posterior, max_draws={suggested})). If R-hat does not fall, try "
+        sampler = "" if posterior.checkpoint.settings.sampler == "hmc" else "the hmc sampler, "
+        return (
+            f"Extend it: {how_to_extend.format(suggested)}. "
+            f"If R-hat does not fall, try {sampler}a narrower prior or a fixed alpha."
         )
-        if posterior.checkpoint.settings.sampler != "hmc":
-            advice += "the hmc sampler, "
-        super().__init__(f"{posterior.verdict()} {advice}a narrower prior or a fixed alpha.")

@@ -6,61 +6,56 @@ import math
 import os
 
 import jax
+import numpy as np
 
 from jbirl.errors import InputError
+from jbirl.inference.checkpoint import Settings
 from jbirl.inference.metric import metric_width
-from jbirl.model.problem import Problem
+from jbirl.targets.target import Target
 
 DRAW_MEMORY_MB = 512
-MAX_CPU_CHAINS = 128
+MIN_CPU_CHAINS, MAX_CPU_CHAINS = 8, 128
 MAX_GPU_CHAINS = 2048
 # Split R-hat reaches 1.01 at about this ESS in each chain, and needs about this many draws even if independent.
-ESS_A_CHAIN = 100
-BYTES_A_NUMBER = {False: 4, True: 8}
+MIN_ESS_PER_CHAIN = 100
+MAX_BLOCK = 32
 
 
-def default_chains(problem: Problem, ess: float, platform: str, devices: int) -> int:
+def default_chains(target: Target, ess: float, platform: str, devices: int) -> int:
     """Enough to fill each device's vector lanes. More would only raise the draws that R-hat needs."""
     if platform != "cpu":
-        wanted = 2 ** math.ceil(math.log2(max(MAX_CPU_CHAINS, ess / ESS_A_CHAIN)))
-        affordable = DRAW_MEMORY_MB * 1e6 / (2 * ESS_A_CHAIN * 8 * len(problem.parameters))
+        wanted = 2 ** math.ceil(math.log2(max(MAX_CPU_CHAINS, ess / MIN_ESS_PER_CHAIN)))
+        affordable = DRAW_MEMORY_MB * 1e6 / (2 * MIN_ESS_PER_CHAIN * 8 * target.size)
         return devices * max(8, int(min(wanted, MAX_GPU_CHAINS, affordable)) // devices)
-    if problem.mdp.kernel.solves_directly:
-        # A direct solve gains nothing from lanes.
-        return devices * math.ceil(8 / devices)
-    lanes = 32 if problem.mdp.n_states <= 256 else 16
-    while lanes > 2 and lanes * devices > (MAX_CPU_CHAINS if len(problem.parameters) <= 2000 else 32):
+    lanes = target.lanes
+    while lanes > 2 and lanes * devices > (MAX_CPU_CHAINS if target.size <= 2000 else 32):
         lanes //= 2
-    return lanes * devices
+    return devices * max(lanes, math.ceil(MIN_CPU_CHAINS / devices))
 
 
-def block_length(problem: Problem, chains: int) -> int:
-    """Iterations between returns to the host: enough to hide its cost, few enough for progress and Ctrl-C."""
-    kernel = problem.mdp.kernel
-    work = (
-        chains * len(problem.mdp.transitions.state) / (1 - problem.mdp.discount if not kernel.solves_directly else 1e-3)
-    )
-    return max(1, min(32, int(3e7 / work)))
+def block_length(target: Target, chains: int) -> int:
+    """The iterations that the compiled program has room for. It depends on shapes alone, as programs are shared."""
+    return int(np.clip(2**20 // (chains * target.size), 1, MAX_BLOCK))
 
 
-def draw_capacity(problem: Problem, chains: int, ess: float, memory_mb: float, window: int, *, float64: bool) -> int:
+def iterations_at_a_time(target: Target, chains: int) -> int:
+    """Between returns to the host: enough to hide its cost, few enough for checkpoints and Ctrl-C."""
+    return max(1, int(3e8 / (chains * target.cost)))
+
+
+def draw_capacity(target: Target, settings: Settings, ess: float, memory_mb: float, window: int) -> int:
     """How many draws a chain may store. A run that cannot fit is refused, with the estimate."""
-    number, parameters, kernel = BYTES_A_NUMBER[float64], len(problem.parameters), problem.mdp.kernel
+    number, parameters, chains = np.dtype(settings.precision).itemsize, target.size, settings.chains
     # Thinning halves the store, and what is left must still be able to converge.
-    needed = 2 * max(1.25 * ess / chains, ESS_A_CHAIN) * chains * parameters * number
+    needed = 2 * max(1.25 * ess / chains, MIN_ESS_PER_CHAIN) * chains * parameters * number
     if needed > memory_mb * 1e6:
         raise InputError(
             f"{chains} chains and an ESS of {ess:,.0f} for {parameters:,} parameters need about "
             f"{math.ceil(needed / 1e6):,} MB for the draws, and the budget is {memory_mb:,.0f} MB. "
-            "Raise the budget (--draw-memory), or use fewer chains, a lower ESS, or features"
+            "Raise the memory for draws, or use fewer chains, a lower ESS, or features"
         )
-    slots = int(problem.mdp.legal.sum(axis=1).max())
-    a_chain = (12 * slots + 30) * kernel.states + 12 * window * parameters
-    if kernel.solves_directly:
-        a_chain += 2 * sum(leaf.size for leaf in jax.tree.leaves(kernel.solver))
-    shared = sum(
-        getattr(leaf, "size", 1) for leaf in jax.tree.leaves(problem.density)
-    ) + 12 * parameters * metric_width(problem)
+    a_chain = target.numbers_a_chain + 12 * window * parameters
+    shared = sum(map(np.size, jax.tree.leaves(target))) + 12 * parameters * metric_width(target)
     total = number * (chains * a_chain + shared * jax.local_device_count()) + 2 * needed
     if total > (available := _physical_memory()):
         raise InputError(

@@ -6,202 +6,198 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
 
 from jbirl.inference import resources
-from jbirl.inference.approach import approach, chain_levels, floor_of
-from jbirl.inference.chains import Chains
+from jbirl.inference.chains import Chains, without_guesses
 from jbirl.inference.checkpoint import Checkpoint, Counters, Settings, named_arrays, restored
-from jbirl.inference.diagnostics import Diagnostics, diagnose
-from jbirl.inference.progress import Report
-from jbirl.inference.sampler import Sampler, Trace
-from jbirl.model.problem import Problem
+from jbirl.inference.diagnostics import Diagnostics, diagnose, has_several_modes
+from jbirl.inference.progress import Progress
+from jbirl.inference.sampler import APPROACH, Ensemble, Info, Sampler, Trace
+from jbirl.inference.store import DrawStore
+from jbirl.inference.warmup import TEMPER, Warmup
+from jbirl.targets.target import Target
 
 WATCHED = 8
 CHECKPOINT_SECONDS = 3.0
 CHECKPOINT_SHARE = 0.05
+# The draws a chain after which modes that no chain has left end the run.
+DRAWS_TO_CROSS = 800
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    ess: float
+    draws: int
+    seconds: float
+    memory_mb: float
 
 
 class Run:
-    """Every decision depends on the draws and the counters alone, so a resumed run repeats an unbroken one."""
+    """Short of a time limit, every decision depends on the draws and the counters alone, so resuming is exact."""
 
     def __init__(
         self,
-        problem: Problem,
+        targets: Sequence[Target],
         sampler: Sampler,
         settings: Settings,
-        ess: float,
-        max_draws: int,
-        memory_mb: float,
+        limits: Limits,
         on_checkpoint: Callable[[Checkpoint], None] | None,
-        report: Report,
+        progress: Progress,
     ) -> None:
-        self.problem, self.sampler, self.settings = problem, sampler, settings
-        self.ess, self.max_draws, self.on_checkpoint, self.report = ess, max_draws, on_checkpoint, report
-        self.windows = sampler.windows(settings.chains, problem)
-        self.capacity = resources.draw_capacity(
-            problem,
-            settings.chains,
-            ess,
-            memory_mb,
-            max(self.windows),
-            float64=settings.precision == "float64",
-        )
-        block = resources.block_length(problem, settings.chains)
-        self.chains = Chains(problem.density, sampler, settings.chains, block, np.array(settings.seed, np.uint32))
-        self.density, self.counters = problem.density, Counters()
+        self.targets, self.settings, self.limits = {target.name: target for target in targets}, settings, limits
+        self.on_checkpoint, self.progress, self.checkpoint_due = on_checkpoint, progress, 0.0
+        self.sampler, self.first = sampler, targets[0]
+        longest = max(phase.iterations for phase in sampler.phases(settings.chains, self.first))
+        self.capacity = resources.draw_capacity(self.first, settings, limits.ess, limits.memory_mb, longest)
+        block = resources.block_length(self.first, settings.chains)
+        self.chains = Chains(sampler, settings.chains, block, settings.seed)
         self.window: list[Trace] = []
-        self.draws = [np.empty((settings.chains, 0, len(problem.parameters)), settings.precision)]
         self.seconds = dict.fromkeys(("compilation", "warm-up", "sampling", "diagnostics"), 0.0)
-        self.checkpoint_due = 0.0
 
-    def begin(
-        self,
-        key: PRNGKeyArray,
-        earlier: Checkpoint | None,
-        warm_start: Checkpoint | None,
-        max_seconds: float | None,
-    ) -> None:
-        self.report("Compiling", 0, None)
+    def begin(self, earlier: Checkpoint | None, warm_start: Checkpoint | None) -> None:
+        self.counters = counters = Counters() if earlier is None else dataclasses.replace(earlier.counters)
+        draws, stats = np.empty((self.settings.chains, 0, self.first.size), self.settings.precision), {}
+        if earlier is not None and counters.sampled:
+            draws, stats = earlier.draws, earlier.stats
+        self.store = DrawStore(counters, self.capacity, draws, stats)
+        self.warmup = warmup = Warmup(self.sampler, self.chains, counters, self.settings.seed)
+        before = earlier or warm_start
+        target = self.targets.get(before.counters.target, self.first) if before else self.first
+        # Chains that were copied from one another in an unknown way could agree for that reason alone.
+        goes_on = (
+            before is not None and before.counters.sampled > 0 and not (before.counters.restarts and not before.arrays)
+        )
+        self.progress.update("Compiling")
         with self._timed("compilation"):
-            positions = self.problem.sample_prior(key, self.settings.chains).positions
-            self.state, self.tuning = self.sampler.start(self.problem, positions)
-            self.starts = self.state
-            self.chains.compile(self.state, self.tuning)
-        self.started, self.allowed = time.perf_counter(), math.inf if max_seconds is None else max_seconds
-        if earlier is not None:
-            self._take_chains(earlier)
-            self.counters, self.draws = dataclasses.replace(earlier.counters), [earlier.draws]
-            # The saved positions mean something only under the coupling that they were found with.
-            self.density = self.density.with_coupling(restored("coupling", self.density.coupling, earlier.arrays))
-            self.chains.use(self.density)
-            if "window.theta" in earlier.arrays:
-                self.window = [Trace(*(earlier.arrays[f"window.{name}"] for name in Trace._fields))]
-        elif warm_start is not None:
-            self._take_chains(warm_start)
-            self.counters.warm_started = True
-        else:
-            # Lapses can explain away any decision, which makes local modes that the likelihood without them lacks.
-            self.counters.scouting = self.density.has_lapses
-        if self.counters.scouting:
-            self.chains.use(self.density.without_lapses())
-        if earlier is None:
-            with self._timed("warm-up"):
-                self._adapt(None)
+            warmup.place(target, before.draws[:, -1] if before and goes_on else None)
+            self.chains.advance(warmup.ensemble, 0, 0)
+        self.deadline = time.perf_counter() + self.limits.seconds
+        with self._timed("warm-up"):
+            if earlier is not None and earlier.arrays:
+                self._restore(earlier.arrays)
+            elif not goes_on:
+                warmup.begin_afresh()
+            elif before and (tuning := restored("tuning", warmup.ensemble.tuning, before.arrays)) is not None:
+                state = restored("state", warmup.ensemble.state, before.arrays)
+                warmup.ensemble = Ensemble(target, tuning, state._replace(point=warmup.ensemble.state.point))
+                warmup.begin([APPROACH, *warmup.tuning_phases[-2:]])
+            else:
+                warmup.begin(warmup.tuning_phases)
+        if earlier is not None and not earlier.arrays:
+            counters.iteration += counters.sampled
 
-    def warm_up(self) -> None:
-        while self.counters.warmup is None:
-            self._offer_checkpoint()
-            stage, done = self.counters.stage, sum(trace.acceptance.shape[1] for trace in self.window)
-            self.report("Warming up", sum(self.windows[:stage]) + done, sum(self.windows))
-            with self._timed("warm-up"):
-                self.window.append(self._advance(self.windows[stage] - done))
-                if done + self.window[-1].acceptance.shape[1] == self.windows[stage] or self._time_is_up(share=0.5):
-                    self._end_window()
-
-    def _end_window(self) -> None:
-        window, self.window, was_scouting = _joined(self.window), [], self.counters.scouting
-        if self._time_is_up(share=0.5):
-            self.counters.stage, self.counters.scouting = len(self.windows), False
-            self.chains.use(self.density)
-        elif self.counters.stage == 0:
-            self._approach(window)
-        else:
-            self.counters.stage += 1
-        counters = self.counters
-        self._adapt(window if counters.scouting == was_scouting else None)
-        if counters.stage == len(self.windows):
-            counters.warmup = counters.iteration
-            counters.next_check = math.ceil(max(2 * resources.ESS_A_CHAIN, self.ess / self.settings.chains / 2))
-            if chain_levels(window).min() < floor_of(window):
-                counters.floor = floor_of(window)
-
-    def sample(self) -> Diagnostics:
-        counters, status = self.counters, "Sampling"
+    def finish(self) -> tuple[Checkpoint, Diagnostics]:
         while True:
-            goal = min(counters.next_check, self.max_draws)
-            while counters.sampled < goal and not (counters.sampled and self._time_is_up(share=1.0)):
+            if (diagnostics := self._warm_up() or self._sample()) is not None:
+                return self.checkpoint(final=True), diagnostics
+
+    def _warm_up(self) -> Diagnostics | None:
+        """Diagnostics only if time ran out."""
+        counters, warmup = self.counters, self.warmup
+        while counters.phases:
+            self._offer_checkpoint()
+            name, done = counters.phases[0], sum(trace.length for trace in self.window)
+            detail = f"the chains settled apart, so tempering: power {counters.power:.1g}" if name == TEMPER else name
+            left = sum(warmup.phase(name).iterations for name in counters.phases) - done
+            self.progress.update(f"Warming up ({detail})", counters.iteration, left + self._expected_draws())
+            with self._timed("warm-up"):
+                self.window.append(self._advance(warmup.phase(name).iterations - done))
+                if self._time_is_up():
+                    return diagnose(self._provisional_draws())
+                if done + self.window[-1].length >= warmup.phase(name).iterations:
+                    window, self.window = _joined(self.window), []
+                    warmup.finish(window)
+                    counters.next_check = 0
+        return None
+
+    def _sample(self) -> Diagnostics | None:
+        """None if the chains must warm up again."""
+        counters, status, ess = self.counters, "Sampling", self.limits.ess
+        counters.next_check = counters.next_check or counters.sampled + self._expected_draws()
+        while True:
+            while counters.sampled < min(counters.next_check, self.limits.draws) and not (
+                counters.sampled and self._time_is_up()
+            ):
                 self._offer_checkpoint()
-                self.report(status, counters.sampled, goal)
+                left = min(counters.next_check, self.limits.draws) - counters.sampled
+                self.progress.update(status, counters.iteration, left)
                 with self._timed("sampling"):
-                    self._store(self._advance(goal - counters.sampled))
-            is_last = counters.sampled >= self.max_draws or self._time_is_up(share=1.0)
+                    self._keep(self._advance(left))
+            is_last = counters.sampled >= self.limits.draws or self._time_is_up()
             with self._timed("diagnostics"):
                 diagnostics = self._check(everything=is_last)
-            shortfall = diagnostics.shortfall(self.ess)
-            if shortfall <= 1 or is_last:
-                return diagnostics
+            shortfall = diagnostics.shortfall(ess)
+            if counters.several_modes and not counters.tempered and not is_last:
+                with self._timed("warm-up"):
+                    self.warmup.begin_tempering(self.store.log_density[:, -20:].mean(axis=1))
+                self.store.clear()
+                counters.several_modes = False
+                return None
+            if is_last or (counters.sampled >= DRAWS_TO_CROSS if counters.several_modes else shortfall <= 1):
+                return diagnose(self.store.draws) if len(diagnostics.r_hat) < self.first.size else diagnostics
             # Far from convergence, the estimate of what is missing cannot be trusted far.
             most = 4 if diagnostics.r_hat.max() < 1.05 else 2
             counters.next_check = math.ceil(counters.sampled * min(max(1.01 * shortfall, 1.07), most))
             status = f"Sampling (R-hat {diagnostics.r_hat.max():.3f}, ESS {diagnostics.ess_bulk.min():,.0f})"
 
+    def _expected_draws(self) -> int:
+        return math.ceil(max(2 * resources.MIN_ESS_PER_CHAIN, self.limits.ess / self.settings.chains / 2))
+
     def _check(self, *, everything: bool) -> Diagnostics:
         """Diagnose all parameters, unless the few that were worst last time already show that it is too soon."""
-        draws, watched = self._all_draws(), list(self.counters.watched)
-        if watched and not everything and (few := diagnose(draws[..., watched])).shortfall(self.ess) > 1:
-            return few
+        counters, draws, ess = self.counters, self.store.draws, self.limits.ess
+        if counters.watched and not everything and not counters.several_modes:
+            few = diagnose(draws[..., list(counters.watched)])
+            if few.shortfall(ess) > 1:
+                return few
         diagnostics = diagnose(draws)
+        counters.several_modes = has_several_modes(draws) or has_several_modes(self.store.log_density[..., None])
         if draws.shape[-1] > 2 * WATCHED:
-            self.counters.watched = np.argsort(-diagnostics.shortfalls(self.ess))[:WATCHED].tolist()
+            counters.watched = np.argsort(-diagnostics.shortfalls(ess))[:WATCHED].tolist()
         return diagnostics
 
-    def checkpoint(self) -> Checkpoint:
-        arrays = named_arrays("state", self.state) | named_arrays("tuning", self.tuning)
-        arrays |= named_arrays("coupling", self.density.coupling)
-        if self.window:
-            arrays |= named_arrays("window", _joined(self.window))
-        return Checkpoint(self.settings, dataclasses.replace(self.counters), arrays, self._all_draws())
+    def checkpoint(self, *, final: bool = False) -> Checkpoint:
+        target, tuning, state = self.warmup.ensemble
+        parts = {"target": target.tuning, "tuning": tuning, "state": state, "settled": self.warmup.settled}
+        parts["window"] = _joined(self.window) if self.window else None
+        arrays = {name: array for prefix, part in parts.items() for name, array in named_arrays(prefix, part).items()}
+        is_provisional = final and not self.counters.sampled
+        draws, stats = (self._provisional_draws(), {}) if is_provisional else (self.store.draws, self.store.stats)
+        return Checkpoint(self.settings, dataclasses.replace(self.counters), arrays, draws, stats)
 
-    def _take_chains(self, checkpoint: Checkpoint) -> None:
-        self.state = restored("state", self.state, checkpoint.arrays)
-        self.tuning = restored("tuning", self.tuning, checkpoint.arrays)
+    def _restore(self, arrays: dict[str, np.ndarray]) -> None:
+        warmup = self.warmup
+        target, tuning, state = warmup.ensemble
+        target = target.with_tuning(restored("target", target.tuning, arrays))
+        warmup.ensemble = Ensemble(target, restored("tuning", tuning, arrays), restored("state", state, arrays))
+        warmup.settled = restored("settled", state, arrays)
+        warmup.set_density()
+        window = restored("window", Trace(without_guesses(state), Info(*np.zeros(3))), arrays)
+        self.window = [] if window is None else [window]
+
+    def _provisional_draws(self) -> np.ndarray:
+        """What a run that is stopped in warm-up has to show. Resuming it discards them."""
+        return self.store.draws if self.counters.sampled else _joined(self.window).point.theta[: self.settings.chains]
 
     def _advance(self, wanted: int) -> Trace:
-        iterations = min(wanted, self.chains.block)
-        self.state, trace = self.chains.advance(self.state, self.tuning, self.counters.iteration, iterations)
+        ensemble = self.warmup.ensemble
+        iterations = min(wanted, self.chains.block, resources.iterations_at_a_time(ensemble.target, self.chains.count))
+        state, trace = self.chains.advance(ensemble, self.counters.iteration, iterations)
+        self.warmup.ensemble = ensemble._replace(state=state)
         self.counters.iteration += iterations
         return trace
 
-    def _adapt(self, window: Trace | None) -> None:
-        self.state, self.tuning = self.sampler.adapt(
-            self.problem, self.counters.stage, window, self.state, self.tuning, self.chains.step
-        )
-
-    def _approach(self, window: Trace) -> None:
+    def _keep(self, trace: Trace) -> None:
         counters = self.counters
-        self.state, arrived = approach(window, self.state, counters, self.problem.widest_spread)
-        if arrived and counters.scouting:
-            # Every second chain starts over, in case the lapses had bent the scouts towards the worse mode.
-            is_scout = np.arange(self.settings.chains) % 2 == 0
-            self.state = jax.tree.map(lambda now, first: np.where(is_scout, now.T, first.T).T, self.state, self.starts)
-            self.counters = Counters(counters.iteration)
-            self.chains.use(self.density)
-        elif arrived:
-            counters.stage = len(self.windows) - 2 if counters.warm_started else 1
-
-    def _store(self, trace: Trace) -> None:
-        """Keep the iterations whose number is a multiple of the thinning, which doubles when the store is full."""
-        counters = self.counters
-        if counters.floor is not None and (trace.log_density[:, 0] > counters.floor).all():
+        if counters.floor is not None and (trace.point.log_density[:, 0] > counters.floor).all():
             # The last straggler is in. Ranks would hide its way there from R-hat, but not from the mean and the sd.
-            counters.warmup, counters.floor = counters.iteration - trace.theta.shape[1], None
-            counters.thinning, counters.divergences = 1, 0
-            self.draws = []
-        counters.divergences += int(trace.diverged.sum())
-        first = counters.sampled - trace.theta.shape[1]
-        self.draws.append(trace.theta[:, -first % counters.thinning :: counters.thinning].copy())
-        while counters.sampled > self.capacity * counters.thinning:
-            self.draws, counters.thinning = [self._all_draws()[:, ::2].copy()], 2 * counters.thinning
-
-    def _all_draws(self) -> np.ndarray:
-        if len(self.draws) > 1:
-            self.draws = [np.concatenate(self.draws, axis=1)]
-        return self.draws[0]
+            counters.floor = None
+            self.store.clear()
+        self.store.add(trace, self.first.log_likelihood_offset)
 
     def _offer_checkpoint(self) -> None:
         start = time.perf_counter()
@@ -210,8 +206,8 @@ class Run:
             end = time.perf_counter()
             self.checkpoint_due = end + max(CHECKPOINT_SECONDS, (end - start) / CHECKPOINT_SHARE)
 
-    def _time_is_up(self, share: float) -> bool:
-        return time.perf_counter() - self.started > share * self.allowed
+    def _time_is_up(self) -> bool:
+        return time.perf_counter() > self.deadline
 
     @contextlib.contextmanager
     def _timed(self, phase: str) -> Iterator[None]:

@@ -1,56 +1,68 @@
-"""What the driver asks of a sampler: a pure step of one chain, and adaptation between warm-up windows."""
+"""What the driver asks of a sampler: a pure step of one chain, and adaptation between the phases of warm-up."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jbirl.model.density import Density
-from jbirl.model.problem import Problem
-from jbirl.tracing import AnyArray
+from jbirl.targets.target import Point, Target
+
+T = TypeVar("T")
+
+State = Any
+"""A sampler's own named tuple with a field `point`. On the host, each array has a leading axis of chains."""
+Tuning = Any
 
 
-class ChainState(NamedTuple):
-    """Outside a step, each field has a leading axis of chains."""
-
-    position: Float[AnyArray, "*chains free"]
-    log_density: Float[AnyArray, "*chains"]
-    """−inf until the first step has computed it."""
-    force: Float[AnyArray, "*chains free"]
-    hint: Float[AnyArray, "*chains states"]
-    step_size: Float[AnyArray, "*chains"] | Float[AnyArray, "*chains free"]
-
-    @staticmethod
-    def at(problem: Problem, positions: Float[np.ndarray, "chains free"], step_size: np.ndarray) -> ChainState:
-        chains = len(positions)
-        hint = np.zeros((chains, problem.mdp.n_states))
-        return ChainState(positions, np.full(chains, -np.inf), np.zeros_like(positions), hint, step_size)
-
-
-class Outcome(NamedTuple):
-    acceptance: Float[Array, ""]
-    diverged: Bool[Array, ""]
+class Info(NamedTuple):
+    acceptance: Float[Array, "..."]
+    diverged: Bool[Array, "..."]
+    energy: Float[Array, "..."]
+    """The Hamiltonian, or NaN for a sampler without one."""
 
 
 class Trace(NamedTuple):
-    """What each iteration leaves behind."""
+    """What iterations leave behind, as arrays [chains, iterations, ...]. The state has no guesses."""
 
-    theta: Float[np.ndarray, "chains iterations parameters"]
-    position: Float[np.ndarray, "chains iterations free"]
-    force: Float[np.ndarray, "chains iterations free"]
-    log_density: Float[np.ndarray, "chains iterations"]
-    step_size: Float[np.ndarray, "chains iterations *free"]
-    acceptance: Float[np.ndarray, "chains iterations"]
-    diverged: Bool[np.ndarray, "chains iterations"]
+    state: State
+    info: Info
+
+    @property
+    def point(self) -> Point:
+        return self.state.point
+
+    @property
+    def length(self) -> int:
+        return self.info.acceptance.shape[1]
+
+    def late(self, share: float) -> Trace:
+        return jax.tree.map(lambda x: x[:, int((1 - share) * self.length) :], self)
 
 
-Tuning = Any
-StepOnce = Callable[[ChainState, Tuning], ChainState]
+class Ensemble(NamedTuple):
+    """All chains, and what moves them."""
+
+    target: Target
+    tuning: Tuning
+    state: State
+
+
+class Phase(NamedTuple):
+    name: str
+    iterations: int
+    gain: float
+    """How fast each chain adapts its step size to its acceptance."""
+
+
+APPROACH = "approach"
+SAMPLING = Phase("sampling", 0, 0.0)
+
+StepOnce = Callable[[Ensemble], State]
 
 
 class Sampler(Protocol):
@@ -59,42 +71,39 @@ class Sampler(Protocol):
     name: ClassVar[str]
     draws_an_effective_sample: ClassVar[int]
     """More than a healthy run needs. It sets the default `max_draws`."""
+    uses_forces: ClassVar[bool]
+    """Whether it follows a target's `force` and reflects at its `walls`."""
 
     def __hash__(self) -> int: ...
 
-    def windows(self, chains: int, problem: Problem) -> tuple[int, ...]:
-        """The iterations in each stage of warm-up. Stage 0 repeats until the chains have reached the posterior."""
-        ...
+    def phases(self, chains: int, target: Target) -> tuple[Phase, ...]:
+        """The first is `APPROACH`, which repeats until the chains have reached the posterior."""
 
-    def start(self, problem: Problem, positions: Float[np.ndarray, "chains free"]) -> tuple[ChainState, Tuning]: ...
+    def start(self, target: Target, point: Point) -> Ensemble: ...
 
     def step(
-        self, density: Density, tuning: Tuning, state: ChainState, key: PRNGKeyArray, phase: Float[Array, ""]
-    ) -> tuple[ChainState, Outcome]:
-        """One iteration of one chain. `phase` is a number in [0, 1) that all chains share."""
-        ...
+        self, target: Target, tuning: Tuning, state: State, key: PRNGKeyArray, share: Float[Array, ""]
+    ) -> tuple[State, Info]:
+        """One iteration of one chain. `share` is a number in [0, 1) that all chains have in common."""
 
-    def adapt(
-        self,
-        problem: Problem,
-        stage: int,
-        window: Trace | None,
-        state: ChainState,
-        tuning: Tuning,
-        step: StepOnce,
-    ) -> tuple[ChainState, Tuning]:
-        """Learn from the last `window`, if any, and prepare for `stage`. The stage after the last is sampling."""
-        ...
+    def learn(self, phase: Phase, trace: Trace, ensemble: Ensemble, step: StepOnce) -> Ensemble:
+        """From the phase that has ended."""
+
+    def prepare(self, phase: Phase, ensemble: Ensemble, step: StepOnce) -> Ensemble:
+        """For the next phase, whose target may have another density."""
 
 
-def metropolis(
-    current: ChainState, proposed: ChainState, log_ratio: Float[Array, ""], uniform: Float[Array, ""]
-) -> tuple[ChainState, Float[Array, ""]]:
-    """The next state and the probability of having moved. A proposal without a finite density is refused."""
-    log_ratio = jnp.where(jnp.isfinite(proposed.log_density) & ~jnp.isnan(log_ratio), log_ratio, -jnp.inf)
+def metropolis(current: T, proposed: T, log_density: Array, log_ratio: Array, uniform: Array) -> tuple[T, Array]:
+    """The next state and the probability of having moved. A proposal without a finite `log_density` is refused."""
+    log_ratio = jnp.where(jnp.isfinite(log_density) & ~jnp.isnan(log_ratio), log_ratio, -jnp.inf)
     accepted = jnp.log(uniform) < log_ratio
     state = jax.tree.map(lambda new, old: jnp.where(accepted, new, old), proposed, current)
     return state, jnp.exp(jnp.minimum(log_ratio, 0))
+
+
+def forgetting_density(state: State) -> State:
+    """A state that accepts the next finite proposal."""
+    return state._replace(point=state.point._replace(log_density=np.full_like(state.point.log_density, -np.inf)))
 
 
 def normals_and_uniforms(key: PRNGKeyArray, normals: int, uniforms: int) -> tuple[Array, Array]:
@@ -103,3 +112,9 @@ def normals_and_uniforms(key: PRNGKeyArray, normals: int, uniforms: int) -> tupl
     bits = jax.random.bits(key, (normals + uniforms,), jnp.uint32) >> 9
     numbers = (bits.astype(float) + 0.5) / 2**23
     return np.sqrt(2).item() * jax.lax.erf_inv(2 * numbers[:normals] - 1), numbers[normals:]
+
+
+def unvisited(target: Target, theta: Float[np.ndarray, "chains parameters"]) -> Point:
+    """Points at which nothing has been computed yet."""
+    unknown = np.full(len(theta), -np.inf)
+    return Point(target.unconstrain(theta), theta, unknown, unknown, np.zeros((len(theta), target.unknowns)))

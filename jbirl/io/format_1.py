@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+
 import numpy as np
 
 from jbirl.io.netcdf import Groups
@@ -11,6 +13,11 @@ SECTOR_BYTES = 512
 
 def migrated(groups: Groups) -> Groups:
     _require_no_blanks(groups)
+    old = json.loads(groups["sampler"].attrs["counters"])
+    counters = {name: old[name] for name in ("thinning", "divergences", "restarts")}
+    counters["sampled"] = 0 if old["warmup"] is None else old["iteration"] - old["warmup"]
+    # Without the chains' state, resuming warms up again from their last draws.
+    groups["sampler"] = groups["sampler"].drop_vars("state").assign_attrs(counters=json.dumps(counters))
     return groups
 
 

@@ -13,7 +13,7 @@ from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP
 from jbirl.model.demonstrations import Demonstrations
 from jbirl.model.experts import EXPERTS
-from jbirl.model.priors import as_text, portable
+from jbirl.model.prior_text import as_text, portable
 from jbirl.model.problem import Problem
 from jbirl.model.rewards import Features
 

@@ -22,7 +22,7 @@ from jbirl.io.problem_record import problem_from, problem_groups
 from jbirl.labels import Labels
 from jbirl.model.problem import Problem
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DRAWS = ("chain", "draw", "parameter")
 
 
@@ -89,6 +89,7 @@ def _checkpoint_groups(checkpoint: Checkpoint) -> Groups:
     np.savez(archive, allow_pickle=False, **checkpoint.arrays)
     return {
         "": xr.Dataset(attrs={"format_version": FORMAT_VERSION, "inference_library": "jbirl", **settings}),
+        "sample_stats": xr.Dataset({name: (DRAWS[:2], column) for name, column in checkpoint.stats.items()}),
         "sampler": xr.Dataset(
             {"state": ("byte", np.frombuffer(archive.getbuffer(), np.uint8))},
             attrs={"counters": json.dumps(dataclasses.asdict(checkpoint.counters))},
@@ -104,8 +105,11 @@ def _checkpoint_from(groups: Groups) -> Checkpoint:
         draws = np.dstack([groups["posterior"][name].values for name in ("reward", *_inferred(groups["posterior"]))])
     else:
         draws = sampler["draws"].values
-    arrays = dict(np.load(io.BytesIO(sampler["state"].values.tobytes()), allow_pickle=False))
-    return Checkpoint(Settings(**settings), Counters(**json.loads(sampler.attrs["counters"])), arrays, draws)
+    arrays = (
+        dict(np.load(io.BytesIO(sampler["state"].values.tobytes()), allow_pickle=False)) if "state" in sampler else {}
+    )
+    stats = {str(name): column.values for name, column in groups.get("sample_stats", xr.Dataset()).data_vars.items()}
+    return Checkpoint(Settings(**settings), Counters(**json.loads(sampler.attrs["counters"])), arrays, draws, stats)
 
 
 def _draws_group(posterior: Posterior) -> xr.Dataset:

@@ -72,7 +72,7 @@ def log_softmax(q: PerSlot, alpha: PerLane) -> PerSlot:
     return logits - jnp.log(slot_sum(jnp.exp(logits)))
 
 
-def odds(q: PerSlot, alpha: PerLane) -> PerSlot:
+def odds(q: PerSlot, alpha: PerLane | float) -> PerSlot:
     """Each slot's softmax probability over the best one's."""
     return jnp.exp(alpha * (q - slot_max(q)))
 
@@ -81,7 +81,7 @@ def normalised(weights: PerSlot) -> PerSlot:
     return weights / slot_sum(weights)
 
 
-def softmax(q: PerSlot, alpha: PerLane) -> PerSlot:
+def softmax(q: PerSlot, alpha: PerLane | float) -> PerSlot:
     return normalised(odds(q, alpha))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
 from jbirl import limits
+from jbirl.digest import digest
 from jbirl.errors import InputError, Origin
 from jbirl.labels import Labels, counted
 from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, Kernel
@@ -222,6 +223,11 @@ class MDP:
         wanted = np.ravel_multi_index((state, action, next_state), shape)
         found = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
         return np.where(known[found] == wanted, self.transitions.probability[found], 0.0)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the labels and the transitions. The discount has its own."""
+        return digest(self.states, self.actions, *self.transitions[:3], np.float32(self.transitions.probability))
 
     def to_dense(self) -> Float[np.ndarray, "states actions states"]:
         tensor = np.zeros((self.n_states, self.n_actions, self.n_states))

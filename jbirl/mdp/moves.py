@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jbirl.mdp.sparse import SparseMatrix, add_up, rank_in_group, take_rows
+from jbirl.sparse import SparseMatrix, add_up, rank_in_group, take_rows
 from jbirl.tracing import AnyArray, pytree
 
 MAX_UNROLLED_SLOTS = 8

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Int
 
 from jbirl import limits
+from jbirl.digest import digest
 from jbirl.errors import InputError, Origin
 from jbirl.labels import Labels, as_label, counted
 from jbirl.mdp.mdp import MDP
@@ -173,6 +174,11 @@ class Demonstrations:
             unit = self.subjects.of_episode[unit]
         pair = np.ravel_multi_index((self.steps.state, self.steps.action), self.counts.shape)
         return csr_array((self._decisions_by_row(), (unit, pair)), shape=(unit.max() + 1, self.counts.size))
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the counts, which are all that the posterior depends on."""
+        return digest(self.counts)
 
     def check_world(self, mdp: MDP) -> None:
         """Refuse a world in which these counts would mean something else."""

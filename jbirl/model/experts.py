@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-import numpyro.distributions as dist
 from jaxtyping import Float
 
+from jbirl.digest import digest
 from jbirl.errors import InputError
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import choice_policy
-from jbirl.mdp.solvers import Reward, Solution, check_alpha, solve
-from jbirl.model.priors import OnePrior, parse_prior
-from jbirl.tracing import AnyArray
-
-UPPER_BOUNDS = {"alpha": math.inf, "lapse": 1.0}
+from jbirl.mdp.solvers import Reward, Solution, solve
+from jbirl.model.parameters import check_setting
+from jbirl.model.prior_text import OnePrior, is_prior, prior_content
+from jbirl.tracing import AnyArray, is_traced
 
 
 @dataclass(frozen=True)
@@ -32,33 +29,29 @@ class Expert:
     lapse: float | OnePrior = 0.0
 
     def __post_init__(self) -> None:
-        inferred = self.priors()
-        if "alpha" not in inferred:
-            check_alpha(self.number("alpha"))
-        if "lapse" not in inferred and not 0 <= self.number("lapse") < 1:
-            raise InputError(f"the lapse rate must be at least 0 and below 1, got {self.lapse}")
+        if not (hasattr(self, "name") and hasattr(self, "soft")):
+            raise InputError("an expert is a jbirl.Boltzmann or a jbirl.MaxEnt")
+        for method in ("number", "solve", "policy"):
+            if getattr(type(self), method) is not getattr(Expert, method):
+                raise InputError(f"{type(self).__name__} overrides `{method}`, which the likelihood would not follow")
+        for name, setting in self.settings.items():
+            check_setting(name, setting)
 
-    def priors(self) -> dict[str, dist.Distribution]:
-        """The priors of those of `alpha` and `lapse` that are inferred."""
-        priors = {}
-        for name, high in UPPER_BOUNDS.items():
-            setting = getattr(self, name)
-            if isinstance(setting, str):
-                priors[name] = parse_prior(setting, low=0.0, high=high)
-            elif isinstance(setting, dist.Distribution):
-                support = setting.support
-                if np.min(getattr(support, "lower_bound", -math.inf)) < 0 or (
-                    np.max(getattr(support, "upper_bound", math.inf)) > high
-                ):
-                    raise InputError(f"the prior of {name} must lie within [0, {high:g}]")
-                priors[name] = setting
-        return priors
+    @property
+    def settings(self) -> dict[str, float | OnePrior]:
+        return {"alpha": self.alpha, "lapse": self.lapse}
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(
+            self.name, *(prior_content(one) if is_prior(one) else float(one) for one in self.settings.values())
+        )
 
     def number(self, name: str) -> float:
         setting = getattr(self, name)
-        if isinstance(setting, str | dist.Distribution):
+        if is_prior(setting):
             raise InputError(f"{name} must be a number here, not a prior")
-        return float(setting)
+        return setting if is_traced(setting) else float(setting)
 
     def solve(self, mdp: MDP, reward: Reward, *, reward_on: RewardOn = "occupying") -> Solution:
         """The values that this expert acts on."""

@@ -1,280 +1,268 @@
-"""Priors: their text form, and the joint prior that maps a sampler's free coordinates to parameters."""
+"""The joint prior: independent blocks, each with a map from free coordinates to its parameters."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from jbirl.errors import InputError
 from jbirl.labels import Labels, as_label
-from jbirl.tracing import pytree, static
+from jbirl.model.prior_text import Form, OnePrior, PriorLike, form_of, parse_form
+from jbirl.sparse import add_up
+from jbirl.tracing import AnyArray, pytree, static
 
-OnePrior: TypeAlias = str | dist.Distribution
-PriorLike: TypeAlias = OnePrior | Mapping[Any, OnePrior]
-"""One prior for every parameter, or a mapping from names to priors in which the key `None` covers the rest."""
-
-FORMS = {"normal": "normal:MEAN,SD", "uniform": "uniform:LOW,HIGH", "beta": "beta:A,B,LOW,HIGH"}
 NORMAL_IQR = 1.349
+# A draw can round to a bound, whose free coordinate is infinite.
+FURTHEST_FREE = 40.0
+
+Lanes = Float[Array, "size lanes"]
+PerLane = Float[Array, " lanes"]
+Draws = Float[np.ndarray, "draws size"]
+Vector = Float[AnyArray, " size"]
 
 
-class StretchedBeta(dist.TransformedDistribution):
-    """Beta(a, b) stretched over [low, high]."""
-
-    def __init__(self, a: float, b: float, low: float, high: float, *, validate_args: bool | None = None) -> None:
-        stretch = dist.transforms.AffineTransform(low, high - low, domain=dist.constraints.unit_interval)
-        super().__init__(dist.Beta(a, b, validate_args=validate_args), stretch, validate_args=validate_args)
-
-    @property
-    def support(self) -> dist.constraints.Constraint:
-        stretch: Any = self.transforms[0]
-        return dist.constraints.interval(stretch.loc, stretch.loc + stretch.scale)
-
-    @property
-    def variance(self) -> Array:
-        stretch: Any = self.transforms[0]
-        return self.base_dist.variance * stretch.scale**2
+class Constrained(NamedTuple):
+    values: Lanes
+    log_prior: PerLane
+    log_jacobian: PerLane
 
 
-def parse_prior(text: str, *, low: float = -math.inf, high: float = math.inf) -> dist.Distribution:
-    """The distribution that `text` names. A normal is cut off at `low` and `high`; the others must lie within them."""
+class PriorDraws(NamedTuple):
+    """Draws from a prior, and each parameter's sd and bounds."""
 
-    def refuse(cause: str) -> InputError:
-        return InputError(f"malformed prior {text!r}: {cause}")
-
-    family, _, arguments = (part.strip() for part in text.lower().partition(":"))
-    if family not in FORMS:
-        raise refuse(f"expected one of {', '.join(FORMS.values())}")
-    try:
-        numbers = [float(argument) for argument in arguments.split(",")]
-    except ValueError:
-        numbers = []
-    if len(numbers) != FORMS[family].count(",") + 1 or not all(map(math.isfinite, numbers)):
-        raise refuse(f"expected {FORMS[family]} with a finite number in each place")
-
-    # The numbers are checked here; NumPyro's own checks would each compile a program.
-    if family == "normal":
-        if numbers[1] <= 0:
-            raise refuse("SD must be above 0")
-        if low == -math.inf:
-            return dist.Normal(*numbers, validate_args=False)
-        return dist.TruncatedNormal(*numbers, low=low, high=None if high == math.inf else high, validate_args=False)
-    if numbers[-2] >= numbers[-1]:
-        raise refuse("LOW must be below HIGH")
-    if numbers[-2] < low or numbers[-1] > high:
-        raise refuse(f"LOW and HIGH must lie within [{low:g}, {high:g}]")
-    if family == "uniform":
-        return dist.Uniform(*numbers, validate_args=False)
-    if min(numbers[:2]) <= 0:
-        raise refuse("A and B must be above 0")
-    return StretchedBeta(*numbers, validate_args=False)
+    draws: Draws
+    sd: Float[np.ndarray, " size"]
+    low: Float[np.ndarray, " size"]
+    high: Float[np.ndarray, " size"]
 
 
-def _distribution(prior: OnePrior) -> dist.Distribution:
-    if isinstance(prior, str):
-        return parse_prior(prior)
-    if not isinstance(prior, dist.Distribution):
-        raise InputError(f"a prior must be text such as 'normal:0,1' or a NumPyro distribution, got {prior!r}")
-    return prior
+class Block(Protocol):
+    """The prior of some of the parameters, with as many free coordinates."""
 
+    def log_prob(self, values: Lanes) -> PerLane: ...
 
-def describe_prior(prior: PriorLike) -> str:
-    if isinstance(prior, Mapping):
-        named = [f"{name}={describe_prior(one)}" for name, one in prior.items() if name is not None]
-        return "; ".join(([describe_prior(prior[None])] if None in prior else []) + named)
-    return as_text(prior) or type(prior).__name__
+    def constrain(self, free: Lanes, blur: Lanes | None) -> Constrained:
+        """With a `blur`, the log prior may be smoothed over that distance, for the sake of a force."""
 
+    def unconstrain(self, values: Draws) -> Draws: ...
 
-def as_text(prior: OnePrior) -> str | None:
-    """The text form of a prior, or None for a distribution that has none."""
-    if isinstance(prior, str):
-        family, _, arguments = prior.lower().partition(":")
-        return _text(family.strip(), *map(float, arguments.split(",")))
-    if prior.batch_shape or prior.event_shape:
-        return None
-    if type(prior) is dist.Normal:
-        return _text("normal", prior.loc, prior.scale)
-    if type(prior) is dist.Uniform:
-        return _text("uniform", prior.low, prior.high)
-    if type(prior) is dist.Beta:
-        return _text("beta", prior.concentration1, prior.concentration0, 0, 1)
-    return None
-
-
-def _text(family: str, *numbers: Any) -> str:
-    return f"{family}:" + ",".join(repr(float(number)).removesuffix(".0") for number in numbers)
-
-
-def portable(prior: PriorLike) -> str | dict[str | None, str] | None:
-    """The prior as text that can be saved, or None if some part of it is a custom distribution."""
-    if not isinstance(prior, Mapping):
-        return as_text(prior)
-    texts = {None if name is None else as_label(name): as_text(one) or "" for name, one in prior.items()}
-    return texts if all(texts.values()) else None
-
-
-class PriorSurvey(NamedTuple):
-    """Draws from a prior, in free coordinates and as parameters, and each parameter's sd and bounds."""
-
-    positions: Float[np.ndarray, "draws free"]
-    draws: Float[np.ndarray, "draws parameters"]
-    sd: Float[np.ndarray, " parameters"]
-    low: Float[np.ndarray, " parameters"]
-    high: Float[np.ndarray, " parameters"]
+    def sample(self, generator: np.random.Generator, count: int) -> PriorDraws: ...
 
     @property
-    def spread(self) -> Float[np.ndarray, " free"]:
-        return quartile_sd(self.positions)
-
-
-def quartile_sd(draws: Float[np.ndarray, "draws size"]) -> Float[np.ndarray, " size"]:
-    """An sd from the quartiles, which even a heavy-tailed prior has."""
-    return np.diff(np.quantile(draws[:256], [0.25, 0.75], axis=0), axis=0)[0] / NORMAL_IQR
+    def kinds(self) -> Int[np.ndarray, " size"]:
+        """A number from 0 that is the same for parameters of one distribution."""
 
 
 @pytree
-class Block:
-    """Some of the parameters and their distribution: one that each follows, or one over them all."""
+class Normal:
+    mean: Vector
+    sd: Vector
 
-    # The distribution's numbers, sorted. NumPyro's own order follows string hashes, and so differs between
-    # processes, which must agree on it to share a run, a fingerprint or the compilation cache.
-    numbers: tuple[Any, ...]
-    places: tuple[int, ...] = static()
-    structure: Any = static()
-    indices: range | tuple[int, ...] = static()
+    def log_prob(self, values: Lanes) -> PerLane:
+        standard = (values - self.mean[:, None]) / self.sd[:, None]
+        return -(standard**2).sum(0) / 2 - jnp.log(self.sd * math.sqrt(2 * math.pi)).sum()
+
+    def constrain(self, free: Lanes, blur: Lanes | None) -> Constrained:
+        return Constrained(free, self.log_prob(free), jnp.zeros_like(free[0]))
+
+    def unconstrain(self, values: Draws) -> Draws:
+        return values
+
+    def sample(self, generator: np.random.Generator, count: int) -> PriorDraws:
+        draws, unbounded = generator.normal(self.mean, self.sd, (count, len(self.sd))), np.full(len(self.sd), np.inf)
+        return PriorDraws(draws, np.asarray(self.sd), -unbounded, unbounded)
+
+    @property
+    def kinds(self) -> Int[np.ndarray, " size"]:
+        return np.unique([self.mean, self.sd], axis=1, return_inverse=True)[1].ravel()
+
+
+@pytree
+class Beta:
+    """Beta(a, b) stretched over [low, high], which includes the uniform. Its free coordinates are logits."""
+
+    a: Vector
+    b: Vector
+    low: Vector
+    high: Vector
+    log_normaliser: Float[AnyArray, ""]
 
     @staticmethod
-    def of(prior: OnePrior, indices: range | tuple[int, ...]) -> Block:
-        distribution = _distribution(prior)
-        name, shape = type(distribution).__name__, distribution.shape()
-        if distribution.support.is_discrete:
-            raise InputError(f"the prior {name} is discrete, and parameters are continuous")
-        if shape not in ((), (len(indices),)):
-            raise InputError(f"the prior {name} has the shape {shape}, for {len(indices)} parameters")
-        leaves, structure = jax.tree.flatten(distribution)
-        order = sorted(range(len(leaves)), key=lambda i: (np.shape(leaves[i]), np.ravel(leaves[i]).tolist()))
-        return Block(tuple(leaves[i] for i in order), tuple(np.argsort(order).tolist()), structure, indices)
+    def of(a: np.ndarray, b: np.ndarray, low: np.ndarray, high: np.ndarray) -> Beta:
+        log_gamma = np.vectorize(math.lgamma)
+        log_beta = log_gamma(a) + log_gamma(b) - log_gamma(a + b)
+        return Beta(a, b, low, high, (log_beta + (a + b - 1) * np.log(high - low)).sum())
+
+    def log_prob_at(self, log_above: Lanes, log_below: Lanes) -> PerLane:
+        """From the logs of the distances to the bounds: with a or b below 1, much mass lies where values round."""
+        return ((self.a[:, None] - 1) * log_above + (self.b[:, None] - 1) * log_below).sum(0) - self.log_normaliser
+
+    def log_prob(self, values: Lanes) -> PerLane:
+        above, below = values - self.low[:, None], self.high[:, None] - values
+        inside = (above >= 0) & (below >= 0)
+        log_above = jnp.log(jnp.where(inside & (self.a[:, None] != 1), above, 1))
+        log_below = jnp.log(jnp.where(inside & (self.b[:, None] != 1), below, 1))
+        return jnp.where(inside.all(0), self.log_prob_at(log_above, log_below), -jnp.inf)
+
+    def constrain(self, free: Lanes, blur: Lanes | None) -> Constrained:
+        width = (self.high - self.low)[:, None]
+        log_above, log_below = jnp.log(width) + jax.nn.log_sigmoid(free), jnp.log(width) + jax.nn.log_sigmoid(-free)
+        values = jnp.where(free < 0, self.low[:, None] + jnp.exp(log_above), self.high[:, None] - jnp.exp(log_below))
+        log_jacobian = (log_above + log_below - jnp.log(width)).sum(0)
+        return Constrained(values, self.log_prob_at(log_above, log_below), log_jacobian)
+
+    def unconstrain(self, values: Draws) -> Draws:
+        with np.errstate(divide="ignore"):
+            logits = np.log(np.maximum(values - self.low, 0)) - np.log(np.maximum(self.high - values, 0))
+        return np.clip(logits, -FURTHEST_FREE, FURTHEST_FREE)
+
+    def sample(self, generator: np.random.Generator, count: int) -> PriorDraws:
+        a, b, low, high = map(np.asarray, (self.a, self.b, self.low, self.high))
+        sd = (high - low) * np.sqrt(a * b / (a + b + 1)) / (a + b)
+        return PriorDraws(low + (high - low) * generator.beta(a, b, (count, len(a))), sd, low, high)
 
     @property
-    def distribution(self) -> dist.Distribution:
-        return jax.tree.unflatten(self.structure, [self.numbers[place] for place in self.places])
+    def kinds(self) -> Int[np.ndarray, " size"]:
+        return np.unique([self.a, self.b, self.low, self.high], axis=1, return_inverse=True)[1].ravel()
 
-    @property
-    def bijection(self) -> dist.transforms.Transform:
-        return dist.biject_to(self.distribution.support)
 
-    @property
-    def free_size(self) -> int:
-        return self.bijection.inverse_shape((len(self.indices),))[0]
+def block_of(prior: OnePrior, size: int) -> Block:
+    form = form_of(prior)
+    if form is None:
+        from jbirl.model.numpyro_priors import NumPyroBlock
 
-    def log_prob_at(self, free: Float[Array, " free"], values: Float[Array, " values"]) -> Float[Array, ""]:
-        """A Beta's comes from the logits: with A or B below 1, much of its mass lies where values round to a bound."""
-        beta, width = self.distribution, 1.0
-        if isinstance(beta, StretchedBeta):
-            beta, width = beta.base_dist, beta.support.upper_bound - beta.support.lower_bound
-        if type(beta) is not dist.Beta:
-            return self.distribution.log_prob(values).sum()
-        a, b = beta.concentration1, beta.concentration0
-        shape = (a - 1) * jax.nn.log_sigmoid(free) + (b - 1) * jax.nn.log_sigmoid(-free)
-        return (shape - jax.scipy.special.betaln(a, b) - jnp.log(width)).sum()
+        return NumPyroBlock(prior, size)
+    if (shape := np.broadcast_shapes(*map(np.shape, form.numbers))) not in ((), (size,)):
+        raise InputError(f"the prior {type(prior).__name__} has the shape {shape}, for {size} parameters")
+    return _block_of_forms([form], [size])
 
-    def survey(self, key: PRNGKeyArray, count: int) -> tuple[Array, ...]:
-        shape = (len(self.indices),)
-        distribution = self.distribution
-        try:
-            draws = distribution.sample(key, (count,) if distribution.shape() else (count, *shape))
-        except NotImplementedError:
-            raise InputError(f"the prior {type(distribution).__name__} is improper or cannot be drawn from") from None
-        try:
-            sd = jnp.sqrt(distribution.variance)
-        except NotImplementedError:
-            sd = draws.std(axis=0)
-        support = getattr(distribution.support, "base_constraint", distribution.support)
-        facts = sd, getattr(support, "lower_bound", -jnp.inf), getattr(support, "upper_bound", jnp.inf)
-        # A draw can round to a bound, whose free coordinate is infinite.
-        return (
-            jnp.nan_to_num(self.bijection.inv(draws), posinf=40.0, neginf=-40.0),
-            draws,
-            *(jnp.broadcast_to(jnp.asarray(x, float), shape) for x in facts),
-        )
+
+def bounded_block(name: str, prior: OnePrior, high: float) -> Block:
+    """The block of one parameter that must lie between 0 and `high`. A normal in text is cut off there."""
+    if isinstance(prior, str) and parse_form(prior, 0.0, high).family != "normal":
+        return block_of(prior, 1)
+    from jbirl.model.numpyro_priors import NumPyroBlock, parse_prior
+
+    distribution = parse_prior(prior, low=0.0, high=high) if isinstance(prior, str) else prior
+    lowest, highest = NumPyroBlock(distribution, 1).bounds
+    if lowest[0] < 0 or highest[0] > high:
+        raise InputError(f"the prior of {name} must lie within [0, {high:g}]")
+    return block_of(distribution, 1)
+
+
+def _block_of_forms(forms: Sequence[Form], sizes: Sequence[int]) -> Block:
+    rows = [(1, 1, *form.numbers) if form.family == "uniform" else form.numbers for form in forms]
+    columns = [
+        np.concatenate([np.full(size, number, float) for number, size in zip(numbers, sizes, strict=True)])
+        for numbers in zip(*rows, strict=True)
+    ]
+    return Normal(*columns) if forms[0].family == "normal" else Beta.of(*columns)
 
 
 @pytree
 class Prior:
-    """Independent blocks that together cover every parameter once."""
+    """Blocks that together cover every parameter once. Free coordinates are in the parameters' order."""
 
     blocks: tuple[Block, ...]
+    indices: tuple[range | tuple[int, ...], ...] = static()
 
     @staticmethod
     def over(names: Labels, prior: PriorLike) -> Prior:
         if not isinstance(prior, Mapping):
-            return Prior((Block.of(prior, range(len(names))),))
+            return Prior((block_of(prior, len(names)),), (range(len(names)),))
         named: dict[int, OnePrior] = {}
         for name, one in prior.items():
+            form_of(one)
             if name is not None:
                 if as_label(name) not in names.positions:
                     raise InputError(f"a prior is given for an {names.unknown(as_label(name), 'parameter')}")
                 named[names.positions[as_label(name)]] = one
-        for one in prior.values():
-            _distribution(one)
-        # Priors of the same text share a block: it shortens the compiled program, and a saved run groups them alike.
-        groups: dict[str | int, tuple[OnePrior, list[int]]] = {}
-        for index, name in enumerate(names):
-            chosen = named.get(index, prior.get(None))
-            if chosen is None:
-                raise InputError(f"parameter {name!r} has no prior")
-            same = as_text(chosen) or (index if index in named else -1)
-            groups.setdefault(same, (chosen, []))[1].append(index)
-        return Prior(tuple(Block.of(chosen, tuple(indices)) for chosen, indices in groups.values()))
+        rest = [index for index in range(len(names)) if index not in named]
+        if rest and None not in prior:
+            raise InputError(f"parameter {names[rest[0]]!r} has no prior")
+        parts = [(one, [index]) for index, one in sorted(named.items())] + ([(prior[None], rest)] if rest else [])
+        blocks, indices = [], []
+        # Priors of one family share a block, which keeps the compiled program short.
+        families: dict[type, list[tuple[Any, list[int]]]] = {}
+        for one, covered in parts:
+            block = block_of(one, len(covered))
+            if isinstance(block, Normal | Beta):
+                families.setdefault(type(block), []).append((form_of(one), covered))
+            else:
+                blocks.append(block)
+                indices.append(covered)
+        for members in families.values():
+            blocks.append(_block_of_forms([form for form, _ in members], [len(covered) for _, covered in members]))
+            indices.append([index for _, covered in members for index in covered])
+        return Prior(tuple(blocks), tuple(map(_compact, indices)))
 
-    def extended(self, distribution: dist.Distribution) -> Prior:
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.indices))
+
+    def extended(self, block: Block) -> Prior:
         """This prior with one more parameter at the end."""
-        size = sum(len(block.indices) for block in self.blocks)
-        return Prior((*self.blocks, Block.of(distribution, (size,))))
+        return Prior((*self.blocks, block), (*self.indices, range(self.size, self.size + 1)))
 
-    def _in_order(self, parts: list[Array]) -> Array:
-        """Join the blocks' last axes, and sort them into the order of the parameters."""
-        joined = jnp.concatenate(parts, axis=-1)
-        order = np.argsort(np.concatenate([block.indices for block in self.blocks]))
-        return joined if (np.diff(order) > 0).all() else joined[..., order]
+    def log_prob(self, theta: Lanes) -> PerLane:
+        return add_up(block.log_prob(theta[rows]) for block, rows in self._rows())
 
-    def log_prob(self, theta: Float[Array, " parameters"]) -> Float[Array, ""]:
-        total = jnp.zeros(())
-        for block in self.blocks:
-            values = theta[np.asarray(block.indices)]
-            # `Uniform.log_prob` is finite outside its support.
-            inside = jnp.all(block.distribution.support(values))
-            safe = jnp.where(inside, values, block.distribution.support.feasible_like(values))
-            total += jnp.where(inside, block.distribution.log_prob(safe).sum(), -jnp.inf)
-        return total
+    def constrain(self, free: Lanes, blur: Lanes | None = None) -> Constrained:
+        parts = [block.constrain(free[rows], None if blur is None else blur[rows]) for block, rows in self._rows()]
+        values, log_priors, log_jacobians = zip(*parts, strict=True)
+        return Constrained(jnp.concatenate(values)[self._order()], add_up(log_priors), add_up(log_jacobians))
 
-    def constrain(
-        self, position: Float[Array, " free"]
-    ) -> tuple[Float[Array, " parameters"], Float[Array, ""], Float[Array, ""]]:
-        """The parameters at a sampler's position, their log prior, and the log Jacobian of the map."""
-        parts, log_prior, log_jacobian, start = [], jnp.zeros(()), jnp.zeros(()), 0
-        for block in self.blocks:
-            bijection, size = block.bijection, block.free_size
-            free = position[start : start + size]
-            parts.append(bijection(free))
-            log_prior += block.log_prob_at(free, parts[-1])
-            log_jacobian += bijection.log_abs_det_jacobian(free, parts[-1]).sum()
-            start += size
-        return self._in_order(parts), log_prior, log_jacobian
+    def unconstrain(self, theta: Draws) -> Draws:
+        return self.joined([block.unconstrain(theta[:, rows].astype(float)) for block, rows in self._rows()])
 
-    def survey(self, key: PRNGKeyArray, count: int) -> PriorSurvey:
-        keys = [key] if len(self.blocks) == 1 else jax.random.split(key, len(self.blocks))
-        positions, *rest = zip(
-            *(block.survey(k, count) for block, k in zip(self.blocks, keys, strict=True)), strict=True
+    def sample(self, seed: Sequence[int], count: int) -> PriorDraws:
+        generator = np.random.default_rng(list(seed))
+        return PriorDraws(
+            *map(self.joined, zip(*(block.sample(generator, count) for block in self.blocks), strict=True))
         )
-        fields: list[Any] = [
-            jnp.concatenate(positions, axis=-1),
-            *(self._in_order(list(parts)) for parts in rest),
-        ]
-        return PriorSurvey(*fields)
+
+    def survey(self) -> PriorDraws:
+        """Always the same draws, and enough of them to tell each parameter's scale."""
+        return self.sample([0], int(np.clip(2**17 // self.size, 32, 512)))
+
+    def interval(self, share: float) -> Float[np.ndarray, "2 size"]:
+        """Each parameter's central interval, from draws."""
+        draws = self.sample([0], int(np.clip(2**18 // self.size, 32, 4096))).draws
+        ends, levels = np.empty((2, self.size)), [(1 - share) / 2, (1 + share) / 2]
+        for block, covered in zip(self.blocks, map(np.array, self.indices), strict=True):
+            # Parameters that share a distribution pool their draws, or noise would set their intervals apart.
+            kinds = block.kinds
+            for kind in range(kinds.max() + 1):
+                ends[:, covered[kinds == kind]] = np.quantile(draws[:, covered[kinds == kind]], levels)[:, None]
+        return ends
+
+    def joined(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        """An array for each block, joined on the last axis in the parameters' order."""
+        return np.concatenate(parts, axis=-1)[..., self._order()]
+
+    def _rows(self) -> list[tuple[Block, Any]]:
+        return [(block, _selector(covered)) for block, covered in zip(self.blocks, self.indices, strict=True)]
+
+    def _order(self) -> Any:
+        return _selector(_compact(np.argsort(np.concatenate(self.indices)).tolist()))
+
+
+def _compact(indices: list[int]) -> range | tuple[int, ...]:
+    run = range(indices[0], indices[0] + len(indices))
+    return run if indices == list(run) else tuple(indices)
+
+
+def _selector(indices: range | tuple[int, ...]) -> Any:
+    return slice(indices.start, indices.stop) if isinstance(indices, range) else np.array(indices)
+
+
+def quartile_sd(draws: Draws) -> Float[np.ndarray, " size"]:
+    """An sd from the quartiles, which even a heavy-tailed prior has."""
+    ordered = np.sort(draws, axis=0)
+    return (ordered[3 * len(draws) // 4] - ordered[len(draws) // 4]) / NORMAL_IQR

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, ArrayLike, Float
 
+from jbirl.digest import digest, probes, rounded
 from jbirl.errors import InputError
 from jbirl.labels import Labels
 from jbirl.mdp.kernel import RewardOn
@@ -48,6 +50,7 @@ class RewardFunction:
     def __init__(self, function: RewardMap, names: Iterable[Any]) -> None:
         listed = list(names)
         self.names = Labels.of(listed, len(listed), "parameter")
+        self._function = function
         self._traced = jax.make_jaxpr(function)(np.zeros(len(listed)))
         if len(self._traced.out_avals) != 1:
             raise InputError("a reward function must return one array")
@@ -55,6 +58,17 @@ class RewardFunction:
 
     def __call__(self, weights: Float[Array, " weights"]) -> RewardArray:
         return jaxpr_as_fun(self._traced)(weights.astype(self._traced.in_avals[0].dtype))[0]
+
+    def __getstate__(self) -> tuple[bytes, Labels, bool]:
+        import cloudpickle
+
+        # A traced function cannot be pickled, and `pickle` itself takes no lambda.
+        return cloudpickle.dumps(self._function), self.names, self._traced.in_avals[0].dtype == np.float64
+
+    def __setstate__(self, state: tuple[bytes, Labels, bool]) -> None:
+        function, names, in_float64 = state
+        with jax.enable_x64(in_float64):
+            RewardFunction.__init__(self, pickle.loads(function), names)
 
 
 @pytree
@@ -69,6 +83,29 @@ class _Linear:
 
     def __call__(self, weights: Float[Array, " features"]) -> Float[Array, "*where"]:
         return jnp.matmul(self.features, weights, precision="highest")
+
+
+def rewards_on_host(
+    reward_map: RewardMap, weights: Float[np.ndarray, "draws weights"]
+) -> Float[np.ndarray, "draws states *actions"]:
+    """The reward under each draw. Only a function's costs a compilation."""
+    if isinstance(reward_map, _Linear):
+        return np.tensordot(weights, reward_map.features, (1, -1))
+    if isinstance(reward_map, _OneAState):
+        return weights
+    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        return np.asarray(_rewards_of_function(reward_map, weights), float)
+
+
+@jax.jit
+def _rewards_of_function(function: RewardMap, weights: Float[Array, "draws weights"]) -> Array:
+    return jax.vmap(function)(weights)
+
+
+def reward_fingerprint(reward_map: RewardMap, names: Labels, on: RewardOn) -> str:
+    if isinstance(reward_map, RewardFunction):
+        return digest(names, on, *map(rounded, rewards_on_host(reward_map, probes(len(names)))))
+    return digest(names, on, *jax.tree.leaves(reward_map))
 
 
 def reward_model(

@@ -150,9 +150,5 @@ def _differ(sizes: Float[np.ndarray, " parameters"]) -> bool:
 def _prior_interval(posterior: Posterior) -> Float[np.ndarray, "2 parameters"]:
     interval = np.full((2, len(posterior.parameters)), np.nan)
     if posterior.problem is not None:
-        for block in posterior.problem.density.prior.blocks:
-            draws = posterior.problem.prior_survey.draws[:, block.indices]
-            # Parameters that share a distribution pool their draws, or noise would set their priors apart.
-            pooled = draws if block.distribution.shape() else draws.reshape(-1, 1)[: 2**16]
-            interval[:, block.indices] = np.quantile(pooled, [0.05, 0.95], axis=0)
+        interval[:] = posterior.problem.joint_prior.interval(0.9)
     return interval

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from jbirl.inference.posterior import Posterior
-from jbirl.model.priors import describe_prior, portable
+from jbirl.model.prior_text import describe_prior, portable
 from jbirl.model.problem import Problem
 from jbirl.model.rewards import Features
 

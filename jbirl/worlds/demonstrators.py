@@ -12,8 +12,7 @@ from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import as_probabilities, choice_policy, greedy_policy, start_distribution
 from jbirl.mdp.solvers import Policy, Reward, solve
 from jbirl.model.demonstrations import Demonstrations
-from jbirl.model.problem import key_words
-from jbirl.tracing import AnyArray
+from jbirl.tracing import AnyArray, key_words
 
 
 def tutor_policy(

@@ -1,0 +1,87 @@
+"""What the Hessian at the end of a climb tells: standard errors, and whether there is a maximum at all."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jbirl.errors import InputError
+from jbirl.targets.target import Point, Target
+from jbirl.tracing import in_precision
+
+MAX_PARAMETERS = 5000
+COLUMNS_AT_A_TIME = 64
+# Eigenvalues this far below the largest, with each parameter in its own units, are rounding.
+FLAT = 1e-10
+# A parameter that moves this little with its coordinate, beside what it does in the middle of its prior, is at a bound.
+PINNED = 1e-4
+
+Vector = Float[np.ndarray, " size"]
+
+
+def evaluate(target: Target, position: Float[Array, " size"]) -> Point:
+    point = target.evaluate(position[:, None], jnp.zeros((target.unknowns, 1)))
+    return jax.tree.map(lambda x: x[..., 0], point)
+
+
+def standard_errors(target: Target, theta: Vector) -> Vector:
+    position = target.unconstrain(theta[None])[0]
+    jacobian, free = _jacobian(target, position)
+    eigenvalues, directions = _principal_axes(target, position, free)
+    reach = jacobian[:, free] @ directions
+    is_flat = eigenvalues <= FLAT * eigenvalues.max(initial=0)
+    variances = np.square(reach[:, ~is_flat]) @ (1 / eigenvalues[~is_flat])
+    is_adrift = np.square(reach[:, is_flat]).sum(axis=1) > 1e-8 * np.square(reach).sum(axis=1)
+    return np.where(reach.any(axis=1), np.where(is_adrift, np.inf, np.sqrt(variances)), np.nan)
+
+
+def rises_for_ever(target: Target, start: Vector, end: Vector) -> bool:
+    """Whether a climb ended on an asymptote: part of its way mattered, though the curvature says that it did not."""
+    if target.size > MAX_PARAMETERS:
+        return False
+    free, way = _jacobian(target, end)[1], np.zeros(target.size)
+    eigenvalues, directions = _principal_axes(target, end, free)
+    travelled = np.linalg.solve(directions, (end - start)[free])
+    way[free] = directions @ np.where(travelled**2 * eigenvalues < 1e-3, travelled, 0)
+    with jax.enable_x64(True):
+        back, here, *onward = (
+            float(_evaluate(in_precision(target), end + k * way).log_density) for k in (-1, 0, 1, 10)
+        )
+    return back < here - 1e-2 and min(onward) > here - 1e-4
+
+
+def _jacobian(target: Target, position: Vector) -> tuple[Float[np.ndarray, "size size"], Bool[np.ndarray, " size"]]:
+    """∂θ/∂position, and which coordinates are clear of their bounds."""
+    if target.size > MAX_PARAMETERS:
+        raise InputError(f"standard errors are limited to {MAX_PARAMETERS:,} parameters, and there are {target.size:,}")
+    with jax.enable_x64(True):
+        here, middle = (np.asarray(_theta_by_position(in_precision(target), x)) for x in (position, 0 * position))
+    return here, np.abs(here).max(axis=0) > PINNED * np.abs(middle).max(axis=0)
+
+
+def _principal_axes(
+    target: Target, position: Vector, free: np.ndarray
+) -> tuple[Vector, Float[np.ndarray, "free free"]]:
+    """Of the negative Hessian in the `free` coordinates, each scaled by its own curvature."""
+    with jax.enable_x64(True):
+        precision = -np.asarray(_hessian(in_precision(target), position))[np.ix_(free, free)]
+    diagonal = np.abs(np.diag(precision))
+    scale = np.where(diagonal > 0, diagonal, 1) ** -0.5
+    eigenvalues, eigenvectors = np.linalg.eigh(precision * np.outer(scale, scale))
+    return eigenvalues, scale[:, None] * eigenvectors
+
+
+_evaluate = jax.jit(evaluate)
+
+
+@jax.jit
+def _theta_by_position(target: Target, position: Array) -> Float[Array, "size size"]:
+    return jax.jacfwd(lambda x: target.coordinates.prior.constrain(x[:, None]).values[:, 0])(position)
+
+
+@jax.jit
+def _hessian(target: Target, position: Array) -> Float[Array, "size size"]:
+    _, product = jax.linearize(jax.grad(lambda x: evaluate(target, x).log_density), position)
+    return jax.lax.map(product, jnp.eye(len(position)), batch_size=min(COLUMNS_AT_A_TIME, len(position)))

@@ -1,0 +1,150 @@
+"""Warm-up as a list of named phases. Each runs a window of iterations, and then says which phases follow.
+
+[scout] → approach → the sampler's own phases → sampling
+             ↓  chains stuck in separate modes
+           temper → approach → ...
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jbirl.errors import InputError
+from jbirl.inference import approach, tempering
+from jbirl.inference.chains import Chains
+from jbirl.inference.checkpoint import Counters
+from jbirl.inference.groups import chain_levels, copied, floor_of
+from jbirl.inference.sampler import APPROACH, SAMPLING, Ensemble, Phase, Sampler, State, Trace, unvisited
+from jbirl.targets.target import Target
+
+SCOUT, TEMPER = "scout", "temper"
+MAX_APPROACH_WINDOWS = 100
+# Windows to wait, once the median chain has stopped climbing, before giving up on the hopeless and before going on.
+WAIT_FOR_THE_HOPELESS, WAIT_FOR_THE_REST = 3, 8
+SATURATED_ACCEPTANCE = 0.9
+
+
+class Warmup:
+    """The chains and their tuning. All else that it knows is in `counters` and `settled`, for a checkpoint to hold."""
+
+    def __init__(self, sampler: Sampler, chains: Chains, counters: Counters, seed: Sequence[int]) -> None:
+        self.sampler, self.chains, self.counters, self.seed = sampler, chains, counters, seed
+        self.ensemble: Ensemble
+        self.settled: State | None = None
+        """While tempering, the chains as they were before, with their levels as their log densities."""
+
+    def place(self, target: Target, theta: Float[np.ndarray, "chains parameters"] | None = None) -> None:
+        """Put untuned chains at `theta`, or at draws from the prior."""
+        self.counters.target, self.untuned = target.name, target
+        theta = target.sample_prior(self.seed, self.chains.count) if theta is None else theta
+        self.ensemble = self.sampler.start(target, unvisited(target, theta))
+
+    @property
+    def tuning_phases(self) -> list[str]:
+        return [phase.name for phase in self.sampler.phases(self.chains.count, self.ensemble.target)]
+
+    def phase(self, name: str) -> Phase:
+        """As the sampler sees it. To the sampler, scouting and tempering are an approach."""
+        own = {phase.name: phase for phase in self.sampler.phases(self.chains.count, self.ensemble.target)}
+        stage = own[APPROACH]._replace(iterations=tempering.ITERATIONS_A_STAGE, gain=own[APPROACH].gain / 2)
+        return {**own, SCOUT: own[APPROACH], TEMPER: stage}[name]
+
+    def begin(self, phases: Sequence[str]) -> None:
+        self.counters.phases, self.counters.levels = list(phases), ()
+        self._prepare()
+
+    def begin_afresh(self) -> None:
+        # Lapses can explain away any decision, which makes local modes that the likelihood without them lacks.
+        self.begin([SCOUT] * self.ensemble.target.has_lapses + self.tuning_phases)
+
+    def begin_tempering(self, levels: Float[np.ndarray, " chains"]) -> None:
+        target, _, state = self.ensemble
+        self.settled = state._replace(point=state.point._replace(log_density=levels))
+        count = self.chains.count * tempering.copies(self.chains.count, target.cost)
+        self.place(self.untuned, target.sample_prior([*self.seed, self.counters.iteration], count))
+        self.counters.power, self.counters.tempered = 0.0, True
+        self.begin([TEMPER, *self.tuning_phases])
+
+    def finish(self, window: Trace) -> None:
+        """End the present phase's window."""
+        if not math.isfinite(floor_of(window)):
+            raise InputError("the log density is not finite at any chain's start; check the prior and the reward")
+        name = self.counters.phases[0]
+        self.ensemble = self.sampler.learn(self.phase(name), window, self.ensemble, self.chains.step)
+        {SCOUT: self._scout, APPROACH: self._approach, TEMPER: self._temper}.get(name, self._go_on)(window)
+
+    def set_density(self) -> None:
+        """Give the target the density that the present phase calls for."""
+        is_scouting = SCOUT in self.counters.phases
+        target = self.ensemble.target.at_power(self.counters.power).with_lapses(not is_scouting)
+        self.ensemble = self.ensemble._replace(target=target)
+
+    def _prepare(self) -> None:
+        self.set_density()
+        phase = self.phase(self.counters.phases[0]) if self.counters.phases else SAMPLING
+        self.ensemble = self.sampler.prepare(phase, self.ensemble, self.chains.step)
+
+    def _go_on(self, window: Trace) -> None:
+        self.begin(self.counters.phases[1:])
+        if not self.counters.phases:
+            self.counters.floor = None if approach.are_together(window) else floor_of(window)
+
+    def _steady_windows(self, window: Trace) -> int:
+        counters = self.counters
+        counters.levels = [*counters.levels, approach.median_level(window)]
+        if len(counters.levels) >= MAX_APPROACH_WINDOWS:
+            return WAIT_FOR_THE_REST
+        # Where nearly all steps are accepted they are still too short for the level to mean anything.
+        is_saturated = window.info.acceptance.mean() >= SATURATED_ACCEPTANCE
+        return (
+            0
+            if is_saturated and len(counters.levels) < WAIT_FOR_THE_REST
+            else approach.steady_windows(counters.levels, window)
+        )
+
+    def _scout(self, window: Trace) -> None:
+        steady = self._steady_windows(window)
+        if steady < (1 if approach.are_together(window) else WAIT_FOR_THE_HOPELESS):
+            return self._prepare()
+        # Every second chain starts over, in case the scouts were bent towards the worse mode.
+        scouts, count = self.ensemble, self.chains.count
+        self.place(scouts.target)
+        both = jax.tree.map(lambda *parts: np.concatenate(parts), scouts.state, self.ensemble.state)
+        self.ensemble = scouts._replace(state=copied(both, np.arange(count) + count * (np.arange(count) % 2)))
+        self._go_on(window)
+
+    def _approach(self, window: Trace) -> None:
+        counters, steady = self.counters, self._steady_windows(window)
+        if (
+            steady >= WAIT_FOR_THE_HOPELESS
+            and (hopeless := approach.hopeless_chains(window, self.ensemble.target.spread)).any()
+        ):
+            if not counters.tempered:
+                return self.begin_tempering(chain_levels(window))
+            source = approach.replacements(window, hopeless)
+            counters.restarts += int((source != np.arange(len(source))).sum())
+            self.ensemble = self.ensemble._replace(state=copied(self.ensemble.state, source))
+        if steady >= (1 if approach.are_together(window) else WAIT_FOR_THE_REST):
+            return self._go_on(window)
+        self._prepare()
+
+    def _temper(self, window: Trace) -> None:
+        counters, state = self.counters, self.ensemble.state
+        if counters.power == 1:
+            assert self.settled is not None
+            source = tempering.survivors(window, self.settled.point.position, self.settled.point.log_density)
+            both = jax.tree.map(lambda *parts: np.concatenate(parts), state, self.settled)
+            self.ensemble, self.settled = self.ensemble._replace(state=copied(both, source)), None
+            return self._go_on(window)
+        before, counters.power = counters.power, tempering.next_power(counters.power, state.point.log_likelihood)
+        generator = np.random.default_rng([*self.seed, counters.iteration])
+        source = tempering.resampled(
+            (counters.power - before) * state.point.log_likelihood, self.chains.count, generator
+        )
+        self.ensemble = self.ensemble._replace(state=copied(state, source))
+        self._prepare()

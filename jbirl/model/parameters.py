@@ -1,0 +1,96 @@
+"""The one owner of θ: which parameters a model has, in what order, and what each may be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, ScalarLike
+
+from jbirl.errors import InputError
+from jbirl.labels import Labels
+from jbirl.mdp.mdp import check_discount
+from jbirl.mdp.solvers import check_alpha
+from jbirl.model.prior_text import is_prior
+from jbirl.model.priors import Block, bounded_block
+from jbirl.tracing import AnyArray, is_traced, pytree, static
+
+# The settings that are each a number or a prior, in their order in θ, with their upper bounds. All start at 0.
+SETTINGS = {"alpha": math.inf, "lapse": 1.0, "discount": 1.0}
+
+
+def check_setting(name: str, setting: Any) -> None:
+    if is_prior(setting):
+        prior_of_setting(name, setting)
+    elif is_traced(setting):
+        return
+    elif np.ndim(setting) or np.asarray(setting).dtype.kind not in "iuf":
+        raise InputError(f"{name} must be one number or a prior, got {setting!r}")
+    elif name == "alpha":
+        check_alpha(setting)
+    elif name == "discount":
+        check_discount(setting)
+    elif not 0 <= setting < 1:
+        raise InputError(f"the lapse rate must be at least 0 and below 1, got {setting}")
+
+
+def prior_of_setting(name: str, setting: Any) -> Block:
+    return bounded_block(name, setting, SETTINGS[name])
+
+
+@pytree
+class ParameterSpace:
+    """θ is the reward's weights, then the settings that are inferred. Nothing else takes it apart."""
+
+    # Without `lapse` for an expert that has none, whose programs then spend nothing on it.
+    fixed: dict[str, ScalarLike]
+    weights: int = static()
+    inferred: tuple[str, ...] = static()
+
+    @staticmethod
+    def of(weights: int, settings: Mapping[str, Any]) -> ParameterSpace:
+        inferred = tuple(name for name in SETTINGS if is_prior(settings[name]))
+        fixed = {name: settings[name] for name in SETTINGS if name not in inferred}
+        fixed = {name: number if is_traced(number) else float(number) for name, number in fixed.items()}
+        if not is_traced(fixed.get("lapse")) and fixed.get("lapse") == 0:
+            del fixed["lapse"]
+        return ParameterSpace(fixed, weights, inferred)
+
+    @property
+    def size(self) -> int:
+        return self.weights + len(self.inferred)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.fixed or name in self.inferred
+
+    def index(self, name: str) -> int:
+        return self.weights + self.inferred.index(name)
+
+    def names(self, weights: Labels) -> Labels:
+        return Labels(
+            (*weights, *(f"{name} (expert)" if name in weights.positions else name for name in self.inferred))
+        )
+
+    def with_numbers(self, **numbers: ScalarLike | None) -> ParameterSpace:
+        """These in place of the fixed settings. None leaves one as it is."""
+        given = {name: number for name, number in numbers.items() if number is not None}
+        for name, number in given.items():
+            if name in self.inferred or is_prior(number):
+                raise InputError(f"{name} can be replaced only by a number, and only where the problem has it fixed")
+            check_setting(name, number)
+        return ParameterSpace({**self.fixed, **given}, self.weights, self.inferred)
+
+    def split(self, theta: Float[AnyArray, "*batch"], axis: int = -1) -> dict[str, Any]:
+        """The `reward`'s weights and every setting, fixed ones too, from θ along `axis`."""
+        xp, axis = jnp if isinstance(theta, jax.Array) else np, axis % theta.ndim
+        before: Any
+        before, batch = (slice(None),) * axis, theta.shape[:axis] + theta.shape[axis + 1 :]
+        parts = {name: theta[(*before, self.index(name))] for name in self.inferred}
+        for name in SETTINGS:
+            if name not in parts:
+                parts[name] = xp.full(batch, self.fixed.get(name, 0.0), theta.dtype if xp is jnp else float)
+        return {"reward": theta[(*before, slice(self.weights))], **parts}

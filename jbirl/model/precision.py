@@ -1,0 +1,46 @@
+"""Where float32 is exact enough."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+
+from jbirl.errors import InputError
+from jbirl.model.priors import quartile_sd
+from jbirl.model.rewards import rewards_on_host
+
+if TYPE_CHECKING:
+    from jbirl.model.problem import Problem
+
+# Bounds on `float32_error`, which errs on the high side.
+FLOAT32_IS_EXACT = 0.02
+FLOAT32_IS_USABLE = 0.5
+REWARDS_SURVEYED = 2**20
+
+
+def float32_error(problem: Problem) -> float:
+    """Roughly how far float32 could put the log density out, for a reward that the prior expects."""
+    draws, decisions = problem.joint_prior.survey().draws, float(problem.likelihood.observations)
+    some = problem.space.split(draws[: max(16, REWARDS_SURVEYED // problem.mdp.legal.size)])
+    rewards = rewards_on_host(problem.reward_map, some["reward"])
+    logit_sizes = some["alpha"] * np.abs(rewards).reshape(len(rewards), -1).max(axis=1)
+    logit_size = float(np.median(np.where(np.isnan(logit_sizes), np.inf, logit_sizes)))
+    if not math.isfinite(logit_size):
+        raise InputError("the reward is not finite for most draws from the prior")
+    if problem.kernel.solves_directly:
+        return math.inf
+    # Values grow with the horizon, and a sweep's rounding adds up over it.
+    in_likelihood = (1 + logit_size) * math.sqrt(1 + decisions) / (1 - problem.highest_discount) ** 2
+    # A model that misfits leaves a sum as large as the number of decisions.
+    in_likelihood += decisions
+    with np.errstate(divide="ignore", invalid="ignore"):
+        in_position = 100 * np.nanmax(np.abs(np.median(draws, axis=0)) / quartile_sd(draws), initial=0)
+    return float(np.finfo(np.float32).eps * max(in_likelihood, in_position))
+
+
+def needs_float64(problem: Problem) -> bool:
+    """Whether to sample in float64: where float32 is too coarse, or the user has turned float64 on."""
+    return float32_error(problem) > FLOAT32_IS_EXACT or jax.dtypes.canonicalize_dtype(float) == np.float64

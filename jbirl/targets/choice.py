@@ -1,0 +1,69 @@
+"""Which targets suit a problem. All have the same posterior, so the choice changes only the speed."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from jbirl.model.likelihood import Likelihood
+from jbirl.model.problem import Problem
+from jbirl.model.rewards import RewardFunction
+from jbirl.targets import fitted
+from jbirl.targets.coordinates import Coordinates
+from jbirl.targets.forces import Force
+from jbirl.targets.neighbours import neighbours_of
+from jbirl.targets.rewards import RewardTarget
+from jbirl.targets.target import Target
+from jbirl.targets.truncated import TruncatedForce
+from jbirl.targets.values import ValueTarget
+from jbirl.targets.walls import WalledBeta
+
+# In nats, if the errors of all decisions were as large as they can be and of one sign.
+SOLVE_ERROR = 0.01
+# Below this many transitions a solve costs about as little as the steps of a fitted force.
+MIN_FITTED_TRANSITIONS = 1000
+DIRECT_SOLVE_SWEEPS = 1000
+# The metric over values is dense, and a soft expert's Jacobian is a dense determinant.
+MAX_VALUE_STATES = {"boltzmann": 1100, "maxent": 300}
+
+
+def smooth_target(problem: Problem) -> Target:
+    """In unbounded coordinates, for methods that know nothing of walls."""
+    return _in_rewards(problem, walled=False)
+
+
+def fast_targets(problem: Problem) -> list[Target]:
+    """For a sampler that reflects at walls, the most promising first."""
+    general = _in_rewards(problem, walled=True)
+    return [ValueTarget.of(problem, _likelihood(problem)), general] if _suits_values(problem) else [general]
+
+
+def _likelihood(problem: Problem) -> Likelihood:
+    return dataclasses.replace(problem.likelihood, error=SOLVE_ERROR)
+
+
+def _in_rewards(problem: Problem, *, walled: bool) -> RewardTarget:
+    directly, transitions = problem.kernel.solves_directly, len(problem.mdp.transitions.state)
+    force = Force() if directly else TruncatedForce.of(problem)
+    if problem.space.size <= fitted.MAX_PARAMETERS and (directly or transitions >= MIN_FITTED_TRANSITIONS):
+        is_scaled = "alpha" in problem.space.inferred and not isinstance(problem.reward, RewardFunction)
+        force = fitted.FittedForce.around(force, problem.space.size, is_scaled=is_scaled)
+    neighbours = neighbours_of(problem)
+    # A reflection needs a column of the covariance, which a sparse metric does not have.
+    coordinates = Coordinates.of(problem, walled=walled and neighbours is None)
+    sweeps = DIRECT_SOLVE_SWEEPS if directly else 1 / (1 - problem.highest_discount)
+    return RewardTarget(_likelihood(problem), coordinates, 1.0, neighbours, force, 10.0 * transitions * sweeps)
+
+
+def _suits_values(problem: Problem) -> bool:
+    mdp, prior = problem.mdp, problem.joint_prior
+    if problem.reward is not None or "discount" in problem.space.inferred:
+        return False
+    if mdp.n_states > MAX_VALUE_STATES[problem.expert.name] or len(mdp.transitions.state) > mdp.legal.sum():
+        return False
+    # The reward must be its prior's own free coordinate.
+    draws = prior.survey().draws
+    walled, weights = Coordinates.of(problem, walled=True).prior, slice(problem.space.weights)
+    has_layers = any(isinstance(block, WalledBeta) and block.layer is not None for block in walled.blocks)
+    return not has_layers and np.median(np.abs(walled.unconstrain(draws) - draws)[:, weights], axis=0).max() == 0

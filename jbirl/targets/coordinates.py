@@ -1,0 +1,113 @@
+"""From a position to the prior's free coordinates, and on to θ."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jbirl.model.priors import Beta, Draws, Lanes, PerLane, Prior, Vector, quartile_sd
+from jbirl.model.problem import Problem
+from jbirl.model.rewards import Features, RewardFunction
+from jbirl.targets.walls import Box, WalledBeta
+from jbirl.tracing import pytree, static
+
+# The square root of the information in one choice about a logit, roughly.
+INFORMATION_A_CHOICE = 0.35
+BLUR, BLUR_EXPONENT = 0.5, 0.7
+
+
+def blur_of(step_size: PerLane) -> PerLane:
+    """The distance, in posterior sds, over which a force smooths a jump.
+
+    It shrinks more slowly than the step, so that shorter steps lose less both to the smoothing and within it.
+    """
+    return BLUR * step_size**BLUR_EXPONENT
+
+
+@pytree
+class Coordinates:
+    """The prior's free coordinates, with the reward's held in units of 1 / α where α is inferred.
+
+    Choices fix α × reward, a curved ridge that narrows as α grows. In those units it is straight, so they are used
+    except where α is too low for choices to tell anything.
+    """
+
+    prior: Prior
+    # For each weight, about 1 / the α at which the choices tell as much of it as the prior does.
+    alpha_gain: Vector | None
+    walls: Box | None
+    soft_walls: Box | None
+    # The prior's sd in each coordinate, and the chains' latest sd in each parameter.
+    spread: Vector
+    widths: Vector
+    alpha_index: int | None = static()
+
+    @staticmethod
+    def of(problem: Problem, *, walled: bool, reflected: bool = True, scaled: bool = True) -> Coordinates:
+        """Bounded weights are logits unless `walled`. Walls are all soft unless `reflected`."""
+        prior, space = problem.joint_prior, problem.space
+        survey, sharpness = prior.survey(), _sharpness(problem)
+        widths, alpha = quartile_sd(survey.draws), float(np.median(space.split(survey.draws)["alpha"]))
+        widths = np.where(widths > 0.01 * survey.sd.clip(0, np.ptp(survey.draws, axis=0)), widths, survey.sd)
+        blocks, boxes = [], []
+        for block, indices in zip(prior.blocks, prior.indices, strict=True):
+            box = Box(*np.outer([-np.inf, np.inf], np.ones(len(indices))))
+            if walled and isinstance(block, Beta) and indices[0] < space.weights:
+                block = WalledBeta.of(block, 1 / (alpha * sharpness[list(indices)] + 1e-300))
+                box = block.box
+            blocks.append(block)
+            boxes.append(np.array(box))
+        prior, box = Prior(tuple(blocks), prior.indices), Box(*prior.joined(boxes))
+
+        gain, index = np.zeros(space.size), None
+        if scaled and "alpha" in space.inferred and not isinstance(problem.reward, RewardFunction):
+            # Scaling a logit scales its weight only if the bounds are symmetric about 0.
+            gain = sharpness * widths * ((survey.low == -survey.high) | np.isfinite(box.low))
+            index = space.index("alpha")
+        stays_low, stays_high = (reflected & ((gain == 0) | (wall == 0)) for wall in box)
+        walls = box.where(stays_low, stays_high), box.where(~stays_low, ~stays_high)
+        coordinates = Coordinates(prior, None if index is None else gain, *walls, widths, widths, index)
+        positions = coordinates.scaled(prior.unconstrain(survey.draws), survey.draws)
+        spread = quartile_sd(positions)
+        return dataclasses.replace(coordinates, spread=np.where(spread > 0, spread, 1.0))
+
+    def unscaled(self, position: Lanes) -> tuple[Lanes, PerLane]:
+        """The position out of units of 1 / α, and the log Jacobian of that."""
+        if self.alpha_gain is None:
+            return position, jnp.zeros_like(position[0])
+        alpha = self.prior.constrain(position).values[self.alpha_index]
+        scale = jnp.hypot(1, alpha * self.alpha_gain[:, None])
+        return position / scale, -jnp.log(scale).sum(0)
+
+    def scaled(self, free: Draws, theta: Draws) -> Draws:
+        if self.alpha_gain is None:
+            return free
+        return free * np.hypot(1, theta[:, self.alpha_index, None] * self.alpha_gain)
+
+    def constrain(self, free: Lanes, step_size: PerLane | None = None) -> tuple[Lanes, PerLane]:
+        """θ, and the log prior density of `free`: exact, or given a step size, smoothed for a force."""
+        blur = None if step_size is None else blur_of(step_size) * self.widths[:, None]
+        theta, log_prior, log_jacobian = self.prior.constrain(free, blur)
+        if blur is not None and self.soft_walls is not None:
+            log_prior += self.soft_walls.repulsion(free, blur)
+        return theta, log_prior + log_jacobian
+
+    def adapted(self, theta: Float[np.ndarray, "chains iterations parameters"]) -> Coordinates:
+        widths = np.sqrt(np.median(theta.var(axis=1, dtype=float), axis=0))
+        return dataclasses.replace(self, widths=np.where(widths > 0, widths, self.widths))
+
+
+def _sharpness(problem: Problem) -> Float[np.ndarray, " parameters"]:
+    """For each weight, about 1 / the sd that the choices would leave it at α = 1. For a setting it is 0."""
+    weights = problem.space.weights
+    feature_sd = weights**-0.5
+    if isinstance(problem.reward, Features):
+        values = problem.reward.values
+        feature_sd = (values[problem.mdp.legal] if problem.reward_on == "pair" else values).std(axis=0)
+    sharpness = np.zeros(problem.space.size)
+    sharpness[:weights] = INFORMATION_A_CHOICE * feature_sd * math.sqrt(problem.likelihood.observations)
+    return sharpness

@@ -1,0 +1,37 @@
+"""What stands in for the likelihood's gradient in a trajectory.
+
+Leapfrog is reversible and keeps volume under any fixed function of position, and the Metropolis test uses the exact
+density. So a poor force can cost acceptance, but cannot change the posterior.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jbirl.model.likelihood import Likelihood, Theta
+from jbirl.targets.target import Guess, PerLane, Window
+from jbirl.tracing import pytree
+
+TryOut = Callable[["Force"], Float[np.ndarray, "probes parameters"]]
+
+
+@pytree
+class Force:
+    """The exact gradient. Subclasses are cheaper."""
+
+    def gradient(self, likelihood: Likelihood, theta: Theta, guess: Guess, step_size: PerLane) -> tuple[Theta, Guess]:
+        """And a new guess. An exact solve may start from `guess`; one that stops short must not."""
+        total, pull_back, guess = jax.vjp(lambda theta: likelihood(theta, guess), theta, has_aux=True)
+        return pull_back(jax.numpy.ones_like(total))[0], guess
+
+    def adapted(self, likelihood: Likelihood, window: Window, try_out: TryOut | None) -> Self:
+        return self
+
+    @property
+    def step_range(self) -> tuple[float, float] | None:
+        return None

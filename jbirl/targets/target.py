@@ -1,0 +1,148 @@
+"""All that inference sees of a model.
+
+A `position` is a point in the coordinates that chains move in, and `theta` is the parameters there. Compiled methods
+take all lanes at once, on the last axis. The others run on the host, between blocks of iterations.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, ScalarLike
+
+from jbirl.model.likelihood import Likelihood
+from jbirl.targets.coordinates import Coordinates
+from jbirl.targets.walls import Box
+from jbirl.tracing import AnyArray, pytree
+
+Position = Float[Array, "parameters lanes"]
+PerLane = Float[Array, " lanes"]
+Guess = Float[Array, "unknowns lanes"]
+Points = Float[np.ndarray, "points parameters"]
+
+
+class Point(NamedTuple):
+    """A position and what is known there. Fields end in lanes within a target, and begin with chains on the host."""
+
+    position: Any
+    theta: Any
+    log_density: Any
+    """Up to a constant, and −inf until it has been computed."""
+    log_likelihood: Any
+    """Less the target's `log_likelihood_offset`."""
+    guess: Any
+    """Where the next solve starts. It changes the time that one takes, and not its result."""
+
+
+class Window(NamedTuple):
+    """Where the chains have lately been."""
+
+    theta: Float[np.ndarray, "chains iterations parameters"]
+    log_likelihood: Float[np.ndarray, "chains iterations"]
+    guess: Float[np.ndarray, "chains unknowns"]
+    acceptance: float
+    arrived: bool
+    """Whether they have reached the posterior."""
+
+
+# A target's forces at some of the window's positions, in units in which the posterior is about standard normal.
+Probe = Callable[["Target"], Float[np.ndarray, "probes parameters"]]
+
+
+@pytree
+class Target:
+    """The density prior × likelihood^`power`. Each kind of coordinates is a subclass."""
+
+    name: ClassVar[str]
+
+    likelihood: Likelihood
+    coordinates: Coordinates
+    power: ScalarLike
+    # For a sparse metric, the parameters that each one is most closely tied to, padded with −1. None for a dense one.
+    neighbours: Int[AnyArray, "parameters neighbours"] | None
+
+    def evaluate(self, position: Position, guess: Guess) -> Point:
+        """Exact, and differentiable where there are no `walls`."""
+        raise NotImplementedError
+
+    def force(self, position: Position, guess: Guess, step_size: PerLane) -> tuple[Position, Guess]:
+        """A cheap stand-in for the gradient of the log density, and a new guess. It does not depend on `guess`."""
+        raise NotImplementedError
+
+    def unconstrain(self, theta: Points) -> Points:
+        raise NotImplementedError
+
+    def adapted(self, window: Window, probe: Probe | None) -> Self:
+        """The same density, with a force that suits where the chains are. A `probe` allows a costlier search."""
+        return dataclasses.replace(self, coordinates=self.coordinates.adapted(window.theta))
+
+    @property
+    def walls(self) -> Box | None:
+        """The bounds at which trajectories are to be reflected."""
+        return self.coordinates.walls
+
+    @property
+    def step_range(self) -> tuple[float, float]:
+        """The shortest and the longest leapfrog step that is worth taking with this force."""
+        return 0.0, (4.0 if self.walls is None else 1.0)
+
+    @property
+    def unknowns(self) -> int:
+        """The length of a guess."""
+        return self.likelihood.kernel.states
+
+    @property
+    def lanes(self) -> int:
+        """The chains that one CPU core advances for little more than the cost of one."""
+        return 32 if self.likelihood.kernel.states <= 256 else 16
+
+    @property
+    def cost(self) -> float:
+        """Roughly the multiplications in one force of one chain."""
+        raise NotImplementedError
+
+    @property
+    def numbers_a_chain(self) -> int:
+        """Roughly the memory that one chain works in."""
+        return (12 * len(self.likelihood.evidence[0].counts) + 30) * self.likelihood.kernel.states
+
+    @property
+    def spread(self) -> Float[np.ndarray, " parameters"]:
+        """The prior's sd in each coordinate."""
+        return np.asarray(self.coordinates.spread)
+
+    @property
+    def size(self) -> int:
+        return self.likelihood.space.size
+
+    @property
+    def log_likelihood_offset(self) -> float:
+        return float(self.likelihood.baseline)
+
+    def sample_prior(self, seed: Sequence[int], count: int) -> Points:
+        return self.coordinates.prior.sample(seed, count).draws
+
+    def at_power(self, power: float) -> Self:
+        return dataclasses.replace(self, power=float(power))
+
+    @property
+    def has_lapses(self) -> bool:
+        return "lapse" in self.likelihood.space
+
+    def with_lapses(self, on: bool) -> Self:
+        return dataclasses.replace(self, likelihood=dataclasses.replace(self.likelihood, lapse_scale=float(on)))
+
+    @property
+    def tuning(self) -> Any:
+        """The target less its model, as a pytree: all that a checkpoint must hold of it."""
+        return dataclasses.replace(self, likelihood=None)  # type: ignore[arg-type]
+
+    def with_tuning(self, tuning: Any) -> Self:
+        return dataclasses.replace(tuning, likelihood=self.likelihood)
+
+    def _point(self, position: Position, theta: Position, log_prior: PerLane, total: PerLane, guess: Guess) -> Point:
+        return Point(position, theta, log_prior + self.power * total, total, jnp.asarray(guess))
