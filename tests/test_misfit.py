@@ -49,6 +49,15 @@ def test_the_numpy_solver_matches_soft_sweeps(discount):
     np.testing.assert_allclose(q[:, mdp.legal], cases.swept_q(mdp, rewards, 2.0, sweeps=6000)[:, mdp.legal], rtol=1e-8)
 
 
+@pytest.mark.parametrize("discount", [0.5, 0.99, 0.9999])
+def test_the_numpy_solver_finds_the_ties_and_a_distant_goal(discount):
+    # The grid is symmetric about its diagonal, so right and down tie there. They tie nowhere else.
+    mdp, reward = jb.grid_world(12, discount=discount), np.eye(144)[-1:]
+    policy = jb.greedy_policy(solve_in_numpy(mdp, reward, "occupying", np.array([discount]))[0])
+    assert np.array_equal(policy[::13], np.tile([0, 0.5, 0, 0.5], (12, 1)))
+    assert np.array_equal(policy, jb.greedy_policy(jb.solve(mdp, reward[0]).q))
+
+
 @pytest.mark.parametrize("expert", EXPERTS)
 def test_the_bits_match_a_hand_calculation_and_compile_nothing(expert):
     posterior, choices = choices_case(expert)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import entr
 
-from jbirl.analysis.batches import Draws, chunks, solve_chunk
+from jbirl.analysis.batches import Draws, chunks
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.inference.posterior import Posterior
 
@@ -35,12 +35,9 @@ def mean_choices(posterior: Posterior) -> MeanChoices:
 
 def log_policies(scenarios: Scenarios, draws: Draws) -> Iterator[LogPolicies]:
     """The log probability of each of the expert's choices, for one chunk of the draws after another."""
-    problem = scenarios.problem
     for chunk, count in chunks(scenarios.mdp, draws):
-        named = scenarios.split(chunk)
-        softness = named["alpha"] if problem.expert.soft else None
         with jax.enable_x64(True):
-            q = np.asarray(solve_chunk(scenarios.mdp, scenarios.rewards(chunk), problem.reward_on, softness))
+            named, q = scenarios.split(chunk), np.asarray(scenarios.optimum(chunk, as_expert=True))
         yield log_choices(q, named["alpha"], named["lapse"])[:count]
 
 

@@ -2,6 +2,7 @@
 
 Each function plans in the fitted world, or in `mdp`: another whose states, and for a reward on pairs its
 actions, are matched by label. With its own `features`, matched by name, it may have any states.
+A discount that was inferred is each draw's own, in any world.
 """
 
 from __future__ import annotations
@@ -13,9 +14,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from jbirl.analysis.batches import ChunkQ, Draws, evenly_thinned
+from jbirl.analysis.batches import ChunkQ, chunks, evenly_thinned
+from jbirl.analysis.policy_search import Objective, PolicySearch, Probabilities, lowest_mean_regret
 from jbirl.analysis.risk import Risk, Start, check_share, pair_visits, regrets_of, split_chains
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.errors import InputError
@@ -28,8 +30,6 @@ from jbirl.model.rewards import Features
 TAIL_DRAWS = 400
 MIN_TUNING_DRAWS = 2000
 
-Probabilities = Float[np.ndarray, "states actions"]
-
 
 class FrontierPoint(NamedTuple):
     mean_weight: float
@@ -37,9 +37,15 @@ class FrontierPoint(NamedTuple):
     risk: Risk
 
 
-def mean_policy(posterior: Posterior, *, mdp: MDP | None = None, features: Features | None = None) -> Probabilities:
-    """The optimal policy of the posterior mean reward, which has the lowest mean regret from every start."""
-    return _mean_policy(Scenarios.of(posterior, mdp, features), posterior.flat_draws)
+def mean_policy(
+    posterior: Posterior, *, start: Start = None, mdp: MDP | None = None, features: Features | None = None
+) -> Probabilities:
+    """The optimal policy of the posterior mean reward, which has the lowest mean regret from every start.
+
+    With an inferred discount, that policy at the mean discount is improved against the draws, for `start`.
+    """
+    scenarios = Scenarios.of(posterior, mdp, features)
+    return lowest_mean_regret(scenarios, posterior.flat_draws, start_distribution(scenarios.mdp, start))
 
 
 def cvar_policy(
@@ -53,7 +59,8 @@ def cvar_policy(
     """The policy [states, actions] with the lowest mean regret over the worst 1 − `level` of the draws.
 
     It is tuned to the first half of the chains, and `assess_risk` judges it by the others. At states that it
-    never reaches from `start` it takes the best action for their mean reward.
+    never reaches from `start` it takes the best action for their mean reward. With an inferred discount it is the best
+    policy at the mean discount, improved by a local search against the draws.
     """
     return _tuned_policies(posterior, Scenarios.of(posterior, mdp, features), level, start, [0.0])[0]
 
@@ -73,8 +80,8 @@ def cvar_frontier(
     scenarios = Scenarios.of(posterior, mdp, features)
     policies = _tuned_policies(posterior, scenarios, level, start, mean_weights)
     held_out = split_chains(posterior.draws)[1]
-    visits = np.stack([pair_visits(scenarios.mdp, policy, start) for policy in policies])
-    regrets = regrets_of(scenarios, held_out.reshape(-1, held_out.shape[-1]), visits)
+    begin = start_distribution(scenarios.mdp, start)
+    regrets = regrets_of(scenarios, held_out.reshape(-1, held_out.shape[-1]), policies, begin)
     return [
         FrontierPoint(float(weight), policy, Risk.of(row.reshape(held_out.shape[:2]), level))
         for weight, policy, row in zip(mean_weights, policies, regrets, strict=True)
@@ -88,18 +95,14 @@ def optimal_action_probabilities(
     scenarios, draws = Scenarios.of(posterior, mdp, features), posterior.flat_draws
     total = np.zeros(scenarios.mdp.legal.shape)
     with jax.enable_x64(True):
-        for q, count in scenarios.optima(draws):
-            total += np.asarray(_times_best(q, count))
+        for chunk, count in chunks(scenarios.mdp, draws):
+            total += np.asarray(_times_best(scenarios.optimum(chunk), count))
     return total / len(draws)
 
 
 @jax.jit
 def _times_best(q: ChunkQ, count: int) -> Int[Array, "states actions"]:
     return (best_actions(q) & (jnp.arange(len(q)) < count)[:, None, None]).sum(axis=0)
-
-
-def _mean_policy(scenarios: Scenarios, draws: Draws) -> Probabilities:
-    return np.asarray(greedy_policy(scenarios.mean_optimum(draws)))
 
 
 def _tuned_policies(
@@ -111,13 +114,15 @@ def _tuned_policies(
     begin = start_distribution(scenarios.mdp, start)
     draws = split_chains(posterior.draws)[0].reshape(-1, len(posterior.parameters))
     draws = evenly_thinned(draws, max(MIN_TUNING_DRAWS, math.ceil(TAIL_DRAWS / (1 - level))))
-    fallback = _mean_policy(scenarios, draws)
-    visits = pair_visits(scenarios.mdp, fallback, begin)
-    regrets = regrets_of(scenarios, draws, visits[None])[0]
-    program = CvarProgram(scenarios, begin, level, scenarios.coefficients(draws), visits, regrets)
+    fallback, fixed = np.asarray(greedy_policy(scenarios.mean_optimum(draws))), scenarios.at_mean_discount(draws)
+    visits, regrets = pair_visits(fixed.mdp, fallback, begin), regrets_of(fixed, draws, [fallback], begin)[0]
+    program = CvarProgram(fixed, begin, level, fixed.coefficients(draws), visits, regrets)
     policies = []
     for weight in mean_weights:
         best = program.solve(weight)
         total = best.sum(axis=1, keepdims=True)
         policies.append(np.divide(best, total, out=fallback.copy(), where=total > 0))
-    return policies
+    if not scenarios.discount_varies:
+        return policies
+    search = PolicySearch(scenarios, draws, begin, fallback, regrets_of(scenarios, draws, [fallback], begin)[0])
+    return [search.improve(one, Objective(weight, level)) for one, weight in zip(policies, mean_weights, strict=True)]

@@ -47,7 +47,10 @@ def solve_in_numpy(
             policy = is_best if alpha is None else np.exp(alpha * (q - backed_up))
             change = _accumulated(mdp, discount * policy, change)
         values += change
-    return np.where(mdp.legal, q.T, -np.inf)
+    # As `solve` does, make exact the ties that only a state's own rounding error breaks.
+    size = np.where(mdp.legal.T[..., None], np.abs(reward) + (moves @ np.abs(values)).reshape(shape), 0)
+    error = np.where(q == best, size, 0).max(axis=0) * ROUNDING / (1 - discount)
+    return np.where(mdp.legal, np.where(q >= best - error, best, q).T, -np.inf)
 
 
 def _accumulated(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +17,15 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 from scipy.special import bdtr
 
-from jbirl.analysis.batches import Draws
+from jbirl.analysis.batches import Draws, chunks, visits_at
+from jbirl.analysis.policy_search import Probabilities, lowest_mean_regret
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.errors import InputError
 from jbirl.inference.diagnostics import MIN_DRAWS, effective_sample_size
 from jbirl.inference.posterior import Posterior
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
-from jbirl.mdp.policies import as_probabilities, best_actions, greedy_policy, start_distribution
+from jbirl.mdp.policies import as_probabilities, best_actions, start_distribution
 from jbirl.mdp.solvers import Policy, Reward, occupancy, solve
 from jbirl.model.rewards import Features
 
@@ -133,9 +135,9 @@ def assess_risk(
     check_share("level", level)
     check_share("confidence", confidence)
     scenarios, draws = Scenarios.of(posterior, mdp, features), posterior.flat_draws
-    policies = policy, greedy_policy(scenarios.mean_optimum(draws))
-    visits = np.stack([pair_visits(scenarios.mdp, one, start) for one in policies])
-    regrets, of_mean_policy = regrets_of(scenarios, draws, visits).reshape(2, *posterior.draws.shape[:2])
+    table, begin = np.asarray(as_probabilities(scenarios.mdp, policy)), start_distribution(scenarios.mdp, start)
+    policies = table, lowest_mean_regret(scenarios, draws, begin)
+    regrets, of_mean_policy = regrets_of(scenarios, draws, policies, begin).reshape(2, *posterior.draws.shape[:2])
     return Risk.of(split_chains(regrets)[1] if _may_be_tuned(regrets, of_mean_policy) else regrets, level, confidence)
 
 
@@ -152,8 +154,8 @@ def regret(
     `start` is a state's label or a distribution; by default it is uniform over the non-terminal states.
     """
     scenarios = Scenarios.of(posterior, mdp, features)
-    visits = pair_visits(scenarios.mdp, policy, start)
-    return regrets_of(scenarios, posterior.flat_draws, visits[None]).reshape(posterior.draws.shape[:2])
+    table, begin = np.asarray(as_probabilities(scenarios.mdp, policy)), start_distribution(scenarios.mdp, start)
+    return regrets_of(scenarios, posterior.flat_draws, [table], begin).reshape(posterior.draws.shape[:2])
 
 
 def true_regret(
@@ -162,7 +164,7 @@ def true_regret(
     """The policy's regret under one known reward."""
     q = solve(mdp, reward, reward_on=reward_on).q
     with jax.enable_x64(True):
-        return _regrets(q[None], pair_visits(mdp, policy, start)[None]).item()
+        return _regrets(q[None], pair_visits(mdp, policy, start)[None, None]).item()
 
 
 def check_share(name: str, share: float) -> None:
@@ -191,18 +193,26 @@ def pair_visits(mdp: MDP, policy: Policy, start: Start) -> Visits:
 
 
 def regrets_of(
-    scenarios: Scenarios, draws: Draws, visits: Float[np.ndarray, "policies states actions"]
+    scenarios: Scenarios, draws: Draws, policies: Sequence[Probabilities], start: Float[np.ndarray, " states"]
 ) -> Float[np.ndarray, "policies draws"]:
-    with jax.enable_x64(True):
-        return np.hstack([np.asarray(_regrets(q, visits))[:, :count] for q, count in scenarios.optima(draws)])
+    mdp, parts = scenarios.mdp, []
+    if not scenarios.discount_varies:
+        visits = np.stack([pair_visits(mdp, policy, start)[None] for policy in policies])
+    for chunk, count in chunks(mdp, draws):
+        if scenarios.discount_varies:
+            discount = scenarios.split(chunk)["discount"]
+            visits = np.stack([visits_at(mdp, policy, start, discount)[..., None] * policy for policy in policies])
+        with jax.enable_x64(True):
+            parts.append(np.asarray(_regrets(scenarios.optimum(chunk), visits))[:, :count])
+    return np.hstack(parts)
 
 
 @jax.jit
 def _regrets(
-    q: Float[Array, "draws states actions"], visits: Float[Array, "policies states actions"]
+    q: Float[Array, "draws states actions"], visits: Float[Array, "policies #draws states actions"]
 ) -> Float[Array, "policies draws"]:
     gap = jnp.where(best_actions(q) | (q == -jnp.inf), 0, q.max(axis=-1, keepdims=True) - q)
-    return jnp.einsum("psa,dsa->pd", visits, gap)
+    return (visits * gap).sum(axis=(2, 3))
 
 
 def _error_of_mean(series: Regrets) -> float:

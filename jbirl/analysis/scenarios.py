@@ -1,14 +1,14 @@
-"""The reward that each draw gives, in the fitted world or in another that shares its states or features."""
+"""The reward and discount of each draw, in the fitted world or in another that shares its states or features."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import dataclasses
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jbirl import limits
 from jbirl.analysis.batches import ChunkQ, Draws, chunks, solve_chunk
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
@@ -19,7 +19,7 @@ from jbirl.model.rewards import Features, RewardFunction, RewardMap, reward_mode
 from jbirl.tracing import in_precision
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Scenarios:
     """A draw's reward is `basis @ coefficients(draw)`, or without a basis the coefficients themselves."""
 
@@ -28,33 +28,37 @@ class Scenarios:
     basis: Float[np.ndarray, "places coefficients"] | None
     places: Int[np.ndarray, " places"] | None
     """Without a basis, where each of `mdp`'s states or pairs is in the fitted world's flattened reward."""
+    discount_varies: bool = False
+    """Whether each draw has its own discount. That of `mdp` is then the highest, and only chooses the solver."""
 
     @staticmethod
     def of(posterior: Posterior, mdp: MDP | None = None, features: Features | None = None) -> Scenarios:
         posterior.require_converged()
-        return Scenarios.under(posterior.require_problem(), mdp, features)
+        return Scenarios.unchecked(posterior, mdp, features)
 
     @staticmethod
-    def under(problem: Problem, mdp: MDP | None = None, features: Features | None = None) -> Scenarios:
+    def unchecked(posterior: Posterior, mdp: MDP | None = None, features: Features | None = None) -> Scenarios:
+        """As `of`, also for a run that has not converged."""
+        problem = posterior.require_problem()
         mdp = problem.mdp if mdp is None else mdp
+        if varies := "discount" in problem.expert_parameters:
+            highest = np.nan_to_num(_split(problem, posterior.flat_draws)["discount"]).max()
+            mdp = dataclasses.replace(mdp, discount=float(highest))
         if features is not None:
             table = _own_features(problem, mdp, features)
         elif isinstance(problem.reward, Features):
             values = problem.reward.values
             table = values.reshape(-1, values.shape[-1])[_places(problem, mdp)]
         else:
-            return Scenarios(problem, mdp, None, _places(problem, mdp))
+            return Scenarios(problem, mdp, None, _places(problem, mdp), varies)
         # Features need not be finite at illegal pairs.
         basis = np.where(mdp.legal.reshape(-1, 1), table, 0.0) if problem.reward_on == "pair" else table
-        return Scenarios(problem, mdp, basis, None)
+        return Scenarios(problem, mdp, basis, None, varies)
 
     def split(self, draws: Draws) -> dict[str, Float[np.ndarray, "draws ..."]]:
         """The weights as `reward`, and `alpha`, `lapse` and `discount`, whether they were fixed or inferred."""
-        problem, weights = self.problem, len(self.problem.reward_parameters)
-        named = {"reward": draws[:, :weights], "discount": np.full(len(draws), self.mdp.discount)}
-        named |= dict(zip(problem.expert_parameters, draws[:, weights:].T, strict=True))
-        fixed = {"alpha", "lapse"} - named.keys()
-        return named | {name: np.full(len(draws), problem.expert.number(name)) for name in fixed}
+        named = _split(self.problem, draws)
+        return named if self.discount_varies else named | {"discount": np.full(len(draws), self.mdp.discount)}
 
     def coefficients(self, draws: Draws) -> Float[np.ndarray, "draws coefficients"]:
         weights = self.split(draws)["reward"].astype(float)
@@ -71,9 +75,25 @@ class Scenarios:
         return np.where(self.mdp.legal.ravel(), flat, 0.0) if self.problem.reward_on == "pair" else flat
 
     def rewards(self, draws: Draws) -> Float[np.ndarray, "draws states *actions"]:
-        coefficients = self.coefficients(draws)
+        return self.rewards_of(self.coefficients(draws))
+
+    def rewards_of(
+        self, coefficients: Float[np.ndarray, "draws coefficients"]
+    ) -> Float[np.ndarray, "draws states *actions"]:
         flat = coefficients if self.basis is None else coefficients @ self.basis.T
         return flat.reshape(-1, *self.mdp.legal.shape) if self.problem.reward_on == "pair" else flat
+
+    def collected(
+        self, policy: Float[np.ndarray, "states actions"], visits: Float[np.ndarray, "rows states"]
+    ) -> Float[np.ndarray, "rows coefficients"]:
+        """What each coefficient is multiplied by in the value of a policy that makes these visits."""
+        if self.problem.reward_on == "pair":
+            visits = (visits[..., None] * policy).reshape(len(visits), -1)
+        elif self.problem.reward_on == "arrival":
+            state, action, next_state, probability = self.mdp.transitions
+            flows = (row[state] * policy[state, action] * probability for row in visits)
+            visits = np.stack([np.bincount(next_state, flow, self.mdp.n_states) for flow in flows])
+        return visits if self.basis is None else visits @ self.basis
 
     def mean_reward(self, draws: Draws) -> Float[np.ndarray, "states *actions"]:
         if not isinstance(self.problem.reward, RewardFunction):
@@ -81,16 +101,38 @@ class Scenarios:
         sums = (self.rewards(chunk[:count]).sum(axis=0) for chunk, count in chunks(self.mdp, draws))
         return sum(sums, np.zeros(())) / len(draws)
 
-    def mean_optimum(self, draws: Draws) -> Float[np.ndarray, "states actions"]:
-        """The mean reward's hard optimal Q. Filling a chunk with it is quicker than compiling a second solver."""
-        rewards, _ = next(chunks(self.mdp, self.mean_reward(draws)[None]))
-        with jax.enable_x64(True):
-            return np.asarray(solve_chunk(self.mdp, rewards, self.problem.reward_on))[0]
+    def mean_discount(self, draws: Draws) -> float:
+        return float(self.split(draws)["discount"].mean()) if self.discount_varies else self.mdp.discount
 
-    def optima(self, draws: Draws) -> Iterator[tuple[ChunkQ, int]]:
-        """Each chunk's hard optimal Q, and the number of its rows that count. Use it with float64 enabled."""
-        for chunk, count in chunks(self.mdp, draws):
-            yield solve_chunk(self.mdp, self.rewards(chunk), self.problem.reward_on), count
+    def at_mean_discount(self, draws: Draws) -> Scenarios:
+        if not self.discount_varies:
+            return self
+        mdp = dataclasses.replace(self.mdp, discount=self.mean_discount(draws))
+        return dataclasses.replace(self, mdp=mdp, discount_varies=False)
+
+    def mean_optimum(self, draws: Draws) -> Float[np.ndarray, "states actions"]:
+        """The mean reward's hard optimal Q, at the mean discount."""
+        # Filling a chunk with it is quicker than compiling a second solver.
+        rewards, _ = next(chunks(self.mdp, self.mean_reward(draws)[None]))
+        discount = np.full(len(rewards), self.mean_discount(draws))
+        with jax.enable_x64(True):
+            return np.asarray(solve_chunk(self.mdp, rewards, self.problem.reward_on, discount))[0]
+
+    def optimum(self, chunk: Draws, *, as_expert: bool = False) -> ChunkQ:
+        """Each draw's optimal Q: hard, or as the expert plans. Use it with float64 enabled."""
+        named = self.split(chunk)
+        softness = named["alpha"] if as_expert and self.problem.expert.soft else None
+        return solve_chunk(self.mdp, self.rewards(chunk), self.problem.reward_on, named["discount"], softness)
+
+
+def _split(problem: Problem, draws: Draws) -> dict[str, Float[np.ndarray, "draws ..."]]:
+    weights = len(problem.reward_parameters)
+    named = {"reward": draws[:, :weights], "discount": np.full(len(draws), problem.mdp.discount)}
+    named |= dict(zip(problem.expert_parameters, draws[:, weights:].T, strict=True))
+    fixed = {"alpha", "lapse"} - named.keys()
+    named |= {name: np.full(len(draws), problem.expert.number(name)) for name in fixed}
+    # A draw that was stored in float32 may have been rounded up to 1.
+    return named | {"discount": np.minimum(named["discount"].astype(float), limits.MAX_DISCOUNT)}
 
 
 @jax.jit

@@ -81,7 +81,7 @@ def decide(
             "the policy of lowest CVaR",
         )
     else:
-        chosen, name = jb.mean_policy(posterior, **world), "the best policy for the mean reward"
+        chosen, name = jb.mean_policy(posterior, start=start, **world), "the policy of lowest mean regret"
     risk = jb.assess_risk(posterior, chosen, level=level, start=start, **world)
     verdict = None if max_regret is None else risk.verdict(max_regret)
     print(f"The regret of {name}, over {risk.draws:,} draws, with Monte Carlo errors:")

@@ -48,12 +48,12 @@ def save_figures(
 def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
     """Maps of the true reward, the demonstrations, the reward's posterior, and the policy for its mean.
 
-    A reward on state-action pairs is drawn as its mean over each state's actions.
+    An inferred discount is at its mean too. A reward on pairs is drawn as its mean over each state's actions.
     """
     problem = posterior.require_problem()
     mdp, on_pairs = problem.mdp, problem.reward_on == "pair"
     sheet = MapSheet(mdp, panels=4 if truth is None else 5, converged=posterior.converged)
-    scenarios = Scenarios.under(problem)
+    scenarios = Scenarios.unchecked(posterior)
     mean_reward = scenarios.mean_reward(posterior.flat_draws)
     mean, sd = _by_state(scenarios, mean_reward), _reward_sd(scenarios, posterior)
     subject = "reward, mean over actions" if on_pairs else "reward"
@@ -78,7 +78,7 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
     draw_map(ax, mdp, mean, title="Policy for the mean reward").set_alpha(0.45)
     ax.set_facecolor("white")
     if np.isfinite(mean).all():
-        discount = scenarios.split(posterior.mean[None])["discount"]
+        discount = np.array([scenarios.mean_discount(posterior.flat_draws)])
         draw_policy(ax, mdp, greedy_policy(solve_in_numpy(mdp, mean_reward[None], problem.reward_on, discount)[0]))
     return sheet.figure
 

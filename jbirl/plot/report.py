@@ -36,7 +36,7 @@ PerPair = Float[np.ndarray, "states actions"]
 def report_html(posterior: Posterior, *, policy: Policy | None = None, level: float = 0.95, start: Start = None) -> str:
     """A self-contained page on a converged run.
 
-    It shows `policy`, by default the best for the mean reward, with its risk as `assess_risk` gives it.
+    It shows `policy`, by default that of `mean_policy`, with its risk as `assess_risk` gives it.
     """
     posterior.require_converged()
     # First, so that a bad policy or level is refused before the rest is computed.
@@ -133,16 +133,17 @@ def _choices(posterior: Posterior) -> list[str]:
 
 def _policy(posterior: Posterior, given: Policy | None, level: float, start: Start) -> list[str]:
     mdp = posterior.require_problem().mdp
-    chosen = mean_policy(posterior) if given is None else given
+    chosen = mean_policy(posterior, start=start) if given is None else given
     risk = assess_risk(posterior, chosen, level=level, start=start)
     policy, optimal = np.asarray(as_probabilities(mdp, chosen)), optimal_action_probabilities(posterior)
-    subject = "the policy that is optimal for the posterior mean reward" if given is None else "the given policy"
+    subject = "the policy of lowest mean regret" if given is None else "the given policy"
     origin = f"state {str(start)!r}" if np.isscalar(start) else "the given distribution of starts"
     origin = "a uniformly random non-terminal state" if start is None else origin
+    drawn = "reward and discount" if "discount" in posterior.expert_parameters else "reward"
     pieces = [
         paragraph(
             f"This is {subject}. Its regret is the value that it loses against the best policy for a drawn "
-            f"reward, from {origin}, over {risk.draws:,} draws."
+            f"{drawn}, from {origin}, over {risk.draws:,} draws."
         ),
         _risk_table(risk),
     ]
