@@ -303,3 +303,12 @@ def test_names_that_are_not_utf_8(jbirl, no_sampling):
 def test_a_refusal_by_the_sampler_leaves_no_folder(jbirl):
     before = contents()
     assert (jbirl(f"{FIT} --chains 1 --out deep/run")[0], contents()) == (2, before)
+
+
+def test_the_discount_may_be_a_prior(jbirl, monkeypatch):
+    problems = []
+    monkeypatch.setattr(jb, "sample", lambda _, problem, **__: problems.append(problem) or ferry_posterior())
+    status, output = jbirl(f"{FIT} --discount uniform:0.5,0.95")
+    assert (status, "discount inferred under uniform:0.5,0.95" in output) == (0, True)
+    assert problems[0].fingerprint == ferry_problem(discount="uniform:0.5,0.95").fingerprint
+    assert jbirl(f"{FIT} --overwrite --discount uniform:0.5,2")[0] == 2

@@ -61,9 +61,9 @@ def test_the_page_gives_the_fit_the_verdict_and_the_intervals():
     page, deck = ferry_page(), cases.ferry_posterior().flat_draws[:, 1]
     for fact in (
         "3 states (1 terminal)",
-        "18 decisions in 5 episodes",
+        "5 episodes, 18 decisions at 2 states",
         "normal:0,1",
-        "α 2",
+        "alpha 2",
         "Converged with",
     ):
         assert fact in page.text
@@ -119,7 +119,7 @@ def test_choices_are_pooled_by_their_decisions():
 
 
 def test_an_unconverged_run_and_one_without_its_problem_are_refused():
-    with pytest.raises(jb.NotConvergedError, match="--resume"):
+    with pytest.raises(jb.NotConvergedError, match="resume=posterior"):
         jb.report_html(dataclasses.replace(cases.ferry_posterior(), target_ess=1e9))
     with pytest.raises(jb.InputError, match="pass its Problem again"):
         jb.report_html(dataclasses.replace(cases.ferry_posterior(), problem=None))

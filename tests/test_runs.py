@@ -11,10 +11,10 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import xarray as xr
-from cases import ferry, ferry_posterior, ferry_problem
+from cases import assert_agrees, ferry, ferry_posterior, ferry_problem
 
 import jbirl as jb
-from jbirl.io.problem_record import problem_from, problem_groups
+from jbirl.io.netcdf import read_groups, write_groups
 
 SAVED = Path(__file__).parent / "saved_runs"
 
@@ -48,15 +48,49 @@ def test_the_files_open_in_xarray_arviz_and_pandas(run):
         np.testing.assert_allclose(reward.azstats.rhat(), summary["r_hat"], rtol=1e-4)
 
 
-def test_format_1_still_opens_and_can_be_extended():
-    posterior = jb.load_run(SAVED / "format_1")
-    summary = pd.read_csv(SAVED / "format_1" / "summary.csv", index_col=0)
+@pytest.mark.parametrize(("version", "inferred"), [(1, ["lapse"]), (2, ["lapse", "discount"])])
+def test_every_format_opens_whole_and_can_be_extended(version, inferred):
+    posterior = jb.load_run(SAVED / f"format_{version}")
+    summary = pd.read_csv(SAVED / f"format_{version}" / "summary.csv", index_col=0)
     np.testing.assert_allclose(posterior.summary(), summary)
-    assert list(posterior.parameters) == ["fare", "café", "lapse"]
+    assert list(posterior.parameters) == ["fare", "café", *inferred]
     assert posterior.problem.prior == {None: "normal:0,1", "fare": "uniform:-3,3"}
     assert posterior.problem.mdp.layout.tolist() == [[0, 0], [0, 1], [0, 2]]
+    assert posterior.problem.fingerprint == posterior.checkpoint.settings.fingerprint
     longer = fit(posterior.problem, resume=posterior, ess=2 * posterior.diagnostics.ess_bulk.min())
     np.testing.assert_array_equal(longer.draws[:, : posterior.draws.shape[1]], posterior.draws)
+
+
+@pytest.mark.parametrize(("name", "length"), [("format_1_warming_up", 0), ("format_1_sampling", 32)])
+def test_format_1_checkpoints_resume(tmp_path, name, length):
+    folder = jb.RunFolder(shutil.copytree(SAVED / name, tmp_path / name), resume=True)
+    assert (folder.checkpoint.counters.sampled, folder.checkpoint.draws.shape) == (length, (8, length, 3))
+    posterior, other = fit(ferry_problem(), resume=folder.checkpoint, ess=4000), ferry_posterior()
+    np.testing.assert_array_equal(posterior.draws[:, :length], folder.checkpoint.draws)
+    assert_agrees(posterior, other.mean, other.sd, other.sd / np.sqrt(other.diagnostics.ess_bulk))
+    with folder.writing(posterior):
+        pass
+    np.testing.assert_equal(jb.load_run(folder.path).checkpoint.stats, posterior.checkpoint.stats)
+    assert not (folder.path / "checkpoint.nc").exists()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"expert": jb.MaxEnt("uniform:0,2", 0.1), "reward_on": "arrival", "discount": dist.Beta(8.0, 2.0)},
+        {"reward": jb.Features(np.arange(18).reshape(3, 3, 2), ["NA", ""]), "prior": "beta:2,3,0,1", "discount": 0.5},
+    ],
+)
+def test_each_part_of_a_model_is_saved(tmp_path, model):
+    problem = ferry_problem(**model)
+    write_groups(tmp_path / "parts.nc", {"": xr.Dataset(attrs={"format_version": 2}), **problem.to_datasets()})
+    loaded = jb.Problem.from_datasets(read_groups(tmp_path / "parts.nc", 2))
+    assert (loaded.fingerprint, loaded.describe()) == (problem.fingerprint, problem.describe())
+
+
+def test_a_custom_prior_on_a_setting_is_not_saved_as_something_else():
+    for model in ({"discount": dist.Kumaraswamy(8.0, 2.0)}, {"expert": jb.Boltzmann(dist.Gamma(2.0))}):
+        assert set(ferry_problem(**model).to_datasets()) == {"world", "observed_data"}
 
 
 def test_any_damage_is_refused(run, tmp_path, monkeypatch):
@@ -79,14 +113,18 @@ def test_any_damage_is_refused(run, tmp_path, monkeypatch):
                     read()
 
 
-@pytest.mark.parametrize("place", ["heap", "draws"])
+@pytest.mark.parametrize("place", ["heap", "draws", "transitions"])
 def test_damage_to_a_file_without_a_checksum_is_refused(tmp_path, monkeypatch, place):
     monkeypatch.setattr("jbirl.io.netcdf.TRIAL_SECONDS", 3)
     data = (SAVED / "format_1" / "posterior.nc").read_bytes()
-    with xr.open_dataset(SAVED / "format_1" / "posterior.nc", group="posterior") as draws:
-        # HDF5 never ends its walk through a heap of strings whose entries are zeroed.
-        start = data.index(b"GCOL") + 16 if place == "heap" else data.index(draws["reward"].values.tobytes()[:64])
-    (tmp_path / "posterior.nc").write_bytes(data[:start] + bytes(4096) + data[start + 4096 :])
+    with xr.open_datatree(SAVED / "format_1" / "posterior.nc") as tree:
+        start, length = {
+            # HDF5 never ends its walk through a heap of strings whose entries are zeroed.
+            "heap": (data.index(b"GCOL") + 16, 4096),
+            "draws": (data.index(tree["posterior/reward"].values.tobytes()), 4096),
+            "transitions": (data.index(tree["world/transition_probability"].values.tobytes()), 8),
+        }[place]
+    (tmp_path / "posterior.nc").write_bytes(data[:start] + bytes(length) + data[start + length :])
     with pytest.raises(jb.InputError, match="damaged"):
         jb.load_run(tmp_path)
 
@@ -195,7 +233,7 @@ def test_resuming_keeps_the_coordinates_of_an_inferred_alpha(tmp_path, monkeypat
 
 def test_a_loaded_problem_orders_its_coordinates_as_the_original_did():
     problem = ferry_problem(prior={"quay": dist.Normal(5.0, 1.0), "shore": dist.Normal(5.0, 1.0)})
-    loaded = problem_from(problem_groups(problem))
+    loaded = jb.Problem.from_datasets(problem.to_datasets())
     assert loaded.fingerprint == problem.fingerprint
     np.testing.assert_array_equal(
         *(one.joint_prior.constrain(np.arange(3.0)[:, None]).values for one in (problem, loaded))

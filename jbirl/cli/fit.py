@@ -15,9 +15,10 @@ from typer import Option
 
 import jbirl as jb
 from jbirl.cli import options
-from jbirl.cli.options import counted
 
 ROWS_SHOWN = 12
+# A world needs a discount of its own, even where a prior takes its place.
+UNUSED_DISCOUNT = 0.9
 ANALYSES = ("evaluation.csv", "policy.csv", "risk.csv", "queries.csv", "report.html")
 FIGURES = ("intervals.png", "world.png", "traces.png")
 DEMO_INPUTS = ("transitions.csv", "demos.csv", "layout.csv", "rewards.csv")
@@ -28,7 +29,9 @@ def fit(
         Path,
         Option(metavar="FILE", help="CSV of state, action and optionally subject, episode, step, next_state, count."),
     ],
-    discount: options.Discount,
+    discount: Annotated[
+        str, Option(metavar="NUMBER|PRIOR", help="At least 0 and below 1. With a prior it is inferred.")
+    ],
     transitions: options.Transitions = None,
     gym: options.Gym = None,
     gym_option: options.GymOptions = None,
@@ -68,11 +71,9 @@ def fit(
     priors = options.priors_by_name(prior)
     if features is not None and priors is None:
         raise jb.InputError("--features needs a --prior, such as normal:0,10, since only you know their scale")
-    mdp = (
-        options.gym_world(str(gym), discount, gym_option).mdp
-        if transitions is None
-        else jb.read_mdp(transitions, discount)
-    )
+    setting = options.number_or_prior(discount, "--discount")
+    own = UNUSED_DISCOUNT if isinstance(setting, str) else setting
+    mdp = options.gym_world(str(gym), own, gym_option).mdp if transitions is None else jb.read_mdp(transitions, own)
     if layout is not None:
         mdp = jb.read_layout(layout, mdp)
     problem = jb.Problem(
@@ -82,6 +83,7 @@ def fit(
         expert=model,
         reward=None if features is None else jb.read_features(features, mdp),
         reward_on=reward_on,
+        discount=setting,
     )
     figures = [name for name in FIGURES if name != "world.png" or mdp.layout is not None]
     inputs = transitions, demos, features, layout
@@ -132,7 +134,8 @@ def _fitted(
     import jax
     import numpy as np
 
-    _print_problem(problem)
+    for title, description in problem.describe().items():
+        print(f"{title}: {description}", flush=True)
     try:
         posterior = jb.sample(
             jax.random.key(seed),
@@ -173,19 +176,6 @@ def _fitted(
             err=True,
         )
         raise typer.Exit(options.NOT_CONVERGED)
-
-
-def _print_problem(problem: jb.Problem) -> None:
-    demos, expert = problem.demos, problem.expert
-    kind = "one a state" if problem.reward is None else "one a feature"
-    paid = "on state-action pairs" if problem.reward_on == "pair" else f"on {problem.reward_on}"
-    print(options.describe_world(problem.mdp))
-    print(f"Demonstrations: {counted(demos.n_episodes, 'episode')}, {counted(demos.n_decisions, 'decision')}")
-    if demos.subjects is not None and len(demos.subjects.labels) > 1:
-        print(f"Subjects: {len(demos.subjects.labels):,}, pooled as if they were one")
-    print(f"Reward: {counted(len(problem.reward_parameters), 'parameter')}, {kind}, paid {paid}")
-    print(f"Prior: {problem.prior_description}")
-    print(f"Expert: {expert.name}, alpha {expert.alpha}, lapse {expert.lapse}", flush=True)
 
 
 def _print_posterior(posterior: jb.Posterior) -> None:

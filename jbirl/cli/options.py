@@ -81,12 +81,3 @@ def priors_by_name(texts: list[str] | None) -> dict[str | None, str] | None:
 
 def why_unconverged(error: jb.NotConvergedError) -> str:
     return f"{error.posterior.verdict()} {error.advice('repeat the `jbirl fit` command with --resume --max-draws {}')}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def describe_world(mdp: jb.MDP) -> str:
-    states = f"{counted(mdp.n_states, 'state')} ({mdp.terminal.sum():,} terminal)"
-    return f"World: {states}, {counted(mdp.n_actions, 'action')}, discount {mdp.discount:g}"

@@ -37,7 +37,7 @@ def solve(
         reward = jb.read_rewards(rewards, mdp)
     else:
         raise jb.InputError("--transitions needs --rewards FILE")
-    print(options.describe_world(mdp))
+    print(f"World: {mdp.describe()}, discount {discount:.10g}")
     solution = planner.solve(mdp, reward, reward_on=reward_on)
     if not solution.converged:
         typer.echo(f"NOT CONVERGED: the values may be {solution.error_bound:.3g} out. Nothing was written.", err=True)

@@ -7,6 +7,8 @@ import json
 import numpy as np
 
 from jbirl.io.netcdf import Groups
+from jbirl.mdp.mdp import MDP
+from jbirl.model.problem import Problem
 
 SECTOR_BYTES = 512
 
@@ -18,6 +20,9 @@ def migrated(groups: Groups) -> Groups:
     counters["sampled"] = 0 if old["warmup"] is None else old["iteration"] - old["warmup"]
     # Without the chains' state, resuming warms up again from their last draws.
     groups["sampler"] = groups["sampler"].drop_vars("state").assign_attrs(counters=json.dumps(counters))
+    if "model" in groups:
+        groups["model"].attrs["discount"] = groups["world"].attrs["discount"]
+        _require_fingerprint(groups)
     return groups
 
 
@@ -28,3 +33,11 @@ def _require_no_blanks(groups: Groups) -> None:
         raise ValueError("some of its draws are blank")
     if "diagnostics" in groups and np.any(groups["diagnostics"][["r_hat", "ess_bulk", "ess_tail"]].to_array() == 0):
         raise ValueError("some of its diagnostics are blank")
+
+
+def _require_fingerprint(groups: Groups) -> None:
+    """The fingerprint of the inputs serves as their checksum. The world comes first, since the rest is built on it."""
+    saved = json.loads(groups[""].attrs["fingerprint"])
+    problem = MDP.from_dataset(groups["world"]).fingerprint == saved["world"] and Problem.from_datasets(groups)
+    if not problem or any(problem.fingerprint[part] != digest for part, digest in saved.items()):
+        raise ValueError("its inputs do not match their fingerprint")

@@ -18,8 +18,8 @@ from jbirl.inference.diagnostics import Diagnostics
 from jbirl.inference.posterior import Posterior
 from jbirl.io import format_1
 from jbirl.io.netcdf import Groups, read_groups, write_groups
-from jbirl.io.problem_record import problem_from, problem_groups
 from jbirl.labels import Labels
+from jbirl.model.parameters import SETTINGS
 from jbirl.model.problem import Problem
 
 FORMAT_VERSION = 2
@@ -40,12 +40,16 @@ def write_posterior(file: Path, posterior: Posterior) -> None:
         # File names need not be UTF-8, and netCDF's text must be.
         groups[""].attrs["command"] = posterior.command.encode(errors="backslashreplace").decode()
     groups["posterior"] = _draws_group(posterior).assign_attrs(verdict)
+    if "sample_stats" in groups:
+        groups["sample_stats"] = groups["sample_stats"].assign_coords(
+            {name: groups["posterior"][name] for name in DRAWS[:2]}
+        )
     columns = {"prior_sd": posterior.prior_sd, **posterior.diagnostics._asdict()}
     groups["diagnostics"] = xr.Dataset(
         {name: ("parameter", column) for name, column in columns.items()},
         {"parameter": posterior.parameters.to_array()},
     )
-    write_groups(file, groups | ({} if posterior.problem is None else problem_groups(posterior.problem)))
+    write_groups(file, groups | ({} if posterior.problem is None else posterior.problem.to_datasets()))
 
 
 def read_checkpoint(file: Path) -> Checkpoint:
@@ -65,7 +69,7 @@ def read_posterior(file: Path, problem: Problem | None = None) -> Posterior:
             np.asarray(facts["target_ess"]).item(),
             table["prior_sd"].values,
             checkpoint,
-            problem or problem_from(groups),
+            problem or Problem.from_datasets(groups),
             json.loads(facts["seconds"]),
             facts.get("command"),
         )
@@ -87,9 +91,9 @@ def _checkpoint_groups(checkpoint: Checkpoint) -> Groups:
     # One variable for the sampler's many small arrays: netCDF takes milliseconds for each that it names.
     archive = io.BytesIO()
     np.savez(archive, allow_pickle=False, **checkpoint.arrays)
-    return {
+    stats = xr.Dataset({name: (DRAWS[:2], column) for name, column in checkpoint.stats.items()})
+    return ({"sample_stats": stats} if checkpoint.stats else {}) | {
         "": xr.Dataset(attrs={"format_version": FORMAT_VERSION, "inference_library": "jbirl", **settings}),
-        "sample_stats": xr.Dataset({name: (DRAWS[:2], column) for name, column in checkpoint.stats.items()}),
         "sampler": xr.Dataset(
             {"state": ("byte", np.frombuffer(archive.getbuffer(), np.uint8))},
             attrs={"counters": json.dumps(dataclasses.asdict(checkpoint.counters))},
@@ -124,4 +128,4 @@ def _draws_group(posterior: Posterior) -> xr.Dataset:
 
 
 def _inferred(draws: xr.Dataset) -> tuple[str, ...]:
-    return tuple(name for name in ("alpha", "lapse", "discount") if name in draws)
+    return tuple(name for name in SETTINGS if name in draws)

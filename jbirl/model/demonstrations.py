@@ -189,8 +189,9 @@ class Demonstrations:
         Demonstrations.from_counts(mdp, self.counts)
 
     def describe(self) -> str:
-        sizes = {"subject": 0 if self.subjects is None else len(self.subjects.labels), "episode": self.n_episodes}
-        units = [counted(size, unit) for unit, size in sizes.items() if size]
+        units = [counted(self.n_episodes, "episode")] if self.n_episodes else []
+        if self.subjects is not None and len(self.subjects.labels) > 1:
+            units.insert(0, f"{counted(len(self.subjects.labels), 'subject')} (pooled as if they were one)")
         visited = counted(int(self.counts.any(axis=1).sum()), "state")
         return ", ".join([*units, f"{counted(self.n_decisions, 'decision')} at {visited}"])
 

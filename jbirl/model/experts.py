@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from jaxtyping import Float
 
@@ -13,9 +13,12 @@ from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import choice_policy
 from jbirl.mdp.solvers import Reward, Solution, solve
-from jbirl.model.parameters import check_setting
+from jbirl.model.parameters import check_setting, describe_setting, loaded_setting, saved_setting
 from jbirl.model.prior_text import OnePrior, is_prior, prior_content
 from jbirl.tracing import AnyArray, is_traced
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,22 @@ class Expert:
         return digest(
             self.name, *(prior_content(one) if is_prior(one) else float(one) for one in self.settings.values())
         )
+
+    def describe(self) -> str:
+        return ", ".join([self.name, *(f"{name} {describe_setting(one)}" for name, one in self.settings.items())])
+
+    def to_dataset(self) -> xr.Dataset | None:
+        """None for a custom expert or prior."""
+        import xarray as xr
+
+        settings = {name: saved_setting(one) for name, one in self.settings.items()}
+        if None in settings.values() or getattr(EXPERTS.get(self.name), "soft", None) != self.soft:
+            return None
+        return xr.Dataset(attrs={"expert": self.name, **settings})
+
+    @staticmethod
+    def from_dataset(saved: xr.Dataset) -> Expert:
+        return EXPERTS[saved.attrs["expert"]](*(loaded_setting(saved.attrs[name]) for name in ("alpha", "lapse")))
 
     def number(self, name: str) -> float:
         setting = getattr(self, name)

@@ -15,7 +15,7 @@ from jbirl.errors import InputError
 from jbirl.labels import Labels
 from jbirl.mdp.mdp import check_discount
 from jbirl.mdp.solvers import check_alpha
-from jbirl.model.prior_text import is_prior
+from jbirl.model.prior_text import as_text, describe_prior, is_prior
 from jbirl.model.priors import Block, bounded_block
 from jbirl.tracing import AnyArray, is_traced, pytree, static
 
@@ -36,6 +36,19 @@ def check_setting(name: str, setting: Any) -> None:
         check_discount(setting)
     elif not 0 <= setting < 1:
         raise InputError(f"the lapse rate must be at least 0 and below 1, got {setting}")
+
+
+def describe_setting(setting: Any) -> str:
+    return f"inferred under {describe_prior(setting)}" if is_prior(setting) else f"{float(setting):.10g}"
+
+
+def saved_setting(setting: Any) -> str | float | None:
+    """None for a prior that cannot be written down."""
+    return as_text(setting) if is_prior(setting) else float(setting)
+
+
+def loaded_setting(saved: Any) -> str | float:
+    return saved if isinstance(saved, str) else float(saved)
 
 
 def prior_of_setting(name: str, setting: Any) -> Block:

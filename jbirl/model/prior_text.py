@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -13,6 +14,7 @@ from jbirl.errors import InputError
 from jbirl.labels import as_label
 
 if TYPE_CHECKING:
+    import xarray as xr
     from numpyro.distributions import Distribution
 
 OnePrior: TypeAlias = "str | Distribution"
@@ -92,6 +94,20 @@ def portable(prior: PriorLike) -> str | dict[str | None, str] | None:
         return as_text(prior)
     texts = {None if name is None else as_label(name): as_text(one) or "" for name, one in prior.items()}
     return texts if all(texts.values()) else None
+
+
+def prior_to_dataset(prior: PriorLike) -> xr.Dataset | None:
+    """None for a custom distribution."""
+    import xarray as xr
+
+    if (text := portable(prior)) is None:
+        return None
+    return xr.Dataset(attrs={"prior": json.dumps(list(text.items()) if isinstance(text, dict) else text)})
+
+
+def prior_from_dataset(saved: xr.Dataset) -> PriorLike:
+    text = json.loads(saved.attrs["prior"])
+    return dict(text) if isinstance(text, list) else text
 
 
 def prior_content(prior: OnePrior) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -19,21 +20,39 @@ from jbirl.model.choices import Choices
 from jbirl.model.demonstrations import Demonstrations
 from jbirl.model.experts import Boltzmann, Expert
 from jbirl.model.likelihood import Likelihood
-from jbirl.model.parameters import ParameterSpace, check_setting, prior_of_setting
+from jbirl.model.parameters import (
+    ParameterSpace,
+    check_setting,
+    describe_setting,
+    loaded_setting,
+    prior_of_setting,
+    saved_setting,
+)
 from jbirl.model.precision import FLOAT32_IS_USABLE, float32_error
 from jbirl.model.prior_text import (
     OnePrior,
     PriorLike,
-    as_text,
     describe_prior,
     is_prior,
-    portable,
     prior_content,
     prior_fingerprint,
+    prior_from_dataset,
+    prior_to_dataset,
 )
 from jbirl.model.priors import Prior, PriorDraws
-from jbirl.model.rewards import Features, RewardFunction, reward_fingerprint, reward_model
+from jbirl.model.rewards import (
+    Features,
+    RewardFunction,
+    describe_reward,
+    reward_fingerprint,
+    reward_from_dataset,
+    reward_model,
+    reward_to_dataset,
+)
 from jbirl.tracing import AnyArray, in_float64, in_precision, is_traced, key_words, require_float64
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 DEFAULT_PRIOR = "normal:0,1"
 
@@ -172,15 +191,43 @@ class Problem:
         """`count` draws from the prior as `.draws`, and each parameter's `.sd` and bounds `.low` and `.high`."""
         return self.joint_prior.sample(key_words(key).tolist(), count)
 
-    @property
-    def prior_description(self) -> str:
-        return describe_prior(self.prior)
+    def describe(self) -> dict[str, str]:
+        """Each part in its own words, by title."""
+        return {
+            "World": f"{self.mdp.describe()}, discount {describe_setting(self.discount)}",
+            "Demonstrations": self.demos.describe(),
+            "Reward": describe_reward(self.reward, self.reward_parameters, self.reward_on),
+            "Prior": describe_prior(self.prior),
+            "Expert": self.expert.describe(),
+        }
 
-    @property
-    def is_portable(self) -> bool:
-        """Whether a saved run can hold this problem: it has no custom prior and no reward function."""
-        in_text = portable(self.prior) is not None and all(as_text(self.settings[n]) for n in self.space.inferred)
-        return in_text and not isinstance(self.reward, RewardFunction)
+    def to_datasets(self) -> dict[str, xr.Dataset]:
+        """The groups of a saved run. The parts of the `model` are left out together if one cannot be written down."""
+        import xarray as xr
+
+        groups = {"world": self.mdp.to_dataset(), "observed_data": self.demos.to_dataset()}
+        discount = saved_setting(self.discount)
+        parts = reward_to_dataset(self.reward, self.reward_on), prior_to_dataset(self.prior), self.expert.to_dataset()
+        saved = [part for part in parts if part is not None]
+        if discount is not None and len(saved) == len(parts):
+            groups["model"] = xr.merge(saved, combine_attrs="no_conflicts").assign_attrs(discount=discount)
+        return groups
+
+    @staticmethod
+    def from_datasets(groups: Mapping[str, xr.Dataset]) -> Problem | None:
+        if "model" not in groups:
+            return None
+        mdp, model = MDP.from_dataset(groups["world"]), groups["model"]
+        reward, reward_on = reward_from_dataset(model)
+        return Problem(
+            mdp,
+            Demonstrations.from_dataset(groups["observed_data"], mdp),
+            prior=prior_from_dataset(model),
+            expert=Expert.from_dataset(model),
+            reward=reward,
+            reward_on=reward_on,
+            discount=loaded_setting(model.attrs["discount"]),
+        )
 
     @property
     def fingerprint(self) -> dict[str, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,16 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jbirl.digest import digest, probes, rounded
 from jbirl.errors import InputError
-from jbirl.labels import Labels
+from jbirl.labels import Labels, counted
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.rewards import check_reward_on
 from jbirl.tracing import AnyArray, pytree
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+PAID = {"occupying": "on occupying", "arrival": "on arrival", "pair": "on state-action pairs"}
 
 RewardArray = Float[Array, " states"] | Float[Array, "states actions"]
 RewardMap = Callable[[Float[Array, " weights"]], RewardArray]
@@ -100,6 +105,31 @@ def rewards_on_host(
 @jax.jit
 def _rewards_of_function(function: RewardMap, weights: Float[Array, "draws weights"]) -> Array:
     return jax.vmap(function)(weights)
+
+
+def describe_reward(reward: Features | RewardFunction | None, names: Labels, on: RewardOn) -> str:
+    kind = "one a state" if reward is None else "one a feature" if isinstance(reward, Features) else "of a function"
+    return f"{counted(len(names), 'parameter')}, {kind}, paid {PAID[on]}"
+
+
+def reward_to_dataset(reward: Features | RewardFunction | None, on: RewardOn) -> xr.Dataset | None:
+    """None for a function."""
+    import xarray as xr
+
+    if isinstance(reward, RewardFunction):
+        return None
+    if reward is None:
+        return xr.Dataset(attrs={"reward_on": on})
+    dimensions = (*("state", "action")[: reward.values.ndim - 1], "feature")
+    return xr.Dataset(
+        {"features": (dimensions, reward.values)}, {"feature": reward.names.to_array()}, {"reward_on": on}
+    )
+
+
+def reward_from_dataset(saved: xr.Dataset) -> tuple[Features | None, RewardOn]:
+    if "features" not in saved:
+        return None, saved.attrs["reward_on"]
+    return Features(saved["features"].values, Labels(saved["feature"].values.tolist())), saved.attrs["reward_on"]
 
 
 def reward_fingerprint(reward_map: RewardMap, names: Labels, on: RewardOn) -> str:
