@@ -147,6 +147,15 @@ def test_the_tree_has_each_decision_under_each_draw(expert):
     assert abs((surprise * chances).sum()) < 4.5 * np.sqrt(np.square((surprise * chances).sum(axis=-1)).sum())
 
 
+def test_the_tree_has_the_samplers_statistics():
+    posterior = cases.ferry_posterior()
+    tree = jb.to_arviz(posterior)
+    assert set(tree.sample_stats.data_vars) == {"lp", "energy", "diverging", "acceptance_rate"}
+    assert tree.sample_stats["diverging"].dtype == bool
+    totals = tree.log_likelihood["action"].sum("decision")
+    np.testing.assert_allclose(totals, posterior.checkpoint.stats["log_likelihood"], atol=0.01)
+
+
 def test_a_large_tree_is_thinned_and_then_refused():
     posterior = shop_posterior(1.0)
     tree = jb.to_arviz(posterior, memory_mb=0.2)

@@ -12,6 +12,7 @@ from jbirl.analysis.comparison import pointwise_log_likelihood
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
+from jbirl.model.parameters import ParameterSpace
 
 # Fewer than this would leave Pareto smoothing too short a tail.
 MIN_DRAWS = 1000
@@ -29,12 +30,17 @@ def to_arviz(posterior: Posterior, *, pointwise: bool = True, memory_mb: float =
     scenarios = Scenarios.of(posterior) if pointwise else None
     step = 1 if scenarios is None else _thinning(posterior, scenarios, memory_mb)
     draws, by_draw = posterior.draws[:, ::step], ("chain", "draw")
-    weights = len(posterior.parameters) - len(posterior.expert_parameters)
-    variables = {"reward": ((*by_draw, "parameter"), draws[..., :weights])}
-    others = {name: (by_draw, draws[..., index]) for index, name in enumerate(posterior.expert_parameters, weights)}
-    stats = getattr(posterior.checkpoint, "stats", {})
+    inferred = posterior.expert_parameters
+    # A run that was loaded without its problem still knows this much of the parameters.
+    space = ParameterSpace({}, len(posterior.parameters) - len(inferred), inferred)
+    named = space.split(draws)
+    variables = {
+        "reward": ((*by_draw, "parameter"), named["reward"]),
+        **{name: (by_draw, named[name]) for name in inferred},
+    }
+    stats = posterior.checkpoint.stats
     groups = {
-        "posterior": xr.Dataset(variables | others, {"parameter": list(posterior.parameters[:weights])}),
+        "posterior": xr.Dataset(variables, {"parameter": list(posterior.parameters[: space.weights])}),
         "sample_stats": xr.Dataset({name: (by_draw, stats[name][:, ::step]) for name in SAMPLE_STATS if name in stats}),
     }
     if scenarios is not None and scenarios.problem.demos.n_decisions:

@@ -50,15 +50,18 @@ def check_priors(posterior: Posterior) -> PriorChecks:
     # A uniform prior touches its bounds itself, so the draws must also have moved towards one.
     at_low = (q05 - prior.low < TOUCHING * spread) & (median < prior25)
     at_high = (prior.high - q95 < TOUCHING * spread) & (median > prior75)
-    # No prior could let alpha or the lapse rate go below 0.
-    is_floor = (np.arange(len(median)) >= len(problem.reward_parameters)) & (prior.low == 0)
+    # No prior could let a setting go below 0, or the discount above 1.
+    for name in problem.space.inferred:
+        index = problem.space.index(name)
+        at_low[index] &= prior.low[index] > 0
+        at_high[index] &= name != "discount" or prior.high[index] < 1
 
     def names(chosen: Bool[np.ndarray, " parameters"]) -> tuple[str, ...]:
         return tuple(posterior.parameters[index] for index in np.flatnonzero(chosen))
 
     return PriorChecks(
         unmoved=names((spread > UNMOVED_SPREAD * prior_spread) & (shift < UNMOVED_SHIFT)),
-        at_bounds=names((at_low & ~is_floor) | at_high),
+        at_bounds=names(at_low | at_high),
         in_tail=names((shift > TAIL_SDS) & ((median < lowest) | (median > highest))),
     )
 

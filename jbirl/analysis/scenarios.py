@@ -41,7 +41,7 @@ class Scenarios:
         """As `of`, also for a run that has not converged."""
         problem = posterior.require_problem()
         mdp = problem.mdp if mdp is None else mdp
-        if varies := "discount" in problem.expert_parameters:
+        if varies := "discount" in problem.space.inferred:
             highest = np.nan_to_num(_split(problem, posterior.flat_draws)["discount"]).max()
             mdp = dataclasses.replace(mdp, discount=float(highest))
         if features is not None:
@@ -126,11 +126,7 @@ class Scenarios:
 
 
 def _split(problem: Problem, draws: Draws) -> dict[str, Float[np.ndarray, "draws ..."]]:
-    weights = len(problem.reward_parameters)
-    named = {"reward": draws[:, :weights], "discount": np.full(len(draws), problem.mdp.discount)}
-    named |= dict(zip(problem.expert_parameters, draws[:, weights:].T, strict=True))
-    fixed = {"alpha", "lapse"} - named.keys()
-    named |= {name: np.full(len(draws), problem.expert.number(name)) for name in fixed}
+    named = problem.space.split(draws)
     # A draw that was stored in float32 may have been rounded up to 1.
     return named | {"discount": np.minimum(named["discount"].astype(float), limits.MAX_DISCOUNT)}
 
