@@ -127,7 +127,7 @@ def test_an_unconverged_run_exits_3_is_refused_and_can_be_extended(jbirl):
         ("demos.csv", "quay,return,1", "", "illegal"),
         ("demos.csv", "shore,wait,1", "", "terminal"),
         ("demos.csv", "", "--transitions demos.csv", "next_state"),
-        ("demos.csv", "", "--discount 1", "discount"),
+        ("demos.csv", "", "--discount 1.5", "discount"),
         ("demos.csv", "", "--prior normal:1", "malformed prior"),
         ("demos.csv", "", "--prior pier=normal:0,1", "unknown parameter 'pier'"),
         ("demos.csv", "", "--lapse some", "--lapse takes a number or a prior"),

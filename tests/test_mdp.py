@@ -41,7 +41,7 @@ def test_bad_probabilities_name_the_pair(probabilities, cause):
         one_pair(probabilities)
 
 
-@pytest.mark.parametrize("discount", [1, -0.1, 1.5, float("nan"), 1 - 1e-9])
+@pytest.mark.parametrize("discount", [-0.1, 1.5, float("nan"), 1 - 1e-9])
 def test_bad_discounts_are_refused(discount):
     with pytest.raises(jb.InputError, match="discount"):
         one_pair([1.0], discount)

@@ -18,7 +18,7 @@ GymOptions = Annotated[
     list[str] | None,
     Option("--gym-option", metavar="KEY=VALUE", help="An argument of the environment. Repeatable."),
 ]
-Discount = Annotated[float, Option(help="At least 0 and below 1.")]
+Discount = Annotated[float, Option(help="From 0 to 1. At 1, episodes must end.")]
 RewardOn = Annotated[Literal["occupying", "arrival"], Option(help="When a reward on states is paid.")]
 ExpertName = Annotated[
     Literal["boltzmann", "maxent"], Option(help="Whether the expert plans with a hard or a soft maximum.")

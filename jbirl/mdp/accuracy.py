@@ -103,10 +103,11 @@ def _look_ahead(backup: Backup, values: PerState, scale: PerState) -> tuple[PerS
     return backup.q_from(values_ahead), jnp.maximum(jnp.abs(backup.reward), scale_ahead)
 
 
-def levelled_q(backup: Backup, values: PerState) -> PerSlot:
+def levelled_q(backup: Backup, values: PerState, scale: PerState | None = None) -> PerSlot:
     """Q with its ties made exact, for values that are as accurate as `refine` leaves them."""
     q, slot_scale = _look_ahead(backup, values, jnp.abs(values))
-    scale = jnp.maximum(slot_sum(best_slot(q) * slot_scale), jnp.abs(values))
+    if scale is None:
+        scale = jnp.maximum(slot_sum(best_slot(q) * slot_scale), jnp.abs(values))
     tied = _tied(q, _relative_error(backup.discount) * _look_ahead(backup, values, scale)[1])
     # Each tied action keeps its own derivative.
     held = jax.lax.stop_gradient(q)

@@ -9,7 +9,7 @@ residual / (1 − γ) however the iterate was reached.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +25,36 @@ SWEEPS_A_CHECK = 12
 MAX_MOMENTUM = 1.3
 
 
+class Ending(NamedTuple):
+    """What a solve at discount 1 finds beside the values."""
+
+    infinite: Bool[Array, "states lanes"]
+    """The values hold 0 there. They are +∞, or −∞ under a fixed policy, which is then not sure to end."""
+    trap: Bool[Array, "states lanes"]
+    """The infinite states among which `policy` stays for ever."""
+    policy: PerSlot
+    """Of a hard backup, a best policy that is sure to end from every finite state."""
+
+
 class FixedPoint(NamedTuple):
     values: PerState
     residual: PerLane
     iterations: Int[Array, " lanes"]
     converged: Bool[Array, " lanes"]
+    ending: Ending | None = None
+
+    @staticmethod
+    def exactly(values: PerState) -> FixedPoint:
+        residual = 0 * values.sum(0)
+        return FixedPoint(values, residual, jnp.ones(residual.shape, jnp.int32), residual == 0)
+
+    def policy(self, backup: Backup) -> PerSlot:
+        """∂V/∂Q, whose linear system is regular."""
+        if self.ending is None:
+            return backup.policy(backup.relative_q(self.values))
+        is_hard = backup.alpha is None and backup.fixed is None
+        policy = self.ending.policy if is_hard else backup.policy(backup.relative_q(self.values))
+        return jnp.where(self.ending.infinite, 0, policy)
 
     @staticmethod
     def at(start: PerState) -> FixedPoint:
@@ -41,19 +66,30 @@ class FixedPoint(NamedTuple):
         return (~self.converged & ~jnp.isnan(self.residual) & (self.iterations < most)).any()
 
 
-class Solver(Protocol):
+class Solver:
     """A way to solve a world. `plan` makes it differentiable."""
 
-    def fixed_point(self, backup: Backup, start: PerState, tolerance: PerLane) -> FixedPoint: ...
+    # Whether it solves to rounding from no start, at any discount up to 1.
+    is_exact: ClassVar[bool] = False
+    # Whether it factorises a matrix for each lane, which needs float64.
+    factorises: ClassVar[bool] = False
+
+    def steps(self, discount: float) -> float:
+        """Roughly the most discounted steps that an episode takes."""
+        return discounted_steps(discount)
+
+    def fixed_point(self, backup: Backup, start: PerState, tolerance: PerLane) -> FixedPoint:
+        raise NotImplementedError
 
     def linear(
         self, kernel: Kernel, policy: PerSlot, discount: PerLane, source: PerState, *, transposed: bool
     ) -> PerState:
         """The solution of (I − γ·P_π) x = source, or of its transpose."""
+        raise NotImplementedError
 
 
 @pytree
-class Sweeps:
+class Sweeps(Solver):
     def fixed_point(self, backup: Backup, start: PerState, tolerance: PerLane) -> FixedPoint:
         return iterate(backup, start, backup.discount, tolerance)
 
@@ -63,6 +99,10 @@ class Sweeps:
         if transposed:
             return iterate(transposed_operator(kernel, policy, discount, source), source, discount).values
         return iterate(kernel.evaluator(policy, discount, source), source, discount).values
+
+
+def discounted_steps(discount: float) -> float:
+    return 1 / (1 - discount) if discount < 1 else math.inf
 
 
 def best_momentum(discount: PerLane | float) -> Any:

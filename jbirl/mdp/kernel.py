@@ -85,7 +85,7 @@ def softmax(q: PerSlot, alpha: PerLane | float) -> PerSlot:
     return normalised(odds(q, alpha))
 
 
-def _slot_of(legal: Bool[np.ndarray, "states actions"]) -> Int[np.ndarray, "states actions"]:
+def slot_of(legal: Bool[np.ndarray, "states actions"]) -> Int[np.ndarray, "states actions"]:
     return np.cumsum(legal, axis=1, dtype=np.int32) - 1
 
 
@@ -114,7 +114,7 @@ class Kernel:
         slots = int(legal.sum(1).max())
         slot, slot_action, slot_used, barred = action, None, None, None
         if not legal.all():
-            slot = _slot_of(legal)[state, action]
+            slot = slot_of(legal)[state, action]
             slot_action, slot_used = np.zeros((slots, states), np.int32), np.zeros((slots, states), bool)
             slot_action[slot, state], slot_used[slot, state] = action, True
             barred = np.where(slot_used | (np.arange(slots) == 0)[:, None], 0.0, BARRED)
@@ -130,13 +130,17 @@ class Kernel:
         legal: Bool[np.ndarray, "states actions"],
     ) -> Kernel:
         """The kernel that `build` made of the same arguments, solving by Newton's method."""
-        entries = Entries(_slot_of(legal)[state, action], state, next_state, probability)
+        entries = Entries(slot_of(legal)[state, action], state, next_state, probability)
         solver = Newton.build(self.moves, entries, int(legal.sum(1).max()), self.states)
         return dataclasses.replace(self, solver=solver)
 
     @property
     def solves_directly(self) -> bool:
-        return isinstance(self.solver, Newton)
+        return self.solver.factorises
+
+    @property
+    def sweeps(self) -> bool:
+        return isinstance(self.solver, Sweeps)
 
     def to_slots(self, table: Float[AnyArray, "states actions"]) -> Float[AnyArray, "slots states"]:
         """Unused slots get 0. A NumPy table stays one."""

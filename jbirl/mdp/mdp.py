@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,11 @@ from jbirl import limits
 from jbirl.digest import digest
 from jbirl.errors import InputError, Origin
 from jbirl.labels import Labels, counted
-from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, Kernel
+from jbirl.mdp.absorbing import absorbing_kernel
+from jbirl.mdp.graph import Exits, exits_of, levels_of, reachable
+from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, Kernel, slot_of
+from jbirl.mdp.levels import Levels
+from jbirl.mdp.moves import Entries
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -199,11 +204,43 @@ class MDP:
         return self.legal.sum(axis=1) == 0
 
     @property
+    def may_not_end(self) -> bool:
+        """Whether episodes must end, since the discount is 1, and yet can go round a cycle."""
+        return self.discount == 1 and self._levels is None
+
+    @property
+    def hopeless(self) -> Bool[np.ndarray, " states"]:
+        """At discount 1, the states from which no policy is sure to end. They have the value −∞ and no decisions."""
+        return self._exits.hopeless if self.may_not_end else np.zeros(self.n_states, bool)
+
+    @property
+    def deciding(self) -> Bool[np.ndarray, " states"]:
+        return ~(self.terminal | self.hopeless)
+
+    @functools.cached_property
+    def safe(self) -> Bool[np.ndarray, "states actions"]:
+        """The legal actions that cannot lead to a `hopeless` state. Only a lapse takes the others."""
+        if not self.may_not_end:
+            return self.legal
+        safe = np.zeros_like(self.legal)
+        safe[self.transitions.state, self.transitions.action] = self._exits.safe
+        return safe
+
+    def reached_from(self, start: Bool[np.ndarray, " states"]) -> Bool[np.ndarray, " states"]:
+        state, _, next_state, _ = self.transitions
+        goes_on = self.deciding[state]
+        return reachable(state[goes_on], next_state[goes_on], start)
+
+    @property
     def kernel(self) -> Kernel:
         return self.kernel_for(self.discount)
 
     def kernel_for(self, discount: float) -> Kernel:
-        """The kernel whose solver suits discounts up to `discount`."""
+        """The kernel whose solver suits discounts up to `discount`, or in a world with cycles only 1 if that is 1."""
+        if self._levels is not None:
+            return self._levels_kernel
+        if discount == 1:
+            return self._absorbing_kernel
         return self._newton_kernel if discount > MAX_SWEPT_DISCOUNT else self._swept_kernel
 
     @functools.cached_property
@@ -213,6 +250,39 @@ class MDP:
     @functools.cached_property
     def _newton_kernel(self) -> Kernel:
         return self._swept_kernel.with_newton(*self.transitions, self.legal)
+
+    @functools.cached_property
+    def _levels(self) -> Int[np.ndarray, " states"] | None:
+        return levels_of(self.transitions.state, self.transitions.next_state, self.terminal)
+
+    @functools.cached_property
+    def _levels_kernel(self) -> Kernel:
+        assert self._levels is not None
+        state, action, next_state, probability = self.transitions
+        entries = Entries(slot_of(self.legal)[state, action], state, next_state, probability)
+        return dataclasses.replace(self._swept_kernel, solver=Levels.build(entries, self._levels))
+
+    @functools.cached_property
+    def _absorbing_kernel(self) -> Kernel:
+        return absorbing_kernel(self.transitions, self.legal, self._exits)
+
+    @functools.cached_property
+    def _exits(self) -> Exits:
+        return self.exits()
+
+    def exits(self, allowed: Bool[np.ndarray, "states actions"] | None = None) -> Exits:
+        """How episodes can be sure to end, by any actions or by those `allowed`."""
+        state, action, _, _ = self.transitions
+        exits = exits_of(self.transitions, self.terminal, None if allowed is None else allowed[state, action])
+        if not exits.safe.any():
+            cause = "the world has no terminal state"
+            if self.terminal.any():
+                cause = f"no policy is sure to reach a terminal state, from {self.states[state[0]]!r} or any other"
+            raise InputError(
+                f"at discount 1 episodes must end, but there is no way to end: {cause}. "
+                "Add a terminal state (one with no rows of its own), or use a discount below 1 or a horizon"
+            )
+        return exits
 
     def probability(
         self, state: Int[np.ndarray, " n"], action: Int[np.ndarray, " n"], next_state: Int[np.ndarray, " n"]
@@ -265,10 +335,12 @@ class MDP:
 
 
 def check_discount(discount: float) -> None:
-    if not 0 <= discount < 1:
-        raise InputError(f"the discount must be at least 0 and below 1, got {discount}")
-    if discount > limits.MAX_DISCOUNT:
-        raise InputError(f"the discount {discount} is too near 1 for float64; the limit is {limits.MAX_DISCOUNT}")
+    if not 0 <= discount <= 1:
+        raise InputError(f"the discount must be at least 0 and at most 1, got {discount}")
+    if limits.MAX_DISCOUNT < discount < 1:
+        raise InputError(
+            f"the discount {discount} is too near 1 for float64; the limit is {limits.MAX_DISCOUNT}, or 1 itself"
+        )
 
 
 def name_renormalised(origin: Origin, totals: Float[np.ndarray, " sums"], describe: Callable[[int], str]) -> None:

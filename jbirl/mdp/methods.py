@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, ScalarLike
 
-from jbirl.mdp.accuracy import refine
+from jbirl.mdp.accuracy import levelled_q, refine
 from jbirl.mdp.fixed_point import FixedPoint, iterate
-from jbirl.mdp.kernel import Backup
+from jbirl.mdp.kernel import Backup, slot_max, slot_sum
 from jbirl.mdp.moves import PerLane, PerSlot, PerState
 
 Solved = tuple[FixedPoint, PerSlot]
@@ -18,6 +20,25 @@ def fastest(backup: Backup, start: PerState, tolerance: PerLane, most: ScalarLik
     if not backup.kernel.solves_directly:
         return sweeps(backup, start, tolerance, most)
     return refine(backup, _improve_and_sweep, FixedPoint.at(start), tolerance, 100 + len(start))
+
+
+def exact(backup: Backup, start: PerState, tolerance: PerLane, most: ScalarLike | None) -> Solved:
+    """By a solver that `is_exact`. The point's residual is summed over an episode, so it bounds the values' error."""
+    kernel = backup.kernel
+    point = kernel.solver.fixed_point(backup, start, tolerance)
+    policy, values = point.policy(backup), point.values
+    # Rounding follows the size of all the terms that a value sums.
+    terms = jnp.concatenate([slot_sum(policy * jnp.abs(backup.reward)), jnp.ones_like(values)], axis=-1)
+    twice = jnp.tile(policy, 2), jnp.tile(backup.discount, 2)
+    scale, steps = jnp.split(kernel.solver.linear(kernel, *twice, terms, transposed=False), 2, axis=-1)
+    q = levelled_q(dataclasses.replace(backup, fixed=None), values, jnp.maximum(scale, jnp.abs(values)))
+    residual = jnp.abs(backup(values) - values) + jnp.finfo(values.dtype).eps * jnp.abs(values)
+    if point.ending is not None:
+        residual = jnp.where(point.ending.infinite, 0, residual)
+        if backup.alpha is None and backup.fixed is None:
+            # The best actions must include one that ends.
+            q = jnp.where(policy > 0, slot_max(q), q)
+    return point._replace(residual=residual.max(0) * steps.max(0)), q
 
 
 def sweeps(backup: Backup, start: PerState, tolerance: PerLane, most: ScalarLike | None) -> Solved:

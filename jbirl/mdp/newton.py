@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import contextlib
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, UInt32
 
-from jbirl.mdp.fixed_point import FixedPoint, residual_limit
+from jbirl.mdp.fixed_point import FixedPoint, Solver, residual_limit
 from jbirl.mdp.moves import DenseMoves, Entries, Moves, PerLane, PerSlot, PerState
 from jbirl.tracing import pytree
 
@@ -22,8 +23,10 @@ KRYLOV_STEPS = 60
 
 
 @pytree
-class Newton:
+class Newton(Solver):
     """On the hard operator it is policy iteration, stopped by the residual, so ties cannot cycle."""
+
+    factorises: ClassVar[bool] = True
 
     system: DenseMoves | Entries
 
@@ -100,5 +103,8 @@ def _solve_on_host(
             solution[:] = bicgstab(matrix, target, rtol=1e-12, maxiter=KRYLOV_STEPS)[0]
             solved = np.linalg.norm(matrix @ solution - target) <= 1e-10 * np.linalg.norm(target)
         if not solved:
-            solution[:] = splu(matrix).solve(target)
+            solution[:] = np.nan
+            # At discount 1, a policy that never ends makes the matrix singular.
+            with contextlib.suppress(RuntimeError):
+                solution[:] = splu(matrix).solve(target)
     return solutions.astype(dtype)[..., None].view(np.uint32)

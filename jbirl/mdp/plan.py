@@ -56,7 +56,7 @@ def plan_by(
 def _implicit_derivative(method: Method, primals: Any, tangents: Any) -> tuple[Planned, Planned]:
     backup, *_, most = primals
     point, q = plan_by(method, *primals)
-    policy = backup.policy(backup.relative_q(point.values))
+    policy = point.policy(backup)
     leaves, structure = jax.tree.flatten(backup)
     moved = {i: step for i, step in enumerate(jax.tree.leaves(tangents[0])) if not isinstance(step, SymbolicZero)}
     changed = {i: leaves[i] for i in moved}
@@ -73,7 +73,7 @@ def _implicit_derivative(method: Method, primals: Any, tangents: Any) -> tuple[P
     q_change = None
     if q is not None:
         q_change = jax.jvp(lambda at, values: backup_at(at).q(values), (changed, point.values), (moved, change))[1]
-    return (point, q), (FixedPoint(change, *map(zero_from_primal, point[1:])), q_change)
+    return (point, q), (FixedPoint(change, *jax.tree.map(zero_from_primal, point[1:])), q_change)
 
 
 def solve_linear(

@@ -33,15 +33,21 @@ def greedy_policy(q: Float[AnyArray, "*batch states actions"]) -> Float[AnyArray
 
 
 def choice_policy(
-    q: Float[AnyArray, "states actions"], alpha: ScalarLike, lapse: ScalarLike = 0.0
+    q: Float[AnyArray, "states actions"],
+    alpha: ScalarLike,
+    lapse: ScalarLike = 0.0,
+    *,
+    legal: Bool[AnyArray, "states actions"] | None = None,
 ) -> Float[AnyArray, "states actions"]:
-    """(1 − lapse) · softmax(α·Q) + lapse / |A(s)| over the legal actions."""
-    xp = _namespace(q)
+    """(1 − lapse) · softmax(α·Q) + lapse / |A(s)|. A(s) is where Q is above −inf, and any other `legal` action."""
+    xp, others = _namespace(q), legal
     legal = q > -np.inf
     best = xp.where(legal.any(axis=-1), q.max(axis=-1), 0)[..., None]
     # No −inf enters the arithmetic, where it would make derivatives NaN.
     weights = legal * xp.exp(alpha * (xp.where(legal, q, best) - best))
     deliberate = weights / (weights.sum(axis=-1, keepdims=True) + ~legal.any(axis=-1, keepdims=True))
+    if others is not None:
+        legal = legal | (others & legal.any(axis=-1, keepdims=True))
     return (1 - lapse) * deliberate + lapse * legal / xp.maximum(legal.sum(axis=-1, keepdims=True), 1)
 
 
@@ -75,7 +81,7 @@ def as_probabilities(
         if faulty.any():
             state, action = np.argwhere(faulty)[0]
             raise origin.error(f"action {mdp.actions[action]!r} at state {mdp.states[state]!r} {cause}")
-    total = np.where(mdp.terminal, 1.0, table.sum(axis=1))
+    total = np.where(mdp.deciding | table.any(axis=1), table.sum(axis=1), 1.0)
     if (off := np.abs(total - 1) > SUM_TOLERANCE + 1e-12).any():
         state = np.argmax(off)
         if total[state] == 0:
@@ -90,7 +96,7 @@ def start_distribution(
 ) -> Float[np.ndarray, " states"]:
     """From a state's label, from probabilities, or by default uniform over the non-terminal states."""
     if start is None:
-        return ~mdp.terminal / (~mdp.terminal).sum()
+        return mdp.deciding / mdp.deciding.sum()
     # A tuple or a row of integers may be a state, such as a cell's coordinates.
     if isinstance(start, tuple):
         is_state = len(start) != mdp.n_states or as_label(start) in mdp.states.positions

@@ -7,6 +7,8 @@
 A reward is an array [states], paid on `occupying` or on `arrival`, or [states, actions], or [states, actions, next
 states]. In the last two, −inf makes an action illegal. A plain call computes in float64 and returns NumPy arrays.
 Under `jit`, `vmap` or `grad` the functions follow JAX's precision setting.
+At discount 1 only policies that are sure to end count, and a state without one has the value −inf. If a cycle pays,
+a plain call names it in an `InputError`, and a transformed one gives +inf.
 `discount` replaces the world's. It may be traced, and is then solved for by the method that suits the world's own.
 """
 
@@ -24,7 +26,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, ScalarLike
 from jbirl import limits
 from jbirl.errors import InputError
 from jbirl.mdp import methods
+from jbirl.mdp.absorbing import Absorbing, absorbing_kernel
 from jbirl.mdp.accuracy import levelled_q
+from jbirl.mdp.endings import paying_cycle, unending
+from jbirl.mdp.fixed_point import Ending
 from jbirl.mdp.kernel import BARRED, MAX_SWEPT_DISCOUNT, Backup, Kernel, RewardOn
 from jbirl.mdp.mdp import MDP, check_discount
 from jbirl.mdp.moves import PerSlot
@@ -41,7 +46,7 @@ class Solution(NamedTuple):
     q: Float[AnyArray, "states actions"]
     """−inf where the action is illegal, and exactly equal among a state's best actions."""
     policy: Int[AnyArray, " states"]
-    """The first of the best actions under `q`, or −1 at a terminal state."""
+    """The first of the best actions under `q`, or at discount 1 one that ends. −1 where there is no decision."""
     iterations: Int[AnyArray, ""]
     error_bound: Float[AnyArray, ""]
     """No value is further than this from the true one."""
@@ -116,9 +121,8 @@ def q_values(
     if np.shape(values) != (mdp.n_states,):
         raise InputError(f"expected {mdp.n_states} values, one a state, got the shape {np.shape(values)}")
     checked, on = checked_reward(mdp, reward, reward_on)
-    return _look_ahead(
-        in_precision(mdp.kernel), checked, _checked_discount(mdp, discount), jnp.asarray(values, float), on
-    )
+    gamma = _checked_discount(mdp, discount)
+    return _look_ahead(in_precision(mdp.kernel_for(0.0)), checked, gamma, jnp.asarray(values, float), on)
 
 
 @in_float64
@@ -129,7 +133,16 @@ def occupancy(
     if np.shape(start) != (mdp.n_states,):
         raise InputError(f"expected {mdp.n_states} start probabilities, got the shape {np.shape(start)}")
     gamma = _checked_discount(mdp, discount)
-    return _occupancy(_kernel(mdp, gamma), as_probabilities(mdp, policy), gamma, jnp.asarray(start, float))
+    mdp = _at_discount(mdp, gamma)
+    table, idle = as_probabilities(mdp, policy), np.zeros(mdp.n_states, bool)
+    if mdp.may_not_end and not is_traced(table):
+        idle = unending(mdp, np.asarray(table))
+        if not is_traced(start) and (lost := idle & (np.asarray(start) != 0)).any():
+            raise InputError(
+                f"at discount 1 episodes must end, and from state {mdp.states[lost.argmax()]!r} "
+                "this policy is not sure to"
+            )
+    return _occupancy(_kernel(mdp, gamma), table, gamma, jnp.asarray(start, float), idle)
 
 
 @in_float64
@@ -152,14 +165,23 @@ def _checked_discount(mdp: MDP, discount: ScalarLike | None) -> ScalarLike:
         traced = jnp.asarray(discount, float)
         # What a plain call would refuse cannot be refused here, so it is made to fail.
         highest = limits.MAX_DISCOUNT if traced.dtype == jnp.float64 else MAX_SWEPT_DISCOUNT
+        highest = 1 if mdp.kernel.solver.is_exact else highest
         return traced * jnp.where((traced >= 0) & (traced <= highest), 1, jnp.nan)
     check_discount(number := float(np.asarray(discount)))
     return number
 
 
-def _kernel(mdp: MDP, discount: ScalarLike) -> Kernel:
+def _at_discount(mdp: MDP, discount: ScalarLike) -> MDP:
+    """A world that agrees with `discount` on whether episodes must end."""
+    differs = isinstance(discount, float) and (discount == 1) != (mdp.discount == 1)
+    return dataclasses.replace(mdp, discount=discount) if differs else mdp  # type: ignore[arg-type]
+
+
+def _kernel(mdp: MDP, discount: ScalarLike, reward: AnyArray | None = None) -> Kernel:
     known = discount if isinstance(discount, float) else mdp.discount
     kernel = mdp.kernel_for(known)
+    if mdp.may_not_end and isinstance(reward, np.ndarray) and reward.ndim == 2 and (reward == -np.inf)[mdp.legal].any():
+        kernel = absorbing_kernel(mdp.transitions, mdp.legal, mdp.exits(reward > -np.inf))
     if kernel.solves_directly:
         require_float64(f"for a discount of {known}")
     return in_precision(kernel)
@@ -178,6 +200,7 @@ def _solve(
     most: int | None,
 ) -> Solution:
     gamma = _checked_discount(mdp, discount)
+    mdp = _at_discount(mdp, gamma)
     if alpha is not None:
         check_alpha(alpha)
     if not (tolerance is None or is_traced(tolerance) or 0 <= tolerance < np.inf):
@@ -191,14 +214,22 @@ def _solve(
             raise InputError(
                 f"policy: action {mdp.actions[action]!r} at state {mdp.states[state]!r} is illegal: its reward is -inf"
             )
-    return _solution(
-        _kernel(mdp, gamma), checked, gamma, alpha, fixed, 0.0 if tolerance is None else tolerance, most, on, method
+    kernel = _kernel(mdp, gamma, checked)
+    if mdp.discount == 1 and most is not None:
+        raise InputError("max_iterations needs a discount below 1, since at 1 values are found exactly or not at all")
+    if kernel.solver.is_exact and (method is methods.fastest or mdp.discount == 1):
+        method = methods.exact
+    solution = _solution(
+        kernel, checked, gamma, alpha, fixed, 0.0 if tolerance is None else tolerance, most, on, method
     )
+    if mdp.may_not_end and not is_traced(solution) and (infinite := np.asarray(solution.values) == np.inf).any():
+        raise paying_cycle(mdp, np.where(infinite, np.asarray(solution.policy), -1), soft=alpha is not None)
+    return solution
 
 
 def _policy_slots(kernel: Kernel, policy: Float[Array, "states actions"]) -> PerSlot:
     slots = jnp.asarray(kernel.to_slots(policy))
-    slots = slots if kernel.slot_used is None else slots.at[0].add(~kernel.slot_used[0])
+    slots = slots if kernel.barred is None else slots.at[0].add(~slots.any(0))
     # As a plain call does, so that a derivative is that of the plain call.
     return (slots / slots.sum(0))[..., None]
 
@@ -236,10 +267,11 @@ def _solution(
         fixed=None if policy is None else _policy_slots(kernel, policy),
     )
     point, slot_q = plan_by(method, backup, jnp.zeros((kernel.states, 1)), _lane(tolerance), most)
-    values, residual, iterations, converged = (x[..., 0] for x in point)
+    values, residual, iterations, converged = (x[..., 0] for x in point[:4])
     q = _q_table(kernel, slot_q, reward)
     # A residual that rounds to 0 says nothing about errors below the last digit.
-    error_bound = jax.lax.stop_gradient((residual + jnp.finfo(q.dtype).eps * jnp.abs(values).max()) / (1 - discount))
+    error_bound = (residual + jnp.finfo(q.dtype).eps * jnp.abs(values).max()) / (1 - discount)
+    error_bound = jax.lax.stop_gradient(residual if method is methods.exact else error_bound)
     converged &= jnp.isfinite(error_bound) & ((tolerance == 0) | (error_bound <= tolerance * 1.01))
     converged &= jnp.isfinite(backup.reward.sum())
     # Values as low as BARRED may have come from an illegal action.
@@ -248,21 +280,43 @@ def _solution(
     if backup.fixed is not None and on == "pair":
         converged &= ~((backup.fixed > 0) & (backup.reward == BARRED)).any()
     best = q.argmax(-1) if kernel.slot_used is None else jnp.where(kernel.slot_used[0], q.argmax(-1), -1)
-    return Solution(values, q, best, iterations, error_bound, converged)
+    solution = Solution(values, q, best, iterations, error_bound, converged)
+    return solution if point.ending is None else _with_infinities(solution, backup, point.ending)
+
+
+def _with_infinities(solution: Solution, backup: Backup, ending: Ending) -> Solution:
+    kernel, (infinite, trap, policy) = backup.kernel, (x[..., 0] for x in ending)
+    assert isinstance(kernel.solver, Absorbing)
+    hopeless, extreme = kernel.solver.hopeless, jnp.inf if backup.fixed is None else -jnp.inf
+    leads_there = kernel.from_slots(kernel.moves.expect(ending.infinite.astype(float))[..., 0], 0) > 0
+    q = jnp.where((solution.q < BARRED / 2) | hopeless[:, None], -jnp.inf, jnp.where(leads_there, extreme, solution.q))
+    best = q.argmax(-1)
+    if backup.fixed is None:
+        # The first of the best actions may be one that never ends.
+        best = jnp.where(trap | (backup.alpha is None), kernel.from_slots(policy, 0).argmax(-1), best)
+    return solution._replace(
+        values=jnp.where(hopeless, -jnp.inf, jnp.where(infinite, extreme, solution.values)),
+        q=q,
+        policy=jnp.where((q.max(-1) == -jnp.inf) | (infinite & ~trap), -1, best),
+    )
 
 
 @functools.partial(jax.jit, static_argnames="on")
 def _look_ahead(
     kernel: Kernel, reward: Array, discount: ScalarLike, values: Array, on: RewardOn
 ) -> Float[Array, "states actions"]:
-    return _q_table(kernel, levelled_q(_backup(kernel, reward, on, discount), _lane(values)), reward)
+    lost = _lane(values) == -jnp.inf
+    q = levelled_q(_backup(kernel, reward, on, discount), jnp.where(lost, BARRED, _lane(values)))
+    return _q_table(kernel, jnp.where(kernel.moves.expect(lost.astype(float)) > 0, -jnp.inf, q), reward)
 
 
 @jax.jit
 def _occupancy(
-    kernel: Kernel, policy: Float[Array, "states actions"], discount: ScalarLike, start: Array
+    kernel: Kernel, policy: Float[Array, "states actions"], discount: ScalarLike, start: Array, idle: Array
 ) -> Float[Array, " states"]:
-    return solve_linear(kernel, _policy_slots(kernel, policy), _lane(discount), _lane(start), transposed=True)[:, 0]
+    """`idle` states are never reached, and would make the system singular."""
+    slots = _policy_slots(kernel, policy) * ~idle[:, None]
+    return solve_linear(kernel, slots, _lane(discount), _lane(start), transposed=True)[:, 0]
 
 
 @jax.jit

@@ -152,7 +152,7 @@ class Demonstrations:
         if table.shape != mdp.legal.shape:
             raise origin.error(f"expected the shape {mdp.legal.shape}, got {table.shape}")
         table = _whole_counts(table, origin)
-        if len(illegal := np.argwhere((table > 0) & ~mdp.legal)):
+        if len(illegal := np.argwhere((table > 0) & ~(mdp.legal & mdp.deciding[:, None]))):
             raise origin.error(_why_illegal(mdp, *illegal[0]))
         return Demonstrations(mdp, table, n_episodes)
 
@@ -187,6 +187,14 @@ class Demonstrations:
         if (mdp.states, mdp.actions) != (self.mdp.states, self.mdp.actions):
             raise InputError("the demonstrations were read for a world with other states or actions")
         Demonstrations.from_counts(mdp, self.counts)
+
+    def require_no_lapses(self, mdp: MDP) -> None:
+        if mdp.may_not_end and len(lapses := np.argwhere((self.counts > 0) & ~mdp.safe)):
+            state, action = lapses[0]
+            raise InputError(
+                f"at discount 1 only a lapse takes action {mdp.actions[action]!r} at state {mdp.states[state]!r}, "
+                "since after it no policy is sure to end; give the expert a lapse rate"
+            )
 
     def describe(self) -> str:
         units = [counted(self.n_episodes, "episode")] if self.n_episodes else []
@@ -310,13 +318,15 @@ def _episode_positions(mdp: MDP, episode: Iterable[Sequence[Any]]) -> list[tuple
 def _why_illegal(mdp: MDP, state: int, action: int) -> str:
     if mdp.terminal[state]:
         return f"state {mdp.states[state]!r} is terminal, so action {mdp.actions[action]!r} cannot be taken there"
+    if mdp.hopeless[state]:
+        return f"at discount 1 there is no decision at state {mdp.states[state]!r}: no policy is sure to end from there"
     legal = ", ".join(repr(mdp.actions[a]) for a in np.flatnonzero(mdp.legal[state])[:8])
     return f"action {mdp.actions[action]!r} is illegal at state {mdp.states[state]!r} (legal there: {legal})"
 
 
 def _check_possible(mdp: MDP, steps: Steps, taken: Bool[np.ndarray, " decisions"], origin: Origin) -> None:
     _, state, action, next_state = steps
-    if (illegal := taken & ~mdp.legal[state, action]).any():
+    if (illegal := taken & ~(mdp.legal[state, action] & mdp.deciding[state])).any():
         first = np.argmax(illegal)
         raise origin.error(_why_illegal(mdp, state[first], action[first]), first)
     seen = np.flatnonzero(taken & (next_state != UNSEEN))

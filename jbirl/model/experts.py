@@ -80,7 +80,7 @@ class Expert:
         self, mdp: MDP, reward: Reward, *, reward_on: RewardOn = "occupying"
     ) -> Float[AnyArray, "states actions"]:
         q = self.solve(mdp, reward, reward_on=reward_on).q
-        return choice_policy(q, self.number("alpha"), self.number("lapse"))
+        return choice_policy(q, self.number("alpha"), self.number("lapse"), legal=mdp.legal & ~mdp.safe)
 
 
 class Boltzmann(Expert):

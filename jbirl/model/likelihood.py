@@ -8,7 +8,7 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, ScalarLike
+from jaxtyping import Array, Bool, Float, ScalarLike
 
 from jbirl.mdp.kernel import BARRED, Backup, Kernel, RewardOn, slot_max
 from jbirl.mdp.moves import PerLane, PerSlot, PerState
@@ -17,7 +17,7 @@ from jbirl.model.evidence import Behaviour, Evidence
 from jbirl.model.parameters import ParameterSpace
 from jbirl.model.rewards import RewardMap
 from jbirl.sparse import add_up
-from jbirl.tracing import pytree, static
+from jbirl.tracing import AnyArray, pytree, static
 
 Theta = Float[Array, "parameters lanes"]
 
@@ -36,6 +36,8 @@ class Likelihood:
     error: ScalarLike = 0.0
     # A number and not a flag, so that switching lapses off needs no second compilation.
     lapse_scale: ScalarLike = 1.0
+    # Where values can be infinite, the states that the data can reach. An infinite value there has likelihood 0.
+    reached: Bool[AnyArray, " states"] | None = None
 
     @property
     def baseline(self) -> Float[Array | np.ndarray, ""]:
@@ -63,6 +65,11 @@ class Likelihood:
 
     def solve(self, behaviour: Behaviour, guess: PerState | None = None) -> tuple[PerSlot, PerState]:
         """Q less a number at each state, or NaN where the solve failed; and a new guess."""
+        q, guess, infinite = self._solve(behaviour, guess)
+        return (q if infinite is None else jnp.where(infinite, jnp.nan, q)), guess
+
+    def _solve(self, behaviour: Behaviour, guess: PerState | None) -> tuple[PerSlot, PerState, Array | None]:
+        """Also the lanes in which the data can reach an infinite value, where Q means nothing."""
         backup = self.backup(behaviour)
         immediate = slot_max(backup.reward)
         # A logit is out by at most twice α times the values' error. No logit can tell an error below rounding.
@@ -71,8 +78,11 @@ class Likelihood:
         point = plan(backup, start, (1 - behaviour.discount) * tolerance)
         # Sweeps that run to their limit have reached rounding, and rejecting their result would bias the chains.
         solved = point.converged if self.kernel.solves_directly else jnp.isfinite(point.residual)
-        q = backup.relative_q(point.values + jnp.where(solved & (behaviour.discount < 1), 0, jnp.nan))
-        return q, point.values - immediate
+        solved &= behaviour.discount <= 1 if self.kernel.solver.is_exact else behaviour.discount < 1
+        q = backup.relative_q(point.values + jnp.where(solved, 0, jnp.nan))
+        if point.ending is None or self.reached is None:
+            return q, point.values - immediate, None
+        return q, point.values - immediate, (point.ending.infinite & self.reached[:, None]).any(0)
 
     def total(self, q: PerSlot, behaviour: Behaviour) -> PerLane:
         """The log likelihood less `baseline`."""
@@ -85,5 +95,6 @@ class Likelihood:
     def __call__(self, theta: Theta, guess: PerState | None = None) -> tuple[PerLane, PerState]:
         """The exact, differentiable log likelihood less `baseline`, and a new guess."""
         behaviour = self.behaviour(theta)
-        q, guess = self.solve(behaviour, guess)
-        return self.total(q, behaviour), guess
+        q, guess, infinite = self._solve(behaviour, guess)
+        total = self.total(q, behaviour)
+        return (total if infinite is None else jnp.where(infinite, -jnp.inf, total)), guess

@@ -33,7 +33,9 @@ def float32_error(problem: Problem) -> float:
     if problem.kernel.solves_directly:
         return math.inf
     # Values grow with the horizon, and a sweep's rounding adds up over it.
-    in_likelihood = (1 + logit_size) * math.sqrt(1 + decisions) / (1 - problem.highest_discount) ** 2
+    in_likelihood = (
+        (1 + logit_size) * math.sqrt(1 + decisions) * problem.kernel.solver.steps(problem.highest_discount) ** 2
+    )
     # A model that misfits leaves a sum as large as the number of decisions.
     in_likelihood += decisions
     with np.errstate(divide="ignore", invalid="ignore"):

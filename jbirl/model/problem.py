@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, ScalarLike
 
+from jbirl import limits
 from jbirl.digest import digest
 from jbirl.errors import InputError
 from jbirl.mdp.kernel import Kernel, RewardOn
@@ -90,6 +91,8 @@ class Problem:
         check_setting("discount", self.discount)
         if not (discount is None or is_prior(discount) or is_traced(discount) or discount == mdp.discount):
             mdp = dataclasses.replace(mdp, discount=float(discount))
+        elif mdp.discount == 1 and is_prior(discount):
+            mdp = dataclasses.replace(mdp, discount=limits.MAX_DISCOUNT)
         self.mdp = mdp
         self.demos = Demonstrations.none(mdp) if demos is None else demos
         self.demos.check_world(mdp)
@@ -104,6 +107,8 @@ class Problem:
 
         self.settings = {**self.expert.settings, "discount": self.discount}
         self.space = ParameterSpace.of(len(self.reward_parameters), self.settings)
+        if "lapse" not in self.space:
+            self.demos.require_no_lapses(mdp)
         self.parameters = self.space.names(self.reward_parameters)
         self.joint_prior = Prior.over(self.reward_parameters, self.prior)
         for name in self.space.inferred:
@@ -123,7 +128,7 @@ class Problem:
     def highest_discount(self) -> float:
         if "discount" not in self.space.inferred:
             return self.mdp.discount
-        return float(self.joint_prior.blocks[-1].sample(np.random.default_rng(0), 1).high[0])
+        return min(float(self.joint_prior.blocks[-1].sample(np.random.default_rng(0), 1).high[0]), limits.MAX_DISCOUNT)
 
     @property
     def kernel(self) -> Kernel:
@@ -132,7 +137,10 @@ class Problem:
     @functools.cached_property
     def likelihood(self) -> Likelihood:
         evidence = (Choices.of(self.mdp, self.demos),)
-        return Likelihood(self.kernel, self.space, self.reward_map, evidence, self.reward_on, self.expert.soft)
+        reached = self.mdp.reached_from(self.demos.counts.any(axis=1)) if self.mdp.may_not_end else None
+        return Likelihood(
+            self.kernel, self.space, self.reward_map, evidence, self.reward_on, self.expert.soft, reached=reached
+        )
 
     @in_float64
     def log_likelihood(
@@ -145,6 +153,8 @@ class Problem:
     ) -> Float[AnyArray, ""]:
         """Exact and twice differentiable. `alpha`, `lapse` and `discount` take the place of the problem's numbers."""
         space = self.space.with_numbers(alpha=alpha, lapse=lapse, discount=discount)
+        if not (discount is None or is_traced(discount) or (discount == 1) == (self.mdp.discount == 1)):
+            raise InputError("a discount of 1 and one below it are different models; make another Problem")
         likelihood = dataclasses.replace(self.likelihood, space=space)
         return _log_likelihood(in_precision(likelihood), self._checked(theta))
 

@@ -45,20 +45,20 @@ def _likelihood(problem: Problem) -> Likelihood:
 
 def _in_rewards(problem: Problem, *, walled: bool) -> RewardTarget:
     directly, transitions = problem.kernel.solves_directly, len(problem.mdp.transitions.state)
-    force = Force() if directly else TruncatedForce.of(problem)
+    force = TruncatedForce.of(problem) if problem.kernel.sweeps else Force()
     if problem.space.size <= fitted.MAX_PARAMETERS and (directly or transitions >= MIN_FITTED_TRANSITIONS):
         is_scaled = "alpha" in problem.space.inferred and not isinstance(problem.reward, RewardFunction)
         force = fitted.FittedForce.around(force, problem.space.size, is_scaled=is_scaled)
     neighbours = neighbours_of(problem)
     # A reflection needs a column of the covariance, which a sparse metric does not have.
     coordinates = Coordinates.of(problem, walled=walled and neighbours is None)
-    sweeps = DIRECT_SOLVE_SWEEPS if directly else 1 / (1 - problem.highest_discount)
+    sweeps = DIRECT_SOLVE_SWEEPS if directly else 1 / (1 - problem.highest_discount) if problem.kernel.sweeps else 2
     return RewardTarget(_likelihood(problem), coordinates, 1.0, neighbours, force, 10.0 * transitions * sweeps)
 
 
 def _suits_values(problem: Problem) -> bool:
     mdp, prior = problem.mdp, problem.joint_prior
-    if problem.reward is not None or "discount" in problem.space.inferred:
+    if problem.reward is not None or "discount" in problem.space.inferred or mdp.discount == 1:
         return False
     if mdp.n_states > MAX_VALUE_STATES[problem.expert.name] or len(mdp.transitions.state) > mdp.legal.sum():
         return False

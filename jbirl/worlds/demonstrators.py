@@ -22,7 +22,7 @@ def tutor_policy(
     if not 0 <= accuracy <= 1:
         raise InputError(f"the tutor's accuracy must be a probability, got {accuracy}")
     q = solve(mdp, reward, reward_on=reward_on).q
-    return accuracy * greedy_policy(q) + (1 - accuracy) * choice_policy(q, alpha=0.0)
+    return accuracy * greedy_policy(q) + (1 - accuracy) * choice_policy(q, 0.0, 1.0, legal=mdp.legal & ~mdp.safe)
 
 
 def simulate(
@@ -51,9 +51,9 @@ def simulate(
 
     episode: Int[np.ndarray, " running"] = np.arange(episodes)
     state = generator.choice(mdp.n_states, episodes, p=start_distribution(mdp, start))
-    taken = [np.empty((2, 0), int)]
+    deciding, taken = mdp.deciding, [np.empty((2, 0), int)]
     for _ in range(steps):
-        episode, state = episode[~mdp.terminal[state]], state[~mdp.terminal[state]]
+        episode, state = episode[deciding[state]], state[deciding[state]]
         point = cumulative[edges[state]] + generator.random(len(state))
         entry = entries[np.minimum(np.searchsorted(cumulative, point, side="right"), edges[state + 1]) - 1]
         taken.append(np.stack([episode, entry]))

@@ -1,0 +1,34 @@
+"""Refusals at discount 1, where episodes must end."""
+
+from __future__ import annotations
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jbirl.errors import InputError
+from jbirl.mdp.graph import closed_class, reachable
+from jbirl.mdp.mdp import MDP
+
+MOVES_NAMED = 8
+
+
+def paying_cycle(mdp: MDP, action: Int[np.ndarray, " states"], *, soft: bool) -> InputError:
+    """`action` keeps an episode among the states at which it is not −1."""
+    state, taken, next_state, _ = mdp.transitions
+    on = taken == action[state]
+    members = closed_class(state[on], next_state[on], mdp.n_states)
+    moves = [f"{mdp.states[one]!r} (action {mdp.actions[action[one]]!r})" for one in members[:MOVES_NAMED]]
+    if len(members) > MOVES_NAMED:
+        moves.append(f"{len(members) - MOVES_NAMED:,} more states")
+    pays = "pays, or loses nothing once the entropy of the choices is counted" if soft else "pays"
+    return InputError(
+        f"at discount 1 the values are infinite: the cycle {' -> '.join(moves)} -> {mdp.states[members[0]]!r} {pays}. "
+        "Lower the rewards on it, or use a discount below 1 or a horizon"
+    )
+
+
+def unending(mdp: MDP, policy: Float[np.ndarray, "states actions"]) -> Bool[np.ndarray, " states"]:
+    """The states from which `policy` is not sure to end."""
+    state, action, next_state, _ = mdp.transitions
+    on = policy[state, action] > 0
+    return reachable(next_state[on], state[on], ~reachable(next_state[on], state[on], mdp.terminal))

@@ -1,0 +1,133 @@
+"""Discount 1, and worlds without cycles."""
+
+import dataclasses
+import itertools
+
+import cases
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import jbirl as jb
+
+
+def world(rows, discount=1.0):
+    """From rows of "state action next_state [probability]"."""
+    cells = [(*row.split(), 1)[:4] for row in rows]
+    return jb.read_mdp(pd.DataFrame(cells, columns=["state", "action", "next_state", "probability"]), discount)
+
+
+def swept(mdp, reward, alpha=None, sweeps=3000):
+    """Q by plain sweeps from far below, which only policies that end can rise from."""
+    (r, final), p = (reward, 0) if reward.ndim == 3 else cases.pair_rewards(mdp, reward), mdp.to_dense()
+    values = np.where(mdp.terminal, final, -1e3)
+    for _ in range(sweeps):
+        q = np.where(mdp.legal, r + mdp.discount * np.einsum("sat,...t->...sa", p, values), -np.inf)
+        best = q.max(-1) if alpha is None else np.logaddexp.reduce(alpha * q, axis=-1) / alpha
+        values = np.where(mdp.terminal, final, best)
+    return values, q
+
+
+def uneven_dag(discount):
+    """Levels of different widths, and one pair with more successors than fit in a row."""
+    rng, p = np.random.default_rng(0), np.zeros((40, 3, 40))
+    for state, action in itertools.product(range(36), range(3)):
+        if action == state % 3 or rng.random() < 0.6:
+            count = 35 if state == 0 else 2
+            p[state, action, rng.choice(np.arange(state + 1, 40), count, replace=False)] = rng.dirichlet(np.ones(count))
+    return jb.MDP.from_dense(p, discount)
+
+
+def slopes(function, at, step=1e-6):
+    return np.array([(function(at + step * one) - function(at - step * one)) / (2 * step) for one in np.eye(len(at))])
+
+
+@pytest.mark.parametrize("alpha", [None, 2.0])
+def test_a_world_without_cycles_takes_one_pass(alpha):
+    reward = np.random.default_rng(1).normal(size=40)
+    for discount in (0.5, 1.0):
+        solution = jb.solve(uneven_dag(discount), reward, alpha=alpha)
+        values, q = swept(uneven_dag(discount), reward, alpha, 41)
+        assert solution.iterations == 1
+        assert solution.converged
+        np.testing.assert_allclose(solution.values, values, atol=1e-12)
+        np.testing.assert_allclose(solution.q, q, atol=1e-12)
+
+
+@pytest.mark.parametrize(("mdp", "expert"), [(uneven_dag(1.0), jb.MaxEnt(2.0)), (cases.ferry(1.0), jb.Boltzmann(2.0))])
+def test_the_gradient_matches_finite_differences(mdp, expert):
+    problem = jb.Problem(mdp, jb.Demonstrations.from_counts(mdp, 2 * mdp.legal), expert=expert)
+    theta = -1 - np.random.default_rng(2).random(mdp.n_states)
+    with jax.enable_x64(True):
+        gradient = jax.grad(problem.log_likelihood)(theta)
+    np.testing.assert_allclose(gradient, slopes(problem.log_likelihood, theta), atol=1e-5)
+
+
+@pytest.mark.parametrize("alpha", [None, 2.0])
+def test_values_are_those_of_plain_sweeps_or_infinite_where_those_diverge(alpha):
+    mdp = cases.random_mdp(3, states=6, actions=5, discount=1.0)
+    rewards = np.random.default_rng(0).normal(-0.8, 1, size=(64, *mdp.legal.shape))
+    with jax.enable_x64(True):
+        solutions = jax.vmap(lambda reward: jb.solve(mdp, reward, alpha=alpha))(rewards)
+    assert solutions.converged.all()
+    assert 3 < np.isinf(solutions.values).any(axis=1).sum() < 60
+    earlier, later = (swept(mdp, rewards, alpha, sweeps)[0] for sweeps in (3000, 4000))
+    np.testing.assert_allclose(solutions.values, np.where(later > earlier + 1e-3, np.inf, later), atol=1e-6)
+
+
+LOOP = "a stay a", "a on b", "b back a", "b leave end"
+
+
+def test_a_cycle_that_pays_exactly_nothing_is_left_or_under_maxent_is_infinite():
+    mdp = world(LOOP)
+    reward = np.array([[0, 0.1, 0, 0], [0, 0, -0.1, -3], [0, 0, 0, 0]])
+    solution = jb.solve(mdp, reward)
+    np.testing.assert_allclose(solution.values, [-2.9, -3, 0])
+    assert [mdp.actions[action] for action in solution.policy[:2]] == ["on", "leave"]
+    assert not jb.solve(mdp, 0 * reward).values.any()
+    with jax.enable_x64(True):
+        slope = jax.grad(lambda reward: jb.solve(mdp, reward).values[0])(reward)
+    np.testing.assert_allclose(slope, [[0, 1, 0, 0], [0, 0, 0, 1], [0, 0, 0, 0]], atol=1e-12)
+    reward[0, 0] = -np.inf
+    with pytest.raises(jb.InputError, match=r"cycle 'a' \(action 'on'\) -> 'b' \(action 'back'\) -> 'a' pays"):
+        jb.solve(mdp, reward, alpha=1.0)
+    reward[1, 2] = -0.1 - 1e-6
+    assert jb.solve(mdp, reward, alpha=1.0).values[1] == pytest.approx(-3 - np.log(-np.expm1(-1e-6)))
+    reward[1, 2] = -0.1 + 1e-9
+    with pytest.raises(jb.InputError, match="cycle 'a'"):
+        jb.solve(mdp, reward)
+
+
+def test_a_policy_that_may_not_end_is_worth_minus_infinity():
+    mdp, reward = world(LOOP), np.array([-1.0, -2, 5])
+    np.testing.assert_allclose(jb.policy_evaluation(mdp, reward, [0, 3, 0]).values, [-np.inf, 3, 5])
+    np.testing.assert_allclose(jb.occupancy(mdp, [0, 3, 0], [0, 1, 0]), [0, 1, 1])
+    with pytest.raises(jb.InputError, match="from state 'a' this policy is not sure"):
+        jb.occupancy(mdp, [0, 3, 0], [1, 0, 0])
+
+
+PIT = "top walk end", "top leap pit 0.01", "top leap end 0.99", "pit wait pit", "far wait far", "far walk top"
+
+
+def test_only_a_lapse_risks_a_state_with_no_sure_end():
+    mdp = world(PIT)
+    theta = np.array([{"top": -1.0, "end": 2, "pit": 7, "far": -1}[state] for state in mdp.states])
+    values = dict(zip(mdp.states, jb.solve(mdp, theta).values, strict=True))
+    assert values == pytest.approx({"top": 1, "end": 2, "pit": -np.inf, "far": 0})
+    demos = jb.Demonstrations.from_episodes(mdp, [[("top", "leap")], [("top", "walk")]])
+    with pytest.raises(jb.InputError, match="only a lapse takes action 'leap' at state 'top'"):
+        jb.Problem(mdp, demos)
+    expert = jb.Boltzmann(lapse=0.2)
+    np.testing.assert_allclose(expert.policy(mdp, theta)[0], [0.9, 0.1, 0])
+    # The cycle at `far` pays, but the data cannot reach it.
+    assert jb.Problem(mdp, demos, expert=expert).log_likelihood(np.abs(theta)) == pytest.approx(np.log(0.09))
+    further = demos + jb.Demonstrations.from_episodes(mdp, [[("far", "walk")]])
+    assert jb.Problem(mdp, further, expert=expert).log_likelihood(np.abs(theta)) == -np.inf
+    with pytest.raises(jb.InputError, match="no decision at state 'pit'"):
+        jb.Demonstrations.from_episodes(mdp, [[("pit", "wait")]])
+
+
+def test_discount_1_needs_a_way_to_end():
+    with pytest.raises(jb.InputError, match="no way to end: the world has no terminal state"):
+        jb.solve(dataclasses.replace(jb.grid_world(3), discount=1.0), np.zeros(9))
