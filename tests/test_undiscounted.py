@@ -72,8 +72,12 @@ def test_values_are_those_of_plain_sweeps_or_infinite_where_those_diverge(alpha)
         solutions = jax.vmap(lambda reward: jb.solve(mdp, reward, alpha=alpha))(rewards)
     assert solutions.converged.all()
     assert 3 < np.isinf(solutions.values).any(axis=1).sum() < 60
-    earlier, later = (swept(mdp, rewards, alpha, sweeps)[0] for sweeps in (3000, 4000))
-    np.testing.assert_allclose(solutions.values, np.where(later > earlier + 1e-3, np.inf, later), atol=1e-6)
+    values = np.array([swept(mdp, rewards, alpha, sweeps)[0] for sweeps in (1000, 1500, 2000)])
+    # Rises shrink geometrically towards a finite value, and are steady towards an infinite one.
+    earlier, later = np.diff(values, axis=0)
+    ratio = later / np.maximum(earlier, 1e-6)
+    expected = np.where(ratio > 0.999, np.inf, values[-1] + later * ratio / np.maximum(1 - ratio, 1e-3))
+    np.testing.assert_allclose(solutions.values, expected, atol=1e-5)
 
 
 LOOP = "a stay a", "a on b", "b back a", "b leave end"

@@ -30,7 +30,7 @@ def fit(
         Option(metavar="FILE", help="CSV of state, action and optionally subject, episode, step, next_state, count."),
     ],
     discount: Annotated[
-        str, Option(metavar="NUMBER|PRIOR", help="At least 0 and below 1. With a prior it is inferred.")
+        str, Option(metavar="NUMBER|PRIOR", help="From 0 to 1. With a prior it is inferred.")
     ],
     transitions: options.Transitions = None,
     gym: options.Gym = None,

@@ -189,6 +189,11 @@ class Backup:
         q = jnp.asarray(self._with_own_rewards(ahead))
         return q if len(self.reward) > 1 else q + self.reward
 
+    def immediate(self) -> PerSlot:
+        """Q with nothing ahead."""
+        values = jnp.zeros((self.kernel.states, len(self.discount)), self.reward.dtype)
+        return self.q_from(jnp.zeros_like(self.kernel.moves.expect(values)))
+
     def relative_q(self, values: PerState) -> PerSlot:
         """Q less any reward that all actions share, which changes no choice."""
         return jnp.asarray(self._with_own_rewards(self.discount * self.kernel.moves.expect(values)))

@@ -112,7 +112,7 @@ class Levels(Solver):
         return self.forward.run(source, _flat(policy * source), discount, update)
 
     def _values(self, backup: Backup) -> PerState:
-        immediate = backup.q(jnp.zeros((backup.kernel.states, len(backup.discount)), backup.reward.dtype))
+        immediate = backup.immediate()
 
         def update(q: Rows, values: Rows, state: Array) -> Rows:
             pairs = _pairs(state, *immediate.shape[:2])
