@@ -17,12 +17,13 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.special import betaln, expit, logit, xlog1py, xlogy
 
-from jbirl.analysis.batches import chunks, evenly_thinned
+from jbirl.analysis.batches import Draws, chunks, evenly_thinned
 from jbirl.analysis.choices import log_choices, log_sum
 from jbirl.analysis.evaluation import PSEUDOCOUNT, log_counting, mean_bits, require_decisions
 from jbirl.analysis.numpy_solver import solve_in_numpy
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.inference.posterior import Posterior
+from jbirl.mdp.mdp import MDP
 from jbirl.model.demonstrations import Demonstrations
 
 FALSE_ALARMS = 1e-5
@@ -32,6 +33,8 @@ POSTERIOR_SDS = 5.0
 NOTABLE_RATIO = 2.0
 # Draws are solved until transitions × horizon × draws reaches this, which takes some tens of milliseconds.
 WORK, MIN_DRAWS, MAX_DRAWS = 2**20, 32, 1024
+# Enough for the mean prediction of the fitted decisions, where each draw is costly.
+MIN_DRAWS_IF_LARGE = 8
 LOGIT_TOLERANCE = 1e-3
 
 Choices = Float[np.ndarray, "draws visited actions"]
@@ -72,14 +75,15 @@ def check_fit(posterior: Posterior, demos: Demonstrations | None = None) -> FitC
     demos = fitted if demos is None else demos
     require_decisions(demos, scenarios.mdp)
     visited = np.flatnonzero(demos.counts.any(axis=1))
-    log_policies = _log_policies(scenarios, posterior, visited)
+    is_fitted = np.array_equal(demos.counts, fitted.counts)
+    log_policies = _log_policies(scenarios, _affordable_draws(posterior, scenarios.mdp, is_fitted), visited)
     # Left out for other decisions too, since some of them may be among the fitted ones.
     log_counted, log_model = log_counting(fitted, leave_one_out=True), np.zeros(demos.counts.shape)
     log_model[visited] = log_sum(log_policies) - math.log(len(log_policies))
     bits = mean_bits(demos, log_model, log_counted)
 
     # New decisions can be many enough to show where in the posterior the truth lies, which is no misfit.
-    allowance = 0.0 if np.array_equal(demos.counts, fitted.counts) else POSTERIOR_SDS
+    allowance = 0.0 if is_fitted else POSTERIOR_SDS
     policies, findings = np.exp(log_policies), []
     lead = np.where(demos.mdp.legal, log_counted - log_model, 0)[visited]
     if _counting_leads(demos.counts[visited], lead, policies, allowance):
@@ -88,13 +92,15 @@ def check_fit(posterior: Posterior, demos: Demonstrations | None = None) -> FitC
     return FitCheck(**bits, findings=tuple(findings))
 
 
-def _log_policies(scenarios: Scenarios, posterior: Posterior, visited: Int[np.ndarray, " visited"]) -> Choices:
-    problem, mdp = scenarios.problem, scenarios.mdp
-    affordable = WORK * (1 - mdp.discount) / len(mdp.transitions.state)
-    parts = []
-    for chunk, count in chunks(
-        mdp, evenly_thinned(posterior.flat_draws, int(np.clip(affordable, MIN_DRAWS, MAX_DRAWS)))
-    ):
+def _affordable_draws(posterior: Posterior, mdp: MDP, is_fitted: bool) -> Draws:
+    sweeps = WORK / len(mdp.transitions.state)
+    least = np.clip(sweeps, MIN_DRAWS_IF_LARGE, MIN_DRAWS) if is_fitted else MIN_DRAWS
+    return evenly_thinned(posterior.flat_draws, int(np.clip(sweeps * (1 - mdp.discount), least, MAX_DRAWS)))
+
+
+def _log_policies(scenarios: Scenarios, draws: Draws, visited: Int[np.ndarray, " visited"]) -> Choices:
+    problem, mdp, parts = scenarios.problem, scenarios.mdp, []
+    for chunk, count in chunks(mdp, draws):
         named, rewards = scenarios.split(chunk[:count]), scenarios.rewards(chunk[:count])
         alpha, softness = named["alpha"], named["alpha"] if problem.expert.soft else None
         q = solve_in_numpy(mdp, rewards, problem.reward_on, named["discount"], softness, LOGIT_TOLERANCE / alpha)
