@@ -149,7 +149,7 @@ def test_bad_input(options, cause):
     ],
 )
 def test_every_analysis_needs_convergence_and_the_problem(analysis):
-    with pytest.raises(jb.NotConvergedError, match="--resume"):
+    with pytest.raises(jb.NotConvergedError, match="resume"):
         analysis(dataclasses.replace(cases.ferry_posterior(), target_ess=1e9))
     with pytest.raises(jb.InputError, match="pass its Problem again"):
         analysis(dataclasses.replace(cases.ferry_posterior(), problem=None))
