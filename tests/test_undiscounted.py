@@ -19,9 +19,9 @@ def world(rows, discount=1.0):
 
 
 def swept(mdp, reward, alpha=None, sweeps=3000):
-    """Q by plain sweeps from far below, which only policies that end can rise from."""
+    """Values and Q by plain sweeps, which are right unless a cycle pays exactly 0."""
     (r, final), p = (reward, 0) if reward.ndim == 3 else cases.pair_rewards(mdp, reward), mdp.to_dense()
-    values = np.where(mdp.terminal, final, -1e3)
+    values = np.where(mdp.terminal, final, 0)
     for _ in range(sweeps):
         q = np.where(mdp.legal, r + mdp.discount * np.einsum("sat,...t->...sa", p, values), -np.inf)
         best = q.max(-1) if alpha is None else np.logaddexp.reduce(alpha * q, axis=-1) / alpha
@@ -66,13 +66,14 @@ def test_the_gradient_matches_finite_differences(mdp, expert):
 
 @pytest.mark.parametrize("alpha", [None, 2.0])
 def test_values_are_those_of_plain_sweeps_or_infinite_where_those_diverge(alpha):
-    mdp = cases.random_mdp(3, states=6, actions=5, discount=1.0)
+    # Even chances, so that episodes are short enough for sweeps.
+    mdp = jb.MDP.from_dense((cases.random_mdp(3, states=6, actions=5).to_dense() > 0) / 2, 1.0)
     rewards = np.random.default_rng(0).normal(-0.8, 1, size=(64, *mdp.legal.shape))
     with jax.enable_x64(True):
         solutions = jax.vmap(lambda reward: jb.solve(mdp, reward, alpha=alpha))(rewards)
     assert solutions.converged.all()
     assert 3 < np.isinf(solutions.values).any(axis=1).sum() < 60
-    values = np.array([swept(mdp, rewards, alpha, sweeps)[0] for sweeps in (1000, 1500, 2000)])
+    values = np.array([swept(mdp, rewards, alpha, sweeps)[0] for sweeps in (2000, 2500, 3000)])
     # Rises shrink geometrically towards a finite value, and are steady towards an infinite one.
     earlier, later = np.diff(values, axis=0)
     ratio = later / np.maximum(earlier, 1e-6)
