@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, ParamSpec, TypeVar, dataclass_transform
 
 import jax
@@ -29,6 +30,10 @@ def static(**options: Any) -> Any:
 def pytree(cls: type[T]) -> type[T]:
     """A frozen dataclass that passes through `jit` and `vmap`."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def namespace(x: object) -> ModuleType:
+    return jnp if isinstance(x, jax.Array) else np
 
 
 def is_traced(*trees: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy.special import entr
 
 from jbirl.analysis.batches import Draws, chunks
@@ -38,20 +38,25 @@ def log_policies(scenarios: Scenarios, draws: Draws) -> Iterator[LogPolicies]:
     for chunk, count in chunks(scenarios.mdp, draws):
         with jax.enable_x64(True):
             named, q = scenarios.split(chunk), np.asarray(scenarios.optimum(chunk, as_expert=True))
-        yield log_choices(q, named["alpha"], named["lapse"])[:count]
+        yield log_choices(q, named["alpha"], named["lapse"], scenarios.mdp.legal)[:count]
 
 
 def log_choices(
-    q: Float[np.ndarray, "draws states actions"], alpha: Float[np.ndarray, " draws"], lapse: Float[np.ndarray, " draws"]
+    q: Float[np.ndarray, "draws states actions"],
+    alpha: Float[np.ndarray, " draws"],
+    lapse: Float[np.ndarray, " draws"],
+    legal: Bool[np.ndarray, "states actions"],
 ) -> LogPolicies:
-    """The log of `choice_policy`, which stays finite where that would underflow."""
+    """The log of `choice_policy`, which stays finite where that would underflow. Infinite values allow no choice."""
     # With actions first, NumPy reduces over them many times faster.
     logits = np.ascontiguousarray(q.transpose(2, 0, 1)) * alpha[:, None]
-    legal = logits[:, :1] > -np.inf
-    log_policy = logits - np.where(legal.any(axis=0), log_sum(logits), 0)
+    best = logits.max(axis=0)
+    decides = np.isfinite(best)
+    logits[:, best == np.inf] = -np.inf
+    log_policy = logits - np.where(decides, log_sum(logits), 0)
     if lapse.any():
         with np.errstate(divide="ignore"):
-            by_chance = np.log(lapse[:, None] * legal / np.maximum(legal.sum(axis=0), 1))
+            by_chance = np.log(lapse[:, None] * decides * legal.T[:, None] / np.maximum(legal.sum(axis=1), 1))
             log_policy = np.logaddexp(np.log1p(-lapse[:, None]) + log_policy, by_chance)
     return log_policy.transpose(1, 2, 0)
 

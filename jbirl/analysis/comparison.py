@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -33,8 +34,20 @@ VALUES_A_BLOCK = 2**25
 EVEN_WEIGHTS = 0.01
 TIE_BREAK = 1e-9
 
-Observations = dict[tuple[str, str], int]
-"""How often each state and action was seen, by label, in the order of `np.nonzero(counts)`."""
+
+class Observation(NamedTuple):
+    """In words, which do not depend on the order of a world's labels. Only a horizon tells steps apart."""
+
+    state: str
+    outcome: str
+    step: int | None
+
+    def __str__(self) -> str:
+        return f"{self.outcome} at state {self.state!r}{'' if self.step is None else f' (step {self.step})'}"
+
+
+Observations = dict[Observation, int]
+"""How often each was seen, in the order of `pointwise_log_likelihood`."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -60,16 +73,24 @@ class LeaveOneOut(NamedTuple):
 def compare(runs: Mapping[str, Posterior] | Sequence[Posterior], *, names: Sequence[str] | None = None) -> Comparison:
     """Rank runs on the same observations by `elpd`. They are named by their keys, by `names`, or from 0."""
     labels, posteriors = _named(runs, names)
-    all_demos = [Scenarios.of(posterior).problem.demos for posterior in posteriors]
+    all_demos = [Scenarios.of(posterior).problem.decisions for posterior in posteriors]
     observations = [_observations(demos) for demos in all_demos]
-    for label, seen in zip(labels, observations, strict=True):
-        _require_same(labels[0], observations[0], label, seen)
+    timed = [demos.mdp.rolled is not demos.mdp for demos in all_demos]
+    finest = int(np.argmax(timed))
+    keys, orders = sorted(observations[finest]), []
+    for label, seen, has_steps in zip(labels, observations, timed, strict=True):
+        own, expected = [key if has_steps else key._replace(step=None) for key in keys], Counter[Observation]()
+        for key, finer in zip(own, keys, strict=True):
+            expected[key] += observations[finest][finer]
+        _require_same(labels[finest], dict(expected), label, seen)
+        position = {key: at for at, key in enumerate(seen)}
+        orders.append(np.array([position[key] for key in own]))
     if not observations[0]:
         raise InputError("there are no decisions to compare the runs on")
-    pairs = sorted(observations[0])
-    orders = [np.array(sorted(range(len(pairs)), key=list(seen).__getitem__)) for seen in observations]
-    counts = np.array([observations[0][pair] for pair in pairs])
-    by_unit = _coarsest_units(all_demos, orders)
+    counts = np.array([observations[finest][key] for key in keys])
+    by_unit = _coarsest_units(
+        [run[:2] for run in zip(all_demos, orders, timed, strict=True) if run[2] == timed[finest]]
+    )
 
     results = [leave_one_out(posterior) for posterior in posteriors]
     elpd = np.array([result.elpd[order] for result, order in zip(results, orders, strict=True)])
@@ -96,7 +117,7 @@ def leave_one_out(posterior: Posterior) -> LeaveOneOut:
     from arviz_stats.base import array_stats
 
     scenarios = Scenarios.of(posterior)
-    count = np.count_nonzero(scenarios.problem.demos.counts)
+    count = sum(np.count_nonzero(tally.counts) for tally in scenarios.problem.decisions.tallies)
     draws = evenly_thinned(posterior.flat_draws, int(np.clip(VALUES_A_BLOCK // count, MIN_DRAWS, MAX_DRAWS)))
     efficiency = min(1.0, float(np.median(posterior.diagnostics.ess_bulk)) / len(draws))
     elpd, pareto_k = np.empty((2, count))
@@ -114,10 +135,11 @@ def pointwise_log_likelihood(
     scenarios: Scenarios, draws: Draws, observations: Int[np.ndarray, " observations"]
 ) -> Float[np.ndarray, "draws observations"]:
     """At the given positions among the distinct observations, with no ties between draws."""
-    state, action = (axis[observations] for axis in np.nonzero(scenarios.problem.demos.counts))
+    tallies = scenarios.problem.decisions.tallies
     terms, done = np.empty((len(draws), len(observations))), 0
     for log_policy in log_policies(scenarios, draws):
-        terms[done : done + len(log_policy)] = log_policy[:, state, action]
+        kinds = [tally.log_probabilities(log_policy[:, tally.state])[:, tally.counts > 0] for tally in tallies]
+        terms[done : done + len(log_policy)] = np.hstack(kinds)[:, observations]
         done += len(log_policy)
     # ArviZ refuses a constant tail, which a forced move has.
     terms -= np.linspace(0, TIE_BREAK, len(draws))[:, None]
@@ -139,26 +161,29 @@ def _named(
 
 
 def _observations(demos: Demonstrations) -> Observations:
-    states, actions = demos.mdp.states, demos.mdp.actions
-    return {(states[s], actions[a]): int(demos.counts[s, a]) for s, a in np.argwhere(demos.counts)}
+    world, found = demos.mdp.rolled, {}
+    for tally in demos.tallies:
+        for row, column in np.argwhere(tally.counts):
+            step, state = divmod(int(tally.state[row]), world.n_states)
+            key = Observation(world.states[state], tally.outcome(row, column), step if world.horizon else None)
+            found[key] = int(tally.counts[row, column])
+    return found
 
 
 def _require_same(first_name: str, first: Observations, name: str, other: Observations) -> None:
     if first != other:
         pair = next(pair for pair in first | other if first.get(pair) != other.get(pair))
         raise InputError(
-            f"runs {first_name!r} and {name!r} were fitted to different observations: action {pair[1]!r} at state "
-            f"{pair[0]!r} has the count {first.get(pair, 0):,} in one and {other.get(pair, 0):,} in the other"
+            f"runs {first_name!r} and {name!r} were fitted to different observations: {pair} "
+            f"has the count {first.get(pair, 0):,} in one and {other.get(pair, 0):,} in the other"
         )
 
 
-def _coarsest_units(
-    all_demos: list[Demonstrations], orders: list[Int[np.ndarray, " observations"]]
-) -> csr_array | None:
+def _coarsest_units(runs: list[tuple[Demonstrations, Int[np.ndarray, " observations"]]]) -> csr_array | None:
     """Counts [units, observations], from the run that groups the decisions most. Some may know only their counts."""
     tables = [
-        table[:, np.flatnonzero(demos.counts)[order]]
-        for demos, order in zip(all_demos, orders, strict=True)
+        table[:, np.flatnonzero(table.sum(axis=0))[order]]
+        for demos, order in runs
         if (table := demos.counts_by_unit()) is not None
     ]
     tables = [table[np.flatnonzero(table.sum(axis=1))] for table in tables]
@@ -179,9 +204,9 @@ def _cautions(name: str, observations: Observations, result: LeaveOneOut) -> lis
     high = result.pareto_k > result.trusted_k
     if not high.any():
         return []
-    state, action = list(observations)[result.pareto_k.argmax()]
+    worst = list(observations)[result.pareto_k.argmax()]
     return [
         f"The elpd of {name!r} cannot be trusted, and is probably too high: Pareto k is above {result.trusted_k:.2g} "
-        f"for {high.sum():,} of {len(high):,} distinct observations, and is {result.pareto_k.max():.2f} for action "
-        f"{action!r} at state {state!r}. Such a decision sways the fit alone; evaluate on held-out decisions instead."
+        f"for {high.sum():,} of {len(high):,} distinct observations, and is {result.pareto_k.max():.2f} for "
+        f"{worst}. Such a decision sways the fit alone; evaluate on held-out decisions instead."
     ]

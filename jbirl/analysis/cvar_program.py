@@ -39,8 +39,12 @@ class CvarProgram:
         visits: Visits,
         regrets: Float[np.ndarray, " draws"],
     ) -> None:
-        self.legal, self.reference = scenarios.mdp.legal, visits
-        flow, collected = _flow_and_collection(scenarios)
+        mdp = scenarios.mdp
+        self.legal, self.reference = mdp.legal, visits
+        if mdp.may_not_end:
+            # Visits could otherwise go round a cycle that pays, without ever having arrived there.
+            self.legal = mdp.safe & mdp.reached_from(start > 0, lapses=False)[:, None]
+        flow, collected = (matrix[:, self.legal[mdp.legal]] for matrix in _flow_and_collection(scenarios))
         # HiGHS's tolerances are absolute, so regrets and each coefficient are brought to about 1.
         sizes = np.abs(coefficients).max(axis=0)
         collected = sparse.diags_array(sizes) @ collected
@@ -112,6 +116,8 @@ def _flow_and_collection(scenarios: Scenarios) -> tuple[sparse.csr_array, sparse
         collected = arriving
     else:
         collected = leaving + sparse.diags_array(mdp.discount * mdp.terminal) @ arriving
+    if (layers := mdp.n_states // mdp.rolled.n_states) > 1:
+        collected = sparse.hstack([sparse.eye_array(collected.shape[0] // layers)] * layers, format="csr") @ collected
     if scenarios.basis is not None:
         collected = sparse.csr_array(scenarios.basis.T) @ collected
     return (leaving - mdp.discount * arriving)[np.flatnonzero(~mdp.terminal)], collected

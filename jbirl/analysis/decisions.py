@@ -2,7 +2,7 @@
 
 Each function plans in the fitted world, or in `mdp`: another whose states, and for a reward on pairs its
 actions, are matched by label. With its own `features`, matched by name, it may have any states.
-A discount that was inferred is each draw's own, in any world.
+A discount that was inferred is each draw's own, in any world. With a horizon, policies have a first axis of steps.
 """
 
 from __future__ import annotations
@@ -45,7 +45,8 @@ def mean_policy(
     With an inferred discount, that policy at the mean discount is improved against the draws, for `start`.
     """
     scenarios = Scenarios.of(posterior, mdp, features)
-    return lowest_mean_regret(scenarios, posterior.flat_draws, start_distribution(scenarios.mdp, start))
+    begin = start_distribution(scenarios.mdp, start)
+    return scenarios.mdp.by_step(lowest_mean_regret(scenarios, posterior.flat_draws, begin))
 
 
 def cvar_policy(
@@ -62,7 +63,8 @@ def cvar_policy(
     never reaches from `start` it takes the best action for their mean reward. With an inferred discount it is the best
     policy at the mean discount, improved by a local search against the draws.
     """
-    return _tuned_policies(posterior, Scenarios.of(posterior, mdp, features), level, start, [0.0])[0]
+    scenarios = Scenarios.of(posterior, mdp, features)
+    return scenarios.mdp.by_step(_tuned_policies(posterior, scenarios, level, start, [0.0])[0])
 
 
 def cvar_frontier(
@@ -83,7 +85,7 @@ def cvar_frontier(
     begin = start_distribution(scenarios.mdp, start)
     regrets = regrets_of(scenarios, held_out.reshape(-1, held_out.shape[-1]), policies, begin)
     return [
-        FrontierPoint(float(weight), policy, Risk.of(row.reshape(held_out.shape[:2]), level))
+        FrontierPoint(float(weight), scenarios.mdp.by_step(policy), Risk.of(row.reshape(held_out.shape[:2]), level))
         for weight, policy, row in zip(mean_weights, policies, regrets, strict=True)
     ]
 
@@ -97,7 +99,7 @@ def optimal_action_probabilities(
     with jax.enable_x64(True):
         for chunk, count in chunks(scenarios.mdp, draws):
             total += np.asarray(_times_best(scenarios.optimum(chunk), count))
-    return total / len(draws)
+    return scenarios.mdp.by_step(total / len(draws))
 
 
 @jax.jit

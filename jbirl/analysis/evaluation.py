@@ -16,6 +16,7 @@ from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import greedy_policy
 from jbirl.mdp.solvers import Reward, solve
 from jbirl.model.demonstrations import Demonstrations
+from jbirl.model.tallies import Tally
 
 PSEUDOCOUNT = 0.5
 
@@ -24,7 +25,7 @@ PerPair = Float[np.ndarray, "states actions"]
 
 def predictive_policy(posterior: Posterior) -> PerPair:
     """The posterior probability of each of the expert's next choices."""
-    return np.exp(mean_choices(posterior).log_policy)
+    return posterior.require_problem().mdp.unrolled.by_step(np.exp(mean_choices(posterior).log_policy))
 
 
 def evaluate(posterior: Posterior, demos: Demonstrations) -> dict[str, float]:
@@ -33,40 +34,56 @@ def evaluate(posterior: Posterior, demos: Demonstrations) -> dict[str, float]:
     The counting baseline predicts from the fitted demonstrations' counts plus 0.5.
     """
     scenarios = Scenarios.of(posterior)
-    require_decisions(demos, scenarios.mdp)
-    bits = mean_bits(demos, mean_choices(posterior).log_policy, log_counting(scenarios.problem.demos))
+    demos = checked_decisions(demos, scenarios.mdp.rolled)
+    bits = mean_bits(demos, mean_choices(posterior).log_policy, scenarios.problem.decisions)
     return bits | {"zero_one_loss": _loss(scenarios.mean_optimum(posterior.flat_draws), demos)}
 
 
 def zero_one_loss(mdp: MDP, reward: Reward, demos: Demonstrations, *, reward_on: RewardOn = "occupying") -> float:
-    """The share of decisions at which the reward's greedy policy differs. A tie among k costs 1 − 1/k."""
-    require_decisions(demos, mdp)
-    return _loss(np.asarray(solve(mdp, reward, reward_on=reward_on).q), demos)
+    """The share of decisions at which the reward's greedy policy differs. A tie among k costs 1 − 1/k.
+
+    If only the move was seen, an action counts by its chance of making that move, over the likeliest action's.
+    """
+    demos = checked_decisions(demos, mdp)
+    return _loss(np.asarray(solve(mdp.unrolled, reward, reward_on=reward_on).q), demos)
 
 
-def mean_bits(demos: Demonstrations, log_model: PerPair, log_counted: PerPair) -> dict[str, float]:
-    """The mean log2 probability of a decision under the model, counting and uniform guessing."""
-    log_uniform = log_counting(Demonstrations.none(demos.mdp))
-    seen, scale = demos.counts > 0, demos.n_decisions * math.log(2)
-    log_policies = {"model_bits": log_model, "counting_bits": log_counted, "uniform_bits": log_uniform}
-    return {name: float(demos.counts[seen] @ log_policy[seen] / scale) for name, log_policy in log_policies.items()}
+def mean_bits(
+    demos: Demonstrations, log_policy: PerPair, fitted: Demonstrations, *, leave_one_out: bool = False
+) -> dict[str, float]:
+    """The mean log2 probability of a decision under the model, counting in `fitted`, and uniform guessing."""
+    totals = np.zeros(3)
+    for tally in demos.tallies:
+        legal, seen = demos.mdp.legal[tally.state], tally.counts > 0
+        model = tally.log_probabilities(log_policy[tally.state])
+        uniform = tally.log_probabilities(np.broadcast_to(-np.log(legal.sum(axis=1, keepdims=True)), legal.shape))
+        counting = log_counting(tally, fitted, leave_one_out=leave_one_out)
+        totals += [tally.counts[seen] @ table[seen] for table in (model, counting, uniform)]
+    bits = totals / (demos.n_decisions * math.log(2))
+    return dict(zip(("model_bits", "counting_bits", "uniform_bits"), bits.tolist(), strict=True))
 
 
-def log_counting(demos: Demonstrations, *, leave_one_out: bool = False) -> PerPair:
-    """The log probability of each legal action from smoothed counts, if asked with one decision for it left out."""
-    smoothed = demos.counts + PSEUDOCOUNT
-    total = np.maximum((smoothed * demos.mdp.legal).sum(axis=1, keepdims=True), PSEUDOCOUNT)
-    left_out = leave_one_out & (demos.counts > 0)
-    return np.log((smoothed - left_out) / (total - left_out))
+def log_counting(tally: Tally, fitted: Demonstrations, *, leave_one_out: bool) -> Float[np.ndarray, "rows outcomes"]:
+    """The log probability of each outcome from smoothed counts, if asked with one decision for it left out."""
+    counts = tally.counts_in(fitted)
+    smoothed, left_out = counts + PSEUDOCOUNT, leave_one_out & (counts > 0)
+    return np.log((smoothed - left_out) / ((smoothed * tally.possible).sum(axis=1, keepdims=True) - left_out))
 
 
-def require_decisions(demos: Demonstrations, mdp: MDP) -> None:
+def checked_decisions(demos: Demonstrations, mdp: MDP) -> Demonstrations:
+    """In `mdp.unrolled`."""
     if not isinstance(demos, Demonstrations):
         raise InputError("demos must come from `jbirl.read_demonstrations` or `jbirl.Demonstrations`")
-    demos.check_world(mdp)
+    decisions = demos.unrolled(mdp)
     if not demos.n_decisions:
         raise InputError("there are no decisions to score")
+    return decisions
 
 
 def _loss(q: PerPair, demos: Demonstrations) -> float:
-    return float((demos.counts * (1 - greedy_policy(q))).sum() / demos.n_decisions)
+    policy = greedy_policy(q)
+    misses = (demos.counts * (1 - policy)).sum()
+    if (moves := demos.moves) is not None:
+        chances, seen = moves.chances(), np.nonzero(moves.counts)
+        misses += moves.counts[seen] @ (1 - (policy[moves.state[seen[0]]] * chances).sum(axis=1) / chances.max(axis=1))
+    return float(misses / demos.n_decisions)

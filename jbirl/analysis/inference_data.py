@@ -22,8 +22,9 @@ SAMPLE_STATS = ("lp", "energy", "diverging", "acceptance_rate")
 def to_arviz(posterior: Posterior, *, pointwise: bool = True, memory_mb: float = 1024) -> xr.DataTree:
     """The groups `posterior` and `sample_stats` and, if `pointwise`, those that have a value for each decision.
 
-    Those are `log_likelihood`, `posterior_predictive` and `observed_data`, with the variable `action`. The draws
-    are thinned if these would not fit in `memory_mb`. Without them an unconverged run is taken too.
+    Those are `log_likelihood`, `posterior_predictive` and `observed_data`, with the variable `action`, which where
+    only the move was seen is the number of actions plus the next state's position. The draws are thinned
+    if these would not fit in `memory_mb`. Without them an unconverged run is taken too.
     """
     if not memory_mb > 0:
         raise InputError(f"memory_mb must be a positive number, got {memory_mb}")
@@ -71,35 +72,50 @@ def _thinning(posterior: Posterior, scenarios: Scenarios, memory_mb: float) -> i
 
 
 def _by_decision(scenarios: Scenarios, draws: np.ndarray) -> dict[str, xr.Dataset]:
-    mdp, counts, flat = scenarios.mdp, scenarios.problem.demos.counts, draws.reshape(-1, draws.shape[-1])
-    observation = np.repeat(np.arange(np.count_nonzero(counts)), counts[counts > 0])
-    state, action = (axis[observation] for axis in np.nonzero(counts))
+    mdp, tallies, flat = scenarios.mdp.rolled, scenarios.problem.decisions.tallies, draws.reshape(-1, draws.shape[-1])
+    repeats = [tally.counts[tally.counts > 0] for tally in tallies]
+    places = [np.repeat(np.nonzero(tally.counts), times, axis=1) for tally, times in zip(tallies, repeats, strict=True)]
+    observation = np.repeat(np.arange(sum(map(len, repeats))), np.concatenate(repeats))
+    kinds = [(tally, row, column) for tally, (row, column) in zip(tallies, places, strict=True)]
+    step, state = np.divmod(np.concatenate([tally.state[row] for tally, row, _ in kinds]), mdp.n_states)
+    action = np.concatenate([tally.codes()[row, column] for tally, row, column in kinds])
     labels = {"decision": np.arange(len(state)), "state": ("decision", np.array(mdp.states, object)[state])}
+    if mdp.horizon is not None:
+        labels["step"] = "decision", step
+    names = [*mdp.actions, *(f"to {state}" for state in mdp.states if scenarios.problem.demos.moves is not None)]
 
     def group(values: np.ndarray) -> xr.Dataset:
         shaped = values if values.ndim == 1 else values.reshape(*draws.shape[:2], -1)
         dims = ("chain", "draw", "decision")[-shaped.ndim :]
-        return xr.Dataset({"action": (dims, shaped, {"labels": list(mdp.actions)})}, labels)
+        return xr.Dataset({"action": (dims, shaped, {"labels": names})}, labels)
 
     return {
         "log_likelihood": group(pointwise_log_likelihood(scenarios, flat, observation)),
-        "posterior_predictive": group(_replicated(scenarios, flat, state)),
+        "posterior_predictive": group(_replicated(scenarios, flat, [row for _, row, _ in kinds])),
         "observed_data": group(action.astype(_action_type(scenarios))),
     }
 
 
 def _replicated(
-    scenarios: Scenarios, draws: Draws, state: Int[np.ndarray, " decisions"]
+    scenarios: Scenarios, draws: Draws, rows: list[Int[np.ndarray, " decisions"]]
 ) -> Int[np.ndarray, "draws decisions"]:
-    """An action at each decision's state under each draw, from a fixed seed."""
-    rng, actions = np.random.default_rng(0), np.empty((len(draws), len(state)), _action_type(scenarios))
-    for row, log_policy in enumerate(one for chunk in log_policies(scenarios, draws) for one in chunk):
-        # One sorted list holds every state's cumulative probabilities, each raised by the state's position.
-        cumulative = np.exp(log_policy).cumsum(axis=1)
-        edges = cumulative / np.maximum(cumulative[:, -1:], 0.5) + np.arange(len(cumulative))[:, None]
-        actions[row] = np.searchsorted(edges.ravel(), state + rng.random(len(state))) % edges.shape[1]
+    """An outcome at each of these rows of the tallies under each draw, from a fixed seed."""
+    rng, actions = np.random.default_rng(0), np.empty((len(draws), sum(map(len, rows))), _action_type(scenarios))
+    kinds = [
+        (tally, tally.codes().ravel(), row)
+        for tally, row in zip(scenarios.problem.decisions.tallies, rows, strict=True)
+    ]
+    for draw, log_policy in enumerate(one for chunk in log_policies(scenarios, draws) for one in chunk):
+        drawn = []
+        for tally, codes, row in kinds:
+            # One sorted list holds every row's cumulative probabilities, each raised by the row's position.
+            cumulative = np.exp(tally.log_probabilities(log_policy[tally.state])).cumsum(axis=1)
+            edges = cumulative / cumulative[:, -1:] + np.arange(len(cumulative))[:, None]
+            drawn.append(codes[np.searchsorted(edges.ravel(), row + rng.random(len(row)))])
+        actions[draw] = np.concatenate(drawn)
     return actions
 
 
 def _action_type(scenarios: Scenarios) -> np.dtype:
-    return np.promote_types(np.int16, np.min_scalar_type(-scenarios.mdp.n_actions))
+    mdp, has_moves = scenarios.mdp.rolled, scenarios.problem.demos.moves is not None
+    return np.promote_types(np.int16, np.min_scalar_type(-mdp.n_actions - has_moves * mdp.n_states))

@@ -6,6 +6,7 @@ An action taken k times in n, where the model gives it the probability p, has th
 
 which is how much better it is predicted by counting, one decision at a time. If p is right, the evidence exceeds x
 with a probability below e⁻ˣ, for few decisions or many (Ville's inequality).
+Where the action was not seen, the next state takes its place.
 """
 
 from __future__ import annotations
@@ -17,14 +18,14 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.special import betaln, expit, logit, xlog1py, xlogy
 
-from jbirl.analysis.batches import Draws, chunks, evenly_thinned
+from jbirl.analysis.batches import Draws, chunks
 from jbirl.analysis.choices import log_choices, log_sum
-from jbirl.analysis.evaluation import PSEUDOCOUNT, log_counting, mean_bits, require_decisions
+from jbirl.analysis.evaluation import PSEUDOCOUNT, checked_decisions, log_counting, mean_bits
 from jbirl.analysis.numpy_solver import solve_in_numpy
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.inference.posterior import Posterior
-from jbirl.mdp.mdp import MDP
 from jbirl.model.demonstrations import Demonstrations
+from jbirl.model.tallies import Tally
 
 FALSE_ALARMS = 1e-5
 STANDARD_ERRORS = 3.0
@@ -71,31 +72,27 @@ class FitCheck:
 def check_fit(posterior: Posterior, demos: Demonstrations | None = None) -> FitCheck:
     """Check the model against the fitted decisions, or against `demos`. It takes a few draws, and compiles nothing."""
     scenarios = Scenarios.of(posterior)
-    fitted = scenarios.problem.demos
-    demos = fitted if demos is None else demos
-    require_decisions(demos, scenarios.mdp)
-    visited = np.flatnonzero(demos.counts.any(axis=1))
-    is_fitted = np.array_equal(demos.counts, fitted.counts)
-    log_policies = _log_policies(scenarios, _affordable_draws(posterior, scenarios.mdp, is_fitted), visited)
-    # Left out for other decisions too, since some of them may be among the fitted ones.
-    log_counted, log_model = log_counting(fitted, leave_one_out=True), np.zeros(demos.counts.shape)
+    problem, fitted = scenarios.problem, scenarios.problem.decisions
+    demos = checked_decisions(problem.demos if demos is None else demos, problem.mdp)
+    visited = np.flatnonzero(demos.visits)
+    log_policies, log_model = _log_policies(scenarios, posterior, visited), np.zeros(demos.counts.shape)
     log_model[visited] = log_sum(log_policies) - math.log(len(log_policies))
-    bits = mean_bits(demos, log_model, log_counted)
+    # Left out for other decisions too, since some of them may be among the fitted ones.
+    bits = mean_bits(demos, log_model, fitted, leave_one_out=True)
 
     # New decisions can be many enough to show where in the posterior the truth lies, which is no misfit.
-    allowance = 0.0 if is_fitted else POSTERIOR_SDS
-    policies, findings = np.exp(log_policies), []
-    lead = np.where(demos.mdp.legal, log_counted - log_model, 0)[visited]
-    if _counting_leads(demos.counts[visited], lead, policies, allowance):
-        findings.append(f"It loses {bits['counting_bits'] - bits['model_bits']:.2g} bits a decision overall.")
-    findings += _worst_action(demos, visited, policies, allowance)
+    allowance = 0.0 if demos.fingerprint == fitted.fingerprint else POSTERIOR_SDS
+    leads, findings = [], []
+    for tally in demos.tallies:
+        shares = np.exp(tally.log_probabilities(log_policies[:, np.searchsorted(visited, tally.state)]))
+        lead = log_counting(tally, fitted, leave_one_out=True) - tally.log_probabilities(log_model[tally.state])
+        leads.append(_lead(tally.counts, np.where(tally.possible, lead, 0), shares))
+        findings += _worst_outcome(tally, shares, allowance)
+    total, squares, expected = map(sum, zip(*leads, strict=True))
+    noise = max(STANDARD_ERRORS * math.sqrt(squares), -math.log(FALSE_ALARMS))
+    if total == math.inf or total > noise + allowance * np.std(expected):
+        findings.insert(0, f"It loses {bits['counting_bits'] - bits['model_bits']:.2g} bits a decision overall.")
     return FitCheck(**bits, findings=tuple(findings))
-
-
-def _affordable_draws(posterior: Posterior, mdp: MDP, is_fitted: bool) -> Draws:
-    sweeps = WORK / len(mdp.transitions.state)
-    least = np.clip(sweeps, MIN_DRAWS_IF_LARGE, MIN_DRAWS) if is_fitted else MIN_DRAWS
-    return evenly_thinned(posterior.flat_draws, int(np.clip(sweeps * (1 - mdp.discount), least, MAX_DRAWS)))
 
 
 def _log_policies(scenarios: Scenarios, draws: Draws, visited: Int[np.ndarray, " visited"]) -> Choices:
@@ -104,31 +101,26 @@ def _log_policies(scenarios: Scenarios, draws: Draws, visited: Int[np.ndarray, "
         named, rewards = scenarios.split(chunk[:count]), scenarios.rewards(chunk[:count])
         alpha, softness = named["alpha"], named["alpha"] if problem.expert.soft else None
         q = solve_in_numpy(mdp, rewards, problem.reward_on, named["discount"], softness, LOGIT_TOLERANCE / alpha)
-        parts.append(log_choices(q[:, visited], alpha, named["lapse"]))
+        parts.append(log_choices(q[:, visited], alpha, named["lapse"], mdp.legal[visited]))
     return np.concatenate(parts)
 
 
-def _counting_leads(
-    counts: Int[np.ndarray, "visited actions"],
-    lead: Float[np.ndarray, "visited actions"],
-    policies: Choices,
-    allowance: float,
-) -> bool:
-    """Whether the sum of counting's `lead` in nats, over all the decisions, is beyond noise."""
-    noise = STANDARD_ERRORS * math.sqrt((counts * lead**2).sum())
-    expected = np.tensordot(policies, counts.sum(axis=1, keepdims=True) * lead)
-    return (counts * lead).sum() > max(noise, -math.log(FALSE_ALARMS)) + allowance * expected.std()
+def _lead(
+    counts: Int[np.ndarray, "rows outcomes"], lead: Float[np.ndarray, "rows outcomes"], shares: Choices
+) -> tuple[float, float, Float[np.ndarray, " draws"]]:
+    """The sum over decisions of counting's `lead` in nats, that of its square, and the sum that each draw expects."""
+    seen, finite = counts > 0, np.where(np.isfinite(lead), lead, 0)
+    expected = np.tensordot(shares, counts.sum(axis=1, keepdims=True) * finite)
+    return counts[seen] @ lead[seen], counts[seen] @ lead[seen] ** 2, expected
 
 
-def _worst_action(
-    demos: Demonstrations, visited: Int[np.ndarray, " visited"], policies: Choices, allowance: float
-) -> list[str]:
-    """A sentence on the action that is most clearly mispredicted, at one state or over all, if there is one."""
-    mdp, counts = demos.mdp, demos.counts[visited]
-    chances = counts.sum(axis=1, keepdims=True) * mdp.legal[visited]
+def _worst_outcome(tally: Tally, policies: Choices, allowance: float) -> list[str]:
+    """A sentence on the outcome that is most clearly mispredicted, at one state or over all, if there is one."""
+    mdp, counts, visited = tally.mdp, tally.counts, tally.state
+    chances = counts.sum(axis=1, keepdims=True) * tally.possible
 
     def with_total(table: Float[np.ndarray, "*draws visited actions"]) -> Float[np.ndarray, "*draws rows actions"]:
-        return np.concatenate([table, table.sum(axis=-2, keepdims=True)], axis=-2)
+        return np.concatenate([table, table.sum(axis=-2, keepdims=True)], axis=-2) if tally.has_totals else table
 
     taken, trials = with_total(counts), np.maximum(with_total(chances), 1)
     shares = np.clip(with_total(chances * policies) / trials, np.finfo(float).tiny, 1 - np.finfo(float).eps)
@@ -147,6 +139,4 @@ def _worst_action(
     place = f"At state {mdp.states[visited[row]]!r}" if row < len(visited) else "Over all states"
     expected = trials[row, action] * mean[row, action]
     times = f"{expected:,.0f}" if expected >= 10 else f"{expected:.2g}"
-    return [
-        f"{place} it expects action {mdp.actions[action]!r} {times} times, and the data have {taken[row, action]:,}."
-    ]
+    return [f"{place} it expects {tally.outcome(row, action)} {times} times, and the data have {taken[row, action]:,}."]

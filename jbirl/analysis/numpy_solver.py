@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import jax
 import numpy as np
 import scipy.sparse as sparse
 from jaxtyping import Float
 
+from jbirl.analysis.batches import solve_chunk
 from jbirl.mdp.fixed_point import sweeps_to_shrink
 from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, RewardOn
 from jbirl.mdp.mdp import MDP
@@ -23,7 +25,15 @@ def solve_in_numpy(
     alpha: PerDraw | None = None,
     tolerance: PerDraw | float = 0.0,
 ) -> Float[np.ndarray, "draws states actions"]:
-    """Soft if `alpha` is given. Values are right to `tolerance`, or by default to each one's own rounding."""
+    """Soft if `alpha` is given. Values are right to `tolerance`, or by default to each one's own rounding.
+
+    `mdp` has no horizon, or is unrolled.
+    """
+    if mdp.may_not_end:
+        # Only the compiled solver tells infinite values from large ones.
+        with jax.enable_x64(True):
+            return np.asarray(solve_chunk(mdp, rewards, reward_on, discount, alpha))
+    mdp, horizon = mdp.rolled, mdp.rolled.horizon
     state, action, next_state, probability = mdp.transitions
     # Arrays are [actions, states, draws], which makes the maximum over actions one pass.
     shape = mdp.n_actions, mdp.n_states, len(rewards)
@@ -31,14 +41,32 @@ def solve_in_numpy(
     reward = (moves @ rewards.T).reshape(shape) if reward_on == "arrival" else rewards.T
     immediate = np.where(mdp.legal.T[..., None], reward, -np.inf)
     # A terminal state gets one action, which leads nowhere.
-    immediate[0, mdp.terminal] = reward[mdp.terminal] if reward_on == "occupying" else 0
+    values = np.array(reward, float, order="C") if reward_on == "occupying" else np.zeros(shape[1:])
+    immediate[0, mdp.terminal] = values[mdp.terminal]
+
+    def choose(q: Float[np.ndarray, "actions states draws"]) -> Float[np.ndarray, "states draws"]:
+        best = q.max(axis=0)
+        return best if alpha is None else best + np.log(np.exp(alpha * (q - best)).sum(axis=0)) / alpha
+
+    if horizon is not None:
+        by_step = np.full((len(rewards), horizon + 1, *mdp.legal.shape), -np.inf)
+        for step in reversed(range(horizon)):
+            q = (moves @ (discount * values)).reshape(shape) + immediate
+            by_step[:, step], values = np.where(mdp.legal, q.T, -np.inf), choose(q)
+        return by_step.reshape(len(rewards), -1, mdp.n_actions)
+    if mdp.levels is not None:
+        q = immediate
+        for level in np.split(np.argsort(mdp.levels), np.bincount(mdp.levels).cumsum()[:-1]):
+            rows = (np.arange(mdp.n_actions)[:, None] * mdp.n_states + level).ravel()
+            q[:, level] += discount * (moves[rows] @ values).reshape(len(q), len(level), -1)
+            values[level] = choose(q[:, level])
+        return np.where(mdp.legal, q.T, -np.inf)
 
     values, by_newton = np.zeros(shape[1:]), discount.max() > MAX_SWEPT_DISCOUNT
     # News of a reward may travel one state a step.
     for _ in range(mdp.n_states + (100 if by_newton else sweeps_to_shrink(ROUNDING**2, discount.max()))):
         q = (moves @ (discount * values)).reshape(shape) + immediate
-        best = q.max(axis=0)
-        backed_up = best if alpha is None else best + np.log(np.exp(alpha * (q - best)).sum(axis=0)) / alpha
+        backed_up = choose(q)
         change = backed_up - values
         if not (np.abs(change) > tolerance * (1 - discount) + ROUNDING * np.abs(values)).any():
             break

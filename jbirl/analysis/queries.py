@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -19,21 +19,31 @@ from jbirl.model.demonstrations import Demonstrations
 from jbirl.model.problem import Problem
 from jbirl.tracing import key_words
 
+# A state's label, or with a horizon that and a step.
+Query = str | tuple[str, int]
+
 
 def information_scores(posterior: Posterior) -> Float[np.ndarray, " states"]:
-    """The mutual information in bits between θ and the expert's action at each state: H(E π) − E H(π)."""
+    """The mutual information in bits between θ and the expert's action at each state: H(E π) − E H(π).
+
+    With a horizon it is [steps, states].
+    """
     log_policy, entropy = mean_choices(posterior)
     total = entr(np.exp(log_policy)).sum(axis=1) / np.log(2)
-    return np.where(total > entropy, total - entropy, 0.0)
+    return posterior.require_problem().mdp.unrolled.by_step(np.where(total > entropy, total - entropy, 0.0))
 
 
-def best_queries(posterior: Posterior, count: int | None = None) -> dict[str, float]:
+def best_queries(posterior: Posterior, count: int | None = None) -> dict[Query, float]:
     """The labels and scores of the `count` most informative non-terminal states, or of all, best first."""
     if count is not None and count < 1:
         raise InputError(f"the number of queries must be at least 1, got {count}")
     scores, mdp = information_scores(posterior), posterior.require_problem().mdp
-    order = np.argsort(-scores, kind="stable")
-    return {mdp.states[state]: float(scores[state]) for state in order[~mdp.terminal[order]][:count]}
+    order = np.argsort(-scores, axis=None, kind="stable")
+    best = order[mdp.deciding[order % mdp.n_states]][:count]
+    steps, states = (part.tolist() for part in np.divmod(best, mdp.n_states))
+    labels = [mdp.states[state] for state in states]
+    queries: Iterable[Query] = labels if mdp.horizon is None else zip(labels, steps, strict=True)
+    return dict(zip(queries, scores.ravel()[best].tolist(), strict=True))
 
 
 class ActiveLearner:
@@ -57,8 +67,8 @@ class ActiveLearner:
         else:
             self.posterior = self._fit(start, None)
 
-    def ask(self, count: int = 1) -> list[str]:
-        """The labels of the states at which to demonstrate next."""
+    def ask(self, count: int = 1) -> list[Query]:
+        """The labels of the states at which to demonstrate next, or with a horizon pairs of a label and a step."""
         return list(best_queries(self.posterior, count))
 
     def tell(self, demos: Demonstrations) -> Posterior:
@@ -67,7 +77,7 @@ class ActiveLearner:
         self.posterior = self._fit(problem.with_demos(problem.demos + demos), self.posterior)
         return self.posterior
 
-    def run(self, demonstrate: Callable[[str], Demonstrations], rounds: int, *, count: int = 1) -> Posterior:
+    def run(self, demonstrate: Callable[[Any], Demonstrations], rounds: int, *, count: int = 1) -> Posterior:
         """In each round, call `demonstrate` with each of the `count` best states, then refit."""
         for _ in range(rounds):
             first, *rest = map(demonstrate, self.ask(count))

@@ -19,7 +19,7 @@ from scipy.special import bdtr
 
 from jbirl.analysis.batches import Draws, chunks, visits_at
 from jbirl.analysis.policy_search import Probabilities, lowest_mean_regret
-from jbirl.analysis.scenarios import Scenarios
+from jbirl.analysis.scenarios import Scenarios, require_finite
 from jbirl.errors import InputError
 from jbirl.inference.diagnostics import MIN_DRAWS, effective_sample_size
 from jbirl.inference.posterior import Posterior
@@ -162,9 +162,9 @@ def true_regret(
     mdp: MDP, reward: Reward, policy: Policy, *, start: Start = None, reward_on: RewardOn = "occupying"
 ) -> float:
     """The policy's regret under one known reward."""
-    q = solve(mdp, reward, reward_on=reward_on).q
+    q = solve(mdp.unrolled, reward, reward_on=reward_on).q
     with jax.enable_x64(True):
-        return _regrets(q[None], pair_visits(mdp, policy, start)[None, None]).item()
+        return _regrets(q[None], pair_visits(mdp.unrolled, policy, start)[None, None]).item()
 
 
 def check_share(name: str, share: float) -> None:
@@ -203,7 +203,8 @@ def regrets_of(
             discount = scenarios.split(chunk)["discount"]
             visits = np.stack([visits_at(mdp, policy, start, discount)[..., None] * policy for policy in policies])
         with jax.enable_x64(True):
-            parts.append(np.asarray(_regrets(scenarios.optimum(chunk), visits))[:, :count])
+            require_finite(mdp, q := scenarios.optimum(chunk), start)
+            parts.append(np.asarray(_regrets(q, visits))[:, :count])
     return np.hstack(parts)
 
 
@@ -211,7 +212,9 @@ def regrets_of(
 def _regrets(
     q: Float[Array, "draws states actions"], visits: Float[Array, "policies #draws states actions"]
 ) -> Float[Array, "policies draws"]:
-    gap = jnp.where(best_actions(q) | (q == -jnp.inf), 0, q.max(axis=-1, keepdims=True) - q)
+    gap = q.max(axis=-1, keepdims=True) - q
+    # No visits are made where the gap is infinite.
+    gap = jnp.where(best_actions(q) | jnp.isinf(q) | jnp.isinf(gap), 0, gap)
     return (visits * gap).sum(axis=(2, 3))
 
 

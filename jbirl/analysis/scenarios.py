@@ -25,6 +25,7 @@ class Scenarios:
 
     problem: Problem
     mdp: MDP
+    """Unrolled. Rewards are over the states of `mdp.rolled`."""
     basis: Float[np.ndarray, "places coefficients"] | None
     places: Int[np.ndarray, " places"] | None
     """Without a basis, where each of `mdp`'s states or pairs is in the fitted world's flattened reward."""
@@ -50,10 +51,10 @@ class Scenarios:
             values = problem.reward.values
             table = values.reshape(-1, values.shape[-1])[_places(problem, mdp)]
         else:
-            return Scenarios(problem, mdp, None, _places(problem, mdp), varies)
+            return Scenarios(problem, mdp.unrolled, None, _places(problem, mdp), varies)
         # Features need not be finite at illegal pairs.
         basis = np.where(mdp.legal.reshape(-1, 1), table, 0.0) if problem.reward_on == "pair" else table
-        return Scenarios(problem, mdp, basis, None, varies)
+        return Scenarios(problem, mdp.unrolled, basis, None, varies)
 
     def split(self, draws: Draws) -> dict[str, Float[np.ndarray, "draws ..."]]:
         """The weights as `reward`, and `alpha`, `lapse` and `discount`, whether they were fixed or inferred."""
@@ -72,7 +73,7 @@ class Scenarios:
                 for chunk, count in chunks(self.mdp, weights)
             ]
         flat = np.concatenate(parts).reshape(len(draws), -1)[:, self.places]
-        return np.where(self.mdp.legal.ravel(), flat, 0.0) if self.problem.reward_on == "pair" else flat
+        return np.where(self.mdp.rolled.legal.ravel(), flat, 0.0) if self.problem.reward_on == "pair" else flat
 
     def rewards(self, draws: Draws) -> Float[np.ndarray, "draws states *actions"]:
         return self.rewards_of(self.coefficients(draws))
@@ -81,7 +82,7 @@ class Scenarios:
         self, coefficients: Float[np.ndarray, "draws coefficients"]
     ) -> Float[np.ndarray, "draws states *actions"]:
         flat = coefficients if self.basis is None else coefficients @ self.basis.T
-        return flat.reshape(-1, *self.mdp.legal.shape) if self.problem.reward_on == "pair" else flat
+        return flat.reshape(-1, *self.mdp.rolled.legal.shape) if self.problem.reward_on == "pair" else flat
 
     def collected(
         self, policy: Float[np.ndarray, "states actions"], visits: Float[np.ndarray, "rows states"]
@@ -93,6 +94,7 @@ class Scenarios:
             state, action, next_state, probability = self.mdp.transitions
             flows = (row[state] * policy[state, action] * probability for row in visits)
             visits = np.stack([np.bincount(next_state, flow, self.mdp.n_states) for flow in flows])
+        visits = visits.reshape(len(visits), self.mdp.n_states // self.mdp.rolled.n_states, -1).sum(axis=1)
         return visits if self.basis is None else visits @ self.basis
 
     def mean_reward(self, draws: Draws) -> Float[np.ndarray, "states *actions"]:
@@ -107,22 +109,31 @@ class Scenarios:
     def at_mean_discount(self, draws: Draws) -> Scenarios:
         if not self.discount_varies:
             return self
-        mdp = dataclasses.replace(self.mdp, discount=self.mean_discount(draws))
+        mdp = dataclasses.replace(self.mdp.rolled, discount=self.mean_discount(draws)).unrolled
         return dataclasses.replace(self, mdp=mdp, discount_varies=False)
 
     def mean_optimum(self, draws: Draws) -> Float[np.ndarray, "states actions"]:
-        """The mean reward's hard optimal Q, at the mean discount."""
+        """The mean reward's hard optimal Q, at the mean discount. Where it is infinite, all safe actions tie."""
         # Filling a chunk with it is quicker than compiling a second solver.
         rewards, _ = next(chunks(self.mdp, self.mean_reward(draws)[None]))
         discount = np.full(len(rewards), self.mean_discount(draws))
         with jax.enable_x64(True):
-            return np.asarray(solve_chunk(self.mdp, rewards, self.problem.reward_on, discount))[0]
+            q = np.asarray(solve_chunk(self.mdp, rewards, self.problem.reward_on, discount))[0]
+        return np.where(self.mdp.safe & (q == np.inf).any(axis=1, keepdims=True), 0, q)
 
     def optimum(self, chunk: Draws, *, as_expert: bool = False) -> ChunkQ:
         """Each draw's optimal Q: hard, or as the expert plans. Use it with float64 enabled."""
         named = self.split(chunk)
         softness = named["alpha"] if as_expert and self.problem.expert.soft else None
         return solve_chunk(self.mdp, self.rewards(chunk), self.problem.reward_on, named["discount"], softness)
+
+
+def require_finite(mdp: MDP, q: ChunkQ, start: Float[np.ndarray, " states"]) -> None:
+    if mdp.may_not_end and (infinite := (np.asarray(q) == np.inf).any(axis=(0, 2)) & (start > 0)).any():
+        raise InputError(
+            f"under some draws a cycle pays that can be reached from state {mdp.states[infinite.argmax()]!r}, so "
+            "the regret from there is infinite; start from a state that the demonstrations can reach"
+        )
 
 
 def _split(problem: Problem, draws: Draws) -> dict[str, Float[np.ndarray, "draws ..."]]:

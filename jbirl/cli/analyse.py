@@ -69,7 +69,7 @@ def decide(
     mdp = posterior.require_problem().mdp
     world: dict[str, Any] = {}
     if transitions is not None:
-        mdp = world["mdp"] = jb.read_mdp(transitions, mdp.discount)
+        mdp = world["mdp"] = jb.read_mdp(transitions, mdp.discount, horizon=mdp.horizon)
     if features is not None:
         world |= {"mdp": mdp, "features": jb.read_features(features, mdp)}
 
@@ -110,8 +110,13 @@ def ask(
     folder = _output(run, out, ["queries.csv"], overwrite)
     queries = jb.best_queries(load(run), count)
     print("The best states to demonstrate at, with the bits that one decision there is expected to give:")
-    _print(dict(list(queries.items())[:QUERIES_SHOWN]))
-    _write(folder, {"queries.csv": _table(queries, "state", "information_bits")})
+    table = _table(queries, "state", "information_bits")
+    names = table["state"]
+    if isinstance(names[0], tuple):
+        table["state"], table["step"] = zip(*names, strict=True)
+        names = table["state"] + " at step " + table["step"].astype(str)
+    _print(dict(zip(names[:QUERIES_SHOWN], queries.values(), strict=False)))
+    _write(folder, {"queries.csv": table})
 
 
 def report(run: Run, overwrite: Overwrite = False, out: Out = None) -> None:
@@ -153,7 +158,7 @@ def _print(values: Mapping[str, float]) -> None:
         print(f"  {name:<{width}}  {value:8.4f}")
 
 
-def _table(values: Mapping[str, float], *columns: str) -> Any:
+def _table(values: Mapping[Any, float], *columns: str) -> Any:
     import pandas as pd
 
     return pd.DataFrame(list(values.items()), columns=list(columns))

@@ -27,14 +27,16 @@ DEMO_INPUTS = ("transitions.csv", "demos.csv", "layout.csv", "rewards.csv")
 def fit(
     demos: Annotated[
         Path,
-        Option(metavar="FILE", help="CSV of state, action and optionally subject, episode, step, next_state, count."),
+        Option(
+            metavar="FILE",
+            help="CSV of state, action (where seen), and optionally subject, episode, step, next_state, count.",
+        ),
     ],
-    discount: Annotated[
-        str, Option(metavar="NUMBER|PRIOR", help="From 0 to 1. With a prior it is inferred.")
-    ],
+    discount: Annotated[str, Option(metavar="NUMBER|PRIOR", help="From 0 to 1. With a prior it is inferred.")],
     transitions: options.Transitions = None,
     gym: options.Gym = None,
     gym_option: options.GymOptions = None,
+    horizon: options.Horizon = None,
     features: Annotated[
         Path | None,
         Option(metavar="FILE", help="CSV of state, optionally action, and a column for each feature."),
@@ -74,6 +76,7 @@ def fit(
     setting = options.number_or_prior(discount, "--discount")
     own = UNUSED_DISCOUNT if isinstance(setting, str) else setting
     mdp = options.gym_world(str(gym), own, gym_option).mdp if transitions is None else jb.read_mdp(transitions, own)
+    mdp = mdp.with_horizon(horizon)
     if layout is not None:
         mdp = jb.read_layout(layout, mdp)
     problem = jb.Problem(

@@ -19,6 +19,9 @@ GymOptions = Annotated[
     Option("--gym-option", metavar="KEY=VALUE", help="An argument of the environment. Repeatable."),
 ]
 Discount = Annotated[float, Option(help="From 0 to 1. At 1, episodes must end.")]
+Horizon = Annotated[
+    int | None, Option(metavar="H", help="The most decisions in an episode. The policy depends on the time left.")
+]
 RewardOn = Annotated[Literal["occupying", "arrival"], Option(help="When a reward on states is paid.")]
 ExpertName = Annotated[
     Literal["boltzmann", "maxent"], Option(help="Whether the expert plans with a hard or a soft maximum.")

@@ -18,6 +18,7 @@ def solve(
     rewards: Annotated[Path | None, Option(metavar="FILE", help="CSV of state, optionally action, and reward.")] = None,
     gym: options.Gym = None,
     gym_option: options.GymOptions = None,
+    horizon: options.Horizon = None,
     reward_on: options.RewardOn = "occupying",
     expert: options.ExpertName = "boltzmann",
     alpha: Annotated[float, Option(help="The rationality of the maxent expert.")] = 1.0,
@@ -37,14 +38,18 @@ def solve(
         reward = jb.read_rewards(rewards, mdp)
     else:
         raise jb.InputError("--transitions needs --rewards FILE")
+    mdp = mdp.with_horizon(horizon)
     print(f"World: {mdp.describe()}, discount {discount:.10g}")
     solution = planner.solve(mdp, reward, reward_on=reward_on)
     if not solution.converged:
         typer.echo(f"NOT CONVERGED: the values may be {solution.error_bound:.3g} out. Nothing was written.", err=True)
         raise typer.Exit(options.NOT_CONVERGED)
     print(f"Converged in {solution.iterations} iterations: every value is within {solution.error_bound:.1e}.")
+    if lost := int((solution.values == -float("inf")).sum()):
+        print(f"No policy is sure to end from {lost:,} of the states, so their value is -inf.")
     if world is not None:
-        print(f"Value of the start distribution: {world.start @ solution.values:.9f}")
+        first, possible = solution.values.reshape(-1, mdp.n_states)[0], world.start > 0
+        print(f"Value of the start distribution: {world.start[possible] @ first[possible]:.9f}")
     with folder.writing() as scratch:
         jb.write_table(jb.values_table(mdp, solution), scratch / "values.csv")
     print(f"Wrote {out / 'values.csv'}")

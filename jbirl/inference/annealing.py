@@ -12,6 +12,7 @@ from jbirl.errors import InputError
 from jbirl.inference.estimate import PointEstimate
 from jbirl.inference.policywalk import WalkState, walk
 from jbirl.inference.sampler import unvisited
+from jbirl.inference.starts import feasible_starts
 from jbirl.model.precision import needs_float64
 from jbirl.model.problem import Problem
 from jbirl.targets.modes import mode_target
@@ -45,7 +46,7 @@ class CoolingPolicyWalk:
 def anneal(key: PRNGKeyArray, problem: Problem, cooling: CoolingPolicyWalk | None = None) -> PointEstimate:
     """The best θ that any restart reached, and each restart's log density after each step."""
     cooling, target = cooling or CoolingPolicyWalk(), mode_target(problem)
-    starts = target.sample_prior(key_words(key).tolist(), cooling.restarts)
+    starts = feasible_starts(target, problem.parameters, key_words(key).tolist(), cooling.restarts)
     best, best_theta, trace = -np.inf, starts[0], []
     with jax.enable_x64(needs_float64(problem)):
         state, uploaded = (

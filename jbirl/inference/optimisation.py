@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from jbirl.errors import InputError
 from jbirl.inference.curvature import evaluate, rises_for_ever
 from jbirl.inference.estimate import PointEstimate
+from jbirl.inference.starts import feasible_starts
 from jbirl.model.problem import Problem
 from jbirl.targets.modes import mode_target
 from jbirl.targets.target import Target
@@ -21,7 +22,7 @@ from jbirl.tracing import in_precision
 MAX_STEPS = 2000
 # Done once this many steps together have gained less than GAIN.
 PATIENCE, GAIN = 10, 1e-7
-SCALE_PROBES = 8
+SCALE_PROBES = FEASIBLE_DRAWS = 8
 OPTIMISER = optax.lbfgs(memory_size=30)
 
 Vector = Float[Array, " free"]
@@ -42,6 +43,10 @@ def _maximise(problem: Problem, max_steps: int, *, with_prior: bool) -> PointEst
         raise InputError(f"max_steps must be at least 1, got {max_steps}")
     target = mode_target(problem, with_prior=with_prior)
     start = np.median(target.unconstrain(problem.joint_prior.survey().draws), axis=0)
+    if target.may_be_infeasible:
+        # Values are convex in the reward, so a mean of feasible draws is mostly feasible too, and far from the edge.
+        middle = feasible_starts(target, problem.parameters, [0], FEASIBLE_DRAWS).mean(axis=0, keepdims=True)
+        start = target.unconstrain(feasible_starts(target, problem.parameters, [0], 1, middle))[0]
     trace: list[float] = []
     with jax.enable_x64(True):
         uploaded = jax.device_put(in_precision(target))

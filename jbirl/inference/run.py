@@ -64,7 +64,7 @@ class Run:
         if earlier is not None and counters.sampled:
             draws, stats = earlier.draws, earlier.stats
         self.store = DrawStore(counters, self.capacity, draws, stats)
-        self.warmup = warmup = Warmup(self.sampler, self.chains, counters, self.settings.seed)
+        self.warmup = warmup = Warmup(self.sampler, self.chains, counters, self.settings.seed, self.problem.parameters)
         before = earlier or warm_start
         target = self.targets.get(before.counters.target, self.first) if before else self.first
         # Chains that were copied from one another in an unknown way could agree for that reason alone.

@@ -20,6 +20,7 @@ from jbirl.inference.chains import Chains
 from jbirl.inference.checkpoint import Counters
 from jbirl.inference.groups import chain_levels, copied, floor_of
 from jbirl.inference.sampler import APPROACH, SAMPLING, Ensemble, Phase, Sampler, State, Trace, unvisited
+from jbirl.inference.starts import feasible_starts
 from jbirl.targets.target import Target
 
 SCOUT, TEMPER = "scout", "temper"
@@ -32,16 +33,21 @@ SATURATED_ACCEPTANCE = 0.9
 class Warmup:
     """The chains and their tuning. All else that it knows is in `counters` and `settled`, for a checkpoint to hold."""
 
-    def __init__(self, sampler: Sampler, chains: Chains, counters: Counters, seed: Sequence[int]) -> None:
+    def __init__(
+        self, sampler: Sampler, chains: Chains, counters: Counters, seed: Sequence[int], names: Sequence[str]
+    ) -> None:
         self.sampler, self.chains, self.counters, self.seed = sampler, chains, counters, seed
+        self.names = names
         self.ensemble: Ensemble
         self.settled: State | None = None
         """While tempering, the chains as they were before, with their levels as their log densities."""
 
     def place(self, target: Target, theta: Float[np.ndarray, "chains parameters"] | None = None) -> None:
-        """Put untuned chains at `theta`, or at draws from the prior."""
+        """Put untuned chains at `theta`, or at draws from the prior, wherever the likelihood is above 0."""
         self.counters.target, self.untuned = target.name, target
-        theta = target.sample_prior(self.seed, self.chains.count) if theta is None else theta
+        theta = feasible_starts(
+            target, self.names, self.seed, self.chains.count if theta is None else len(theta), theta
+        )
         self.ensemble = self.sampler.start(target, unvisited(target, theta))
 
     @property

@@ -16,6 +16,8 @@ class Timeline(NamedTuple):
     episode: Int[np.ndarray, " rows"]
     followed: Bool[np.ndarray, " rows"]
     """Whether the next row is known to be the very next step."""
+    moved: Bool[np.ndarray, " rows"]
+    """Whether the row has no action, and yet is a decision that led to the next row."""
 
 
 def timeline(
@@ -23,8 +25,12 @@ def timeline(
     subject: Int[np.ndarray, " rows"] | None,
     no_action: Bool[np.ndarray, " rows"],
     at_terminal: Bool[np.ndarray, " rows"],
+    has_next: Bool[np.ndarray, " rows"],
 ) -> Timeline:
-    """An episode is known by its subject and its label. Any number of rows may pad it at a terminal state."""
+    """An episode is known by its subject and its label. Any number of rows may pad it at a terminal state.
+
+    Where actions are logged and episodes are not, a row with neither an action nor a next state ends one.
+    """
     labelled, padding = "episode" in table, no_action & at_terminal
     label = table.define("episode")[1][0] if labelled else np.zeros(len(no_action), np.int32)
     if subject is not None:
@@ -38,17 +44,19 @@ def timeline(
         order, starts = _by_step(table, label, step, padding)
 
     inside = no_action[order[:-1]] & ~starts[1:] & ~_again(padding[order])[1:]
-    if labelled and inside.any():
-        raise table.origin.error(
-            "the action is missing, and only the last row of an episode may lack one",
-            order[np.argmax(inside)],
-        )
-    starts[1:] |= inside
-    followed = np.zeros(len(order), bool)
+    if not labelled and not no_action.all():
+        starts[1:] |= inside & ~has_next[order[:-1]]
+    followed, moved = np.zeros((2, len(order)), bool)
+    moved[:-1] = inside & ~starts[1:]
     # Steps with fractions are times, which do not show whether a row was left out.
-    if labelled and step is not None and ((step == np.round(step)) | padding).all():
-        followed[:-1] = ~starts[1:] & (np.diff(step[order]) == 1)
-    return Timeline(order, np.cumsum(starts, dtype=np.int32) - 1, followed)
+    if step is not None and ((step == np.round(step)) | padding).all():
+        is_next = np.diff(step[order]) == 1
+        followed[:-1] = labelled & ~starts[1:] & is_next
+        if (skips := moved[:-1] & ~is_next & ~has_next[order[:-1]] & ~np.isnan(step[order[1:]])).any():
+            raise table.origin.error(
+                "the action is missing, and so is the episode's next step", order[np.argmax(skips)]
+            )
+    return Timeline(order, np.cumsum(starts, dtype=np.int32) - 1, followed, moved)
 
 
 def _by_step(

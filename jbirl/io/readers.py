@@ -22,14 +22,19 @@ from jbirl.model.demonstrations import UNSEEN, Demonstrations
 from jbirl.model.rewards import Features
 
 TRANSITIONS = Schema("transitions", ("state", "action", "next_state", "probability"))
-DEMONSTRATIONS = Schema("demonstrations", ("state", "action"), ("subject", "episode", "step", "next_state", "count"))
+DEMONSTRATIONS = Schema(
+    "demonstrations",
+    ("state", "action"),
+    ("subject", "episode", "step", "next_state", "count"),
+    dispensable=("action",),
+)
 FEATURES = Schema("features", ("state",), ("action", "next_state"), open_ended=True)
 REWARDS = Schema("rewards", ("state", "reward"), ("action", "next_state"))
 LAYOUT = Schema("layout", ("state", "row", "column"))
-POLICY = Schema("policy", ("state", "action", "probability"))
+POLICY = Schema("policy", ("state", "action", "probability"), ("step",))
 
 
-def read_mdp(source: Source, discount: float, *, layout: Source | None = None) -> MDP:
+def read_mdp(source: Source, discount: float, *, layout: Source | None = None, horizon: int | None = None) -> MDP:
     """From `state, action, next_state, probability`.
 
     States and actions come in order of first appearance, or in numeric order if all are integers.
@@ -45,7 +50,7 @@ def read_mdp(source: Source, discount: float, *, layout: Source | None = None) -
     del table
     mdp = MDP.from_sparse(
         state, action, next_state, probability, discount, states=states, actions=actions, origin=origin
-    )
+    ).with_horizon(horizon)
     return mdp if layout is None else read_layout(layout, mdp)
 
 
@@ -77,33 +82,42 @@ def read_layout(source: Source, mdp: MDP) -> MDP:
 def read_demonstrations(source: Source, mdp: MDP) -> Demonstrations:
     """From `state, action` and optionally `subject, episode, next_state`, and `step` or `count`.
 
-    An episode may end on a bare state.
+    An episode may end on a bare state. A decision may lack its action, if its next state is known.
     """
     table = read_table(source, DEMONSTRATIONS, limits.MAX_DECISIONS, mdp)
     state = table.positions("state", mdp.states)
-    action = table.positions("action", mdp.actions, allow_empty=True)
-    if len(action) and (action == EMPTY).all():
-        raise table.origin.error("no row has an action")
-    given = np.full(len(state), EMPTY, np.int32)
+    action = given = np.full(len(state), EMPTY, np.int32)
+    if "action" in table:
+        action = table.positions("action", mdp.actions, allow_empty=True)
+    if len(action) and (action == EMPTY).all() and not any(name in table for name in ("episode", "step", "next_state")):
+        cause = "no row has an action" if "action" in table else "the column 'action' is missing"
+        raise table.origin.error(f"{cause}, and states alone need a column 'episode', 'step' or 'next_state'")
     if "next_state" in table:
         given = table.positions("next_state", mdp.states, allow_empty=True)
-    moved = (given != EMPTY) & (given != state)
-    table.refuse(moved & (action == EMPTY), "the action is missing, though the row has a next_state")
+    has_next = (given != EMPTY) & ~((given == state) & mdp.terminal[state])
     count = table.numbers.get("count")
     if count is not None:
         if "step" in table:
             raise table.origin.error(
                 "the column 'count' is ambiguous beside 'step', since a step is one decision; remove or rename one"
             )
-        table.refuse((action == EMPTY) & (count > 1), "the action is missing, though the row has a count")
+        table.refuse((action == EMPTY) & ~has_next & (count > 1), "the action is missing, though the row has a count")
     subjects, (subject,) = table.define("subject") if "subject" in table else (None, [None])
     if subjects is not None and (alike := twins(list(map(cells.loose_spelling, subjects)))):
         first, other = alike[0][:2]
         table.origin.warn(f"the subject {subjects[other]!r} is taken to differ from {subjects[first]!r}")
-    order, episode, followed = timeline(table, subject, action == EMPTY, mdp.terminal[state])
-    state, action, given = state[order], action[order], given[order]
-    next_state = np.where(given != EMPTY, given, np.where(followed, np.roll(state, -1), UNSEEN))
-    decided = action != EMPTY
+    order, episode, followed, moved = timeline(table, subject, action == EMPTY, mdp.terminal[state], has_next)
+    state, action, given, has_next = state[order], action[order], given[order], has_next[order]
+    next_state = np.where(given != EMPTY, given, np.where(followed | moved, np.roll(state, -1), UNSEEN))
+    decided = (action != EMPTY) | moved | (has_next & (given != state))
+    # In a log that has all its actions, a last row that repeats its state is a bare one.
+    if (decided & (action == EMPTY)).any() or (action == EMPTY).all():
+        decided |= has_next
+    if len(decided) and not decided.any():
+        raise table.origin.error("no row has an action or a next state")
+    time = None
+    if mdp.horizon is not None and "step" in table:
+        time = (table.numbers["step"] - np.nanmin(table.numbers["step"], initial=np.inf))[order[decided]]
     order = order[decided]
     origin = Origin(table.name, table.rows[order])
     subject, count = (None if column is None else column[order] for column in (subject, count))
@@ -117,6 +131,7 @@ def read_demonstrations(source: Source, mdp: MDP) -> Demonstrations:
         count=count,
         subject=subject,
         subjects=subjects,
+        time=time,
         origin=origin,
     )
 
@@ -136,10 +151,19 @@ def read_rewards(source: Source, mdp: MDP) -> Float[np.ndarray, " states"] | Flo
 
 
 def read_policy(source: Source, mdp: MDP) -> Float[np.ndarray, "states actions"]:
-    """From `state, action, probability`. A pair that is not listed has probability 0."""
+    """From `state, action, probability`. A pair that is not listed has probability 0.
+
+    With a horizon a `step`, from 0, is optional.
+    """
     table = read_table(source, POLICY, limits.MAX_PAIRS, mdp)
-    policy = np.zeros(mdp.legal.shape)
-    policy.flat[_places(table, mdp)] = table.numbers["probability"]
+    policy, step = np.zeros(mdp.legal.shape), np.zeros(len(table.rows), np.int64)
+    if "step" in table:
+        if mdp.horizon is None:
+            raise table.origin.error("this policy has a column 'step', but the world has no horizon")
+        cause = f"the step must be a whole number from 0 to {mdp.horizon - 1:,}"
+        table.refuse(~np.isin(table.numbers["step"], np.arange(mdp.horizon)), cause)
+        policy, step = np.zeros((mdp.horizon, *policy.shape)), table.numbers["step"].astype(np.int64)
+    policy.flat[step * mdp.legal.size + _places(table, mdp, step)] = table.numbers["probability"]
     return np.asarray(as_probabilities(mdp, policy, table.origin))
 
 
@@ -200,14 +224,18 @@ def _values(
     return np.stack(columns, axis=-1).reshape(*shape, -1)
 
 
-def _places(table: Table, mdp: MDP) -> Int[np.ndarray, " rows"]:
+def _places(table: Table, mdp: MDP, step: Int[np.ndarray, " rows"] | int = 0) -> Int[np.ndarray, " rows"]:
     """Each row's position in the flattened [states, actions, next states], of those axes that the table has."""
     place = table.positions("state", mdp.states).astype(np.int64)
     if "action" in table:
         place = place * mdp.n_actions + table.positions("action", mdp.actions)
     if "next_state" in table:
         place = place * mdp.n_states + table.positions("next_state", mdp.states)
-    _refuse_repeats(table, place, lambda row: f"{_describe(table, mdp, place[row])} is listed twice")
+    _refuse_repeats(
+        table,
+        place + step * mdp.n_states * mdp.n_actions,
+        lambda row: f"{_describe(table, mdp, place[row])} is listed twice",
+    )
     return place
 
 

@@ -33,6 +33,8 @@ class Schema(NamedTuple):
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
     open_ended: bool = False
+    dispensable: tuple[str, ...] = ()
+    """Those of `required` that the reader can sometimes do without."""
 
     def column(self, heading: str) -> str | None:
         squeezed = re.sub(r"[\s_.-]", "", cells.as_shown(heading)).casefold()
@@ -192,7 +194,7 @@ def _find_columns(headings: list[str], schema: Schema, source: str) -> _Columns:
             nameless.append(place)
         elif places.setdefault(name or heading, place) != place:
             raise InputError(f"{source}: there are two columns for {name or heading!r}")
-    if missing := [name for name in schema.required if name not in places]:
+    if missing := [name for name in schema.required if name not in (*places, *schema.dispensable)]:
         found = ", ".join(repr(heading[:40]) for heading in headings[:12]) or "no columns"
         raise InputError(
             f"{source}: the column {missing[0]!r} is missing "

@@ -41,6 +41,8 @@ def demonstrations_table(demos: Demonstrations) -> pd.DataFrame:
     table.insert(0, "episode", episode)
     if demos.repeats is not None:
         table["count"] = demos.repeats
+    elif demos.times is not None:
+        table.insert(1, "step", demos.times)
     # Without next states the rows may not be consecutive, which step numbers would claim.
     elif not (table.duplicated("episode", keep="last") & table["next_state"].isna()).any():
         table.insert(1, "step", table.groupby("episode").cumcount())
@@ -70,18 +72,20 @@ def rewards_table(mdp: MDP, reward: Reward) -> pd.DataFrame:
 def policy_table(mdp: MDP, policy: Policy) -> pd.DataFrame:
     """A row for each action that the policy may take."""
     table = np.asarray(as_probabilities(mdp, policy))
-    return _pairs(mdp, *np.nonzero(table)).assign(probability=table[table > 0])
+    *step, state, action = np.nonzero(table)
+    return _with_steps(_pairs(mdp, state, action).assign(probability=table[table > 0]), *step)
 
 
 def values_table(mdp: MDP, solution: Solution) -> pd.DataFrame:
-    """`state, value, action`, with no action at a terminal state."""
-    return pd.DataFrame(
-        {
-            "state": list(mdp.states),
-            "value": np.asarray(solution.values),
-            "action": _named(solution.policy, mdp.actions),
-        }
-    )
+    """`state, value, action`, with no action at a terminal state, and with a horizon `step`."""
+    values = np.asarray(solution.values)
+    *step, state = np.indices(values.shape).reshape(values.ndim, -1)
+    columns = {"state": mdp.states.to_array()[state], "value": values.ravel()}
+    return _with_steps(pd.DataFrame(columns).assign(action=_named(np.ravel(solution.policy), mdp.actions)), *step)
+
+
+def _with_steps(table: pd.DataFrame, step: Int[np.ndarray, " rows"] | None = None) -> pd.DataFrame:
+    return table if step is None else table.assign(step=step)
 
 
 def _pairs(mdp: MDP, state: Int[np.ndarray, " rows"], action: Int[np.ndarray, " rows"]) -> pd.DataFrame:

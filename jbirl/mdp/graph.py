@@ -28,7 +28,7 @@ class Exits(NamedTuple):
 
 
 def levels_of(state: Edges, next_state: Edges, terminal: States) -> Int[np.ndarray, " states"] | None:
-    """The most moves that can follow each state, or None if the world has a cycle."""
+    """`MDP.levels`, by Kahn's algorithm."""
     if not terminal.any() or (state == next_state).any():
         return None
     count = len(terminal)

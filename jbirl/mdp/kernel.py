@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +20,9 @@ from jbirl.mdp.fixed_point import Solver, Sweeps
 from jbirl.mdp.moves import MAX_UNROLLED_SLOTS, Entries, Moves, PerLane, PerSlot, PerState, choose_moves
 from jbirl.mdp.newton import Newton
 from jbirl.tracing import AnyArray, pytree, static
+
+if TYPE_CHECKING:
+    from jbirl.mdp.stages import StagedMoves
 
 RewardOn = Literal["occupying", "arrival", "pair"]
 # One array of all slots, or an array for each.
@@ -91,7 +94,7 @@ def slot_of(legal: Bool[np.ndarray, "states actions"]) -> Int[np.ndarray, "state
 
 @pytree
 class Kernel:
-    moves: Moves
+    moves: Moves | StagedMoves
     solver: Solver
     # The action in each slot and whether there is one. None when every action is legal everywhere.
     slot_action: Int[AnyArray, "slots states"] | None

@@ -47,6 +47,7 @@ class MDP:
 
     A pair with no transitions is illegal, and a state with no legal action is terminal.
     `layout` holds the row and column at which maps draw each state, with −1 for one that they leave out.
+    With a `horizon`, an episode has at most that many decisions, and values and policies have a first axis of steps.
     """
 
     states: Labels
@@ -54,9 +55,11 @@ class MDP:
     transitions: Transitions
     discount: float
     layout: Int[np.ndarray, "states 2"] | None = None
+    horizon: int | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_discount(self.discount)
+        check_horizon(self.horizon, self.n_states, self.n_actions)
         if self.layout is not None and self.layout.shape != (self.n_states, 2):
             raise InputError(f"the layout needs a row and a column for each of the {self.n_states} states")
 
@@ -185,6 +188,41 @@ class MDP:
         cells = None if layout is None else np.asarray(layout, np.int32)
         return MDP(state_labels, action_labels, transitions, float(discount), cells)
 
+    def with_horizon(self, horizon: int | None) -> MDP:
+        """The same world, in which an episode has at most this many decisions."""
+        return self if horizon is None and self.horizon is None else dataclasses.replace(self, horizon=horizon)
+
+    @property
+    def unrolled(self) -> MDP:
+        """With a state for each step and state, and no horizon. Without one, the world itself."""
+        return self if self.horizon is None else self._unrolled
+
+    @functools.cached_property
+    def _unrolled(self) -> MDP:
+        from jbirl.mdp.unrolled import Unrolled
+
+        return Unrolled(self, int(self.horizon or 0))
+
+    @property
+    def rolled(self) -> MDP:
+        """The world that this one is the `unrolled` form of."""
+        return self
+
+    def at_every_step(self, by_state: Any) -> Any:
+        """An array over the `rolled` world's states, as one over this world's."""
+        return by_state
+
+    def by_step(self, by_state: Any) -> Any:
+        """An array over this world's states, as users of the `rolled` world see it."""
+        return by_state
+
+    def transitions_from(self, states: Int[np.ndarray, " some"]) -> Transitions:
+        """With positions in `states` as their `state`."""
+        first, end = (np.searchsorted(self.transitions.state, states, side) for side in ("left", "right"))
+        row = np.repeat(np.arange(len(states)), end - first)
+        entry = np.arange(len(row)) + (end - np.cumsum(end - first))[row]
+        return Transitions(row, *(part[entry] for part in self.transitions[1:]))
+
     @property
     def n_states(self) -> int:
         return len(self.states)
@@ -206,7 +244,7 @@ class MDP:
     @property
     def may_not_end(self) -> bool:
         """Whether episodes must end, since the discount is 1, and yet can go round a cycle."""
-        return self.discount == 1 and self._levels is None
+        return self.discount == 1 and self.horizon is None and self.levels is None
 
     @property
     def hopeless(self) -> Bool[np.ndarray, " states"]:
@@ -226,9 +264,9 @@ class MDP:
         safe[self.transitions.state, self.transitions.action] = self._exits.safe
         return safe
 
-    def reached_from(self, start: Bool[np.ndarray, " states"]) -> Bool[np.ndarray, " states"]:
-        state, _, next_state, _ = self.transitions
-        goes_on = self.deciding[state]
+    def reached_from(self, start: Bool[np.ndarray, " states"], *, lapses: bool = True) -> Bool[np.ndarray, " states"]:
+        state, action, next_state, _ = self.transitions
+        goes_on = self.deciding[state] if lapses else self.safe[state, action]
         return reachable(state[goes_on], next_state[goes_on], start)
 
     @property
@@ -237,30 +275,31 @@ class MDP:
 
     def kernel_for(self, discount: float) -> Kernel:
         """The kernel whose solver suits discounts up to `discount`, or in a world with cycles only 1 if that is 1."""
-        if self._levels is not None:
+        if self.levels is not None:
             return self._levels_kernel
         if discount == 1:
             return self._absorbing_kernel
-        return self._newton_kernel if discount > MAX_SWEPT_DISCOUNT else self._swept_kernel
+        return self._newton_kernel if discount > MAX_SWEPT_DISCOUNT else self.swept_kernel
 
     @functools.cached_property
-    def _swept_kernel(self) -> Kernel:
+    def swept_kernel(self) -> Kernel:
         return Kernel.build(*self.transitions, self.legal)
 
     @functools.cached_property
     def _newton_kernel(self) -> Kernel:
-        return self._swept_kernel.with_newton(*self.transitions, self.legal)
+        return self.swept_kernel.with_newton(*self.transitions, self.legal)
 
     @functools.cached_property
-    def _levels(self) -> Int[np.ndarray, " states"] | None:
+    def levels(self) -> Int[np.ndarray, " states"] | None:
+        """The most moves that can follow each state, or None if the world has a cycle."""
         return levels_of(self.transitions.state, self.transitions.next_state, self.terminal)
 
     @functools.cached_property
     def _levels_kernel(self) -> Kernel:
-        assert self._levels is not None
+        assert self.levels is not None
         state, action, next_state, probability = self.transitions
         entries = Entries(slot_of(self.legal)[state, action], state, next_state, probability)
-        return dataclasses.replace(self._swept_kernel, solver=Levels.build(entries, self._levels))
+        return dataclasses.replace(self.swept_kernel, solver=Levels.build(entries, self.levels))
 
     @functools.cached_property
     def _absorbing_kernel(self) -> Kernel:
@@ -296,8 +335,9 @@ class MDP:
 
     @property
     def fingerprint(self) -> str:
-        """Of the labels and the transitions. The discount has its own."""
-        return digest(self.states, self.actions, *self.transitions[:3], np.float32(self.transitions.probability))
+        """Of the labels, the transitions and any horizon. The discount has its own."""
+        moves = *self.transitions[:3], np.float32(self.transitions.probability)
+        return digest(self.states, self.actions, *moves, *([] if self.horizon is None else [int(self.horizon)]))
 
     def to_dense(self) -> Float[np.ndarray, "states actions states"]:
         tensor = np.zeros((self.n_states, self.n_actions, self.n_states))
@@ -306,7 +346,11 @@ class MDP:
 
     def describe(self) -> str:
         states = f"{counted(self.n_states, 'state')} ({self.terminal.sum():,} terminal)"
-        return f"{states}, {counted(self.n_actions, 'action')}"
+        return f"{states}, {counted(self.n_actions, 'action')}{self._horizon_in_words}"
+
+    @property
+    def _horizon_in_words(self) -> str:
+        return "" if self.horizon is None else f", horizon {self.horizon:,}"
 
     def to_dataset(self) -> xr.Dataset:
         import xarray as xr
@@ -315,7 +359,7 @@ class MDP:
         if self.layout is not None:
             variables |= {"row": ("state", self.layout[:, 0]), "column": ("state", self.layout[:, 1])}
         labels = {"state": self.states.to_array(), "action": self.actions.to_array()}
-        return xr.Dataset(variables, labels, {"discount": self.discount})
+        return xr.Dataset(variables, labels, {"discount": self.discount, "horizon": self.horizon or 0})
 
     @staticmethod
     def from_dataset(saved: xr.Dataset) -> MDP:
@@ -325,12 +369,13 @@ class MDP:
             Transitions(*(saved[f"transition_{name}"].values for name in Transitions._fields)),
             float(saved.attrs["discount"]),
             np.column_stack([saved["row"].values, saved["column"].values]) if "row" in saved else None,
+            horizon=int(saved.attrs.get("horizon", 0)) or None,
         )
 
     def __repr__(self) -> str:
         return (
             f"MDP({self.n_states} states, {self.terminal.sum()} terminal, {self.n_actions} actions, "
-            f"discount {self.discount})"
+            f"discount {self.discount}{self._horizon_in_words})"
         )
 
 
@@ -341,6 +386,14 @@ def check_discount(discount: float) -> None:
         raise InputError(
             f"the discount {discount} is too near 1 for float64; the limit is {limits.MAX_DISCOUNT}, or 1 itself"
         )
+
+
+def check_horizon(horizon: int | None, states: int, actions: int) -> None:
+    if horizon is None:
+        return
+    if not (np.issubdtype(type(horizon), np.integer) and horizon >= 1):
+        raise InputError(f"the horizon must be a whole number of decisions, 1 or more, got {horizon!r}")
+    limits.require_within(int(horizon) * states * actions, limits.MAX_PAIRS, "steps × states × actions", "the horizon")
 
 
 def name_renormalised(origin: Origin, totals: Float[np.ndarray, " sums"], describe: Callable[[int], str]) -> None:

@@ -12,7 +12,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, UInt32
 
 from jbirl.mdp.fixed_point import FixedPoint, Solver, residual_limit
-from jbirl.mdp.moves import DenseMoves, Entries, Moves, PerLane, PerSlot, PerState
+from jbirl.mdp.moves import DenseMoves, Entries, PerLane, PerSlot, PerState
 from jbirl.tracing import pytree
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Newton(Solver):
     system: DenseMoves | Entries
 
     @staticmethod
-    def build(moves: Moves, entries: Entries, slots: int, states: int) -> Newton:
+    def build(moves: object, entries: Entries, slots: int, states: int) -> Newton:
         if isinstance(moves, DenseMoves):
             return Newton(moves)
         return Newton(DenseMoves.build(entries, slots, states) if states <= MAX_FACTORISED_STATES else entries)

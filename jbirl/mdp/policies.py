@@ -1,10 +1,10 @@
-"""Policies as tables [states, actions] of probabilities, with a row of zeros at a terminal state."""
+"""Policies as tables [states, actions] of probabilities, with a row of zeros at a terminal state.
+
+With a horizon they are [steps, states, actions], and one table stands for every step.
+"""
 
 from __future__ import annotations
 
-from types import ModuleType
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int, ScalarLike
@@ -12,24 +12,21 @@ from jaxtyping import ArrayLike, Bool, Float, Int, ScalarLike
 from jbirl.errors import InputError, Origin
 from jbirl.labels import as_label
 from jbirl.mdp.mdp import MDP, SUM_TOLERANCE, name_renormalised
-from jbirl.tracing import AnyArray, is_traced
-
-
-def _namespace(x: object) -> ModuleType:
-    return jnp if isinstance(x, jax.Array) else np
+from jbirl.mdp.unrolled import Unrolled
+from jbirl.tracing import AnyArray, is_traced, namespace
 
 
 def best_actions(q: Float[AnyArray, "*batch states actions"]) -> Bool[AnyArray, "*batch states actions"]:
     """Which legal actions are best, to the last few digits of each state's own Q. Solvers make their ties exact."""
     best = q.max(axis=-1, keepdims=True)
     rounding = 3e-7 if q.dtype == np.float32 else 8e-15
-    return (q > -np.inf) & (q >= best - rounding * abs(best))
+    return (q > -np.inf) & (q >= best - rounding * namespace(q).where(best < np.inf, abs(best), 0))
 
 
 def greedy_policy(q: Float[AnyArray, "*batch states actions"]) -> Float[AnyArray, "*batch states actions"]:
     """The policy that splits evenly among each state's best actions."""
     best = best_actions(q)
-    return best / _namespace(q).maximum(best.sum(axis=-1, keepdims=True), 1)
+    return best / namespace(q).maximum(best.sum(axis=-1, keepdims=True), 1)
 
 
 def choice_policy(
@@ -40,7 +37,7 @@ def choice_policy(
     legal: Bool[AnyArray, "states actions"] | None = None,
 ) -> Float[AnyArray, "states actions"]:
     """(1 − lapse) · softmax(α·Q) + lapse / |A(s)|. A(s) is where Q is above −inf, and any other `legal` action."""
-    xp, others = _namespace(q), legal
+    xp, others = namespace(q), legal
     legal = q > -np.inf
     best = xp.where(legal.any(axis=-1), q.max(axis=-1), 0)[..., None]
     # No −inf enters the arithmetic, where it would make derivatives NaN.
@@ -62,7 +59,11 @@ def as_probabilities(
 ) -> Float[AnyArray, "states actions"]:
     """A checked table from one action a state or from probabilities, whose rounding is divided out."""
     origin = origin or Origin("policy")
+    if mdp.horizon is not None:
+        return mdp.unrolled.by_step(as_probabilities(mdp.unrolled, policy, origin))
     table = jnp.asarray(policy) if is_traced(policy) else np.asarray(policy)
+    if isinstance(mdp, Unrolled) and table.shape != mdp.legal.shape:
+        table = _unrolled_policy(mdp, table, origin)
     if table.shape == (mdp.n_states,) and table.dtype.kind in "iu":
         table = (table[:, None] == np.arange(mdp.n_actions)) & ~mdp.terminal[:, None]
     if table.shape != mdp.legal.shape:
@@ -91,10 +92,27 @@ def as_probabilities(
     return table / total[:, None]
 
 
+def _unrolled_policy(mdp: Unrolled, table: AnyArray, origin: Origin) -> AnyArray:
+    by_step = mdp.steps, *mdp.rolled.legal.shape
+    if table.shape != by_step and not (table.shape == by_step[:2] and table.dtype.kind in "iu"):
+        if table.shape not in (by_step[1:2], by_step[1:]):
+            raise origin.error(f"expected the shape {by_step}, or {by_step[1:]} for every step, got {table.shape}")
+        table = namespace(table).broadcast_to(table, (mdp.steps, *table.shape))
+    return mdp.from_steps(table)
+
+
+def first_step(mdp: MDP, policy: Int[ArrayLike, " states"] | Float[ArrayLike, "states actions"]) -> np.ndarray:
+    """The probabilities [states, actions] of an episode's first decision."""
+    return np.asarray(as_probabilities(mdp.unrolled, policy))[: mdp.rolled.n_states]
+
+
 def start_distribution(
     mdp: MDP, start: str | int | tuple | Float[ArrayLike, " states"] | None
 ) -> Float[np.ndarray, " states"]:
     """From a state's label, from probabilities, or by default uniform over the non-terminal states."""
+    if isinstance(mdp, Unrolled):
+        first = np.asarray(start)[: mdp.rolled.n_states] if np.shape(start) == (mdp.n_states,) else start
+        return np.pad(start_distribution(mdp.rolled, first), (0, mdp.n_states - mdp.rolled.n_states))
     if start is None:
         return mdp.deciding / mdp.deciding.sum()
     # A tuple or a row of integers may be a state, such as a cell's coordinates.

@@ -72,6 +72,8 @@ def q_learning(
     if not isinstance(key, jax.Array):
         raise InputError(f"expected a key such as jax.random.key(0), got {key!r}")
     table, on = checked_reward(mdp, reward, reward_on)
+    if mdp.horizon is not None:
+        raise InputError("Q-learning keeps one table for every step, so it takes a world without a horizon")
     initial = _numbers("initial_values", initial_values, (), mdp.legal.shape, legal=mdp.legal)
     schedules = _schedule("learning_rate", learning_rate, episodes), _schedule("epsilon", epsilon, episodes)
     if on == "pair":

@@ -32,6 +32,9 @@ def checked_reward(
 
     What a table says of an illegal action or an impossible move is ignored.
     """
+    if mdp.rolled is not mdp:
+        table, on = checked_reward(mdp.rolled, reward, reward_on)
+        return mdp.at_every_step(table), on
     table = jnp.asarray(reward, float) if is_traced(reward) else np.array(reward, float)
     shapes = (mdp.n_states,), mdp.legal.shape, (*mdp.legal.shape, mdp.n_states)
     if table.shape not in shapes:

@@ -7,6 +7,7 @@
 A reward is an array [states], paid on `occupying` or on `arrival`, or [states, actions], or [states, actions, next
 states]. In the last two, −inf makes an action illegal. A plain call computes in float64 and returns NumPy arrays.
 Under `jit`, `vmap` or `grad` the functions follow JAX's precision setting.
+With a horizon, values, Q and policies have a first axis of steps.
 At discount 1 only policies that are sure to end count, and a state without one has the value −inf. If a cycle pays,
 a plain call names it in an `InputError`, and a transformed one gives +inf.
 `discount` replaces the world's. It may be traced, and is then solved for by the method that suits the world's own.
@@ -129,9 +130,15 @@ def q_values(
 def occupancy(
     mdp: MDP, policy: Policy, start: Float[ArrayLike, " states"], *, discount: ScalarLike | None = None
 ) -> Float[AnyArray, " states"]:
-    """The expected discounted visits to each state under `policy`, from the distribution `start`."""
+    """The expected discounted visits to each state under `policy`, from the distribution `start`.
+
+    With a horizon they are [steps + 1, states], since the state that the last decision reaches is visited too.
+    """
     if np.shape(start) != (mdp.n_states,):
         raise InputError(f"expected {mdp.n_states} start probabilities, got the shape {np.shape(start)}")
+    if mdp.horizon is not None:
+        first = jnp.pad(jnp.asarray(start, float), (0, mdp.horizon * mdp.n_states))
+        return occupancy(mdp.unrolled, policy, first, discount=discount).reshape(-1, mdp.n_states)
     gamma = _checked_discount(mdp, discount)
     mdp = _at_discount(mdp, gamma)
     table, idle = as_probabilities(mdp, policy), np.zeros(mdp.n_states, bool)
@@ -165,7 +172,7 @@ def _checked_discount(mdp: MDP, discount: ScalarLike | None) -> ScalarLike:
         traced = jnp.asarray(discount, float)
         # What a plain call would refuse cannot be refused here, so it is made to fail.
         highest = limits.MAX_DISCOUNT if traced.dtype == jnp.float64 else MAX_SWEPT_DISCOUNT
-        highest = 1 if mdp.kernel.solver.is_exact else highest
+        highest = 1 if mdp.unrolled.kernel.solver.is_exact else highest
         return traced * jnp.where((traced >= 0) & (traced <= highest), 1, jnp.nan)
     check_discount(number := float(np.asarray(discount)))
     return number
@@ -174,7 +181,7 @@ def _checked_discount(mdp: MDP, discount: ScalarLike | None) -> ScalarLike:
 def _at_discount(mdp: MDP, discount: ScalarLike) -> MDP:
     """A world that agrees with `discount` on whether episodes must end."""
     differs = isinstance(discount, float) and (discount == 1) != (mdp.discount == 1)
-    return dataclasses.replace(mdp, discount=discount) if differs else mdp  # type: ignore[arg-type]
+    return dataclasses.replace(mdp.rolled, discount=discount).unrolled if differs else mdp  # type: ignore[arg-type]
 
 
 def _kernel(mdp: MDP, discount: ScalarLike, reward: AnyArray | None = None) -> Kernel:
@@ -199,6 +206,9 @@ def _solve(
     tolerance: float | None,
     most: int | None,
 ) -> Solution:
+    if mdp.horizon is not None:
+        flat = _solve(mdp.unrolled, reward, reward_on, discount, method, alpha, policy, tolerance, most)
+        return Solution(*map(mdp.unrolled.by_step, flat[:3]), *flat[3:])
     gamma = _checked_discount(mdp, discount)
     mdp = _at_discount(mdp, gamma)
     if alpha is not None:

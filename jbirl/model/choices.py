@@ -28,15 +28,13 @@ class Choices(Evidence):
         return Choices(counts, np.log(frequencies), -np.log(np.maximum(mdp.legal.sum(axis=1), 1)))
 
     def log_probabilities(self, q: PerSlot, behaviour: Behaviour) -> PerSlot:
-        if behaviour.log_lapse is None:
-            return log_softmax(q, behaviour.alpha)
-        return jnp.logaddexp(*self._routes(q, behaviour.alpha, behaviour.log_lapse))
+        return log_choices(q, behaviour, self.log_uniform)
 
     def gradient(self, q: PerSlot, behaviour: Behaviour) -> tuple[PerSlot, Behaviour]:
         alpha, log_lapse = behaviour.alpha, behaviour.log_lapse
         deliberate, by_lapse = jnp.asarray(self.counts)[..., None], None
         if log_lapse is not None:
-            on_purpose, by_chance = self._routes(q, alpha, log_lapse)
+            on_purpose, by_chance = _routes(q, alpha, log_lapse, self.log_uniform)
             lapsed = deliberate * jax.nn.sigmoid(by_chance - on_purpose)
             deliberate = deliberate - lapsed
             by_lapse = (lapsed - deliberate / jnp.expm1(-log_lapse)).sum((0, 1))
@@ -44,6 +42,13 @@ class Choices(Evidence):
         by_alpha = (by_logit * (q - slot_max(q))).sum((0, 1))
         return alpha * by_logit, Behaviour(jnp.zeros_like(behaviour.reward), by_alpha, by_lapse, jnp.zeros_like(alpha))
 
-    def _routes(self, q: PerSlot, alpha: PerLane, log_lapse: PerLane) -> tuple[PerSlot, PerSlot]:
-        """The log probability of making each choice on purpose, and by a lapse."""
-        return jnp.log(-jnp.expm1(log_lapse)) + log_softmax(q, alpha), log_lapse + self.log_uniform[:, None]
+
+def log_choices(q: PerSlot, behaviour: Behaviour, log_uniform: Float[AnyArray, " states"]) -> PerSlot:
+    if behaviour.log_lapse is None:
+        return log_softmax(q, behaviour.alpha)
+    return jnp.logaddexp(*_routes(q, behaviour.alpha, behaviour.log_lapse, log_uniform))
+
+
+def _routes(q: PerSlot, alpha: PerLane, log_lapse: PerLane, log_uniform: AnyArray) -> tuple[PerSlot, PerSlot]:
+    """The log probability of making each choice on purpose, and by a lapse."""
+    return jnp.log(-jnp.expm1(log_lapse)) + log_softmax(q, alpha), log_lapse + log_uniform[:, None]

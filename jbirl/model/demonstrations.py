@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import ArrayLike, Bool, Int
+from jaxtyping import ArrayLike, Bool, Float, Int
 
 from jbirl import limits
 from jbirl.digest import digest
 from jbirl.errors import InputError, Origin
 from jbirl.labels import Labels, as_label, counted
 from jbirl.mdp.mdp import MDP
+from jbirl.model.tallies import ActionTally, MoveTally, Tally
+from jbirl.sparse import rank_in_group
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -24,7 +27,7 @@ UNSEEN = -1
 
 
 class Steps(NamedTuple):
-    """Decisions in order, as positions in the world's labels. `next_state` is −1 where it was not recorded."""
+    """Decisions in order, as positions in the world's labels. An `action` or `next_state` not seen is −1."""
 
     episode: Int[np.ndarray, " decisions"]
     state: Int[np.ndarray, " decisions"]
@@ -40,7 +43,7 @@ class Subjects(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Demonstrations:
-    """The likelihood needs only `counts`. `steps` is None when they are all that is known."""
+    """`counts` are of the actions that were seen. `steps` is None when they are all that is known."""
 
     mdp: MDP
     counts: Int[np.ndarray, "states actions"]
@@ -49,6 +52,8 @@ class Demonstrations:
     repeats: Int[np.ndarray, " decisions"] | None = None
     """If rows were counted, how many decisions each of `steps` stands for. Their order then means nothing."""
     subjects: Subjects | None = None
+    times: Int[np.ndarray, " decisions"] | None = None
+    """In a world with a horizon, how many decisions of its episode came before each of `steps`."""
 
     @staticmethod
     def none(mdp: MDP) -> Demonstrations:
@@ -65,20 +70,23 @@ class Demonstrations:
         count: ArrayLike | None = None,
         subject: Int[ArrayLike, " decisions"] | None = None,
         subjects: Iterable[Any] | None = None,
+        time: ArrayLike | None = None,
         origin: Origin | None = None,
     ) -> Demonstrations:
         """From positions in `mdp.states`, `mdp.actions` and `subjects`. A row stands for `count` decisions, or one.
 
         An episode is known by `subject` and `episode` together. Without them, all decisions are one episode.
+        An action of −1 was not seen, and needs a next state. With a horizon, `time` is by default the row's place in
+        its episode, from 0.
         """
         origin = origin or Origin("demonstrations")
         rows = np.size(state)
         limits.require_within(rows, limits.MAX_DECISIONS, "decisions", origin.name)
-        _require_one_length(origin, state, action, next_state, episode, count, subject)
+        _require_one_length(origin, state, action, next_state, episode, count, subject, time)
         steps = Steps(
             np.zeros(rows, np.int32) if episode is None else _ranks(episode),
             _positions(state, 0, mdp.n_states, "state", origin),
-            _positions(action, 0, mdp.n_actions, "action", origin),
+            _positions(action, UNSEEN, mdp.n_actions, "action", origin),
             _positions(
                 np.full(rows, UNSEEN) if next_state is None else next_state, UNSEEN, mdp.n_states, "state", origin
             ),
@@ -86,6 +94,9 @@ class Demonstrations:
         repeats = None if count is None else _whole_counts(count, origin)
         taken = np.ones(rows, bool) if repeats is None else repeats > 0
         _check_possible(mdp, steps, taken, origin)
+        steps = _with_evident_actions(mdp, steps, taken)
+        if mdp.horizon is not None and repeats is not None:
+            raise origin.error("with a horizon each decision needs its time, which a counted row does not have")
         if repeats is not None:
             steps, repeats = Steps(*(part[taken] for part in steps)), repeats[taken]
             steps = steps._replace(episode=_ranks(steps.episode))
@@ -95,15 +106,17 @@ class Demonstrations:
             position = _positions(subject, 0, len(names), "subject", origin)[taken]
             numbers, who = _episodes_of_subjects(steps.episode, position, Labels.of(names, len(names), "subject"))
             steps = steps._replace(episode=numbers)
-        pair = np.ravel_multi_index((steps.state, steps.action), mdp.legal.shape)
-        counts = np.bincount(pair, repeats, mdp.legal.size).astype(np.int64, copy=False).reshape(mdp.legal.shape)
-        return Demonstrations(mdp, counts, int(steps.episode.max(initial=-1)) + 1, steps, repeats, who)
+        times = None
+        if mdp.horizon is not None:
+            times = _checked_times(mdp, steps.state, rank_in_group(steps.episode) if time is None else time, origin)
+        episodes = int(steps.episode.max(initial=-1)) + 1
+        return Demonstrations(mdp, _counts(mdp, steps, repeats), episodes, steps, repeats, who, times)
 
     @staticmethod
     def from_arrays(
         mdp: MDP,
         states: Iterable[Any],
-        actions: Iterable[Any],
+        actions: Iterable[Any] | None = None,
         *,
         next_states: Iterable[Any] | None = None,
         episodes: ArrayLike | None = None,
@@ -112,9 +125,13 @@ class Demonstrations:
         """From the labels of each decision's state and action. The number 3 is the label "3".
 
         With `episodes` and no `next_states`, each decision leads to the state of its episode's next one.
+        An action that is None was not seen. If no next state is known either, the row must end its episode.
         """
         origin = Origin("demonstrations")
-        state, action = mdp.states.locate(states, "state", origin), mdp.actions.locate(actions, "action", origin)
+        state = mdp.states.locate(states, "state", origin)
+        given = [None] * len(state) if actions is None else list(actions)
+        action, seen = np.full(len(given), UNSEEN), np.flatnonzero([one is not None for one in given])
+        action[seen] = mdp.actions.locate([given[row] for row in seen], "action", Origin(origin.name, seen + 1))
         next_state = None if next_states is None else mdp.states.locate(next_states, "state", origin)
         names: dict[str, int] = {}
         subject = None
@@ -127,15 +144,20 @@ class Demonstrations:
             goes_on = episode[order[1:]] == episode[order[:-1]]
             next_state = np.full(len(state), UNSEEN)
             next_state[order[:-1][goes_on]] = state[order[1:][goes_on]]
-        return Demonstrations.from_positions(
-            mdp, state, action, next_state=next_state, episode=episodes, subject=subject, subjects=names
-        )
+        rows = np.arange(len(state))
+        if episodes is not None and next_state is not None:
+            rows = rows[(action != UNSEEN) | (next_state != UNSEEN)]
+        columns = {"next_state": next_state, "episode": episodes, "subject": subject}
+        kept: dict[str, Any] = {name: np.asarray(one)[rows] for name, one in columns.items() if one is not None}
+        origin = Origin(origin.name, rows + 1)
+        return Demonstrations.from_positions(mdp, state[rows], action[rows], subjects=names, origin=origin, **kept)
 
     @staticmethod
     def from_episodes(mdp: MDP, episodes: Iterable[Iterable[Sequence[Any]]]) -> Demonstrations:
         """From lists of labelled steps `(state, action)` or `(state, action, next_state)`.
 
-        An episode may end with the state that it reached, as `(state,)` or `(state, None)`.
+        An episode may end with the state that it reached, as `(state,)` or `(state, None)`. Before its
+        end, such a step is a decision whose action was not seen.
         """
         rows = []
         for number, episode in enumerate(episodes):
@@ -152,18 +174,63 @@ class Demonstrations:
         if table.shape != mdp.legal.shape:
             raise origin.error(f"expected the shape {mdp.legal.shape}, got {table.shape}")
         table = _whole_counts(table, origin)
-        if len(illegal := np.argwhere((table > 0) & ~(mdp.legal & mdp.deciding[:, None]))):
-            raise origin.error(_why_illegal(mdp, *illegal[0]))
+        if mdp.horizon is not None:
+            raise origin.error("with a horizon each decision needs its time, which counts do not have")
+        _check_legal(mdp, table, origin)
         return Demonstrations(mdp, table, n_episodes)
 
     @functools.cached_property
     def n_decisions(self) -> int:
-        return int(self.counts.sum())
+        return int(self.visits.sum())
+
+    @functools.cached_property
+    def visits(self) -> Int[np.ndarray, " states"]:
+        """The decisions at each state, whether or not their actions were seen."""
+        visits = self.counts.sum(axis=1)
+        if self.moves is not None:
+            visits[self.moves.state] += self.moves.counts.sum(axis=1)
+        return visits
+
+    @functools.cached_property
+    def moves(self) -> MoveTally | None:
+        """The decisions whose actions were not seen, if there are any."""
+        if self.steps is None or not (unseen := self.steps.action == UNSEEN).any():
+            return None
+        columns = self.steps.state, self.steps.next_state, self.decisions_by_row()
+        return MoveTally.of(self.mdp, *(column[unseen] for column in columns))
+
+    @functools.cached_property
+    def tallies(self) -> list[Tally]:
+        """One for each kind of decision that there is."""
+        kinds = ActionTally.of(self.mdp, self.counts), self.moves
+        return [kind for kind in kinds if kind is not None and len(kind.state)]
+
+    def likely_counts(self) -> Float[np.ndarray, "states actions"]:
+        """`counts`, with each unseen action shared among those that could have made its move."""
+        table = self.counts.astype(float)
+        if (moves := self.moves) is not None:
+            chances, seen = moves.chances(), np.nonzero(moves.counts)
+            np.add.at(table, moves.state[seen[0]], chances * (moves.counts[seen] / chances.sum(axis=1))[:, None])
+        return table
+
+    def unrolled(self, mdp: MDP) -> Demonstrations:
+        """These decisions in `mdp.unrolled`, once they are checked against `mdp`."""
+        self.check_world(mdp)
+        if mdp.horizon is None:
+            return self if mdp is self.mdp else dataclasses.replace(self, mdp=mdp, times=None)
+        assert self.steps is not None
+        assert self.times is not None
+        before, (_, state, _, next_state) = self.times * mdp.n_states, self.steps
+        next_state = np.where(next_state == UNSEEN, UNSEEN, before + mdp.n_states + next_state)
+        steps = self.steps._replace(state=before + state, next_state=next_state)
+        counts = _counts(mdp.unrolled, steps, None)
+        return Demonstrations(mdp.unrolled, counts, self.n_episodes, steps, subjects=self.subjects)
 
     def counts_by_unit(self) -> csr_array | None:
         """Counts [units, states × actions] by subject or, without two subjects, by episode.
 
         None without two episodes either. The independent units are then the decisions, which `counts` describes.
+        Each distinct move whose action was not seen has a further column.
         """
         from scipy.sparse import csr_array
 
@@ -172,13 +239,17 @@ class Demonstrations:
         unit = self.steps.episode
         if self.subjects is not None and len(self.subjects.labels) > 1:
             unit = self.subjects.of_episode[unit]
-        pair = np.ravel_multi_index((self.steps.state, self.steps.action), self.counts.shape)
-        return csr_array((self._decisions_by_row(), (unit, pair)), shape=(unit.max() + 1, self.counts.size))
+        _, state, action, next_state = self.steps
+        column, width = state.astype(np.int64) * self.mdp.n_actions + action, self.counts.size
+        if self.moves is not None:
+            column = np.where(action == UNSEEN, width + self.moves.observation_of(state, next_state), column)
+            width += np.count_nonzero(self.moves.counts)
+        return csr_array((self.decisions_by_row(), (unit, column)), shape=(unit.max() + 1, width))
 
     @property
     def fingerprint(self) -> str:
         """Of the counts, which are all that the posterior depends on."""
-        return digest(self.counts)
+        return digest(self.counts, *(() if self.moves is None else (self.moves.keys, self.moves.counts)))
 
     def check_world(self, mdp: MDP) -> None:
         """Refuse a world in which these counts would mean something else."""
@@ -186,22 +257,32 @@ class Demonstrations:
             return
         if (mdp.states, mdp.actions) != (self.mdp.states, self.mdp.actions):
             raise InputError("the demonstrations were read for a world with other states or actions")
-        Demonstrations.from_counts(mdp, self.counts)
+        origin = Origin("demonstrations")
+        _check_legal(mdp, self.counts, Origin("counts"))
+        if self.steps is not None and self.moves is not None:
+            _check_possible(mdp, self.steps, self.steps.action == UNSEEN, origin)
+        if mdp.horizon is not None:
+            if self.steps is None or self.times is None:
+                raise origin.error("they were read for a world without a horizon, so they lack times; read them again")
+            _checked_times(mdp, self.steps.state, self.times, origin)
 
-    def require_no_lapses(self, mdp: MDP) -> None:
-        if mdp.may_not_end and len(lapses := np.argwhere((self.counts > 0) & ~mdp.safe)):
-            state, action = lapses[0]
-            raise InputError(
-                f"at discount 1 only a lapse takes action {mdp.actions[action]!r} at state {mdp.states[state]!r}, "
-                "since after it no policy is sure to end; give the expert a lapse rate"
-            )
+    def require_no_lapses(self) -> None:
+        for tally in self.tallies if self.mdp.may_not_end else ():
+            seen = np.argwhere(tally.counts)
+            for row, column in seen[~(tally.chances() * self.mdp.safe[tally.state[seen[:, 0]]]).any(axis=1)]:
+                raise InputError(
+                    f"at discount 1 only a lapse takes {tally.outcome(row, column)} at state "
+                    f"{self.mdp.states[tally.state[row]]!r}, since it risks a state from which no policy is sure to "
+                    "end; give the expert a lapse rate"
+                )
 
     def describe(self) -> str:
         units = [counted(self.n_episodes, "episode")] if self.n_episodes else []
         if self.subjects is not None and len(self.subjects.labels) > 1:
             units.insert(0, f"{counted(len(self.subjects.labels), 'subject')} (pooled as if they were one)")
-        visited = counted(int(self.counts.any(axis=1).sum()), "state")
-        return ", ".join([*units, f"{counted(self.n_decisions, 'decision')} at {visited}"])
+        visited = counted(np.count_nonzero(self.visits), "state")
+        unseen = "" if self.moves is None else f" ({self.moves.counts.sum():,} known only by where they led)"
+        return ", ".join([*units, f"{counted(self.n_decisions, 'decision')} at {visited}{unseen}"])
 
     def to_dataset(self) -> xr.Dataset:
         import xarray as xr
@@ -213,6 +294,8 @@ class Demonstrations:
                 variables[f"decision_{name}"] = "decision", part.astype(np.int32, copy=False)
         if self.repeats is not None:
             variables["decision_count"] = "decision", self.repeats
+        if self.times is not None:
+            variables["decision_time"] = "decision", self.times
         if self.subjects is not None:
             labels["subject"] = self.subjects.labels.to_array()
             variables["episode_subject"] = "episode", self.subjects.of_episode
@@ -227,29 +310,70 @@ class Demonstrations:
             repeats = saved["decision_count"].values
         if "subject" in saved:
             subjects = Subjects(Labels(saved["subject"].values.tolist()), saved["episode_subject"].values)
-        return Demonstrations(mdp, saved["counts"].values, int(saved.attrs["episodes"]), steps, repeats, subjects)
+        times = saved["decision_time"].values if "decision_time" in saved else None
+        return Demonstrations(
+            mdp, saved["counts"].values, int(saved.attrs["episodes"]), steps, repeats, subjects, times
+        )
 
     def __add__(self, other: Demonstrations) -> Demonstrations:
         """The episodes stay apart. Subjects are matched by label, and are kept if both sides name them."""
         other.check_world(self.mdp)
         totals = (self.mdp, self.counts + other.counts, self.n_episodes + other.n_episodes)
         if self.steps is None or other.steps is None:
+            if self.moves is not None or other.moves is not None:
+                raise InputError("counts alone cannot be added to decisions whose actions were not seen")
             return Demonstrations(*totals)
         later = other.steps._replace(episode=other.steps.episode + self.n_episodes)
         steps = Steps(*map(np.concatenate, zip(self.steps, later, strict=True)))
         repeats = None
         if self.repeats is not None or other.repeats is not None:
-            repeats = np.concatenate([self._decisions_by_row(), other._decisions_by_row()])
-        return Demonstrations(
-            *totals, steps, repeats, _joined([side.subjects for side in (self, other) if side.n_episodes])
-        )
+            repeats = np.concatenate([self.decisions_by_row(), other.decisions_by_row()])
+        subjects = _joined([side.subjects for side in (self, other) if side.n_episodes])
+        times = None if self.times is None or other.times is None else np.concatenate([self.times, other.times])
+        return Demonstrations(*totals, steps, repeats, subjects, times)
 
     def __repr__(self) -> str:
         subjects = "" if self.subjects is None else f"{len(self.subjects.labels)} subjects, "
         return f"Demonstrations({subjects}{self.n_episodes} episodes, {self.n_decisions} decisions)"
 
-    def _decisions_by_row(self) -> Int[np.ndarray, " decisions"]:
-        return np.ones(self.n_decisions, np.int64) if self.repeats is None else self.repeats
+    def decisions_by_row(self) -> Int[np.ndarray, " decisions"]:
+        assert self.steps is not None
+        return np.ones(len(self.steps.state), np.int64) if self.repeats is None else self.repeats
+
+
+def _counts(mdp: MDP, steps: Steps, repeats: Int[np.ndarray, " decisions"] | None) -> Int[np.ndarray, "states actions"]:
+    size = mdp.legal.size
+    pair = np.where(steps.action == UNSEEN, size, steps.state * np.int32(mdp.n_actions) + steps.action)
+    return np.bincount(pair, repeats, size)[:size].astype(np.int64, copy=False).reshape(mdp.legal.shape)
+
+
+def _checked_times(
+    mdp: MDP, state: Int[np.ndarray, " decisions"], time: ArrayLike, origin: Origin
+) -> Int[np.ndarray, " decisions"]:
+    times = np.asarray(time, float)
+    if (faulty := ~(times >= 0) | (times != np.round(times))).any():
+        raise origin.error("with a horizon, steps must be whole numbers that count the decisions", np.argmax(faulty))
+    if (late := times >= (mdp.horizon or 0)).any():
+        row = np.argmax(late)
+        raise origin.error(
+            f"the decision at state {mdp.states[state[row]]!r} is past the horizon: it is number "
+            f"{times[row] + 1:,.0f} of its episode, which has at most {mdp.horizon:,}",
+            row,
+        )
+    return times.astype(np.int32)
+
+
+def _with_evident_actions(mdp: MDP, steps: Steps, taken: Bool[np.ndarray, " decisions"]) -> Steps:
+    """Where every action is certain and has its own next state, to see a move is to see its action."""
+    if not len(unseen := np.flatnonzero(taken & (steps.action == UNSEEN))):
+        return steps
+    moves = MoveTally.of(mdp, steps.state[unseen], steps.next_state[unseen], np.ones(len(unseen)))
+    is_evident = (np.bincount(moves.row) == moves.possible.sum(axis=1)) & (
+        np.bincount(moves.row, moves.probability < 1) == 0
+    )
+    rows, action = unseen[is_evident[np.searchsorted(moves.state, steps.state[unseen])]], steps.action.copy()
+    action[rows] = moves.chances().argmax(axis=1)[moves.observation_of(steps.state[rows], steps.next_state[rows])]
+    return steps._replace(action=action)
 
 
 def _ranks(values: ArrayLike) -> Int[np.ndarray, " decisions"]:
@@ -307,15 +431,22 @@ def _episode_positions(mdp: MDP, episode: Iterable[Sequence[Any]]) -> list[tuple
     rows = []
     for time, step in enumerate(steps):
         _, action, next_state = (*step, None, None)[:3]
+        reached = states[time + 1] if next_state is None else mdp.states.position(next_state, "state")
         if action is not None:
-            reached = states[time + 1] if next_state is None else mdp.states.position(next_state, "state")
             rows.append((states[time], mdp.actions.position(action, "action"), reached))
-        elif time < len(steps) - 1 and not (mdp.terminal[states[time]] and states[time + 1] == states[time]):
-            raise InputError(f"step {time} has no action, and only the last step may lack one")
+        elif reached != UNSEEN and not (mdp.terminal[reached] and reached == states[time]):
+            rows.append((states[time], UNSEEN, reached))
     return rows
 
 
+def _check_legal(mdp: MDP, counts: Int[np.ndarray, "states actions"], origin: Origin) -> None:
+    if len(illegal := np.argwhere((counts > 0) & ~(mdp.legal & mdp.deciding[:, None]))):
+        raise origin.error(_why_illegal(mdp, *illegal[0]))
+
+
 def _why_illegal(mdp: MDP, state: int, action: int) -> str:
+    if mdp.terminal[state] and action == UNSEEN:
+        return f"state {mdp.states[state]!r} is terminal, so no action makes a move from there"
     if mdp.terminal[state]:
         return f"state {mdp.states[state]!r} is terminal, so action {mdp.actions[action]!r} cannot be taken there"
     if mdp.hopeless[state]:
@@ -326,10 +457,21 @@ def _why_illegal(mdp: MDP, state: int, action: int) -> str:
 
 def _check_possible(mdp: MDP, steps: Steps, taken: Bool[np.ndarray, " decisions"], origin: Origin) -> None:
     _, state, action, next_state = steps
-    if (illegal := taken & ~(mdp.legal[state, action] & mdp.deciding[state])).any():
+    unseen = action == UNSEEN
+    if (illegal := taken & ~((unseen | mdp.legal[state, action]) & mdp.deciding[state])).any():
         first = np.argmax(illegal)
         raise origin.error(_why_illegal(mdp, state[first], action[first]), first)
-    seen = np.flatnonzero(taken & (next_state != UNSEEN))
+    if (blank := taken & unseen & (next_state == UNSEEN)).any():
+        raise origin.error("the action is missing, and the next state is not known either", np.argmax(blank))
+    if len(rows := np.flatnonzero(taken & unseen)):
+        size, known = np.int64(mdp.n_states), mdp.transitions
+        for row in rows[~np.isin(state[rows] * size + next_state[rows], known.state * size + known.next_state)]:
+            raise origin.error(
+                f"no action makes the move from state {mdp.states[state[row]]!r} "
+                f"to state {mdp.states[next_state[row]]!r}",
+                row,
+            )
+    seen = np.flatnonzero(taken & ~unseen & (next_state != UNSEEN))
     if len(impossible := seen[mdp.probability(state[seen], action[seen], next_state[seen]) == 0]):
         first = impossible[0]
         raise origin.error(

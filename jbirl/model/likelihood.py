@@ -64,12 +64,12 @@ class Likelihood:
         return Backup(self.kernel, reward, behaviour.discount, behaviour.alpha if self.soft else None)
 
     def solve(self, behaviour: Behaviour, guess: PerState | None = None) -> tuple[PerSlot, PerState]:
-        """Q less a number at each state, or NaN where the solve failed; and a new guess."""
+        """Q less a number at each state, or NaN where the solve failed or the value is infinite; and a new guess."""
         q, guess, infinite = self._solve(behaviour, guess)
         return (q if infinite is None else jnp.where(infinite, jnp.nan, q)), guess
 
     def _solve(self, behaviour: Behaviour, guess: PerState | None) -> tuple[PerSlot, PerState, Array | None]:
-        """Also the lanes in which the data can reach an infinite value, where Q means nothing."""
+        """Also the states whose values are infinite, where Q means nothing."""
         backup = self.backup(behaviour)
         immediate = slot_max(backup.reward)
         # A logit is out by at most twice α times the values' error. No logit can tell an error below rounding.
@@ -80,9 +80,7 @@ class Likelihood:
         solved = point.converged if self.kernel.solves_directly else jnp.isfinite(point.residual)
         solved &= behaviour.discount <= 1 if self.kernel.solver.is_exact else behaviour.discount < 1
         q = backup.relative_q(point.values + jnp.where(solved, 0, jnp.nan))
-        if point.ending is None or self.reached is None:
-            return q, point.values - immediate, None
-        return q, point.values - immediate, (point.ending.infinite & self.reached[:, None]).any(0)
+        return q, point.values - immediate, None if point.ending is None else point.ending.infinite
 
     def total(self, q: PerSlot, behaviour: Behaviour) -> PerLane:
         """The log likelihood less `baseline`."""
@@ -97,4 +95,6 @@ class Likelihood:
         behaviour = self.behaviour(theta)
         q, guess, infinite = self._solve(behaviour, guess)
         total = self.total(q, behaviour)
-        return (total if infinite is None else jnp.where(infinite, -jnp.inf, total)), guess
+        if infinite is not None and self.reached is not None:
+            total = jnp.where((infinite & self.reached[:, None]).any(0), -jnp.inf, total)
+        return total, guess

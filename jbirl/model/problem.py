@@ -19,6 +19,7 @@ from jbirl.mdp.kernel import Kernel, RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.model.choices import Choices
 from jbirl.model.demonstrations import Demonstrations
+from jbirl.model.evidence import Evidence
 from jbirl.model.experts import Boltzmann, Expert
 from jbirl.model.likelihood import Likelihood
 from jbirl.model.parameters import (
@@ -42,6 +43,7 @@ from jbirl.model.prior_text import (
 )
 from jbirl.model.priors import Prior, PriorDraws
 from jbirl.model.rewards import (
+    AtEveryStep,
     Features,
     RewardFunction,
     describe_reward,
@@ -50,6 +52,7 @@ from jbirl.model.rewards import (
     reward_model,
     reward_to_dataset,
 )
+from jbirl.model.unseen_actions import UnseenActions
 from jbirl.tracing import AnyArray, in_float64, in_precision, is_traced, key_words, require_float64
 
 if TYPE_CHECKING:
@@ -95,7 +98,8 @@ class Problem:
             mdp = dataclasses.replace(mdp, discount=limits.MAX_DISCOUNT)
         self.mdp = mdp
         self.demos = Demonstrations.none(mdp) if demos is None else demos
-        self.demos.check_world(mdp)
+        self.decisions = self.demos.unrolled(mdp)
+        """The demonstrations in `mdp.unrolled`."""
         self.expert = expert or Boltzmann()
         self.reward = reward
         self.reward_map, self.reward_parameters, self.reward_on = reward_model(mdp, reward, reward_on)
@@ -108,7 +112,7 @@ class Problem:
         self.settings = {**self.expert.settings, "discount": self.discount}
         self.space = ParameterSpace.of(len(self.reward_parameters), self.settings)
         if "lapse" not in self.space:
-            self.demos.require_no_lapses(mdp)
+            self.decisions.require_no_lapses()
         self.parameters = self.space.names(self.reward_parameters)
         self.joint_prior = Prior.over(self.reward_parameters, self.prior)
         for name in self.space.inferred:
@@ -132,14 +136,18 @@ class Problem:
 
     @property
     def kernel(self) -> Kernel:
-        return self.mdp.kernel_for(self.highest_discount)
+        return self.mdp.unrolled.kernel_for(self.highest_discount)
 
     @functools.cached_property
     def likelihood(self) -> Likelihood:
-        evidence = (Choices.of(self.mdp, self.demos),)
-        reached = self.mdp.reached_from(self.demos.counts.any(axis=1)) if self.mdp.may_not_end else None
+        mdp, demos, horizon = self.mdp.unrolled, self.decisions, self.mdp.horizon
+        evidence: tuple[Evidence, ...] = (Choices.of(mdp, demos),)
+        if demos.moves is not None:
+            evidence += (UnseenActions.of(demos.moves),)
+        reward_map = self.reward_map if horizon is None else AtEveryStep(self.reward_map, int(horizon))
+        reached = mdp.reached_from(demos.visits > 0) if mdp.may_not_end else None
         return Likelihood(
-            self.kernel, self.space, self.reward_map, evidence, self.reward_on, self.expert.soft, reached=reached
+            self.kernel, self.space, reward_map, evidence, self.reward_on, self.expert.soft, reached=reached
         )
 
     @in_float64
@@ -160,8 +168,12 @@ class Problem:
 
     @in_float64
     def pointwise_log_likelihood(self, theta: Parameters) -> Float[AnyArray, " observations"]:
-        """The log probability of each distinct observed pair, in the order of `np.nonzero(demos.counts)`."""
-        return _log_policy(in_precision(self.likelihood), self._checked(theta))[np.nonzero(self.demos.counts)]
+        """The log probability of each distinct observed pair, in the order of `np.nonzero(demos.counts)`.
+
+        With a horizon the pairs of each step come in turn. Then come the distinct moves whose actions were not seen.
+        """
+        log_policy, *others = _log_probabilities(in_precision(self.likelihood), self._checked(theta))
+        return jnp.concatenate([log_policy[np.nonzero(self.decisions.counts)], *others])
 
     @in_float64
     def log_prior(self, theta: Parameters) -> Float[AnyArray, ""]:
@@ -195,7 +207,11 @@ class Problem:
     @in_float64
     def expert_policy(self, theta: Parameters) -> Float[AnyArray, "states actions"]:
         """The probability of each of the expert's choices at `theta`."""
-        return jnp.exp(_log_policy(in_precision(self.likelihood), self._checked(theta)))
+        mdp, (log_policy, *_) = (
+            self.mdp.unrolled,
+            _log_probabilities(in_precision(self.likelihood), self._checked(theta)),
+        )
+        return mdp.by_step(jnp.exp(log_policy) * ~mdp.hopeless[:, None])
 
     def sample_prior(self, key: PRNGKeyArray, count: int) -> PriorDraws:
         """`count` draws from the prior as `.draws`, and each parameter's `.sd` and bounds `.low` and `.high`."""
@@ -245,7 +261,7 @@ class Problem:
         return {
             "world": self.mdp.fingerprint,
             "discount": digest(prior_content(self.discount) if is_prior(self.discount) else self.mdp.discount),
-            "demonstrations": self.demos.fingerprint,
+            "demonstrations": self.decisions.fingerprint,
             "reward model": reward_fingerprint(self.reward_map, self.reward_parameters, self.reward_on),
             "prior": prior_fingerprint(self.prior),
             "expert": self.expert.fingerprint,
@@ -274,10 +290,12 @@ def _log_likelihood(likelihood: Likelihood, theta: Float[Array, " parameters"]) 
 
 
 @jax.jit
-def _log_policy(likelihood: Likelihood, theta: Float[Array, " parameters"]) -> Float[Array, "states actions"]:
+def _log_probabilities(likelihood: Likelihood, theta: Float[Array, " parameters"]) -> tuple[Array, ...]:
+    """Of each action at each state, and then of the observations of each other kind."""
     behaviour = likelihood.behaviour(theta[:, None])
-    in_slots = likelihood.evidence[0].log_probabilities(likelihood.solve(behaviour)[0], behaviour)
-    return likelihood.kernel.from_slots(in_slots[..., 0], -jnp.inf)
+    q = likelihood.solve(behaviour)[0]
+    in_slots, *others = (kind.log_probabilities(q, behaviour)[..., 0] for kind in likelihood.evidence)
+    return likelihood.kernel.from_slots(in_slots, -jnp.inf), *others
 
 
 @jax.jit

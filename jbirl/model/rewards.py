@@ -19,7 +19,8 @@ from jbirl.labels import Labels, counted
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.rewards import check_reward_on
-from jbirl.tracing import AnyArray, pytree
+from jbirl.mdp.unrolled import repeated
+from jbirl.tracing import AnyArray, pytree, static
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -88,6 +89,17 @@ class _Linear:
 
     def __call__(self, weights: Float[Array, " features"]) -> Float[Array, "*where"]:
         return jnp.matmul(self.features, weights, precision="highest")
+
+
+@pytree
+class AtEveryStep:
+    """The reward of a world with a horizon, over the states of its unrolled form."""
+
+    reward_map: RewardMap
+    horizon: int = static()
+
+    def __call__(self, weights: Float[Array, " weights"]) -> RewardArray:
+        return repeated(jnp.asarray(self.reward_map(weights)), self.horizon + 1)
 
 
 def rewards_on_host(

@@ -12,11 +12,20 @@ from jbirl.plot.canvas import FONT_SIZE, POSTERIOR, add_axes, new_figure, set_ti
 BINS = 10
 
 
+def outcomes(demos: Demonstrations, predicted: Float[np.ndarray, "states actions"]) -> list[np.ndarray]:
+    """For each possible outcome at each visited state: its tally, row and column, count, chances and probability."""
+    parts = []
+    for kind, tally in enumerate(demos.tallies):
+        with np.errstate(divide="ignore"):
+            probability = np.exp(tally.log_probabilities(np.log(predicted[tally.state])))
+        row, column = at = np.nonzero(tally.possible)
+        parts.append((0 * row + kind, row, column, tally.counts[at], tally.counts.sum(axis=1)[row], probability[at]))
+    return list(map(np.concatenate, zip(*parts, strict=True)))
+
+
 def plot_choices(demos: Demonstrations, predicted: Float[np.ndarray, "states actions"]) -> Figure:
     """How often each action was taken against its predicted probability: pair by pair, and pooled."""
-    visits = np.broadcast_to(demos.counts.sum(axis=1, keepdims=True), demos.counts.shape)
-    seen = demos.mdp.legal & (visits > 0)
-    taken, chances, probability = demos.counts[seen], visits[seen], predicted[seen]
+    taken, chances, probability = outcomes(demos, predicted)[-3:]
     figure = new_figure(9.0, 4.3)
     pairs, pooled = add_axes(figure, 0.8, 0.55, 3.4, 3.4), add_axes(figure, 5.3, 0.55, 3.4, 3.4)
     sizes = 5 + 70 * np.sqrt(chances / chances.max())

@@ -19,7 +19,7 @@ from jbirl.io.output import OutputFolder
 from jbirl.mdp.policies import greedy_policy, uniform_policy
 from jbirl.plot.canvas import BEHIND_ARROWS, FONT_SIZE, add_axes, as_png, new_figure, plain, set_title
 from jbirl.plot.intervals import WIDTH, Intervals, draw_section, section_height
-from jbirl.plot.maps import draw_choices, draw_map, draw_policy
+from jbirl.plot.maps import draw_choices, draw_map
 from jbirl.plot.sheet import MapSheet
 from jbirl.plot.traces import MAX_TRACES, draw_ranks, draw_traces, worst_parameters
 
@@ -65,21 +65,22 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
         shared = -largest, largest
         sheet.add_scale(draw_map(sheet.next_panel(), mdp, reward, title=f"True {subject}", limits=shared))
 
-    ax, visits = sheet.next_panel(), problem.demos.counts.sum(axis=1)
+    ax, visits = sheet.next_panel(), problem.demos.visits
     title = f"Demonstrations: {problem.demos.n_decisions:,} decisions"
     sheet.add_scale(draw_map(ax, mdp, visits, title=title, limits=(0, max(visits.max(), 1)), cmap=BEHIND_ARROWS))
-    draw_choices(ax, mdp, problem.demos.counts)
+    draw_choices(ax, mdp, problem.demos.likely_counts())
 
     sheet.add_scale(draw_map(sheet.next_panel(), mdp, mean, title=f"Posterior mean {subject}", limits=shared))
     limits = (0, np.nan_to_num(sd).max() or 1.0)
     sheet.add_scale(draw_map(sheet.next_panel(), mdp, sd, title="Posterior sd", limits=limits, cmap="Purples"))
 
     ax = sheet.next_panel()
-    draw_map(ax, mdp, mean, title="Policy for the mean reward").set_alpha(0.45)
+    draw_map(ax, mdp, mean, title=f"Policy{' at step 0' * bool(mdp.horizon)} for the mean reward").set_alpha(0.45)
     ax.set_facecolor("white")
     if np.isfinite(mean).all():
         discount = np.array([scenarios.mean_discount(posterior.flat_draws)])
-        draw_policy(ax, mdp, greedy_policy(solve_in_numpy(mdp, mean_reward[None], problem.reward_on, discount)[0]))
+        q = solve_in_numpy(mdp.unrolled, mean_reward[None], problem.reward_on, discount)[0, : mdp.n_states]
+        draw_choices(ax, mdp, greedy_policy(q) * (q < np.inf).all(axis=1, keepdims=True))
     return sheet.figure
 
 
@@ -143,7 +144,7 @@ def _by_state(
 
 def _reward_sd(scenarios: Scenarios, posterior: Posterior) -> Float[np.ndarray, " states"]:
     draws = evenly_thinned(posterior.flat_draws, MAP_DRAWS)
-    mean, squares = _by_state(scenarios, scenarios.mean_reward(draws)), np.zeros(scenarios.mdp.n_states)
+    mean, squares = _by_state(scenarios, scenarios.mean_reward(draws)), np.zeros(scenarios.mdp.rolled.n_states)
     for chunk, count in chunks(scenarios.mdp, draws):
         squares += np.square(_by_state(scenarios, scenarios.rewards(chunk)[:count]) - mean).sum(axis=0)
     return np.sqrt(squares / len(draws))

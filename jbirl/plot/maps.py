@@ -12,7 +12,7 @@ from matplotlib.image import AxesImage
 
 from jbirl.errors import InputError
 from jbirl.mdp.mdp import MDP
-from jbirl.mdp.policies import as_probabilities
+from jbirl.mdp.policies import first_step
 from jbirl.mdp.solvers import Policy
 from jbirl.plot.canvas import FONT_SIZE, INK, set_title
 
@@ -67,7 +67,7 @@ def draw_map(
 
 def draw_policy(ax: Axes, mdp: MDP, policy: Policy, *, color: str = INK) -> None:
     """Arrows, shorter for less probable actions, with a dot for staying and a square at a terminal state."""
-    draw_choices(ax, mdp, np.asarray(as_probabilities(mdp, policy)), color=color)
+    draw_choices(ax, mdp, first_step(mdp, policy), color=color)
 
 
 def draw_choices(ax: Axes, mdp: MDP, weights: Float[np.ndarray, "states actions"], *, color: str = INK) -> None:
@@ -101,7 +101,7 @@ def draw_choices(ax: Axes, mdp: MDP, weights: Float[np.ndarray, "states actions"
 def policy_as_text(mdp: MDP, policy: Policy) -> str:
     """Each state's most probable action as an arrow, with • for staying and ■ for a terminal state."""
     cells, shown = _cells(mdp)
-    action = np.asarray(as_probabilities(mdp, policy)).argmax(axis=1)
+    action = first_step(mdp, policy).argmax(axis=1)
     heading = action_directions(mdp)[np.arange(mdp.n_states), action]
     symbols = np.where(heading.any(axis=1), np.array(list(ARROWS))[_compass_point(heading)], STAYS)
     grid = np.full(map_shape(mdp), " ")

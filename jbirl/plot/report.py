@@ -9,17 +9,18 @@ from jaxtyping import Float, Int
 
 from jbirl.analysis.choices import mean_choices
 from jbirl.analysis.decisions import mean_policy, optimal_action_probabilities
-from jbirl.analysis.evaluation import log_counting, mean_bits
+from jbirl.analysis.evaluation import mean_bits
 from jbirl.analysis.misfit import check_fit
 from jbirl.analysis.prior_checks import check_priors
-from jbirl.analysis.risk import Risk, Start, assess_risk
+from jbirl.analysis.risk import Risk, Start, assess_risk, check_share
+from jbirl.errors import InputError
 from jbirl.inference.diagnostics import MAX_R_HAT, MIN_TAIL_ESS
 from jbirl.inference.posterior import Posterior
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import as_probabilities
 from jbirl.mdp.solvers import Policy
 from jbirl.plot.canvas import BEHIND_ARROWS
-from jbirl.plot.choices import plot_choices
+from jbirl.plot.choices import outcomes, plot_choices
 from jbirl.plot.figures import plot_intervals, plot_traces, plot_world
 from jbirl.plot.intervals import Intervals
 from jbirl.plot.maps import draw_map, draw_policy
@@ -98,26 +99,26 @@ def _convergence(posterior: Posterior) -> list[str]:
 
 def _choices(posterior: Posterior) -> list[str]:
     problem = posterior.require_problem()
-    mdp, demos = problem.mdp, problem.demos
+    mdp, demos = problem.mdp.unrolled, problem.decisions
     if not demos.n_decisions:
         return [paragraph("There were no demonstrations, so the posterior is the prior.")]
     log_policy = mean_choices(posterior).log_policy
-    bits = mean_bits(demos, log_policy, log_counting(demos, leave_one_out=True))
+    bits = mean_bits(demos, log_policy, demos, leave_one_out=True)
     predicted, (model, counting, uniform) = np.exp(log_policy), map(_number, bits.values())
-    visits = demos.counts.sum(axis=1, keepdims=True)
-    expected = visits * predicted
-    misfit = np.abs(demos.counts - expected) / np.sqrt(np.maximum(expected * (1 - predicted), 1e-12))
-    states = np.argsort(-misfit.max(axis=1), kind="stable")[: min(MISFITS_SHOWN, np.count_nonzero(visits))]
-    rows = (
-        [
-            mdp.states[s],
-            mdp.actions[a],
-            f"{visits[s, 0]:,}",
-            f"{demos.counts[s, a]:,}",
-            _number(expected[s, a]),
-        ]
-        for s, a in zip(states, misfit[states].argmax(axis=1), strict=True)
+    kind, row, column, taken, visits, probability = outcomes(demos, predicted)
+    expected = visits * probability
+    order = np.argsort(
+        -np.abs(taken - expected) / np.sqrt(np.maximum(expected * (1 - probability), 1e-12)), kind="stable"
     )
+    # The worst outcome of each of the worst states.
+    worst = order[np.sort(np.unique((row * len(demos.tallies) + kind)[order], return_index=True)[1])][:MISFITS_SHOWN]
+    rows = []
+    for at in worst:
+        tally = demos.tallies[kind[at]]
+        outcome = mdp.actions[column[at]] if tally.has_totals else tally.outcome(row[at], column[at])
+        rows.append(
+            [mdp.states[tally.state[row[at]]], outcome, f"{visits[at]:,}", f"{taken[at]:,}", _number(expected[at])]
+        )
     return [
         paragraph(
             f"The demonstrated decisions have a mean log2 probability of {model} bits under the posterior, "
@@ -132,10 +133,17 @@ def _choices(posterior: Posterior) -> list[str]:
 
 
 def _policy(posterior: Posterior, given: Policy | None, level: float, start: Start) -> list[str]:
-    mdp = posterior.require_problem().mdp
-    chosen = mean_policy(posterior, start=start) if given is None else given
-    risk = assess_risk(posterior, chosen, level=level, start=start)
+    world = posterior.require_problem().mdp
+    mdp, chosen = world.unrolled, mean_policy(posterior, start=start) if given is None else given
+    check_share("level", level)
+    try:
+        risk = assess_risk(posterior, chosen, level=level, start=start)
+    except InputError as error:
+        if given is not None or start is not None:
+            raise
+        return [paragraph(f"No policy is shown: {error}.", "caution")]
     policy, optimal = np.asarray(as_probabilities(mdp, chosen)), optimal_action_probabilities(posterior)
+    optimal = optimal.reshape(-1, mdp.n_actions)
     subject = "the policy of lowest mean regret" if given is None else "the given policy"
     origin = f"state {str(start)!r}" if np.isscalar(start) else "the given distribution of starts"
     origin = "a uniformly random non-terminal state" if start is None else origin
@@ -147,8 +155,8 @@ def _policy(posterior: Posterior, given: Policy | None, level: float, start: Sta
         ),
         _risk_table(risk),
     ]
-    if mdp.layout is not None:
-        pieces.append(_policy_map(mdp, policy, optimal))
+    if world.layout is not None:
+        pieces.append(_policy_map(world, policy[: world.n_states], optimal[: world.n_states]))
     state, action = np.nonzero(policy)
     listed, note = _longest_list(-optimal[state, action], "choices that are least surely optimal")
     rows = (
@@ -173,7 +181,7 @@ def _risk_table(risk: Risk) -> str:
 
 
 def _policy_map(mdp: MDP, policy: PerPair, optimal: PerPair) -> str:
-    sheet, title = MapSheet(mdp, panels=1), "Probability that the choice is optimal"
+    sheet, title = MapSheet(mdp, panels=1), f"Probability that the choice{' at step 0' * bool(mdp.horizon)} is optimal"
     ax, sureness = sheet.next_panel(), np.where(mdp.terminal, np.nan, (policy * optimal).sum(axis=1))
     sheet.add_scale(draw_map(ax, mdp, sureness, title=title, limits=(0, 1), cmap=BEHIND_ARROWS))
     draw_policy(ax, mdp, policy)

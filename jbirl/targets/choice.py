@@ -44,7 +44,10 @@ def _likelihood(problem: Problem) -> Likelihood:
 
 
 def _in_rewards(problem: Problem, *, walled: bool) -> RewardTarget:
-    directly, transitions = problem.kernel.solves_directly, len(problem.mdp.transitions.state)
+    directly, transitions = (
+        problem.kernel.solves_directly,
+        len(problem.mdp.transitions.state) * (problem.mdp.horizon or 1),
+    )
     force = TruncatedForce.of(problem) if problem.kernel.sweeps else Force()
     if problem.space.size <= fitted.MAX_PARAMETERS and (directly or transitions >= MIN_FITTED_TRANSITIONS):
         is_scaled = "alpha" in problem.space.inferred and not isinstance(problem.reward, RewardFunction)
@@ -58,7 +61,7 @@ def _in_rewards(problem: Problem, *, walled: bool) -> RewardTarget:
 
 def _suits_values(problem: Problem) -> bool:
     mdp, prior = problem.mdp, problem.joint_prior
-    if problem.reward is not None or "discount" in problem.space.inferred or mdp.discount == 1:
+    if problem.reward is not None or "discount" in problem.space.inferred or mdp.discount == 1 or mdp.horizon:
         return False
     if mdp.n_states > MAX_VALUE_STATES[problem.expert.name] or len(mdp.transitions.state) > mdp.legal.sum():
         return False

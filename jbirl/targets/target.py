@@ -126,6 +126,11 @@ class Target:
     def sample_prior(self, seed: Sequence[int], count: int) -> Points:
         return self.coordinates.prior.sample(seed, count).draws
 
+    @property
+    def may_be_infeasible(self) -> bool:
+        """Whether some parameters that the prior allows can have likelihood 0."""
+        return self.likelihood.reached is not None
+
     def at_power(self, power: float) -> Self:
         return dataclasses.replace(self, power=float(power))
 

@@ -60,7 +60,7 @@ class TruncatedForce(Force):
     @staticmethod
     def of(problem: Problem) -> TruncatedForce:
         state, _, next_state, _ = problem.mdp.transitions
-        moves = np.flatnonzero((problem.demos.counts.sum(axis=1)[state] > 0) & (state != next_state))
+        moves = np.flatnonzero((problem.demos.visits[state] > 0) & (state != next_state))
         probed = np.zeros((2, PROBED_MOVES), np.int32)
         if len(moves):
             probed[:] = np.stack([state, next_state])[:, moves[np.arange(PROBED_MOVES) * len(moves) // PROBED_MOVES]]

@@ -34,7 +34,7 @@ def simulate(
     steps: int,
     start: str | int | Float[ArrayLike, " states"] | None = None,
 ) -> Demonstrations:
-    """Episodes that end at a terminal state or after `steps` decisions.
+    """Episodes that end at a terminal state, at the world's horizon or after `steps` decisions.
 
     `start` is a state's label or a distribution; by default it is uniform over the non-terminal states.
     """
@@ -42,17 +42,18 @@ def simulate(
         raise InputError(f"episodes and steps cannot be negative, got {episodes} and {steps}")
     limits.require_within(episodes * steps, limits.MAX_DECISIONS, "decisions", "the simulation")
     generator = np.random.default_rng(key_words(key))
-    table = mdp.transitions
-    # One draw picks the action and the next state together, from the state's stretch of the sorted entries.
-    weight = np.asarray(as_probabilities(mdp, policy))[table.state, table.action] * table.probability
-    entries = np.flatnonzero(weight > 0)
-    edges = np.searchsorted(table.state[entries], np.arange(mdp.n_states + 1))
-    cumulative = np.concatenate([[0], np.cumsum(weight[entries])])
+    table, tables = mdp.transitions, np.asarray(as_probabilities(mdp, policy)).reshape(-1, *mdp.legal.shape)
 
     episode: Int[np.ndarray, " running"] = np.arange(episodes)
     state = generator.choice(mdp.n_states, episodes, p=start_distribution(mdp, start))
     deciding, taken = mdp.deciding, [np.empty((2, 0), int)]
-    for _ in range(steps):
+    for step in range(min(steps, mdp.horizon or steps)):
+        if step < len(tables):
+            # One draw picks the action and the next state together, from the state's stretch of the sorted entries.
+            weight = tables[step, table.state, table.action] * table.probability
+            entries = np.flatnonzero(weight > 0)
+            edges = np.searchsorted(table.state[entries], np.arange(mdp.n_states + 1))
+            cumulative = np.concatenate([[0], np.cumsum(weight[entries])])
         episode, state = episode[deciding[state]], state[deciding[state]]
         point = cumulative[edges[state]] + generator.random(len(state))
         entry = entries[np.minimum(np.searchsorted(cumulative, point, side="right"), edges[state + 1]) - 1]
