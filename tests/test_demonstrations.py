@@ -85,7 +85,6 @@ def test_subjects_that_look_alike_are_named(twin):
             "subject,episode,step,state,action / Al,1,0,quay,wait / Al,1,1,quay,wait / Al,1,0,quay,sail",
             "row 3: for subject 'Al', episode '1' has step 0",
         ),
-        ("episode,state,action / 1,quay,wait / 1,quay, / 1,quay,", "row 2: the action is missing"),
     ],
 )
 def test_refusals(text, message):

@@ -7,6 +7,7 @@ import cases
 import jax
 import numpy as np
 import pandas as pd
+import posteriors
 import pytest
 
 import jbirl as jb
@@ -50,6 +51,34 @@ def test_the_likelihood_and_its_gradient_are_those_of_the_world_unrolled_by_hand
             for problem in problems(discount, expert=expert, reward_on=on)
         )
     np.testing.assert_allclose(np.hstack(timed), np.hstack(plain), rtol=1e-11)
+
+
+@pytest.mark.parametrize("discount", [1.0, "uniform:0.5,1"])
+def test_the_analyses_are_those_of_the_world_unrolled_by_hand(discount):
+    draws = np.random.default_rng(0).normal(size=(4, 50, 3))
+    pair = problems()
+    if discount != 1:
+        draws = np.dstack([draws, np.linspace(0.5, 0.99, 200).reshape(4, 50)])
+        pair = [jb.Problem(one.mdp, one.demos, reward=one.reward, prior=one.prior, discount=discount) for one in pair]
+    timed, plain = (posteriors.posterior_of(problem, draws) for problem in pair)
+    for choose in (jb.mean_policy, jb.cvar_policy) if discount == 1 else (jb.mean_policy,):
+        ours, theirs = choose(timed, start="deck"), choose(plain, start="deck@0")
+        assert ours.shape == (HORIZON, 3, 3)
+        regrets = jb.regret(timed, ours, start="deck"), jb.regret(plain, theirs, start="deck@0")
+        np.testing.assert_allclose(*regrets, atol=1e-5)
+    assert jb.evaluate(timed, pair[0].demos) == pytest.approx(jb.evaluate(plain, pair[1].demos))
+    assert jb.check_fit(timed).model_bits == pytest.approx(jb.check_fit(plain).model_bits)
+    queries = {f"{state}@{step}": bits for (state, step), bits in jb.best_queries(timed).items()}
+    assert queries == pytest.approx(jb.best_queries(plain))
+    terms = [jb.to_arviz(one)["log_likelihood"]["action"].values for one in (timed, plain)]
+    np.testing.assert_allclose(*terms)
+
+
+def test_runs_with_and_without_a_horizon_are_compared_on_the_same_decisions():
+    draws = THETA + 1e-4 * np.random.default_rng(0).normal(size=(4, 50, 3))
+    pair = problems()[0], jb.Problem(cases.ferry(), problems()[0].demos)
+    table = jb.compare([posteriors.posterior_of(problem, draws) for problem in pair]).table.sort_values("run")
+    np.testing.assert_allclose(table["elpd"], [problem.log_likelihood(THETA) for problem in pair], atol=1e-3)
 
 
 def test_solve_gives_a_row_for_each_step_and_simulate_follows_it():

@@ -145,8 +145,10 @@ def test_demonstrations(file, text, steps):
         ("state,action\nshore,wait\n", "row 2: state 'shore' is terminal"),
         ("state,action\n,wait\n", "row 2: the state is missing"),
         ("state,action\nquay,\n", "no row has an action"),
-        ("state,action,next_state\nquay,wait,\nquay,,deck\n", "row 3: the action is missing"),
-        ("episode,state,action\n1,quay,\n1,quay,wait\n", "row 2: the action is missing"),
+        ("state,action,next_state\nquay,wait,\nquay,,shore\n", "row 3: no action makes the move from state 'quay'"),
+        ("episode,step,state\n1,0,quay\n1,2,deck\n", "row 2: the action is missing, and so is"),
+        ("episode,state\n1,shore\n1,deck\n", "row 2: state 'shore' is terminal"),
+        ("state,move\nquay,wait\n", "the column 'action' is missing"),
         ("episode,state,action\n1,quay,wait\n,quay,wait\n", "row 3: the episode is missing"),
         (
             "episode,step,state,action\n1,1,deck,wait\n1,0,quay,wait\n",

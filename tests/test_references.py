@@ -12,11 +12,11 @@ import jbirl as jb
 
 
 def task_problem(folder, **changes):
-    task = json.loads((folder / "task.json").read_text()) | changes
-    mdp = jb.read_mdp(folder / "transitions.csv", task["discount"])
+    task = {"expert": "boltzmann", "alpha": 1.0} | json.loads((folder / "task.json").read_text()) | changes
+    mdp = jb.read_mdp(folder / "transitions.csv", task["discount"], horizon=task.get("horizon"))
     features = jb.read_features(folder / "features.csv", mdp) if (folder / "features.csv").exists() else None
     demos, expert = (
-        jb.read_demonstrations(folder / "demos.csv", mdp),
+        jb.read_demonstrations(task.get("demos", folder / "demos.csv"), mdp),
         jb.EXPERTS[task["expert"]](task["alpha"]),
     )
     return jb.Problem(mdp, demos, prior=task["prior"], expert=expert, reward=features)
@@ -73,6 +73,27 @@ def test_exact_corridor_values(reference_data, expert, log_likelihood, values):
     problem, theta = task_problem(reference_data / "corridor", expert=expert), [-0.3, -0.1, 0.2]
     assert problem.log_likelihood(theta) == pytest.approx(log_likelihood, abs=1e-6)
     np.testing.assert_allclose(problem.expert.solve(problem.mdp, theta).values, values, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("expert", "expected"),
+    [("boltzmann", [-18.323176, -23.056829, -18.653369]), ("maxent", [-19.262828, -20.881843, -27.066841])],
+)
+def test_the_corridor_with_a_horizon_at_discount_1_and_without_actions(reference_data, expert, expected):
+    folder, theta = reference_data / "corridor", [-0.3, -0.1, 0.2]
+    moves = pd.read_csv(folder / "demos.csv").drop(columns="action")
+    timed, undiscounted, unseen = (
+        task_problem(folder, expert=expert, **change) for change in ({"horizon": 6}, {"discount": 1}, {"demos": moves})
+    )
+    found = timed.log_likelihood(theta), undiscounted.log_likelihood([-0.9, -0.7, 0.2]), unseen.log_likelihood(theta)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    assert (undiscounted.log_likelihood(theta) == -np.inf) == (expert == "maxent")
+
+
+def test_the_stopping_task(reference_data):
+    assert task_problem(reference_data / "stopping").log_likelihood([5.943, 0.053]) == pytest.approx(
+        -6961.3137, abs=1e-4
+    )
 
 
 def test_rusts_published_estimate(reference_data):

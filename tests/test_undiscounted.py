@@ -7,6 +7,7 @@ import cases
 import jax
 import numpy as np
 import pandas as pd
+import posteriors
 import pytest
 
 import jbirl as jb
@@ -131,6 +132,44 @@ def test_only_a_lapse_risks_a_state_with_no_sure_end():
     assert jb.Problem(mdp, further, expert=expert).log_likelihood(np.abs(theta)) == -np.inf
     with pytest.raises(jb.InputError, match="no decision at state 'pit'"):
         jb.Demonstrations.from_episodes(mdp, [[("pit", "wait")]])
+
+
+def test_analyses_leave_out_what_is_infinite():
+    mdp = world([*PIT, "top stroll top 0.5", "top stroll end 0.5"])
+    demos = jb.Demonstrations.from_episodes(mdp, [[("top", "leap")], [("top", "walk")]])
+    draws = np.random.default_rng(0).normal(size=(4, 50, 4))
+    draws[..., mdp.states.index("top")] = -1
+    posterior = posteriors.posterior_of(jb.Problem(mdp, demos, expert=jb.Boltzmann(lapse=0.3)), draws)
+    # Strolling costs half a step more than walking.
+    bits = np.log2([0.1, 0.1 + 0.7 / (1 + np.exp(-0.5))]).mean()
+    assert jb.evaluate(posterior, demos)["model_bits"] == pytest.approx(bits)
+    assert jb.check_fit(posterior).model_bits == pytest.approx(bits)
+    assert set(jb.best_queries(posterior)) == {"top", "far"}
+    strolling = jb.mean_policy(posterior)
+    strolling[0] = np.array(mdp.actions) == "stroll"
+    np.testing.assert_allclose(jb.regret(posterior, strolling, start="top"), 1)
+    assert mdp.actions[jb.cvar_policy(posterior, start="top")[0].argmax()] == "walk"
+    with pytest.raises(jb.InputError, match="from state 'far', so the regret from there is infinite"):
+        jb.assess_risk(posterior, strolling)
+
+
+def loop_problem(prior):
+    """Values are finite where staying costs: V = log(1 + e^(θ + V)), so P(stay) = e^θ."""
+    mdp = world(["a stay a", "a leave end"])
+    demos = jb.Demonstrations.from_counts(mdp, [[6, 3], [0, 0]])
+    features = jb.Features([[[1], [0]], [[0], [0]]], ["staying"])
+    return jb.Problem(mdp, demos, reward=features, prior=prior, expert=jb.MaxEnt())
+
+
+def test_chains_and_estimates_start_where_values_are_finite():
+    problem, grid = loop_problem("normal:1,1"), np.linspace(-6, 0, 6001)[:-1]
+    weights = np.exp(6 * grid - (grid - 1) ** 2 / 2) * (1 - np.exp(grid)) ** 3
+    mean = np.average(grid, weights=weights)
+    posterior = jb.sample(jax.random.key(0), problem, ess=4000, progress=False)
+    cases.assert_agrees(posterior, [mean], [np.average((grid - mean) ** 2, weights=weights) ** 0.5], 0.0)
+    assert jb.maximum_likelihood(problem).theta[0] == pytest.approx(np.log(6 / 9), abs=1e-5)
+    with pytest.raises(jb.InputError, match=r"only 0 of .* lower 'staying' to about -"):
+        jb.map_estimate(loop_problem("normal:6,1"))
 
 
 def test_discount_1_needs_a_way_to_end():

@@ -18,12 +18,13 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.special import betaln, expit, logit, xlog1py, xlogy
 
-from jbirl.analysis.batches import Draws, chunks
+from jbirl.analysis.batches import Draws, chunks, evenly_thinned
 from jbirl.analysis.choices import log_choices, log_sum
 from jbirl.analysis.evaluation import PSEUDOCOUNT, checked_decisions, log_counting, mean_bits
 from jbirl.analysis.numpy_solver import solve_in_numpy
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.inference.posterior import Posterior
+from jbirl.mdp.mdp import MDP
 from jbirl.model.demonstrations import Demonstrations
 from jbirl.model.tallies import Tally
 
@@ -75,13 +76,14 @@ def check_fit(posterior: Posterior, demos: Demonstrations | None = None) -> FitC
     problem, fitted = scenarios.problem, scenarios.problem.decisions
     demos = checked_decisions(problem.demos if demos is None else demos, problem.mdp)
     visited = np.flatnonzero(demos.visits)
-    log_policies, log_model = _log_policies(scenarios, posterior, visited), np.zeros(demos.counts.shape)
+    is_fitted, log_model = demos.fingerprint == fitted.fingerprint, np.zeros(demos.counts.shape)
+    log_policies = _log_policies(scenarios, _affordable_draws(posterior, scenarios.mdp, is_fitted), visited)
     log_model[visited] = log_sum(log_policies) - math.log(len(log_policies))
     # Left out for other decisions too, since some of them may be among the fitted ones.
     bits = mean_bits(demos, log_model, fitted, leave_one_out=True)
 
     # New decisions can be many enough to show where in the posterior the truth lies, which is no misfit.
-    allowance = 0.0 if demos.fingerprint == fitted.fingerprint else POSTERIOR_SDS
+    allowance = 0.0 if is_fitted else POSTERIOR_SDS
     leads, findings = [], []
     for tally in demos.tallies:
         shares = np.exp(tally.log_probabilities(log_policies[:, np.searchsorted(visited, tally.state)]))
@@ -93,6 +95,13 @@ def check_fit(posterior: Posterior, demos: Demonstrations | None = None) -> FitC
     if total == math.inf or total > noise + allowance * np.std(expected):
         findings.insert(0, f"It loses {bits['counting_bits'] - bits['model_bits']:.2g} bits a decision overall.")
     return FitCheck(**bits, findings=tuple(findings))
+
+
+def _affordable_draws(posterior: Posterior, mdp: MDP, is_fitted: bool) -> Draws:
+    sweeps = WORK / len(mdp.rolled.transitions.state)
+    least = np.clip(sweeps, MIN_DRAWS_IF_LARGE, MIN_DRAWS) if is_fitted else MIN_DRAWS
+    affordable = sweeps / mdp.kernel.solver.steps(mdp.discount)
+    return evenly_thinned(posterior.flat_draws, int(np.clip(affordable, least, MAX_DRAWS)))
 
 
 def _log_policies(scenarios: Scenarios, draws: Draws, visited: Int[np.ndarray, " visited"]) -> Choices:

@@ -48,11 +48,18 @@ def solve_in_numpy(
         best = q.max(axis=0)
         return best if alpha is None else best + np.log(np.exp(alpha * (q - best)).sum(axis=0)) / alpha
 
+    def table(q: np.ndarray, values: np.ndarray, steps: PerDraw | int) -> Float[np.ndarray, "draws states actions"]:
+        # As `solve` does, make exact the ties that only a state's own rounding error breaks.
+        size = np.where(mdp.legal.T[..., None], np.abs(reward) + (moves @ np.abs(values)).reshape(shape), 0)
+        best = q.max(axis=0)
+        error = np.where(q == best, size, 0).max(axis=0) * ROUNDING * steps
+        return np.where(mdp.legal, np.where(q >= best - error, best, q).T, -np.inf)
+
     if horizon is not None:
         by_step = np.full((len(rewards), horizon + 1, *mdp.legal.shape), -np.inf)
         for step in reversed(range(horizon)):
             q = (moves @ (discount * values)).reshape(shape) + immediate
-            by_step[:, step], values = np.where(mdp.legal, q.T, -np.inf), choose(q)
+            by_step[:, step], values = table(q, values, horizon), choose(q)
         return by_step.reshape(len(rewards), -1, mdp.n_actions)
     if mdp.levels is not None:
         q = immediate
@@ -60,7 +67,7 @@ def solve_in_numpy(
             rows = (np.arange(mdp.n_actions)[:, None] * mdp.n_states + level).ravel()
             q[:, level] += discount * (moves[rows] @ values).reshape(len(q), len(level), -1)
             values[level] = choose(q[:, level])
-        return np.where(mdp.legal, q.T, -np.inf)
+        return table(q, values, mdp.levels.max())
 
     values, by_newton = np.zeros(shape[1:]), discount.max() > MAX_SWEPT_DISCOUNT
     # News of a reward may travel one state a step.
@@ -75,10 +82,7 @@ def solve_in_numpy(
             policy = is_best if alpha is None else np.exp(alpha * (q - backed_up))
             change = _accumulated(mdp, discount * policy, change)
         values += change
-    # As `solve` does, make exact the ties that only a state's own rounding error breaks.
-    size = np.where(mdp.legal.T[..., None], np.abs(reward) + (moves @ np.abs(values)).reshape(shape), 0)
-    error = np.where(q == best, size, 0).max(axis=0) * ROUNDING / (1 - discount)
-    return np.where(mdp.legal, np.where(q >= best - error, best, q).T, -np.inf)
+    return table(q, values, 1 / (1 - discount))
 
 
 def _accumulated(

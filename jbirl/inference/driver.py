@@ -74,7 +74,7 @@ def sample(
             draw_memory_mb or resources.DRAW_MEMORY_MB,
         )
         with jax.enable_x64(settings.precision == "float64"):
-            run = Run(targets, sampler, settings, limits, on_checkpoint, display)
+            run = Run(targets, problem.parameters, sampler, settings, limits, on_checkpoint, display)
             run.begin(earlier, warm)
             checkpoint, diagnostics = run.finish()
     prior_sd = problem.joint_prior.survey().sd

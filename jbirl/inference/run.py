@@ -42,6 +42,7 @@ class Run:
     def __init__(
         self,
         targets: Sequence[Target],
+        names: Sequence[str],
         sampler: Sampler,
         settings: Settings,
         limits: Limits,
@@ -50,7 +51,7 @@ class Run:
     ) -> None:
         self.targets, self.settings, self.limits = {target.name: target for target in targets}, settings, limits
         self.on_checkpoint, self.progress, self.checkpoint_due = on_checkpoint, progress, 0.0
-        self.sampler, self.first = sampler, targets[0]
+        self.sampler, self.first, self.names = sampler, targets[0], names
         longest = max(phase.iterations for phase in sampler.phases(settings.chains, self.first))
         self.capacity = resources.draw_capacity(self.first, settings, limits.ess, limits.memory_mb, longest)
         block = resources.block_length(self.first, settings.chains)
@@ -64,7 +65,7 @@ class Run:
         if earlier is not None and counters.sampled:
             draws, stats = earlier.draws, earlier.stats
         self.store = DrawStore(counters, self.capacity, draws, stats)
-        self.warmup = warmup = Warmup(self.sampler, self.chains, counters, self.settings.seed, self.problem.parameters)
+        self.warmup = warmup = Warmup(self.sampler, self.chains, counters, self.settings.seed, self.names)
         before = earlier or warm_start
         target = self.targets.get(before.counters.target, self.first) if before else self.first
         # Chains that were copied from one another in an unknown way could agree for that reason alone.

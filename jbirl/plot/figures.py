@@ -139,7 +139,11 @@ def _by_state(
     scenarios: Scenarios, reward: Float[np.ndarray, "... states *actions"]
 ) -> Float[np.ndarray, "... states"]:
     """A reward on pairs, averaged over each state's legal actions. One on states stays as it is."""
-    return (reward * uniform_policy(scenarios.mdp)).sum(axis=-1) if scenarios.problem.reward_on == "pair" else reward
+    return (
+        (reward * uniform_policy(scenarios.mdp.rolled)).sum(axis=-1)
+        if scenarios.problem.reward_on == "pair"
+        else reward
+    )
 
 
 def _reward_sd(scenarios: Scenarios, posterior: Posterior) -> Float[np.ndarray, " states"]:
