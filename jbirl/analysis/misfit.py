@@ -148,4 +148,6 @@ def _worst_outcome(tally: Tally, policies: Choices, allowance: float) -> list[st
     place = f"At state {mdp.states[visited[row]]!r}" if row < len(visited) else "Over all states"
     expected = trials[row, action] * mean[row, action]
     times = f"{expected:,.0f}" if expected >= 10 else f"{expected:.2g}"
-    return [f"{place} it expects {tally.outcome(row, action)} {times} times, and the data have {taken[row, action]:,}."]
+    return [
+        f"{place} it expects {tally.outcome(int(row), int(action))} {times} times, and the data have {taken[row, action]:,}."
+    ]

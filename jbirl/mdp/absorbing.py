@@ -67,7 +67,7 @@ class Absorbing(Solver):
         slots = jnp.arange(len(open_slots))[:, None, None]
         first = blank + (slots == jnp.maximum(self.way_out, 0)[:, None]) if backup.fixed is None else backup.fixed
         # Below discount 1 nothing is infinite.
-        may_stay = (self.way_out >= 0)[:, None] & (backup.discount >= 1)
+        may_stay = (backup.discount >= 1) & (self.way_out >= 0)[:, None]
         lost = nowhere
         if backup.fixed is not None and kernel.barred is not None:
             lost = (open_slots & (kernel.barred < 0)[..., None]).any(0)

@@ -65,7 +65,7 @@ def _implicit_derivative(method: Method, primals: Any, tangents: Any) -> tuple[P
         return jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
 
     # Both sides of the linear system must break a tie the same way.
-    held = {"fixed": policy} if backup.alpha is None and backup.fixed is None else {}
+    held: dict[str, Any] = {"fixed": policy} if backup.alpha is None and backup.fixed is None else {}
     source = jax.jvp(lambda at: dataclasses.replace(backup_at(at), **held)(point.values), (changed,), (moved,))[1]
     change = solve_linear(backup.kernel, policy, backup.discount, source)
     if most is not None:

@@ -111,7 +111,8 @@ def start_distribution(
 ) -> Float[np.ndarray, " states"]:
     """From a state's label, from probabilities, or by default uniform over the non-terminal states."""
     if isinstance(mdp, Unrolled):
-        first = np.asarray(start)[: mdp.rolled.n_states] if np.shape(start) == (mdp.n_states,) else start
+        is_unrolled = isinstance(start, np.ndarray) and start.shape == (mdp.n_states,)
+        first = np.asarray(start)[: mdp.rolled.n_states] if is_unrolled else start
         return np.pad(start_distribution(mdp.rolled, first), (0, mdp.n_states - mdp.rolled.n_states))
     if start is None:
         return mdp.deciding / mdp.deciding.sum()

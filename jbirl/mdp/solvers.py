@@ -208,7 +208,7 @@ def _solve(
 ) -> Solution:
     if mdp.horizon is not None:
         flat = _solve(mdp.unrolled, reward, reward_on, discount, method, alpha, policy, tolerance, most)
-        return Solution(*map(mdp.unrolled.by_step, flat[:3]), *flat[3:])
+        return Solution._make((*map(mdp.unrolled.by_step, flat[:3]), *flat[3:]))
     gamma = _checked_discount(mdp, discount)
     mdp = _at_discount(mdp, gamma)
     if alpha is not None:

@@ -243,7 +243,7 @@ class Demonstrations:
         column, width = state.astype(np.int64) * self.mdp.n_actions + action, self.counts.size
         if self.moves is not None:
             column = np.where(action == UNSEEN, width + self.moves.observation_of(state, next_state), column)
-            width += np.count_nonzero(self.moves.counts)
+            width += int(np.count_nonzero(self.moves.counts))
         return csr_array((self.decisions_by_row(), (unit, column)), shape=(unit.max() + 1, width))
 
     @property
@@ -280,7 +280,7 @@ class Demonstrations:
         units = [counted(self.n_episodes, "episode")] if self.n_episodes else []
         if self.subjects is not None and len(self.subjects.labels) > 1:
             units.insert(0, f"{counted(len(self.subjects.labels), 'subject')} (pooled as if they were one)")
-        visited = counted(np.count_nonzero(self.visits), "state")
+        visited = counted(int(np.count_nonzero(self.visits)), "state")
         unseen = "" if self.moves is None else f" ({self.moves.counts.sum():,} known only by where they led)"
         return ", ".join([*units, f"{counted(self.n_decisions, 'decision')} at {visited}{unseen}"])
 

@@ -80,7 +80,7 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
     if np.isfinite(mean).all():
         discount = np.array([scenarios.mean_discount(posterior.flat_draws)])
         q = solve_in_numpy(mdp.unrolled, mean_reward[None], problem.reward_on, discount)[0, : mdp.n_states]
-        draw_choices(ax, mdp, greedy_policy(q) * (q < np.inf).all(axis=1, keepdims=True))
+        draw_choices(ax, mdp, np.asarray(greedy_policy(q)) * (q < np.inf).all(axis=1, keepdims=True))
     return sheet.figure
 
 
