@@ -81,6 +81,20 @@ def cost_of_a_fit(size: int, chains: int, decisions: int, features: int) -> dict
     }
 
 
+def cost_of_a_horizon(size: int, horizon: int) -> dict[str, float]:
+    """One exact value, and one with its gradient, on a slippery grid with five features at discount 1."""
+    jax.config.update("jax_enable_x64", True)
+    mdp, generator = jb.grid_world(size, discount=1.0).with_horizon(horizon), np.random.default_rng(0)
+    demos = jb.simulate(jax.random.key(0), mdp, np.zeros(mdp.n_states, int), episodes=10, steps=horizon)
+    features = jb.Features(generator.normal(size=(mdp.n_states, 5)))
+    problem, theta = jb.Problem(mdp, demos, reward=features, prior="normal:0,1"), generator.normal(size=5)
+    both = jax.value_and_grad(problem.log_likelihood)
+    return {
+        "value ms": 1e3 * best_time(lambda: problem.log_likelihood(theta)),
+        "with gradient ms": 1e3 * best_time(lambda: jax.block_until_ready(both(theta))),
+    }
+
+
 def devices() -> str:
     return ", ".join(device.device_kind for device in jax.devices())
 

@@ -128,6 +128,18 @@ def a_reward_a_cell(bench: Bench) -> None:
         bench.fit(bench.grid(f"{size}×{size}, a reward a cell", size, 4 * size * size), *options, repeat=False)
 
 
+def stopping(bench: Bench) -> None:
+    ours, nuts = bench.fit(bench.reference("stopping")), bench.plain_nuts(bench.reference("grid10"))
+    ratio(bench, "stopping with defaults: time ÷ plain NUTS's on grid10", ours, nuts, "total", high=0.3)
+    bench.target("stopping: peak GB", ours["peak GB"], high=1, counts=ours["counts"])
+
+
+def horizons(bench: Bench) -> None:
+    for horizon in (14, 140, 1400):
+        process = bench.job("cost_of_a_horizon", 40, horizon)
+        bench.record("horizons", {"states": 40**2, "horizon": horizon, **process.result, "peak GB": process.peak_gb})
+
+
 def device(bench: Bench) -> None:
     """JAX's default devices, a GPU if there is one, against one CPU core."""
     name = bench.run("benchmarks.jobs", "devices", "[]", cores=None).result
@@ -138,4 +150,5 @@ def device(bench: Bench) -> None:
 
 
 USUAL = (grid10, two_cores, other_grids, wide12, policywalk, solvers, grid32, real_data, large, scale, a_reward_a_cell)
+USUAL += (stopping, horizons)
 SUITES = {suite.__name__: suite for suite in (*USUAL, device)}

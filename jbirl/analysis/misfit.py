@@ -146,8 +146,6 @@ def _worst_outcome(tally: Tally, policies: Choices, allowance: float) -> list[st
         clear = clear & preferred if (clear & preferred).any() else clear
     row, action = np.unravel_index(np.where(clear, evidence, -np.inf).argmax(), clear.shape)
     place = f"At state {mdp.states[visited[row]]!r}" if row < len(visited) else "Over all states"
-    expected = trials[row, action] * mean[row, action]
+    outcome, expected = tally.outcome(int(row), int(action)), trials[row, action] * mean[row, action]
     times = f"{expected:,.0f}" if expected >= 10 else f"{expected:.2g}"
-    return [
-        f"{place} it expects {tally.outcome(int(row), int(action))} {times} times, and the data have {taken[row, action]:,}."
-    ]
+    return [f"{place} it expects {outcome} {times} times, and the data have {taken[row, action]:,}."]

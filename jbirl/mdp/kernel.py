@@ -22,6 +22,7 @@ from jbirl.mdp.newton import Newton
 from jbirl.tracing import AnyArray, pytree, static
 
 if TYPE_CHECKING:
+    from jbirl.mdp.levels import LevelMoves
     from jbirl.mdp.stages import StagedMoves
 
 RewardOn = Literal["occupying", "arrival", "pair"]
@@ -94,7 +95,7 @@ def slot_of(legal: Bool[np.ndarray, "states actions"]) -> Int[np.ndarray, "state
 
 @pytree
 class Kernel:
-    moves: Moves | StagedMoves
+    moves: Moves | LevelMoves | StagedMoves
     solver: Solver
     # The action in each slot and whether there is one. None when every action is legal everywhere.
     slot_action: Int[AnyArray, "slots states"] | None

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jbirl.mdp.fixed_point import FixedPoint, Solver, discounted_steps
-from jbirl.mdp.moves import Entries, PerLane, PerSlot, PerState
+from jbirl.mdp.moves import Entries, Operator, PerLane, PerSlot, PerState, SparseMoves
 from jbirl.sparse import add_up, rank_in_group, take_rows
 from jbirl.tracing import AnyArray, pytree, static
 
@@ -63,16 +63,43 @@ class Pass:
         sources[at], weights[at] = source, weight
         return Pass(targets % len(levels), targets, sources, weights)
 
+    def added(self, sums: Rows, known: Rows, factor: PerLane | float = 1.0) -> Rows:
+        """The sums with all rows added at once."""
+        width = range(self.source.shape[-2])
+        terms = (take_rows(known, self.source[..., k, :]) * self.weight[..., k, :, None] for k in width)
+        return sums.at[self.target].add(factor * add_up(terms), mode="promise_in_bounds")
+
     def run(self, sums: Rows, known: Rows, factor: PerLane, update: Callable[[Rows, Rows, Array], Rows]) -> Rows:
-        """The sums with every row added, times `factor`. `update(sums, known, states)` gives what is then known."""
+        """Block by block. After each, `update(sums, known, states)` gives what is then known."""
 
         def advance(carry: tuple[Rows, Rows], block: Pass) -> tuple[tuple[Rows, Rows], None]:
             sums, known = carry
-            terms = (take_rows(known, block.source[k]) * block.weight[k, :, None] for k in range(len(block.source)))
-            sums = sums.at[block.target].add(factor * add_up(terms), mode="promise_in_bounds")
+            sums = block.added(sums, known, factor)
             return (sums, update(sums, known, jnp.asarray(block.state))), None
 
         return jax.lax.scan(advance, (sums, known), self)[0][0]
+
+
+@pytree
+class LevelMoves:
+    """The passes' rows as a layout of the transitions. They are narrow, so they compile faster than `SparseMoves`."""
+
+    backward: Pass
+    forward: Pass
+    slots: int = static()
+
+    def expect(self, values: PerState) -> PerSlot:
+        sums = jnp.zeros((self.slots * len(values), values.shape[-1]), values.dtype)
+        return self.backward.added(sums, values).reshape(self.slots, *values.shape)
+
+    expect_by_slot = expect
+
+    def carrier(self, policy: PerSlot) -> Operator:
+        def carry(mass: PerState) -> PerState:
+            flows = policy * mass
+            return self.forward.added(jnp.zeros_like(flows[0]), _flat(flows))
+
+        return carry
 
 
 @pytree
@@ -82,15 +109,6 @@ class Levels(Solver):
     backward: Pass
     forward: Pass
     depth: int = static()
-
-    @staticmethod
-    def build(entries: Entries, levels: Int[np.ndarray, " states"]) -> Levels:
-        pair, depth = entries.slot * len(levels) + entries.state, int(levels.max())
-        return Levels(
-            Pass.build(pair, entries.next_state, entries.weight, levels),
-            Pass.build(entries.next_state, pair, entries.weight, depth - levels),
-            depth,
-        )
 
     def steps(self, discount: float) -> float:
         return min(self.depth + 1, discounted_steps(discount))
@@ -122,6 +140,15 @@ class Levels(Solver):
 
         q = self.backward.run(_flat(immediate), backup.choose(immediate), backup.discount, update)
         return backup.choose(q.reshape(immediate.shape))
+
+
+def levels_kernel(kernel: Kernel, entries: Entries, levels: Int[np.ndarray, " states"]) -> Kernel:
+    pair, depth = entries.slot * len(levels) + entries.state, int(levels.max())
+    backward = Pass.build(pair, entries.next_state, entries.weight, levels)
+    forward = Pass.build(entries.next_state, pair, entries.weight, depth - levels)
+    if isinstance(kernel.moves, SparseMoves):
+        kernel = dataclasses.replace(kernel, moves=LevelMoves(backward, forward, int(entries.slot.max()) + 1))
+    return dataclasses.replace(kernel, solver=Levels(backward, forward, depth))
 
 
 def _flat(x: PerSlot) -> Rows:

@@ -19,7 +19,7 @@ from jbirl.labels import Labels, counted
 from jbirl.mdp.absorbing import absorbing_kernel
 from jbirl.mdp.graph import Exits, exits_of, levels_of, reachable
 from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, Kernel, slot_of
-from jbirl.mdp.levels import Levels
+from jbirl.mdp.levels import levels_kernel
 from jbirl.mdp.moves import Entries
 
 if TYPE_CHECKING:
@@ -299,7 +299,7 @@ class MDP:
         assert self.levels is not None
         state, action, next_state, probability = self.transitions
         entries = Entries(slot_of(self.legal)[state, action], state, next_state, probability)
-        return dataclasses.replace(self.swept_kernel, solver=Levels.build(entries, self.levels))
+        return levels_kernel(self.swept_kernel, entries, self.levels)
 
     @functools.cached_property
     def _absorbing_kernel(self) -> Kernel:

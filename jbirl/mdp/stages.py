@@ -83,7 +83,7 @@ class Stages(Solver):
 
 
 def staged_kernel(kernel: Kernel, horizon: int) -> Kernel:
-    assert not isinstance(kernel.moves, StagedMoves)
+    assert isinstance(kernel.moves, Moves)
     slot_action, slot_used = kernel.slot_action, kernel.slot_used
     if slot_action is None or slot_used is None:
         slot_action = np.repeat(np.arange(kernel.actions, dtype=np.int32)[:, None], kernel.states, axis=1)
