@@ -38,6 +38,7 @@ FIRST_LENGTH = 1.6
 MAX_LEAPFROGS = 256.0
 # Until there is a metric, long trajectories are wasted. These are for up to 100 parameters.
 EARLY_LEAPFROGS = {APPROACH: 6.0, ROUGH_METRIC: 24.0}
+LONGEST_APPROACH_STEP = 100.0
 PROBED_POSITIONS, PROBED_UNKNOWNS = 128, 30_000
 
 
@@ -91,10 +92,12 @@ class HMC:
 
     def prepare(self, phase: Phase, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         target, tuning, state = ensemble
-        state = state._replace(step_size=state.step_size.clip(*target.step_range))
+        # A chain far out in a tail may need steps of many posterior sds.
+        step_range = np.array((0.0, LONGEST_APPROACH_STEP) if phase.name == APPROACH else target.step_range)
+        state = state._replace(step_size=state.step_size.clip(*step_range))
         most = EARLY_LEAPFROGS.get(phase.name, math.inf) * max(1.0, target.size / 100) ** 0.5
         leapfrogs = min(float(tuning.length / np.median(state.step_size)), most, MAX_LEAPFROGS)
-        tuning = tuning._replace(leapfrogs=leapfrogs, gain=phase.gain, step_range=np.array(target.step_range))
+        tuning = tuning._replace(leapfrogs=leapfrogs, gain=phase.gain, step_range=step_range)
         return Ensemble(target, tuning, _refreshed(Ensemble(target, tuning, state), step))
 
 

@@ -41,7 +41,7 @@ class Warmup:
     def place(self, target: Target, theta: Float[np.ndarray, "chains parameters"] | None = None) -> None:
         """Put untuned chains at `theta`, or at draws from the prior."""
         self.counters.target, self.untuned = target.name, target
-        theta = target.sample_prior(self.seed, self.chains.count) if theta is None else theta
+        theta = target.starts(self.seed, self.chains.count) if theta is None else theta
         self.ensemble = self.sampler.start(target, unvisited(target, theta))
 
     @property
@@ -66,7 +66,7 @@ class Warmup:
         target, _, state = self.ensemble
         self.settled = state._replace(point=state.point._replace(log_density=levels))
         count = self.chains.count * tempering.copies(self.chains.count, target.cost)
-        self.place(self.untuned, target.sample_prior([*self.seed, self.counters.iteration], count))
+        self.place(self.untuned, target.starts([*self.seed, self.counters.iteration], count))
         self.counters.power, self.counters.tempered = 0.0, True
         self.begin([TEMPER, *self.tuning_phases])
 
@@ -80,9 +80,9 @@ class Warmup:
 
     def set_density(self) -> None:
         """Give the target the density that the present phase calls for."""
-        is_scouting = SCOUT in self.counters.phases
-        target = self.ensemble.target.at_power(self.counters.power).with_lapses(not is_scouting)
-        self.ensemble = self.ensemble._replace(target=target)
+        name = next(iter(self.counters.phases), SAMPLING.name)
+        target = self.ensemble.target.at_power(self.counters.power).with_lapses(name != SCOUT)
+        self.ensemble = self.ensemble._replace(target=target.eased(name in (SCOUT, APPROACH)))
 
     def _prepare(self) -> None:
         self.set_density()

@@ -123,11 +123,16 @@ class Target:
     def log_likelihood_offset(self) -> float:
         return float(self.likelihood.baseline)
 
-    def sample_prior(self, seed: Sequence[int], count: int) -> Points:
+    def starts(self, seed: Sequence[int], count: int) -> Points:
+        """Independent values of θ for chains to start from: draws from the prior."""
         return self.coordinates.prior.sample(seed, count).draws
 
     def at_power(self, power: float) -> Self:
         return dataclasses.replace(self, power=float(power))
+
+    def eased(self, on: bool) -> Self:
+        """While `on`, the density may leave out what would only hinder chains on their way to the posterior."""
+        return self
 
     @property
     def has_lapses(self) -> bool:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import ClassVar, Self
 
 import jax
@@ -29,6 +30,7 @@ from jbirl.targets.target import Guess, PerLane, Point, Points, Position, Probe,
 from jbirl.tracing import AnyArray, in_precision, pytree
 
 TIE_BLUR = 0.5
+START_SPREAD = 3.0
 
 
 @pytree
@@ -75,6 +77,8 @@ class ValueTarget(Target):
     successors: Successors
     # About the sd of the gap between the values of each state's successors.
     gap_sd: Float[AnyArray, " states"]
+    # 0 while eased. The Jacobian's jumps are small beside the climb, but would keep its steps short.
+    jacobian_power: float = 1.0
 
     @staticmethod
     def of(problem: Problem, likelihood: Likelihood) -> ValueTarget:
@@ -89,10 +93,11 @@ class ValueTarget(Target):
         onward, successors = slot_max(q), jnp.asarray(self.successors.state)
         if self.likelihood.soft:
             onward += jnp.log(slot_sum(jnp.exp(behaviour.alpha * (q - onward)))) / behaviour.alpha
-            log_jacobian += determinants.of_random_policy(successors, softmax(q, behaviour.alpha), behaviour.discount)
+            log_determinant = determinants.of_random_policy(successors, softmax(q, behaviour.alpha), behaviour.discount)
         else:
             greedy = slot_sum(best_slot(q).astype(successors.dtype) * successors[..., None])
-            log_jacobian += determinants.of_greedy_policy(greedy, behaviour.discount)
+            log_determinant = determinants.of_greedy_policy(greedy, behaviour.discount)
+        log_jacobian += self.jacobian_power * log_determinant
         theta, log_prior = self.coordinates.constrain(self._with_rewards(free, onward, behaviour))
         return self._point(position, theta, log_prior + log_jacobian, self.likelihood.total(q, behaviour), values)
 
@@ -117,7 +122,7 @@ class ValueTarget(Target):
                 loops = stays * policy * jnp.log1p(-discount)
                 cycles = slot_sum(loops + successors.round_trips(policy) * jnp.log1p(-(discount**2)))
             log_prior = self.coordinates.constrain(self._with_rewards(free, onward, behaviour), step_size)[1]
-            return (log_prior + cycles.sum(0) + self.power * self.likelihood.total(q, behaviour)).sum()
+            return (log_prior + self.jacobian_power * cycles.sum(0) + self.power * self.likelihood.total(q, behaviour)).sum()
 
         # The transpose of `expect` is a gather too, where autodiff's would be a scatter.
         by_free, by_ahead = jax.grad(log_density, (0, 1))(free, moves.expect(free[: self.unknowns]))
@@ -134,6 +139,17 @@ class ValueTarget(Target):
 
     def _with_rewards(self, free: Position, onward: PerState, behaviour: Behaviour) -> Position:
         return free.at[: self.unknowns].add(-(behaviour.discount if self.likelihood.on == "arrival" else 1) * onward)
+
+    def eased(self, on: bool) -> Self:
+        return dataclasses.replace(self, jacobian_power=float(not on))
+
+    def starts(self, seed: Sequence[int], count: int) -> Points:
+        """Drawn in towards the prior's middle, so that values spread as rewards do and not 1 / (1 − γ) times as far."""
+        theta, rewards = super().starts(seed, count), slice(self.unknowns)
+        middle = np.median(self.coordinates.prior.survey().draws[:, rewards], axis=0)
+        shrinkage = np.minimum(1, START_SPREAD * (1 - self.likelihood.space.split(theta)["discount"][:, None]))
+        theta[:, rewards] = middle + shrinkage * (theta[:, rewards] - middle)
+        return theta
 
     def unconstrain(self, theta: Points) -> Points:
         free = self.coordinates.prior.unconstrain(theta)
