@@ -11,16 +11,21 @@ from jaxtyping import Bool, Float
 from jbirl.inference.groups import Indices, chain_levels, floor_of, groups_of, level_sd
 from jbirl.inference.sampler import Trace
 
+# The windows over which a chain must have gained nothing to count as settled.
+PATIENCE = 3
 
-def median_level(window: Trace) -> float:
-    levels = chain_levels(window)
-    return float(np.median(levels[np.isfinite(levels)]))
+Levels = Sequence[Sequence[float]]
 
 
-def steady_windows(levels: Sequence[float], window: Trace) -> int:
+def steady_windows(levels: Levels, size: int) -> int:
     """For how many of the windows so far the median chain had stopped climbing. 0 if it is climbing now."""
-    is_steady = np.diff(levels) < 0.5 + level_sd(window.point.position.shape[-1]) / 2
+    medians = [np.median([level for level in window if math.isfinite(level)]) for window in levels]
+    is_steady = np.abs(np.diff(medians)) < 0.5 + level_sd(size) / 2
     return int(is_steady.sum()) if is_steady[-1:].any() else 0
+
+
+def have_settled(levels: Levels, size: int) -> Bool[np.ndarray, " chains"]:
+    return np.array(levels[-1]) <= np.array(levels[-1 - PATIENCE :][0]) + 2 + 2 * level_sd(size)
 
 
 def are_together(window: Trace) -> bool:

@@ -46,8 +46,8 @@ class Counters:
     """The name of the target that the chains are on."""
     phases: Sequence[str] = ()
     """The phases of warm-up that are still to come, the present one first."""
-    levels: Sequence[float] = ()
-    """The chains' median log density at the end of each window of the present phase."""
+    levels: Sequence[Sequence[float]] = ()
+    """Each chain's log density at the end of each window of the present phase."""
     power: float = 1.0
     """Of the likelihood. It is below 1 only while tempering."""
     tempered: bool = False

@@ -62,8 +62,9 @@ def learn(
     if not usable.any():
         return state, metric
     positions, forces = late.point.position[usable], late.force[usable]
-    walls = _wall_precision(target, positions)
     arrived = phase.name != APPROACH
+    # Under a flat prior nothing else need hold a parameter, and its force need not vary at all.
+    walls = target.is_walled / target.spread**2 / (target.size if arrived else 1) + _reflections(target, positions)
     return state, metric.updated(_within_chains(positions), _within_chains(forces), walls, arrived=arrived)
 
 
@@ -72,10 +73,10 @@ def _within_chains(samples: Float[np.ndarray, "chains iterations size"]) -> Floa
     return (samples - samples.mean(axis=1, keepdims=True, dtype=float)).reshape(-1, samples.shape[-1])
 
 
-def _wall_precision(target: Target, positions: Float[np.ndarray, "chains iterations size"]) -> np.ndarray:
+def _reflections(target: Target, positions: Float[np.ndarray, "chains iterations size"]) -> np.ndarray:
     """What reflections would add to the variance of each force. For a uniform density it is 1 / its variance."""
     if (walls := target.walls) is None:
         return np.zeros(target.size)
     sd = np.maximum(positions.std(axis=(0, 1), dtype=float), 1e-6 * target.spread)
     is_near = np.minimum(positions - walls.low, walls.high - positions) < sd / 2
-    return (3.5 * is_near.mean(axis=(0, 1)) / sd**2) + np.isfinite(walls).any(axis=0) / (target.size * target.spread**2)
+    return 3.5 * is_near.mean(axis=(0, 1)) / sd**2

@@ -39,6 +39,7 @@ MAX_LEAPFROGS = 256.0
 # Until there is a metric, long trajectories are wasted. These are for up to 100 parameters.
 EARLY_LEAPFROGS = {APPROACH: 6.0, ROUGH_METRIC: 24.0}
 LONGEST_APPROACH_STEP = 100.0
+NUDGE = 0.01
 PROBED_POSITIONS, PROBED_UNKNOWNS = 128, 30_000
 
 
@@ -85,8 +86,16 @@ class HMC:
             found = (_refreshed(Ensemble(trial, tuning, state._replace(point=point)), step) for point in points)
             return metric.whiten_on_host(np.concatenate([one.force for one in found]))
 
+        def speeds() -> Float[np.ndarray, " size"]:
+            assert isinstance(metric, DenseMetric)
+            here, momenta = state.point, np.random.default_rng(0).normal(size=state.force.shape)
+            nudged = here._replace(position=here.position + NUDGE * momenta @ metric.whitening)
+            there = _refreshed(Ensemble(target, tuning, state._replace(point=nudged)), step).point
+            moved = np.isfinite(there.log_density)
+            return np.sqrt(np.square(there.theta - here.theta)[moved].sum(axis=0) / max(moved.sum(), 1)) / NUDGE
+
         seen, acceptance = trace.point, float(trace.late(0.5).info.acceptance.mean())
-        window = Window(seen.theta, seen.log_likelihood, state.point.guess, acceptance, phase.name != APPROACH)
+        window = Window(seen.theta, seen.log_likelihood, state.point.guess, acceptance, phase.name != APPROACH, speeds)
         probe = whitened_forces if phase.name in (ROUGH_METRIC, FINE_METRIC) else None
         return Ensemble(target.adapted(window, probe), tuning, state)
 

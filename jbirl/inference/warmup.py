@@ -23,9 +23,9 @@ from jbirl.inference.sampler import APPROACH, SAMPLING, Ensemble, Phase, Sampler
 from jbirl.targets.target import Target
 
 SCOUT, TEMPER = "scout", "temper"
-MAX_APPROACH_WINDOWS = 100
-# Windows to wait, once the median chain has stopped climbing, before giving up on the hopeless and before going on.
-WAIT_FOR_THE_HOPELESS, WAIT_FOR_THE_REST = 3, 8
+MAX_APPROACH_WINDOWS = 60
+# Windows to wait, once the median chain has stopped climbing, for those that lag behind it.
+WAIT_FOR_THE_REST = 8
 SATURATED_ACCEPTANCE = 0.9
 
 
@@ -55,6 +55,9 @@ class Warmup:
         return {**own, SCOUT: own[APPROACH], TEMPER: stage}[name]
 
     def begin(self, phases: Sequence[str]) -> None:
+        if APPROACH in self.counters.phases[:1] and APPROACH not in phases:
+            target, _, state = self.ensemble
+            self.ensemble = self.ensemble._replace(state=state._replace(point=target.within_walls(state.point)))
         self.counters.phases, self.counters.levels = list(phases), ()
         self._prepare()
 
@@ -95,21 +98,17 @@ class Warmup:
             self.counters.floor = None if approach.are_together(window) else floor_of(window)
 
     def _steady_windows(self, window: Trace) -> int:
-        counters = self.counters
-        counters.levels = [*counters.levels, approach.median_level(window)]
-        if len(counters.levels) >= MAX_APPROACH_WINDOWS:
+        levels = self.counters.levels = [*self.counters.levels, chain_levels(window).tolist()]
+        if len(levels) >= MAX_APPROACH_WINDOWS:
             return WAIT_FOR_THE_REST
         # Where nearly all steps are accepted they are still too short for the level to mean anything.
-        is_saturated = window.info.acceptance.mean() >= SATURATED_ACCEPTANCE
-        return (
-            0
-            if is_saturated and len(counters.levels) < WAIT_FOR_THE_REST
-            else approach.steady_windows(counters.levels, window)
-        )
+        if window.info.acceptance.mean() >= SATURATED_ACCEPTANCE and len(levels) < WAIT_FOR_THE_REST:
+            return 0
+        return approach.steady_windows(levels, self.ensemble.target.size)
 
     def _scout(self, window: Trace) -> None:
         steady = self._steady_windows(window)
-        if steady < (1 if approach.are_together(window) else WAIT_FOR_THE_HOPELESS):
+        if steady < (1 if approach.are_together(window) else approach.PATIENCE):
             return self._prepare()
         # Every second chain starts over, in case the scouts were bent towards the worse mode.
         scouts, count = self.ensemble, self.chains.count
@@ -119,17 +118,22 @@ class Warmup:
         self._go_on(window)
 
     def _approach(self, window: Trace) -> None:
-        counters, steady = self.counters, self._steady_windows(window)
-        if (
-            steady >= WAIT_FOR_THE_HOPELESS
-            and (hopeless := approach.hopeless_chains(window, self.ensemble.target.spread)).any()
-        ):
+        counters, steady, (target, _, state) = self.counters, self._steady_windows(window), self.ensemble
+        hopeless = approach.hopeless_chains(window, target.spread)
+        # One that is still climbing may be on its way to a better mode than the others have.
+        has_given_up = approach.have_settled(counters.levels, target.size) | (
+            len(counters.levels) >= MAX_APPROACH_WINDOWS
+        )
+        if steady >= approach.PATIENCE and (hopeless & has_given_up).any():
             if not counters.tempered:
                 return self.begin_tempering(chain_levels(window))
-            source = approach.replacements(window, hopeless)
+            source = approach.replacements(window, hopeless & has_given_up)
             counters.restarts += int((source != np.arange(len(source))).sum())
-            self.ensemble = self.ensemble._replace(state=copied(self.ensemble.state, source))
-        if steady >= (1 if approach.are_together(window) else WAIT_FOR_THE_REST):
+            self.ensemble = self.ensemble._replace(state=copied(state, source))
+        if (
+            steady >= (1 if approach.are_together(window) else WAIT_FOR_THE_REST)
+            and not (hopeless & ~has_given_up).any()
+        ):
             return self._go_on(window)
         self._prepare()
 

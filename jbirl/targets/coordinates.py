@@ -7,7 +7,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float, ScalarLike
 
 from jbirl.model.priors import Beta, Draws, Lanes, PerLane, Prior, Vector, quartile_sd
 from jbirl.model.problem import Problem
@@ -18,6 +18,7 @@ from jbirl.tracing import pytree, static
 # The square root of the information in one choice about a logit, roughly.
 INFORMATION_A_CHOICE = 0.35
 BLUR, BLUR_EXPONENT = 0.5, 0.7
+EASED_STEP_SIZE = 0.4
 
 
 def blur_of(step_size: PerLane) -> PerLane:
@@ -41,10 +42,12 @@ class Coordinates:
     alpha_gain: Vector | None
     walls: Box | None
     soft_walls: Box | None
-    # The prior's sd in each coordinate, and the chains' latest sd in each parameter.
+    # The prior's sd in each coordinate, and how fast each parameter moves along a trajectory.
     spread: Vector
-    widths: Vector
+    speeds: Vector
     alpha_index: int | None = static()
+    # Whether soft walls are soft in the density too, and not only in the force.
+    is_eased: Bool[ScalarLike, ""] = False
 
     @staticmethod
     def of(problem: Problem, *, walled: bool, reflected: bool = True, scaled: bool = True) -> Coordinates:
@@ -90,15 +93,19 @@ class Coordinates:
 
     def constrain(self, free: Lanes, step_size: PerLane | None = None) -> tuple[Lanes, PerLane]:
         """θ, and the log prior density of `free`: exact, or given a step size, smoothed for a force."""
-        blur = None if step_size is None else blur_of(step_size) * self.widths[:, None]
-        theta, log_prior, log_jacobian = self.prior.constrain(free, blur)
-        if blur is not None and self.soft_walls is not None:
-            log_prior += self.soft_walls.repulsion(free, blur)
-        return theta, log_prior + log_jacobian
+        if step_size is not None:
+            return self._blurred(free, jnp.where(self.is_eased, EASED_STEP_SIZE, step_size))
+        theta, log_prior, log_jacobian = self.prior.constrain(free)
+        if self.soft_walls is None:
+            return theta, log_prior + log_jacobian
+        eased = self._blurred(free, jnp.full_like(log_prior, EASED_STEP_SIZE))[1]
+        return theta, jnp.where(self.is_eased, eased, log_prior + log_jacobian)
 
-    def adapted(self, theta: Float[np.ndarray, "chains iterations parameters"]) -> Coordinates:
-        widths = np.sqrt(np.median(theta.var(axis=1, dtype=float), axis=0))
-        return dataclasses.replace(self, widths=np.where(widths > 0, widths, self.widths))
+    def _blurred(self, free: Lanes, step_size: PerLane) -> tuple[Lanes, PerLane]:
+        blur = blur_of(step_size) * self.speeds[:, None]
+        theta, log_prior, log_jacobian = self.prior.constrain(free, blur)
+        repulsion = 0 if self.soft_walls is None else self.soft_walls.repulsion(free, blur)
+        return theta, log_prior + log_jacobian + repulsion
 
 
 def _sharpness(problem: Problem) -> Float[np.ndarray, " parameters"]:

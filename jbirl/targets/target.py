@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, ScalarLike
+from jaxtyping import Array, Bool, Float, Int, ScalarLike
 
 from jbirl.model.likelihood import Likelihood
 from jbirl.targets.coordinates import Coordinates
@@ -47,6 +47,8 @@ class Window(NamedTuple):
     acceptance: float
     arrived: bool
     """Whether they have reached the posterior."""
+    speeds: Callable[[], Float[np.ndarray, " parameters"]]
+    """Measures how far each parameter moves in a trajectory's unit of time, which is about its posterior sd."""
 
 
 # A target's forces at some of the window's positions, in units in which the posterior is about standard normal.
@@ -78,7 +80,21 @@ class Target:
 
     def adapted(self, window: Window, probe: Probe | None) -> Self:
         """The same density, with a force that suits where the chains are. A `probe` allows a costlier search."""
-        return dataclasses.replace(self, coordinates=self.coordinates.adapted(window.theta))
+        if not self.is_blurred:
+            return self
+        speeds, coordinates = window.speeds(), self.coordinates
+        coordinates = dataclasses.replace(coordinates, speeds=np.where(speeds > 0, speeds, coordinates.speeds))
+        return dataclasses.replace(self, coordinates=coordinates)
+
+    @property
+    def is_blurred(self) -> bool:
+        """Whether the force smooths anything over a distance that `speeds` sets."""
+        return bool(self.is_walled.any())
+
+    @property
+    def is_walled(self) -> Bool[np.ndarray, " parameters"]:
+        boxes = [box for box in (self.coordinates.walls, self.coordinates.soft_walls) if box is not None]
+        return np.isfinite(np.reshape(boxes, (-1, self.size))).any(axis=0)
 
     @property
     def walls(self) -> Box | None:
@@ -131,8 +147,14 @@ class Target:
         return dataclasses.replace(self, power=float(power))
 
     def eased(self, on: bool) -> Self:
-        """While `on`, the density may leave out what would only hinder chains on their way to the posterior."""
-        return self
+        """While `on`, the density gives way where it would only hinder chains on their way to the posterior."""
+        return dataclasses.replace(self, coordinates=dataclasses.replace(self.coordinates, is_eased=np.array(on)))
+
+    def within_walls(self, point: Point) -> Point:
+        """For chains that an eased density has let through a soft wall."""
+        if self.coordinates.soft_walls is None:
+            return point
+        return point._replace(position=self.unconstrain(point.theta).astype(point.position.dtype))
 
     @property
     def has_lapses(self) -> bool:

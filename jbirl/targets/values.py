@@ -8,15 +8,14 @@ off a cliff of height 1 / (1 − γ) in R, but down a gentle slope in V. For a r
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from jbirl.mdp.kernel import BARRED, best_slot, slot_max, slot_sum, softmax
 from jbirl.mdp.moves import PerSlot, PerState
@@ -26,10 +25,10 @@ from jbirl.model.problem import Problem
 from jbirl.sparse import take_rows
 from jbirl.targets import determinants
 from jbirl.targets.coordinates import Coordinates, blur_of
-from jbirl.targets.target import Guess, PerLane, Point, Points, Position, Probe, Target, Window
+from jbirl.targets.target import Guess, PerLane, Point, Points, Position, Target
 from jbirl.tracing import AnyArray, in_precision, pytree
 
-TIE_BLUR = 0.5
+TIE_BLUR = 0.7
 START_SPREAD = 3.0
 
 
@@ -75,16 +74,11 @@ class ValueTarget(Target):
     name: ClassVar[str] = "values"
 
     successors: Successors
-    # About the sd of the gap between the values of each state's successors.
-    gap_sd: Float[AnyArray, " states"]
-    # 0 while eased. The Jacobian's jumps are small beside the climb, but would keep its steps short.
-    jacobian_power: float = 1.0
 
     @staticmethod
     def of(problem: Problem, likelihood: Likelihood) -> ValueTarget:
         coordinates = Coordinates.of(problem, walled=True, reflected=False)
-        gap_sd = np.asarray(coordinates.widths)[: problem.space.weights]
-        return ValueTarget(likelihood, coordinates, 1.0, None, Successors.of(problem), gap_sd)
+        return ValueTarget(likelihood, coordinates, 1.0, None, Successors.of(problem))
 
     def evaluate(self, position: Position, guess: Guess) -> Point:
         free, log_jacobian = self.coordinates.unscaled(position)
@@ -97,7 +91,7 @@ class ValueTarget(Target):
         else:
             greedy = slot_sum(best_slot(q).astype(successors.dtype) * successors[..., None])
             log_determinant = determinants.of_greedy_policy(greedy, behaviour.discount)
-        log_jacobian += self.jacobian_power * log_determinant
+        log_jacobian += self._jacobian_power * log_determinant
         theta, log_prior = self.coordinates.constrain(self._with_rewards(free, onward, behaviour))
         return self._point(position, theta, log_prior + log_jacobian, self.likelihood.total(q, behaviour), values)
 
@@ -113,16 +107,17 @@ class ValueTarget(Target):
                 logits = behaviour.alpha * q + successors.log_count[..., None]
                 policy, best = softmax(logits, 1.0), jax.lax.stop_gradient(slot_max(logits))
                 onward = (best + jnp.log(slot_sum(jnp.exp(logits - best)))) / behaviour.alpha
-                leaving = 1 - discount * slot_sum(policy * stays)
-                cycles = jnp.log(leaving) + slot_sum(jnp.log1p(-successors.round_trips(discount * policy / leaving)))
             else:
-                width = TIE_BLUR * self.gap_sd[:, None] * blur_of(step_size)
+                # A reward is a gap between neighbouring values, so other such gaps move about as fast.
+                width = TIE_BLUR * blur_of(step_size) * self.coordinates.speeds[: self.unknowns, None]
                 policy = softmax(ahead / width + jnp.minimum(successors.log_count, 0)[..., None], 1.0)
                 onward = slot_sum(policy * self._q(ahead, behaviour, barred=False))
-                loops = stays * policy * jnp.log1p(-discount)
-                cycles = slot_sum(loops + successors.round_trips(policy) * jnp.log1p(-(discount**2)))
+            leaving = 1 - discount * slot_sum(policy * stays)
+            cycles = jnp.log(leaving) + slot_sum(jnp.log(1 - successors.round_trips(discount * policy / leaving)))
             log_prior = self.coordinates.constrain(self._with_rewards(free, onward, behaviour), step_size)[1]
-            return (log_prior + self.jacobian_power * cycles.sum(0) + self.power * self.likelihood.total(q, behaviour)).sum()
+            return (
+                log_prior + self._jacobian_power * cycles.sum(0) + self.power * self.likelihood.total(q, behaviour)
+            ).sum()
 
         # The transpose of `expect` is a gather too, where autodiff's would be a scatter.
         by_free, by_ahead = jax.grad(log_density, (0, 1))(free, moves.expect(free[: self.unknowns]))
@@ -140,8 +135,10 @@ class ValueTarget(Target):
     def _with_rewards(self, free: Position, onward: PerState, behaviour: Behaviour) -> Position:
         return free.at[: self.unknowns].add(-(behaviour.discount if self.likelihood.on == "arrival" else 1) * onward)
 
-    def eased(self, on: bool) -> Self:
-        return dataclasses.replace(self, jacobian_power=float(not on))
+    @property
+    def _jacobian_power(self) -> Array:
+        """0 while eased. The Jacobian's jumps are small beside the climb, but would keep its steps short."""
+        return jnp.where(self.coordinates.is_eased, 0, 1)
 
     def starts(self, seed: Sequence[int], count: int) -> Points:
         """Drawn in towards the prior's middle, so that values spread as rewards do and not 1 / (1 − γ) times as far."""
@@ -158,11 +155,9 @@ class ValueTarget(Target):
             free[:, : self.unknowns] = _values(in_precision(self.likelihood), theta.T).T
         return self.coordinates.scaled(free, theta)
 
-    def adapted(self, window: Window, probe: Probe | None) -> Self:
-        target = super().adapted(window, probe)
-        # A reward is a gap between neighbouring values, and varies about as much.
-        widths = np.asarray(target.coordinates.widths)[: self.unknowns]
-        return dataclasses.replace(target, gap_sd=widths)
+    @property
+    def is_blurred(self) -> bool:
+        return True
 
     @property
     def cost(self) -> float:

@@ -80,7 +80,7 @@ class WalledBeta:
             ((values - beta.low[:, None], beta.a), (beta.high[:, None] - values, beta.b))
         ):
             # Where the density falls to 0 its force would be infinite.
-            log = _log(distance if blur is None else jnp.hypot(distance.clip(0), blur * (shape[:, None] > 1)))
+            log = _log(distance if blur is None else jnp.hypot(distance.clip(1e-18), blur * (shape[:, None] > 1)))
             logs.append(jnp.where(*log_distances[side], log) if log_distances else log)
         log_prior = beta.log_prob_at(*logs)
         if blur is None:
