@@ -45,7 +45,7 @@ class CoolingPolicyWalk:
 def anneal(key: PRNGKeyArray, problem: Problem, cooling: CoolingPolicyWalk | None = None) -> PointEstimate:
     """The best θ that any restart reached, and each restart's log density after each step."""
     cooling, target = cooling or CoolingPolicyWalk(), mode_target(problem)
-    starts = target.starts(key_words(key).tolist(), cooling.restarts)
+    starts = target.sample_prior(key_words(key).tolist(), cooling.restarts)
     best, best_theta, trace = -np.inf, starts[0], []
     with jax.enable_x64(needs_float64(problem)):
         state, uploaded = (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,10 @@ class Counters:
     iteration: int = 0
     target: str = ""
     """The name of the target that the chains are on."""
+    work: float = 0.0
+    """Roughly the multiplications spent on that target."""
+    forecasts: Mapping[str, float] = field(default_factory=dict)
+    """For each target that has been tried, the work that it would take to converge."""
     phases: Sequence[str] = ()
     """The phases of warm-up that are still to come, the present one first."""
     levels: Sequence[Sequence[float]] = ()

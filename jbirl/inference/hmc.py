@@ -35,7 +35,7 @@ from jbirl.tracing import AnyArray, lanes_last
 TARGET_ACCEPTANCE = 0.7
 TARGET_CORRELATION = 0.05
 FIRST_LENGTH = 1.6
-MAX_LEAPFROGS = 256.0
+MAX_LEAPFROGS = 512.0
 # Until there is a metric, long trajectories are wasted. These are for up to 100 parameters.
 EARLY_LEAPFROGS = {APPROACH: 6.0, ROUGH_METRIC: 24.0}
 LONGEST_APPROACH_STEP = 100.0
@@ -70,6 +70,9 @@ class HMC:
     ) -> tuple[HamiltonianState, Info]:
         leapfrogs = jnp.maximum(1, jnp.round(tuning.leapfrogs * (0.6 + 0.8 * share))).astype(jnp.int32)
         return _transition((target, tuning, leapfrogs), (state, *normals_and_uniforms(key, target.size, 2)))
+
+    def work(self, ensemble: Ensemble) -> float:
+        return ensemble.target.cost + float(ensemble.tuning.leapfrogs) * ensemble.target.force_cost
 
     def learn(self, phase: Phase, trace: Trace, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         target, tuning, state = ensemble

@@ -19,6 +19,7 @@ from jbirl.tracing import lanes_last
 
 TARGET_ACCEPTANCE = 0.8
 MAX_TREE_DEPTH = 7
+TYPICAL_STEPS = 30
 STEP_RANGE = 0.0, 4.0
 
 
@@ -61,6 +62,9 @@ class NUTS:
         excess = acceptance - TARGET_ACCEPTANCE
         step_size = hamiltonian.adapted_step_size(state.step_size, excess, tuning.gain, np.array(STEP_RANGE))
         return HamiltonianState(point, force, step_size), Info(acceptance, tree.diverging, tree.energy)
+
+    def work(self, ensemble: Ensemble) -> float:
+        return 2 * TYPICAL_STEPS * ensemble.target.cost
 
     def learn(self, phase: Phase, trace: Trace, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         target, tuning, state = ensemble

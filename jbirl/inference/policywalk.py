@@ -95,6 +95,9 @@ class PolicyWalk:
     ) -> tuple[WalkState, Info]:
         return walk(target, state, key, tuning)
 
+    def work(self, ensemble: Ensemble) -> float:
+        return max(ensemble.target.size, MIN_PROPOSALS_A_DRAW) * ensemble.target.cost
+
     def learn(self, phase: Phase, trace: Trace, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         if phase != PHASES[-1]:
             return ensemble

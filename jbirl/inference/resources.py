@@ -19,6 +19,8 @@ MAX_GPU_CHAINS = 2048
 # Split R-hat reaches 1.01 at about this ESS in each chain, and needs about this many draws even if independent.
 MIN_ESS_PER_CHAIN = 100
 MAX_BLOCK = 32
+# Multiplications between returns to the host: enough to hide its cost, few enough for checkpoints and Ctrl-C.
+WORK_AT_A_TIME = 1e10
 
 
 def default_chains(target: Target, ess: float, platform: str, devices: int) -> int:
@@ -36,11 +38,6 @@ def default_chains(target: Target, ess: float, platform: str, devices: int) -> i
 def block_length(target: Target, chains: int) -> int:
     """The iterations that the compiled program has room for. It depends on shapes alone, as programs are shared."""
     return int(np.clip(2**20 // (chains * target.size), 1, MAX_BLOCK))
-
-
-def iterations_at_a_time(target: Target, chains: int) -> int:
-    """Between returns to the host: enough to hide its cost, few enough for checkpoints and Ctrl-C."""
-    return max(1, int(3e8 / (chains * target.cost)))
 
 
 def draw_capacity(target: Target, settings: Settings, ess: float, memory_mb: float, window: int) -> int:

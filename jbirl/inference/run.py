@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
-from jbirl.inference import resources
+from jbirl.inference import race, resources
 from jbirl.inference.chains import Chains, without_guesses
 from jbirl.inference.checkpoint import Checkpoint, Counters, Settings, named_arrays, restored
 from jbirl.inference.diagnostics import Diagnostics, diagnose, has_several_modes
@@ -99,6 +99,7 @@ class Run:
         """Diagnostics only if time ran out."""
         counters, warmup = self.counters, self.warmup
         while counters.phases:
+            self._switches_to(race.during_trial(counters))
             self._offer_checkpoint()
             name, done = counters.phases[0], sum(trace.length for trace in self.window)
             detail = f"the chains settled apart, so tempering: power {counters.power:.1g}" if name == TEMPER else name
@@ -122,6 +123,8 @@ class Run:
             while counters.sampled < min(counters.next_check, self.limits.draws) and not (
                 counters.sampled and self._time_is_up()
             ):
+                if self._switches_to(race.during_trial(counters)):
+                    return None
                 self._offer_checkpoint()
                 left = min(counters.next_check, self.limits.draws) - counters.sampled
                 self.progress.update(status, counters.iteration, left)
@@ -139,6 +142,8 @@ class Run:
                 return None
             if is_last or (counters.sampled >= DRAWS_TO_CROSS if counters.several_modes else shortfall <= 1):
                 return diagnose(self.store.draws) if len(diagnostics.r_hat) < self.first.size else diagnostics
+            if self._switches_to(race.after_check(counters, list(self.targets), shortfall, self._work())):
+                return None
             # Far from convergence, the estimate of what is missing cannot be trusted far.
             most = 4 if diagnostics.r_hat.max() < 1.05 else 2
             counters.next_check = math.ceil(counters.sampled * min(max(1.01 * shortfall, 1.07), most))
@@ -185,11 +190,32 @@ class Run:
 
     def _advance(self, wanted: int) -> Trace:
         ensemble = self.warmup.ensemble
-        iterations = min(wanted, self.chains.block, resources.iterations_at_a_time(ensemble.target, self.chains.count))
+        iterations = min(wanted, self.chains.block, math.ceil(resources.WORK_AT_A_TIME / self._work()))
+        self.counters.work += iterations * self._work()
         state, trace = self.chains.advance(ensemble, self.counters.iteration, iterations)
         self.warmup.ensemble = ensemble._replace(state=state)
         self.counters.iteration += iterations
         return trace
+
+    def _work(self) -> float:
+        """Of one iteration."""
+        ensemble = self.warmup.ensemble
+        return len(ensemble.state.point.position) * self.sampler.work(ensemble)
+
+    def _switches_to(self, name: str) -> bool:
+        """Warm up again on the target of that name, unless it is the present one."""
+        counters, warmup = self.counters, self.warmup
+        if name == counters.target:
+            return False
+        # An untried target starts where the chains are. One that was given up may have left them anywhere.
+        theta = None if name in counters.forecasts else warmup.ensemble.state.point.theta
+        self.progress.update("Trying other coordinates, since the chains are slow")
+        with self._timed("warm-up"):
+            self.store.clear()
+            counters.work, counters.power, counters.tempered, self.window, warmup.settled = 0.0, 1.0, False, [], None
+            warmup.place(self.targets[name], theta)
+            warmup.begin_afresh()
+        return True
 
     def _keep(self, trace: Trace) -> None:
         counters = self.counters

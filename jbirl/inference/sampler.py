@@ -86,6 +86,9 @@ class Sampler(Protocol):
     ) -> tuple[State, Info]:
         """One iteration of one chain. `share` is a number in [0, 1) that all chains have in common."""
 
+    def work(self, ensemble: Ensemble) -> float:
+        """Roughly the multiplications in one iteration of one chain."""
+
     def learn(self, phase: Phase, trace: Trace, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         """From the phase that has ended."""
 

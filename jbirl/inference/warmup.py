@@ -41,7 +41,7 @@ class Warmup:
     def place(self, target: Target, theta: Float[np.ndarray, "chains parameters"] | None = None) -> None:
         """Put untuned chains at `theta`, or at draws from the prior."""
         self.counters.target, self.untuned = target.name, target
-        theta = target.starts(self.seed, self.chains.count) if theta is None else theta
+        theta = target.sample_prior(self.seed, self.chains.count) if theta is None else theta
         self.ensemble = self.sampler.start(target, unvisited(target, theta))
 
     @property
@@ -69,7 +69,7 @@ class Warmup:
         target, _, state = self.ensemble
         self.settled = state._replace(point=state.point._replace(log_density=levels))
         count = self.chains.count * tempering.copies(self.chains.count, target.cost)
-        self.place(self.untuned, target.starts([*self.seed, self.counters.iteration], count))
+        self.place(self.untuned, target.sample_prior([*self.seed, self.counters.iteration], count))
         self.counters.power, self.counters.tempered = 0.0, True
         self.begin([TEMPER, *self.tuning_phases])
 

@@ -23,7 +23,7 @@ from jbirl.targets.walls import WalledBeta
 SOLVE_ERROR = 0.01
 # Below this many transitions a solve costs about as little as the steps of a fitted force.
 MIN_FITTED_TRANSITIONS = 1000
-DIRECT_SOLVE_SWEEPS = 1000
+DIRECT_SOLVE_SWEEPS = 10_000
 # The metric over values is dense, and a soft expert's Jacobian is a dense determinant.
 MAX_VALUE_STATES = {"boltzmann": 1100, "maxent": 300}
 
@@ -52,8 +52,9 @@ def _in_rewards(problem: Problem, *, walled: bool) -> RewardTarget:
     neighbours = neighbours_of(problem)
     # A reflection needs a column of the covariance, which a sparse metric does not have.
     coordinates = Coordinates.of(problem, walled=walled and neighbours is None)
-    sweeps = DIRECT_SOLVE_SWEEPS if directly else 1 / (1 - problem.highest_discount)
-    return RewardTarget(_likelihood(problem), coordinates, 1.0, neighbours, force, 10.0 * transitions * sweeps)
+    sweeps = DIRECT_SOLVE_SWEEPS if directly else 10 / (1 - problem.highest_discount)
+    sweep_cost = float(max(transitions, 3 * problem.mdp.legal.sum()))
+    return RewardTarget(_likelihood(problem), coordinates, 1.0, neighbours, force, sweep_cost, sweeps)
 
 
 def _suits_values(problem: Problem) -> bool:

@@ -94,6 +94,9 @@ class FittedForce(Force):
         fallback = self.fallback.adapted(likelihood, window, None if try_out is None else try_fallback)
         return dataclasses.replace(self, fallback=fallback, is_used=np.array(False))
 
+    def sweeps(self, of_a_solve: float) -> float:
+        return 0 if self.is_used else self.fallback.sweeps(of_a_solve)
+
     @property
     def step_range(self) -> tuple[float, float] | None:
         return STEP_RANGE if self.is_used else None

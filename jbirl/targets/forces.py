@@ -32,6 +32,10 @@ class Force:
     def adapted(self, likelihood: Likelihood, window: Window, try_out: TryOut | None) -> Self:
         return self
 
+    def sweeps(self, of_a_solve: float) -> float:
+        """About what it costs."""
+        return 2 * of_a_solve
+
     @property
     def step_range(self) -> tuple[float, float] | None:
         return None

@@ -18,8 +18,9 @@ class RewardTarget(Target):
     name: ClassVar[str] = "rewards"
 
     pull: Force
-    # The multiplications in one exact solve.
-    solve_cost: float
+    # The multiplications in one sweep, and the sweeps that an exact solve is worth.
+    sweep_cost: float
+    solve_sweeps: float
 
     def evaluate(self, position: Position, guess: Guess) -> Point:
         theta, log_prior = self._prior(position)
@@ -55,7 +56,11 @@ class RewardTarget(Target):
 
     @property
     def cost(self) -> float:
-        return float(self.solve_cost)
+        return float(self.sweep_cost * self.solve_sweeps)
+
+    @property
+    def force_cost(self) -> float:
+        return float(self.sweep_cost * self.pull.sweeps(self.solve_sweeps))
 
     @property
     def numbers_a_chain(self) -> int:

@@ -118,8 +118,12 @@ class Target:
 
     @property
     def cost(self) -> float:
-        """Roughly the multiplications in one force of one chain."""
+        """Roughly the multiplications in one `evaluate` of one chain."""
         raise NotImplementedError
+
+    @property
+    def force_cost(self) -> float:
+        return 2 * self.cost
 
     @property
     def numbers_a_chain(self) -> int:
@@ -139,8 +143,7 @@ class Target:
     def log_likelihood_offset(self) -> float:
         return float(self.likelihood.baseline)
 
-    def starts(self, seed: Sequence[int], count: int) -> Points:
-        """Independent values of θ for chains to start from: draws from the prior."""
+    def sample_prior(self, seed: Sequence[int], count: int) -> Points:
         return self.coordinates.prior.sample(seed, count).draws
 
     def at_power(self, power: float) -> Self:

@@ -32,6 +32,8 @@ from jbirl.tracing import AnyArray, pytree
 # A force error e, in whitened units, puts the energy of a trajectory of unit length out by about |e|.
 FORWARD_ERROR = 0.5
 ADJOINT_ERROR = 0.2
+# What the rest of a force is worth.
+OTHER_SWEEPS = 12
 PROBED_MOVES = 256
 # Turns a median absolute deviation into one and a half sds.
 TIE_SPREAD = 2.2
@@ -97,6 +99,9 @@ class TruncatedForce(Force):
             by_alpha += (adjoint * jnp.where(policy > 0, policy * log_softmax(q, alpha), 0).sum(0)).sum(0) / alpha**2
         through = Behaviour(by_reward + direct.reward, by_alpha, direct.log_lapse, by_discount + direct.discount)
         return pull_back(through)[0], values - immediate
+
+    def sweeps(self, of_a_solve: float) -> float:
+        return 2 * (self.forward.pairs + self.adjoint.pairs) + OTHER_SWEEPS
 
     def adapted(self, likelihood: Likelihood, window: Window, try_out: TryOut | None) -> Self:
         force = dataclasses.replace(self, anchor=np.nan_to_num(window.guess).mean(axis=0, dtype=float))

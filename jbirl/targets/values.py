@@ -9,15 +9,14 @@ off a cliff of height 1 / (1 − γ) in R, but down a gentle slope in V. For a r
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jbirl.mdp.kernel import BARRED, best_slot, slot_max, slot_sum, softmax
+from jbirl.mdp.kernel import BARRED, best_slot, odds, slot_max, slot_sum, softmax
 from jbirl.mdp.moves import PerSlot, PerState
 from jbirl.model.evidence import Behaviour
 from jbirl.model.likelihood import Likelihood
@@ -29,7 +28,6 @@ from jbirl.targets.target import Guess, PerLane, Point, Points, Position, Target
 from jbirl.tracing import AnyArray, in_precision, pytree
 
 TIE_BLUR = 0.7
-START_SPREAD = 3.0
 
 
 @pytree
@@ -63,10 +61,17 @@ class Successors:
         returns[slot, state] = (moves[reverse] == target * states + state) & (state != target)
         return Successors(np.where(ahead >= 0, ahead, states).astype(np.int32), log_count, stays, back, returns)
 
-    def round_trips(self, flow: PerSlot) -> PerSlot:
-        """Each move's flow times that of the move back. By symmetry, its gradient is twice that by the first."""
-        back = take_rows(jax.lax.stop_gradient(flow).reshape(-1, flow.shape[-1]), self.back)
-        return flow * back * self.returns[..., None]
+    def short_cycles_gradient(self, policy: PerSlot, discount: PerLane) -> PerSlot:
+        """By the policy, of the log determinant as far as cycles of one and two moves make it up:
+
+        Σ log(1 − γ·π(s→s)) + Σ log(1 − flow(s→t)·flow(t→s)),    flow(s→t) = γ·π(s→t) / (1 − γ·π(s→s))
+        """
+        stays = self.stays[..., None]
+        scale = discount / (1 - discount * slot_sum(policy * stays))
+        flow = scale * policy
+        back = take_rows(flow.reshape(-1, flow.shape[-1]), self.back) * self.returns[..., None]
+        by_flow = -back / (1 - flow * back)
+        return scale * (by_flow - (1 - slot_sum(by_flow * flow)) * stays)
 
 
 @pytree
@@ -82,71 +87,69 @@ class ValueTarget(Target):
 
     def evaluate(self, position: Position, guess: Guess) -> Point:
         free, log_jacobian = self.coordinates.unscaled(position)
-        behaviour, values = self._behaviour(free), free[: self.unknowns]
-        q = self._q(self.likelihood.kernel.moves.expect(values), behaviour)
-        onward, successors = slot_max(q), jnp.asarray(self.successors.state)
+        behaviour, successors = self._behaviour(free), jnp.asarray(self.successors.state)
+        q = self._q(free, behaviour)
         if self.likelihood.soft:
-            onward += jnp.log(slot_sum(jnp.exp(behaviour.alpha * (q - onward)))) / behaviour.alpha
-            log_determinant = determinants.of_random_policy(successors, softmax(q, behaviour.alpha), behaviour.discount)
+            policy, onward = softmax(q, behaviour.alpha), _soft_maximum(q, behaviour.alpha)
+            log_determinant = determinants.of_random_policy(successors, policy, behaviour.discount)
         else:
-            greedy = slot_sum(best_slot(q).astype(successors.dtype) * successors[..., None])
+            greedy, onward = slot_sum(best_slot(q).astype(successors.dtype) * successors[..., None]), slot_max(q)
             log_determinant = determinants.of_greedy_policy(greedy, behaviour.discount)
-        log_jacobian += self._jacobian_power * log_determinant
         theta, log_prior = self.coordinates.constrain(self._with_rewards(free, onward, behaviour))
-        return self._point(position, theta, log_prior + log_jacobian, self.likelihood.total(q, behaviour), values)
+        log_prior += log_jacobian + self._jacobian_power * log_determinant
+        return self._point(position, theta, log_prior, self.likelihood.total(q, behaviour), guess)
 
     def force(self, position: Position, guess: Guess, step_size: PerLane) -> tuple[Position, Guess]:
-        """With a smoothed maximum, and a Jacobian that counts only the cycles of one and two moves."""
-        moves, successors, soft = self.likelihood.kernel.moves, self.successors, self.likelihood.soft
+        """With a smoothed maximum and short cycles. Autodiff would make three times as many passes over the slots."""
         (free, log_jacobian), unscale = jax.vjp(self.coordinates.unscaled, position)
+        behaviour, unpack = jax.vjp(self._behaviour, free)
+        q, log_count, soft = self._q(free, behaviour), self.successors.log_count[..., None], self.likelihood.soft
+        if soft:
+            sharpness = behaviour.alpha
+            policy, onward = softmax(sharpness * q + log_count, 1.0), _soft_maximum(q, sharpness)
+        else:
+            # A reward is a gap between neighbouring values, so other such gaps move about as fast.
+            sharpness = 1 / (TIE_BLUR * blur_of(step_size) * self.coordinates.speeds[: self.unknowns, None])
+            policy = softmax(sharpness * (q - slot_max(q)) + jnp.minimum(log_count, 0), 1.0)
+            onward = slot_sum(policy * q)
 
-        def log_density(free: Position, ahead: PerSlot) -> PerLane:
-            behaviour = self._behaviour(free)
-            q, discount, stays = self._q(ahead, behaviour), behaviour.discount, successors.stays[..., None]
-            if soft:
-                logits = behaviour.alpha * q + successors.log_count[..., None]
-                policy, best = softmax(logits, 1.0), jax.lax.stop_gradient(slot_max(logits))
-                onward = (best + jnp.log(slot_sum(jnp.exp(logits - best)))) / behaviour.alpha
-            else:
-                # A reward is a gap between neighbouring values, so other such gaps move about as fast.
-                width = TIE_BLUR * blur_of(step_size) * self.coordinates.speeds[: self.unknowns, None]
-                policy = softmax(ahead / width + jnp.minimum(successors.log_count, 0)[..., None], 1.0)
-                onward = slot_sum(policy * self._q(ahead, behaviour, barred=False))
-            leaving = 1 - discount * slot_sum(policy * stays)
-            cycles = jnp.log(leaving) + slot_sum(jnp.log(1 - successors.round_trips(discount * policy / leaving)))
-            log_prior = self.coordinates.constrain(self._with_rewards(free, onward, behaviour), step_size)[1]
-            return (
-                log_prior + self._jacobian_power * cycles.sum(0) + self.power * self.likelihood.total(q, behaviour)
-            ).sum()
+        def log_prior(free: Position, onward: PerState) -> Array:
+            return self.coordinates.constrain(self._with_rewards(free, onward, behaviour), step_size)[1].sum()
 
-        # The transpose of `expect` is a gather too, where autodiff's would be a scatter.
-        by_free, by_ahead = jax.grad(log_density, (0, 1))(free, moves.expect(free[: self.unknowns]))
-        by_values = moves.carrier(by_ahead)(jnp.ones_like(by_ahead[0]))
-        return unscale((by_free.at[: self.unknowns].add(by_values), jnp.ones_like(log_jacobian)))[0], guess
+        by_free, by_onward = jax.grad(log_prior, (0, 1))(free, onward)
+        by_q, direct = jax.tree.map(lambda x: self.power * x, self.likelihood.gradient(q, behaviour))
+        by_policy = self._jacobian_power * self.successors.short_cycles_gradient(policy, behaviour.discount)
+        by_logit = policy * (by_policy - slot_sum(policy * by_policy))
+        if soft:
+            by_alpha = slot_sum(by_logit * q) + by_onward * (slot_sum(policy * q) - onward) / sharpness
+            direct = direct._replace(alpha=direct.alpha + by_alpha.sum(0))
+        else:
+            by_logit += by_onward * policy * (q - onward)
+        by_q += by_onward * policy + sharpness * by_logit
+        by_values = self.likelihood.kernel.moves.carrier(by_q)(jnp.ones_like(onward)) * self._factors(behaviour)[0]
+        by_free = by_free.at[: self.unknowns].add(by_values) + unpack(direct)[0]
+        return unscale((by_free, jnp.ones_like(log_jacobian)))[0], guess
 
     def _behaviour(self, free: Position) -> Behaviour:
         """Its reward is not the true one, which choices do not depend on once Q is known."""
         return self.likelihood.behaviour(self.coordinates.prior.constrain(free).values)
 
-    def _q(self, ahead: PerSlot, behaviour: Behaviour, *, barred: bool = True) -> PerSlot:
-        q, kernel = ahead if self.likelihood.on == "arrival" else behaviour.discount * ahead, self.likelihood.kernel
-        return q + kernel.barred[..., None] if barred and kernel.barred is not None else q
+    def _factors(self, behaviour: Behaviour) -> tuple[Any, Any]:
+        """The discount comes before the maximum, or for a reward on arrival after it."""
+        return (1.0, behaviour.discount) if self.likelihood.on == "arrival" else (behaviour.discount, 1.0)
+
+    def _q(self, free: Position, behaviour: Behaviour) -> PerSlot:
+        kernel = self.likelihood.kernel
+        q = self._factors(behaviour)[0] * kernel.moves.expect(free[: self.unknowns])
+        return q if kernel.barred is None else q + kernel.barred[..., None]
 
     def _with_rewards(self, free: Position, onward: PerState, behaviour: Behaviour) -> Position:
-        return free.at[: self.unknowns].add(-(behaviour.discount if self.likelihood.on == "arrival" else 1) * onward)
+        return free.at[: self.unknowns].add(-self._factors(behaviour)[1] * onward)
 
     @property
     def _jacobian_power(self) -> Array:
         """0 while eased. The Jacobian's jumps are small beside the climb, but would keep its steps short."""
         return jnp.where(self.coordinates.is_eased, 0, 1)
-
-    def starts(self, seed: Sequence[int], count: int) -> Points:
-        """Drawn in towards the prior's middle, so that values spread as rewards do and not 1 / (1 − γ) times as far."""
-        theta, rewards = super().starts(seed, count), slice(self.unknowns)
-        middle = np.median(self.coordinates.prior.survey().draws[:, rewards], axis=0)
-        shrinkage = np.minimum(1, START_SPREAD * (1 - self.likelihood.space.split(theta)["discount"][:, None]))
-        theta[:, rewards] = middle + shrinkage * (theta[:, rewards] - middle)
-        return theta
 
     def unconstrain(self, theta: Points) -> Points:
         free = self.coordinates.prior.unconstrain(theta)
@@ -161,7 +164,15 @@ class ValueTarget(Target):
 
     @property
     def cost(self) -> float:
-        return 20.0 * self.successors.state.size + 2 * self.size**2
+        return self.force_cost + self.likelihood.soft * self.unknowns**3
+
+    @property
+    def force_cost(self) -> float:
+        return 120.0 * self.successors.state.size + self.size**2
+
+
+def _soft_maximum(q: PerSlot, alpha: PerLane) -> PerState:
+    return slot_max(q) + jnp.log(slot_sum(odds(q, alpha))) / alpha
 
 
 @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})
