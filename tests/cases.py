@@ -3,6 +3,9 @@
 import contextlib
 import functools
 import itertools
+import os
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -104,3 +107,27 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def moments(points, log_weights):
+    weights = np.exp(log_weights - log_weights.max())
+    mean = np.average(points, 0, weights)
+    return mean, np.sqrt(np.average((points - mean) ** 2, 0, weights))
+
+
+def lattice(*axes):
+    return np.stack(np.meshgrid(*axes), -1).reshape(-1, len(axes))
+
+
+def midpoints(low, high, count):
+    return low + (high - low) * (np.arange(count) + 0.5) / count
+
+
+@functools.cache
+def opposite_hash_seeds():
+    """Two seeds under which NumPyro orders a normal's numbers differently."""
+    command, seeds = [sys.executable, "-c", "print(*{'loc', 'scale'})"], {}
+    for seed in map(str, range(1, 30)):
+        seeds[subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed})] = seed
+    first, second = seeds.values()
+    return first, second

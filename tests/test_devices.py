@@ -1,4 +1,3 @@
-import functools
 import os
 import socket
 import subprocess
@@ -7,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import assert_agrees, ferry_posterior
+from cases import assert_agrees, ferry_posterior, opposite_hash_seeds
 
 import jbirl as jb
 
@@ -23,16 +22,6 @@ print(jax.device_count(), posterior.mean)
 if jax.process_index() == 0:
     jb.save_run(posterior, folder)
 """
-
-
-@functools.cache
-def opposite_hash_seeds():
-    """Two seeds under which NumPyro orders a normal's numbers differently."""
-    command, seeds = [sys.executable, "-c", "print(*{'loc', 'scale'})"], {}
-    for seed in map(str, range(1, 30)):
-        seeds[subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed})] = seed
-    first, second = seeds.values()
-    return first, second
 
 
 def launch(devices, *arguments, hash_seed="1"):
@@ -68,17 +57,6 @@ def test_two_processes_share_one_run(tmp_path):
         address = f"127.0.0.1:{free.getsockname()[1]}"
     seeds = enumerate(opposite_hash_seeds())
     check([launch(2, tmp_path, address, index, hash_seed=seed) for index, seed in seeds], tmp_path)
-
-
-def test_a_custom_prior_has_the_same_fingerprint_in_every_process():
-    script = "import cases, numpyro.distributions as d; print(cases.ferry_problem(prior=d.Laplace(0, 2)).fingerprint)"
-    first, second = (
-        subprocess.check_output(
-            [sys.executable, "-c", script], cwd=Path(__file__).parent, env=os.environ | {"PYTHONHASHSEED": seed}
-        )
-        for seed in opposite_hash_seeds()
-    )
-    assert first == second
 
 
 @pytest.mark.parametrize("size", [9, 17], ids=["dense solves", "sparse solves"])

@@ -45,3 +45,35 @@ def test_annealing_reaches_the_mode_and_cools():
     assert estimate.trace.shape == (cooling.restarts, cooling.steps)
     assert estimate.trace.max() == pytest.approx(estimate.log_density, abs=1e-3)
     assert estimate.trace[:, :20].std() > 100 * estimate.trace[:, -1].std()
+
+
+def coin(heads, tails, prior="normal:0,1", features=((1.0,), (0.0,))):
+    """One choice between two ends, which is a logistic regression."""
+    mdp = jb.MDP.from_sparse([0, 0], [0, 1], [1, 1], [1.0, 1.0], 0.9)
+    demos, table = jb.Demonstrations.from_counts(mdp, [[heads, tails], [0, 0]]), np.array([features] * 2)
+    return jb.Problem(mdp, demos, reward=jb.Features(table), prior=prior)
+
+
+def test_standard_errors_are_those_of_a_logistic_regression():
+    summary = jb.maximum_likelihood(coin(30, 10)).summary()
+    assert summary.loc["0"].tolist() == pytest.approx([np.log(3), (1 / 30 + 1 / 10) ** 0.5], rel=1e-4)
+    estimate = jb.map_estimate(coin(30, 10))
+    share = 1 / (1 + np.exp(-estimate.theta))
+    assert estimate.standard_errors == pytest.approx((40 * share * (1 - share) + 1) ** -0.5)
+
+
+def test_a_likelihood_that_rises_for_ever_has_no_maximum():
+    estimate = jb.maximum_likelihood(coin(20, 0))
+    assert (estimate.converged, "no maximum" in repr(estimate)) == (False, True)
+    assert np.isnan(estimate.standard_errors).all()
+    assert jb.map_estimate(coin(20, 0)).converged
+
+
+def test_a_maximum_at_a_bound_or_along_a_ridge_has_no_finite_error():
+    bounded = jb.maximum_likelihood(coin(20, 0, prior="uniform:-2,2"))
+    assert bounded.converged
+    assert bounded.theta == pytest.approx([2], abs=1e-4)
+    assert np.isnan(bounded.standard_errors).all()
+    ridge = jb.maximum_likelihood(coin(30, 10, features=((1.0, 2.0), (0.0, 0.0))))
+    assert ridge.converged
+    assert np.isinf(ridge.standard_errors).all()

@@ -1,13 +1,17 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
 import scipy.stats
-from cases import dense_log_likelihood, ferry, ferry_problem, random_mdp
+from cases import compilations, dense_log_likelihood, ferry, ferry_problem, random_mdp
+from numpyro.infer import SVI, Trace_ELBO
+from numpyro.infer.autoguide import AutoLaplaceApproximation
 
 import jbirl as jb
 from jbirl.model.precision import float32_error, needs_float64
@@ -169,3 +173,65 @@ def test_one_problem_serves_jitted_code_in_both_precisions(order):
         with jax.enable_x64(float64):
             found += map(float, kept[-1](np.ones(1)))
     np.testing.assert_allclose(found, problem.log_likelihood(np.arange(6.0)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("expert", [jb.Boltzmann, jb.MaxEnt])
+def test_the_hessian_and_the_policy_s_jacobian_match_finite_differences(expert):
+    problem = random_problem(random_mdp(0, 5), features=2, expert=expert(**INFERRED), discount="uniform:0,0.95")
+    theta, step = np.linspace(0.2, 0.7, 6), 1e-5 * np.random.default_rng(0).normal(size=6)
+    with jax.enable_x64(True):
+        slope, hessian = jax.jit(jax.grad(problem.log_density)), jax.jit(jax.hessian(problem.log_density))(theta)
+        np.testing.assert_allclose(hessian @ step, (slope(theta + step) - slope(theta - step)) / 2, rtol=1e-5)
+        jacobian = np.asarray(jax.jit(jax.jacrev(problem.expert_policy))(theta))
+    change = (problem.expert_policy(theta + step) - problem.expert_policy(theta - step)) / 2
+    np.testing.assert_allclose(jacobian @ step, change, atol=1e-11)
+
+
+def test_a_problem_compiles_nothing_and_can_be_made_inside_a_numpyro_model():
+    features, demos = jb.Features(np.eye(3)[:, 2:]), ferry_problem().demos
+    with compilations() as compiled:
+        jb.Problem(ferry(), demos, prior="beta:2,2,-1,1", expert=jb.MaxEnt("normal:1,1"), discount="uniform:0,1")
+    assert not compiled
+
+    def model():
+        weight = numpyro.sample("weight", dist.Normal(0, 1))
+        jb.Problem(ferry(), demos, reward=features, prior="normal:0,1").observe("choices", weight[None], discount=0.7)
+
+    guide = AutoLaplaceApproximation(model)
+    svi = SVI(model, guide, numpyro.optim.Adam(0.05), Trace_ELBO())
+    laplace = guide.get_posterior(svi.run(jax.random.key(0), 400, progress_bar=False).params)
+    grid = np.linspace(-2, 3, 501)
+    log_density = dense_log_likelihood(ferry(0.7), demos.counts, np.outer(grid, [0, 0, 1]), 1.0) - grid**2 / 2
+    peak = log_density.argmax()
+    assert laplace.mean[0] == pytest.approx(grid[peak], abs=0.01)
+    assert laplace.variance[0] == pytest.approx(-(0.01**2) / np.diff(log_density, 2)[peak - 1], rel=0.01)
+
+
+def test_a_normal_is_cut_off_at_either_bound():
+    assert jb.parse_prior("normal:0,1", high=0.5).log_prob(0.0) == pytest.approx(
+        scipy.stats.truncnorm(-np.inf, 0.5).logpdf(0)
+    )
+
+
+def test_experts_that_the_likelihood_cannot_follow_and_bad_numbers_are_refused():
+    class Stubborn(jb.Boltzmann):
+        def policy(self, mdp, reward, **_):
+            return jb.uniform_policy(mdp)
+
+    for build, cause in [
+        (Stubborn, "overrides `policy`"),
+        (jb.Expert, "Boltzmann or"),
+        (lambda: ferry_problem(expert=jb.MaxEnt), "the expert must be"),
+        (lambda: ferry_problem(discount="uniform:0,2"), "within"),
+        (lambda: ferry_problem().log_likelihood(np.zeros(3), alpha=-1), "alpha must be"),
+        (lambda: ferry_problem().log_likelihood(np.zeros(3), lapse=1.5), "lapse rate must be"),
+        (lambda: ferry_problem().log_likelihood(np.zeros(3), discount=1.5), "discount must be"),
+    ]:
+        with pytest.raises(jb.InputError, match=cause):
+            build()
+
+
+def test_inference_imports_nothing_from_the_mdp_layer():
+    files = list((Path(jb.__file__).parent / "inference").glob("*.py"))
+    assert len(files) > 10
+    assert [file.name for file in files if "jbirl.mdp" in file.read_text(encoding="utf-8")] == []

@@ -17,7 +17,7 @@ def task_problem(folder, **changes):
     features = jb.read_features(folder / "features.csv", mdp) if (folder / "features.csv").exists() else None
     demos, expert = (
         jb.read_demonstrations(folder / "demos.csv", mdp),
-        jb.EXPERTS[task["expert"]](task["alpha"]),
+        jb.EXPERTS[task.get("expert", "boltzmann")](task.get("alpha", 1.0)),
     )
     return jb.Problem(mdp, demos, prior=task["prior"], expert=expert, reward=features)
 
@@ -35,6 +35,9 @@ def fit(problem, sampler):
         ("wide12", "hmc"),
         ("mouse", "hmc"),
         ("bus", "hmc"),
+        ("gates", "hmc"),
+        ("cliff", "hmc"),
+        ("field10", "hmc"),
     ],
 )
 def test_posteriors(reference_data, task, sampler):

@@ -1,10 +1,23 @@
 import functools
+import re
+import time
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from cases import assert_agrees, compilations, dense_log_likelihood, ferry, ferry_posterior, ferry_problem
+import scipy.stats
+from cases import (
+    assert_agrees,
+    compilations,
+    dense_log_likelihood,
+    ferry,
+    ferry_posterior,
+    ferry_problem,
+    lattice,
+    midpoints,
+    moments,
+)
 
 import jbirl as jb
 from jbirl.inference.resources import default_chains
@@ -13,12 +26,6 @@ from jbirl.targets.choice import smooth_target
 
 KEY = jax.random.key(0)
 fit = functools.partial(jb.sample, KEY, progress=False)
-
-
-def moments(points, log_weights):
-    weights = np.exp(log_weights - log_weights.max())
-    mean = np.average(points, 0, weights)
-    return mean, np.sqrt(np.average((points - mean) ** 2, 0, weights))
 
 
 @functools.cache
@@ -135,8 +142,11 @@ def test_an_unconverged_run_raises_and_is_marked():
     assert fit(ferry_problem(), resume=posterior).converged
 
 
-def test_a_time_limit_stops_a_run():
-    assert not fit(ferry_problem(), max_seconds=0, allow_unconverged=True).converged
+def test_a_time_limit_in_warm_up_leaves_the_rest_of_it_to_a_resume():
+    stopped = fit(ferry_problem(), max_seconds=0, allow_unconverged=True)
+    assert "ran out in warm-up" in stopped.verdict()
+    assert not stopped.converged
+    np.testing.assert_array_equal(fit(ferry_problem(), ess=4000, resume=stopped).draws, ferry_posterior().draws)
 
 
 def test_draws_are_thinned_into_the_budget():
@@ -194,9 +204,56 @@ def test_rewards_under_which_every_value_is_0_keep_their_share(sampler):
     assert_agrees(posterior, *moments(grid[:, None], 100 * grid - 200 * np.logaddexp(0, grid) - grid**2 / 2))
 
 
-def test_a_beta_prior_with_its_mass_at_a_bound():
-    posterior = fit(jb.Problem(ferry(), prior="beta:0.1,1,-1,1"), ess=4000)
-    assert_agrees(posterior, 2 / 11 - 1, 2 * (0.1 / (1.1**2 * 2.1)) ** 0.5)
+@pytest.mark.parametrize(("a", "b"), [(0.1, 1), (1, 0.1), (0.5, 0.5)])
+def test_a_beta_prior_with_its_mass_at_a_bound(a, b):
+    posterior = fit(jb.Problem(ferry(), prior=f"beta:{a},{b},-1,1"), ess=4000)
+    assert_agrees(posterior, 2 * a / (a + b) - 1, 2 * (a * b / (a + b + 1)) ** 0.5 / (a + b))
+
+
+def test_a_prior_that_a_transform_turns_round():
+    costs = dist.TransformedDistribution(dist.LogNormal(0.0, 0.5), dist.transforms.AffineTransform(0.0, -1.0))
+    problem, lognormal = jb.Problem(ferry(), prior=costs), scipy.stats.lognorm(0.5)
+    assert problem.log_prior([-1, -2, -3]) == pytest.approx(lognormal.logpdf([1, 2, 3]).sum())
+    assert problem.log_prior([-1, -2, 3]) == -np.inf
+    assert_agrees(fit(problem, ess=4000), -lognormal.mean(), lognormal.std())
+
+
+@pytest.mark.parametrize("expert", [jb.Boltzmann, jb.MaxEnt])
+def test_an_inferred_discount_matches_quadrature(expert):
+    counts, shore = 5 * ferry_problem().demos.counts, np.array([0.0, 0.0, 1.0])
+    demos, features = jb.Demonstrations.from_counts(ferry(), counts), jb.Features(shore[:, None], ["shore"])
+    problem = jb.Problem(
+        ferry(), demos, reward=features, prior="normal:0,2", expert=expert(), discount="beta:2,2,0,0.9"
+    )
+    weights, discounts = midpoints(-6, 10, 160), midpoints(0, 0.9, 60)
+    log_likelihoods = [
+        dense_log_likelihood(ferry(discount), counts, np.outer(weights, shore), 1.0, soft=expert.soft, sweeps=150)
+        for discount in discounts
+    ]
+    points = lattice(weights, discounts)
+    log_prior = np.log(points[:, 1] * (0.9 - points[:, 1])) - points[:, 0] ** 2 / 8
+    assert problem.parameters == ("shore", "discount")
+    assert_agrees(fit(problem, ess=4000), *moments(points, np.ravel(log_likelihoods) + log_prior))
+
+
+def test_another_fixed_discount_compiles_nothing():
+    ferry_posterior(), ferry_problem().log_likelihood(np.zeros(3))
+    with compilations() as compiled:
+        for discount in (0.0, 0.5, 0.95):
+            problem = ferry_problem(discount=discount)
+            assert fit(problem).converged
+            expected = dense_log_likelihood(ferry(discount), problem.demos.counts, [np.arange(3.0)], 2.0, sweeps=600)
+            assert problem.log_likelihood(np.arange(3.0)) == pytest.approx(expected[0])
+    assert not compiled
+
+
+def test_a_slow_fit_keeps_showing_signs_of_life(monkeypatch, capsys):
+    monkeypatch.setattr("jbirl.inference.progress.SECONDS_A_LINE", 0.001)
+    jb.sample(KEY, ferry_problem(), on_checkpoint=lambda _: time.sleep(0.1))
+    lines = capsys.readouterr().err.splitlines()
+    counts = [int(found[1]) for line in lines if (found := re.search(r"iteration (\d+) of .* more$", line))]
+    assert len(set(counts)) > 1
+    assert counts == sorted(counts)
 
 
 def test_divergences_are_reported():

@@ -156,8 +156,8 @@ class Run:
         """Diagnose all parameters, unless the few that were worst last time already show that it is too soon."""
         counters, draws, ess = self.counters, self.store.draws, self.limits.ess
         if counters.watched and not everything and not counters.several_modes:
-            few = diagnose(draws[..., list(counters.watched)])
-            if few.shortfall(ess) > 1:
+            worst = draws[..., list(counters.watched)]
+            if (few := diagnose(worst)).shortfall(ess) > 1 and not has_several_modes(worst):
                 return few
         diagnostics = diagnose(draws)
         counters.several_modes = has_several_modes(draws) or has_several_modes(self.store.log_density[..., None])

@@ -17,7 +17,7 @@ ITERATIONS_A_STAGE = 4
 KEPT = 0.7
 # The least factor by which the power rises, which bounds the stages in many dimensions.
 LEAST_RISE = 1.12
-MAX_PARTICLES, WORK_AN_ITERATION = 256, 2e8
+MAX_PARTICLES, WORK_AN_ITERATION = 512, 1e8
 # In nats, beyond the noise in a level.
 LEVEL_MARGIN = 4.0
 

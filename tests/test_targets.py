@@ -1,0 +1,185 @@
+"""Each fast path against the general one, and against quadrature."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+from cases import assert_agrees, dense_log_likelihood, ferry, ferry_problem, lattice, midpoints, moments, random_mdp
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jbirl as jb
+from jbirl.inference import race, reflection
+from jbirl.inference.checkpoint import Counters
+from jbirl.inference.metric import DenseMetric
+from jbirl.targets import choice, determinants, fitted
+from jbirl.targets.truncated import Schedule
+from jbirl.targets.walls import Box
+from jbirl.tracing import in_precision
+
+fit = functools.partial(jb.sample, jax.random.key(0), progress=False, ess=4000)
+INFERRED = {"alpha": "uniform:0.5,3", "lapse": "beta:1,5,0,1"}
+# These programs run once.
+quickly_compiled = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def with_counts(mdp, **options):
+    counts = np.random.default_rng(0).poisson(3, mdp.legal.shape) * mdp.legal
+    return jb.Problem(mdp, jb.Demonstrations.from_counts(mdp, counts), **{"prior": "normal:0,1", **options})
+
+
+def force_and_gradient(target):
+    target = dataclasses.replace(target, likelihood=dataclasses.replace(target.likelihood, error=0.0))
+
+    @quickly_compiled
+    def both(target, position):
+        guess = jnp.zeros((target.unknowns, position.shape[1]))
+        gradient = jax.grad(lambda position: target.evaluate(position, guess).log_density.sum())(position)
+        return target.force(position, guess, jnp.full(position.shape[1], 1e-12))[0], gradient
+
+    with jax.enable_x64(True):
+        return jax.device_get(both(in_precision(target), target.unconstrain(target.sample_prior([1], 6)).T))
+
+
+@pytest.mark.parametrize("expert", [jb.Boltzmann, jb.MaxEnt])
+@pytest.mark.parametrize("kind", ["occupying", "arrival", "features", "pairs", "function"])
+def test_the_force_from_ample_sweeps_is_the_exact_gradient(expert, kind):
+    mdp, rng = random_mdp(0, 7), np.random.default_rng(1)
+    with jax.enable_x64(True):
+        options = {
+            "occupying": {"prior": "beta:2,3,-2,2"},
+            "arrival": {"reward_on": "arrival"},
+            "features": {"reward": jb.Features(rng.normal(size=(7, 2)))},
+            "pairs": {"reward": jb.Features(rng.normal(size=(7, 3, 2)))},
+            "function": {"reward": jb.RewardFunction(lambda w: jnp.sin(w[0] * jnp.arange(7.0)) * w[1], "ab")},
+        }[kind]
+    target = choice.smooth_target(with_counts(mdp, expert=expert(**INFERRED), discount="uniform:0.3,0.9", **options))
+    ample = Schedule(150, 1.0)
+    target = dataclasses.replace(target, pull=dataclasses.replace(target.pull, forward=ample, adjoint=ample))
+    np.testing.assert_allclose(*force_and_gradient(target), rtol=1e-6, atol=1e-6)
+
+
+def certain_world(successors, discount):
+    """From a row of next states for each state, with −1 for an illegal action."""
+    table = np.array(successors)
+    state, action = np.nonzero(table >= 0)
+    return jb.MDP.from_sparse(state, action, table[state, action], np.ones(len(state)), discount)
+
+
+@pytest.mark.parametrize("expert", [jb.Boltzmann, jb.MaxEnt])
+@pytest.mark.parametrize("on", ["occupying", "arrival"])
+def test_the_force_in_values_is_the_exact_gradient_where_cycles_are_short(expert, on):
+    mdp = certain_world([[0, 1, 1], [0, 1, 2], [3, 2, -1], [-1, -1, -1]], 0.9)
+    target = choice.fast_targets(with_counts(mdp, expert=expert(**INFERRED), reward_on=on))[0].at_power(0.7)
+    assert target.name == "values"
+    np.testing.assert_allclose(*force_and_gradient(target), rtol=1e-5, atol=1e-5)
+
+
+greedy_determinant = jax.jit(determinants.of_greedy_policy)
+
+
+@given(st.lists(st.integers(0, 12), min_size=12, max_size=12) | st.permutations(range(12)), st.floats(0, 0.999))
+def test_cycles_give_the_determinant(successor, discount):
+    moves = np.eye(13)[successor][:, :12]
+    with jax.enable_x64(True):
+        found = greedy_determinant(np.int32(successor)[:, None], np.array([discount]))
+    assert found[0] == pytest.approx(np.linalg.slogdet(np.eye(12) - discount * moves)[1], abs=1e-9)
+
+
+# A one-way ring in which the middle state may also stay. With few choices, both cycles keep real mass.
+RING, RING_COUNTS = [[1, -1], [2, 1], [0, -1]], np.array([[0, 0], [3, 2], [0, 0]])
+
+
+@pytest.mark.parametrize(
+    ("expert", "on", "prior"),
+    [
+        (jb.Boltzmann, "occupying", "normal:0,1"),
+        (jb.MaxEnt, "arrival", "normal:0,1"),
+        (jb.Boltzmann, "arrival", "uniform:-1,2"),
+    ],
+)
+def test_moving_in_values_matches_quadrature(expert, on, prior):
+    mdp, is_normal = certain_world(RING, 0.8), prior.startswith("normal")
+    demos = jb.Demonstrations.from_counts(mdp, RING_COUNTS)
+    posterior = fit(jb.Problem(mdp, demos, prior=prior, expert=expert(), reward_on=on))
+    points = lattice(*[midpoints(-4.5, 4.5, 26) if is_normal else midpoints(-1, 2, 26)] * 3)
+    log_likelihood = dense_log_likelihood(mdp, RING_COUNTS, points, 1.0, soft=expert.soft, on=on, sweeps=60)
+    assert posterior.checkpoint.counters.target == "values"
+    assert_agrees(posterior, *moments(points, log_likelihood - is_normal * (points**2).sum(1) / 2))
+
+
+def test_a_loop_that_no_choice_depends_on_keeps_its_prior():
+    """Its value is 200 times as wide when it pays. Chains in values cannot cover that, and must give way."""
+    mdp = certain_world([[0, 1], [2, 3], [-1, -1], [-1, -1]], 0.995)
+    posterior = fit(jb.Problem(mdp, jb.Demonstrations.from_counts(mdp, [[0, 0], [10, 20], [0, 0], [0, 0]])))
+    ends = lattice(*[midpoints(-5, 5, 200)] * 2)
+    gap = 0.995 * (ends[:, 1] - ends[:, 0])
+    mean, sd = moments(ends, 20 * gap - 30 * np.logaddexp(0, gap) - (ends**2).sum(1) / 2)
+    assert list(posterior.checkpoint.counters.forecasts) == ["values", "rewards"]
+    assert_agrees(posterior, [0, 0, *mean], [1, 1, *sd])
+
+
+def test_a_target_that_proves_slower_is_given_up():
+    counters = Counters()
+    counters.target, counters.sampled = "values", 200
+    assert race.after_check(counters, ["values", "rewards"], 10, race.SLOW) == "rewards"
+    counters.target, counters.work = "rewards", 1999 * race.SLOW
+    assert race.during_trial(counters) == "rewards"
+    counters.work += 3 * race.SLOW
+    assert race.during_trial(counters) == "values"
+    counters.target = "values"
+    assert race.during_trial(counters) == race.after_check(counters, ["values", "rewards"], 50, race.SLOW) == "values"
+
+
+drift = jax.jit(reflection.drift)
+
+
+@given(st.integers(0, 10_000))
+def test_a_drift_between_walls_keeps_its_energy_and_can_be_reversed(seed):
+    rng, walls = np.random.default_rng(seed), Box(np.array([0, -1, -np.inf]), np.array([1, np.inf, np.inf]))
+    metric, start, momentum = DenseMetric.of(rng.normal(size=(3, 3))), rng.random((3, 4)), rng.normal(size=(3, 4))
+    with jax.enable_x64(True):
+        end, impulse = jax.device_get(drift(metric, walls, start, metric.factor @ momentum, np.full(4, 0.5)))
+        after = momentum + metric.whitening @ impulse
+        back = np.asarray(drift(metric, walls, end, -metric.factor @ after, np.full(4, 0.5))[0])
+    assert ((end >= walls.low[:, None]) & (end <= walls.high[:, None])).all()
+    np.testing.assert_allclose((after**2).sum(0), (momentum**2).sum(0))
+    np.testing.assert_allclose(back, start, atol=1e-9)
+
+
+@pytest.mark.parametrize(("a", "b"), [(1, 1), (2, 3), (0.5, 0.5)])
+def test_reflection_matches_quadrature_where_the_data_press_on_a_bound(a, b):
+    counts, features = 5 * ferry_problem().demos.counts, jb.Features(np.eye(3)[:, :2])
+    demos = jb.Demonstrations.from_counts(ferry(), counts)
+    posterior = fit(jb.Problem(ferry(), demos, reward=features, prior=f"beta:{a},{b},-0.5,1"))
+    points = lattice(*[scipy.stats.beta(a, b, -0.5, 1.5).ppf(midpoints(0, 1, 150))] * 2)
+    assert "target.coordinates.walls.low" in posterior.checkpoint.arrays
+    assert_agrees(
+        posterior, *moments(points, dense_log_likelihood(ferry(), counts, points @ np.eye(3)[:2], 1.0, sweeps=100))
+    )
+
+
+@pytest.mark.parametrize(("misfit", "is_used"), [(fitted.MAX_MISFIT, True), (0.0, False)])
+def test_the_fitted_force_and_its_fallback_match_quadrature(misfit, is_used, monkeypatch):
+    monkeypatch.setattr(choice, "MIN_FITTED_TRANSITIONS", 0)
+    monkeypatch.setattr(fitted, "MAX_MISFIT", misfit)
+    counts, features = 4 * ferry_problem().demos.counts, jb.Features(np.eye(3)[:, :2])
+    demos = jb.Demonstrations.from_counts(ferry(), counts)
+    posterior = fit(jb.Problem(ferry(), demos, reward=features, prior="normal:0,1", expert=jb.MaxEnt()))
+    points = lattice(midpoints(-4, 2, 100), midpoints(-3, 2, 100))
+    log_likelihood = dense_log_likelihood(ferry(), counts, points @ np.eye(3)[:2], 1.0, soft=True, sweeps=150)
+    assert posterior.checkpoint.arrays["target.pull.is_used"] == is_used
+    assert_agrees(posterior, *moments(points, log_likelihood - (points**2).sum(1) / 2))
+
+
+def test_a_quadratic_is_recovered_and_anything_else_shows_in_the_misfit():
+    rng, curvature = np.random.default_rng(0), np.array([[2e6, 1e3], [1e3, 3.0]])
+    x = rng.normal(size=(200, 2)) * [1e-3, 1]
+    exact = -np.einsum("ni,ij,nj->n", x, curvature, x) / 2
+    quadratic, misfit = fitted.Quadratic.fitted(x, exact)
+    np.testing.assert_allclose(quadratic.curvature, curvature)
+    assert misfit < 1e-9 < fitted.MAX_MISFIT < fitted.Quadratic.fitted(x, exact + x[:, 1] ** 3)[1]
