@@ -35,6 +35,9 @@ def fit(problem, sampler):
         ("wide12", "hmc"),
         ("mouse", "hmc"),
         ("bus", "hmc"),
+        ("gates", "hmc"),
+        ("cliff", "hmc"),
+        ("field10", "hmc"),
     ],
 )
 def test_posteriors(reference_data, task, sampler):

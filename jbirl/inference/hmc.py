@@ -35,9 +35,11 @@ from jbirl.tracing import AnyArray, lanes_last
 TARGET_ACCEPTANCE = 0.7
 TARGET_CORRELATION = 0.05
 FIRST_LENGTH = 1.6
-MAX_LEAPFROGS = 256.0
+MAX_LEAPFROGS = 512.0
 # Until there is a metric, long trajectories are wasted. These are for up to 100 parameters.
 EARLY_LEAPFROGS = {APPROACH: 6.0, ROUGH_METRIC: 24.0}
+LONGEST_APPROACH_STEP = 100.0
+NUDGE = 0.01
 PROBED_POSITIONS, PROBED_UNKNOWNS = 128, 30_000
 
 
@@ -69,6 +71,9 @@ class HMC:
         leapfrogs = jnp.maximum(1, jnp.round(tuning.leapfrogs * (0.6 + 0.8 * share))).astype(jnp.int32)
         return _transition((target, tuning, leapfrogs), (state, *normals_and_uniforms(key, target.size, 2)))
 
+    def work(self, ensemble: Ensemble) -> float:
+        return ensemble.target.cost + float(ensemble.tuning.leapfrogs) * ensemble.target.force_cost
+
     def learn(self, phase: Phase, trace: Trace, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         target, tuning, state = ensemble
         state, metric = hamiltonian.learn(phase, trace, target, state, tuning.metric)
@@ -84,17 +89,27 @@ class HMC:
             found = (_refreshed(Ensemble(trial, tuning, state._replace(point=point)), step) for point in points)
             return metric.whiten_on_host(np.concatenate([one.force for one in found]))
 
+        def speeds() -> Float[np.ndarray, " size"]:
+            assert isinstance(metric, DenseMetric)
+            here, momenta = state.point, np.random.default_rng(0).normal(size=state.force.shape)
+            nudged = here._replace(position=here.position + NUDGE * momenta @ metric.whitening)
+            there = _refreshed(Ensemble(target, tuning, state._replace(point=nudged)), step).point
+            moved = np.isfinite(there.log_density)
+            return np.sqrt(np.square(there.theta - here.theta)[moved].sum(axis=0) / max(moved.sum(), 1)) / NUDGE
+
         seen, acceptance = trace.point, float(trace.late(0.5).info.acceptance.mean())
-        window = Window(seen.theta, seen.log_likelihood, state.point.guess, acceptance, phase.name != APPROACH)
+        window = Window(seen.theta, seen.log_likelihood, state.point.guess, acceptance, phase.name != APPROACH, speeds)
         probe = whitened_forces if phase.name in (ROUGH_METRIC, FINE_METRIC) else None
         return Ensemble(target.adapted(window, probe), tuning, state)
 
     def prepare(self, phase: Phase, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         target, tuning, state = ensemble
-        state = state._replace(step_size=state.step_size.clip(*target.step_range))
+        # A chain far out in a tail may need steps of many posterior sds.
+        step_range = np.array((0.0, LONGEST_APPROACH_STEP) if phase.name == APPROACH else target.step_range)
+        state = state._replace(step_size=state.step_size.clip(*step_range))
         most = EARLY_LEAPFROGS.get(phase.name, math.inf) * max(1.0, target.size / 100) ** 0.5
         leapfrogs = min(float(tuning.length / np.median(state.step_size)), most, MAX_LEAPFROGS)
-        tuning = tuning._replace(leapfrogs=leapfrogs, gain=phase.gain, step_range=np.array(target.step_range))
+        tuning = tuning._replace(leapfrogs=leapfrogs, gain=phase.gain, step_range=step_range)
         return Ensemble(target, tuning, _refreshed(Ensemble(target, tuning, state), step))
 
 
