@@ -34,6 +34,23 @@ def rank_in_group(group: Int[np.ndarray, " entries"]) -> Int[np.ndarray, " entri
     return rank
 
 
+def spans(
+    begin: Int[np.ndarray, " spans"], end: Int[np.ndarray, " spans"]
+) -> tuple[Int[np.ndarray, " members"], Int[np.ndarray, " members"]]:
+    """The members of all the ranges from `begin` to `end`: which range each is in, and its own number."""
+    sizes = end - begin
+    span = np.repeat(np.arange(len(sizes)), sizes)
+    return span, np.arange(len(span)) + (begin - np.cumsum(sizes) + sizes)[span]
+
+
+def find(known: Int[np.ndarray, " known"], wanted: Int[np.ndarray, " wanted"]) -> Int[np.ndarray, " wanted"]:
+    """Each wanted key's position among the sorted `known` ones, or −1."""
+    if not len(known):
+        return np.full(np.shape(wanted), -1)
+    place = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
+    return np.where(known[place] == wanted, place, -1)
+
+
 @pytree
 class SparseMatrix:
     """Rows padded to one width, and a list of the entries that overflow it, so that a long row costs only itself."""
