@@ -28,6 +28,10 @@ class Origin:
     def error(self, cause: str, index: int | np.integer | None = None) -> InputError:
         return InputError(self._message(cause, index))
 
+    def among(self, indices: Int[np.ndarray, " some"]) -> Origin:
+        """Of some of the rows."""
+        return Origin(self.name, indices + 1 if self.rows is None else np.asarray(self.rows)[indices])
+
     def warn(self, cause: str, index: int | np.integer | None = None) -> None:
         warnings.warn(self._message(cause, index), InputWarning, stacklevel=2)
 

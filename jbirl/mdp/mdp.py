@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from jbirl.digest import digest
 from jbirl.errors import InputError, Origin
 from jbirl.labels import Labels, counted
 from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, Kernel
+from jbirl.sparse import find
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 SUM_TOLERANCE = 0.02
 SUM_ROUNDING = 1e-4
 SUMS_NAMED = 20
+# Tables [states, actions] with more cells than this, and this many for each legal pair, are not built from files.
+SMALL_TABLE, CELLS_A_PAIR = 2**20, 16
 AXES = ("state", "action", "next_state")
 
 
@@ -35,6 +39,13 @@ class Transitions(NamedTuple):
     probability: Float[np.ndarray, " entries"]
 
 
+class Packing(NamedTuple):
+    """The action that each column of a packed table stands for at each state, or −1."""
+
+    names: Labels
+    action: Int[np.ndarray, "states columns"]
+
+
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False, repr=False)
 class MDP:
@@ -42,6 +53,8 @@ class MDP:
 
     A pair with no transitions is illegal, and a state with no legal action is terminal.
     `layout` holds the row and column at which maps draw each state, with −1 for one that they leave out.
+    `points` holds each state's x and y in a network, or NaN. Where tables [states, actions] would be large and nearly
+    empty, a task has a `packing`: each state's actions fill the first columns, and `action_label` names them.
     """
 
     states: Labels
@@ -49,6 +62,8 @@ class MDP:
     transitions: Transitions
     discount: float
     layout: Int[np.ndarray, "states 2"] | None = None
+    points: Float[np.ndarray, "states 2"] | None = dataclasses.field(default=None, kw_only=True)
+    packing: Packing | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_discount(self.discount)
@@ -188,6 +203,25 @@ class MDP:
     def n_actions(self) -> int:
         return len(self.actions)
 
+    @property
+    def action_names(self) -> Labels:
+        return self.actions if self.packing is None else self.packing.names
+
+    def action_at(self, state: Any, column: Any) -> Any:
+        """The position in `action_names` of the action in a table's column. The column −1 stays so."""
+        return column if self.packing is None else np.where(column < 0, -1, self.packing.action[state, column])
+
+    def action_label(self, state: int, column: int) -> str:
+        return self.action_names[self.action_at(state, column)]
+
+    def column_of(self, state: Int[np.ndarray, " n"], action: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        """The inverse of `action_at`, with −1 for an action that has no column."""
+        if self.packing is None:
+            return action
+        (owner, column), count = np.nonzero(self.legal), np.int64(len(self.packing.names))
+        found = find(owner * count + self.packing.action[owner, column], state * count + action)
+        return np.where((found < 0) | (action < 0), -1, column[found])
+
     @functools.cached_property
     def legal(self) -> Bool[np.ndarray, "states actions"]:
         legal = np.zeros((self.n_states, self.n_actions), bool)
@@ -244,6 +278,8 @@ class MDP:
         variables = {f"transition_{name}": ("transition", part) for name, part in self.transitions._asdict().items()}
         if self.layout is not None:
             variables |= {"row": ("state", self.layout[:, 0]), "column": ("state", self.layout[:, 1])}
+        if self.points is not None:
+            variables |= {"x": ("state", self.points[:, 0]), "y": ("state", self.points[:, 1])}
         labels = {"state": self.states.to_array(), "action": self.actions.to_array()}
         return xr.Dataset(variables, labels, {"discount": self.discount})
 
@@ -255,6 +291,7 @@ class MDP:
             Transitions(*(saved[f"transition_{name}"].values for name in Transitions._fields)),
             float(saved.attrs["discount"]),
             np.column_stack([saved["row"].values, saved["column"].values]) if "row" in saved else None,
+            points=np.column_stack([saved["x"].values, saved["y"].values]) if "x" in saved else None,
         )
 
     def __repr__(self) -> str:
@@ -269,6 +306,10 @@ def check_discount(discount: float) -> None:
         raise InputError(f"the discount must be at least 0 and below 1, got {discount}")
     if discount > limits.MAX_DISCOUNT:
         raise InputError(f"the discount {discount} is too near 1 for float64; the limit is {limits.MAX_DISCOUNT}")
+
+
+def is_mostly_illegal(states: int, actions: int, pairs: int) -> bool:
+    return states * actions > max(SMALL_TABLE, CELLS_A_PAIR * pairs)
 
 
 def name_renormalised(origin: Origin, totals: Float[np.ndarray, " sums"], describe: Callable[[int], str]) -> None:
@@ -320,18 +361,32 @@ def _labels_for(names: Iterable[Any] | None, columns: tuple[np.ndarray, ...], ki
 def _normalised(
     entries: Transitions, states: Labels, actions: Labels, origin: Origin, *, cite_rows: bool
 ) -> Transitions:
-    """Check the probabilities, divide out rounding, add up repeats and drop zeros."""
-    state, action, next_state, probability = entries
-    pair = state.astype(np.int64) * len(actions) + action.astype(np.int64)
+    def describe(pair: int) -> str:
+        return f"state {states[pair // len(actions)]!r}, action {actions[pair % len(actions)]!r}"
 
-    def describe(place: int) -> str:
-        return f"state {states[place // len(actions)]!r}, action {actions[place % len(actions)]!r}"
+    pair = entries.state.astype(np.int32) * np.int32(len(actions)) + entries.action.astype(np.int32)
+    pair, *outcomes = normalised_outcomes(pair, *entries[2:], len(states), describe, origin, cite_rows=cite_rows)
+    return Transitions(*np.divmod(pair, len(actions)), *outcomes)
+
+
+def normalised_outcomes(
+    pair: Int[np.ndarray, " entries"],
+    next_state: Int[np.ndarray, " entries"],
+    probability: Float[np.ndarray, " entries"],
+    states: int,
+    describe: Callable[[int], str],
+    origin: Origin,
+    *,
+    cite_rows: bool,
+) -> tuple[Int[np.ndarray, " kept"], Int[np.ndarray, " kept"], Float[np.ndarray, " kept"]]:
+    """Check the probabilities, divide out rounding, sort, add up repeats and drop zeros."""
 
     def refuse(faulty: Bool[np.ndarray, " entries"], cause: str, values: Float[np.ndarray, " entries"]) -> None:
         if faulty.any():
             first = np.argmax(faulty)
-            place = describe(int(state[first]) * len(actions) + int(action[first]))
-            raise origin.error(cause.format(pair=place, value=values[first]), first if cite_rows else None)
+            raise origin.error(
+                cause.format(pair=describe(int(pair[first])), value=values[first]), first if cite_rows else None
+            )
 
     refuse(np.isnan(probability), "a probability of {pair} is missing", probability)
     refuse(probability < 0, "a probability of {pair} is negative ({value:g})", probability)
@@ -344,9 +399,9 @@ def _normalised(
     )
     name_renormalised(origin, sums, describe)
 
-    key = pair * len(states) + next_state.astype(np.int64)
+    key = pair.astype(np.int64) * states + next_state.astype(np.int64)
     probability = probability / total
-    del pair, total, sums
+    del total, sums
     # Step by step, because `np.unique` and `np.unravel_index` would add half a gigabyte at a million states.
     if not (key[1:] > key[:-1]).all():
         order = np.argsort(key, kind="stable")
@@ -356,6 +411,4 @@ def _normalised(
         key, probability = key[first], np.add.reduceat(probability, first)
     possible = probability > 0
     key = key[possible]
-    next_state = (key % len(states)).astype(np.int32)
-    state, action = np.divmod((key // len(states)).astype(np.int32), len(actions))
-    return Transitions(state, action, next_state, probability[possible])
+    return (key // states).astype(np.int32), (key % states).astype(np.int32), probability[possible]

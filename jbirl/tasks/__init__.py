@@ -1,0 +1,1 @@
+"""Worlds that share their parameters and their storage."""

@@ -1,0 +1,70 @@
+"""Some tasks as one world, in which each has its own copy of its states. One program then solves them all."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Int
+
+from jbirl import limits
+from jbirl.labels import Labels
+from jbirl.mdp.mdp import MDP, Packing, Transitions, is_mostly_illegal
+from jbirl.sparse import find, rank_in_group
+from jbirl.tasks.table import Positions
+from jbirl.tasks.tasks import GRID, Places, Tasks
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Glued:
+    tasks: Tasks
+    mdp: MDP
+    places: Places
+    """The task and the state that each of `mdp`'s states is."""
+
+    @staticmethod
+    def alone(tasks: Tasks, task: int) -> Glued:
+        """One task, with its own labels and its layout."""
+        places = tasks.places_of(np.array([task]))
+        mdp = _world(tasks, places, Labels(tasks.states[state] for state in places.state))
+        if tasks.layout is not None and (row := tasks.layout.for_tasks(tasks).rows(*places)).max() >= 0:
+            spots = np.where(row[:, None] >= 0, tasks.layout.values[row], np.nan)
+            if tasks.layout.columns == GRID:
+                mdp = dataclasses.replace(mdp, layout=np.nan_to_num(spots, nan=-1).astype(np.int32))
+            else:
+                mdp = dataclasses.replace(mdp, points=spots)
+        return Glued(tasks, mdp, places)
+
+    @staticmethod
+    def of(tasks: Tasks, chosen: Positions) -> Glued:
+        limits.require_within(tasks.size_of(chosen), limits.MAX_STATES, "states", "the tasks, taken together")
+        places = tasks.places_of(chosen)
+        suffixes = [f" in task {name}" if tasks.are_named else "" for name in tasks.names]
+        labels = Labels(tasks.states[state] + suffixes[task] for task, state in zip(*map(np.ndarray.tolist, places), strict=True))
+        return Glued(tasks, _world(tasks, places, labels), places)
+
+    def position(self, task: Positions, state: Positions) -> Positions:
+        """Among `mdp`'s states. The state −1 stays so."""
+        return np.where(state < 0, -1, find(self.tasks.key(*self.places), self.tasks.key(task, state)))
+
+    def moves(self) -> tuple[Int[np.ndarray, " transitions"], ...]:
+        """The task, state, action and next state of each of `mdp`'s transitions, as positions in the tasks' labels."""
+        (state, column, next_state, _), (task, original) = self.mdp.transitions, self.places
+        return task[state], original[state], self.mdp.action_at(state, column), original[next_state]
+
+
+def _world(tasks: Tasks, places: Places, labels: Labels) -> MDP:
+    place, pair = tasks.options(*places)
+    column, actions, packing = tasks.pairs.action[pair], tasks.actions, None
+    if is_mostly_illegal(len(labels), len(actions), len(pair)):
+        column = rank_in_group(place)
+        width, source = int(column.max()) + 1, "the states, each with room for the most actions that one has"
+        limits.require_within(len(labels) * width, limits.MAX_PAIRS, "pairs", source)
+        table = np.full((len(labels), width), -1, np.int32)
+        table[place, column] = tasks.pairs.action[pair]
+        actions, packing = Labels(f"#{rank}" for rank in range(width)), Packing(tasks.actions, table)
+    option, outcome = tasks.outcomes_of(pair)
+    reached = find(tasks.key(*places), tasks.key(places.task[place[option]], tasks.outcomes.next_state[outcome]))
+    positions = (part.astype(np.int32) for part in (place[option], column[option], reached))
+    transitions = Transitions(*positions, tasks.outcomes.probability[outcome])  # type: ignore[call-arg]
+    return MDP(labels, actions, transitions, tasks.discount, packing=packing)

@@ -1,0 +1,100 @@
+"""Which row of a table pays for each move of each task."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Float
+
+from jbirl.mdp.kernel import RewardOn
+from jbirl.mdp.rewards import check_reward_on
+from jbirl.tasks.glued import Glued
+from jbirl.tasks.table import SHARED, Positions, TaskTable
+from jbirl.tasks.tasks import Places, Tasks
+
+NOTHING = -1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Payments:
+    tasks: Tasks
+    table: TaskTable
+    on: RewardOn
+
+    @staticmethod
+    def of(tasks: Tasks, table: TaskTable, reward_on: RewardOn, kind: str, *, may_forbid: bool = False) -> Payments:
+        """Refuses a task that lacks a row. What no task uses becomes 0. If it `may_forbid`, a pair may pay −inf."""
+        table = table.for_tasks(tasks)
+        on = check_reward_on(reward_on, on_pairs=table.action is not None)
+        used = np.zeros(len(table.state), bool)
+        used[_required_rows(tasks, table, kind)] = True
+        for name, numbers in zip(table.columns, table.values.T, strict=True):
+            infinite = np.isposinf(numbers) if may_forbid and table.on_pairs else np.isinf(numbers)
+            for faulty, cause in ((np.isnan(numbers), "is missing"), (infinite, "is not a finite number")):
+                if (faulty & used).any():
+                    row = int(np.argmax(faulty & used))
+                    raise table.origin.error(f"the value of {name!r}{tasks.in_task(table.task[row])} {cause}", row)
+        values = np.where(used[:, None] | np.isfinite(table.values), table.values, 0.0)
+        return Payments(tasks, dataclasses.replace(table, values=values), "pair" if table.on_pairs else on)
+
+    def for_moves(self, task: Positions, state: Positions, action: Positions, next_state: Positions) -> Positions:
+        return self.table.rows(task, next_state if self.on == "arrival" else state, action, next_state)
+
+    def for_pairs(self, task: Positions, pair: Positions) -> Positions:
+        """Where moves are certain."""
+        pairs = self.tasks.pairs
+        return self.for_moves(task, pairs.state[pair], pairs.action[pair], self.tasks.outcomes.next_state[pair])
+
+    def for_ends(self, task: Positions, state: Positions) -> Positions:
+        """The row that a terminal state is worth, or `NOTHING`."""
+        return self.table.rows(task, state) if self.on == "occupying" else np.full(len(state), NOTHING)
+
+    def values_in(self, glued: Glued) -> Float[np.ndarray, "states *actions columns"]:
+        """The table as `glued` takes it. What depends on the next state is averaged over it."""
+        mdp, values = glued.mdp, self.table.values
+        if self.on != "pair":
+            return values[self.table.rows(*glued.places)]
+        state, column, _, probability = mdp.transitions
+        dense = np.zeros((*mdp.legal.shape, values.shape[1]))
+        np.add.at(dense, (state, column), probability[:, None] * values[self.for_moves(*glued.moves())])
+        return dense
+
+    def rows_in(self, glued: Glued) -> Positions:
+        """The row of each state or pair of `glued`, for a table that does not depend on the next state."""
+        if self.on != "pair":
+            return self.table.rows(*glued.places)
+        rows = np.zeros(glued.mdp.legal.shape, int)
+        rows[glued.mdp.transitions[:2]] = self.for_moves(*glued.moves())
+        return rows
+
+
+def _required_rows(tasks: Tasks, table: TaskTable, kind: str) -> Positions:
+    """Shared rows of the world are looked up once. Only those that the table lacks are looked up task by task."""
+    pair, next_state, _ = tasks.outcomes
+    if table.on_pairs:
+        task, *keys = tasks.pairs.task[pair], tasks.pairs.state[pair], tasks.pairs.action[pair], next_state
+    else:
+        task, *keys = tasks.named_places
+    rows = table.rows(task, *keys)
+    lacking, is_shared, required = rows < 0, task == SHARED, [rows[rows >= 0]]
+
+    def refuse(one: int, missing: Positions) -> None:
+        place, others = table.describe_place(*(key[missing[0]] for key in keys)), len(missing) - 1
+        cause = f"there is no row for {place}" + f" and {others:,} more" * (others > 0)
+        raise table.origin.error(f"task {tasks.names[one]!r} lacks {kind}: {cause}" if tasks.are_named else cause)
+
+    if len(own := np.flatnonzero(lacking & ~is_shared)):
+        refuse(task[own[0]], own[task[own] == task[own[0]]])
+    gaps, shared = np.flatnonzero(lacking & is_shared), np.flatnonzero(is_shared)
+    for one, has_own in enumerate(table.has_own_rows(np.arange(len(tasks)))):
+        if not len(items := shared if has_own else gaps):
+            continue
+        here = Places(np.full(len(items), one), keys[0][items])
+        if table.on_pairs:
+            items = items[tasks.pair_of(*here, keys[1][items]) == pair[items]]
+        found = table.rows(np.full(len(items), one), *(key[items] for key in keys))
+        if (found < 0).any():
+            refuse(one, items[found < 0])
+        required.append(found[table.task[found] != SHARED])
+    return np.concatenate(required)
