@@ -23,6 +23,8 @@ REWARDS_SURVEYED = 2**20
 
 def float32_error(problem: Problem) -> float:
     """Roughly how far float32 could put the log density out, for a reward that the prior expects."""
+    if (problem := problem.fastest_form).is_linear:
+        return math.inf
     draws, decisions = problem.joint_prior.survey().draws, float(problem.likelihood.observations)
     some = problem.space.split(draws[: max(16, REWARDS_SURVEYED // problem.mdp.legal.size)])
     rewards = rewards_on_host(problem.reward_map, some["reward"])
@@ -33,7 +35,9 @@ def float32_error(problem: Problem) -> float:
     if problem.kernel.solves_directly:
         return math.inf
     # Values grow with the horizon, and a sweep's rounding adds up over it.
-    in_likelihood = (1 + logit_size) * math.sqrt(1 + decisions) / (1 - problem.highest_discount) ** 2
+    in_likelihood = (
+        (1 + logit_size) * math.sqrt(1 + decisions) * problem.kernel.solver.steps(problem.highest_discount) ** 2
+    )
     # A model that misfits leaves a sum as large as the number of decisions.
     in_likelihood += decisions
     with np.errstate(divide="ignore", invalid="ignore"):

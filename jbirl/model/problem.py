@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, ScalarLike
 
+from jbirl import limits
 from jbirl.digest import digest
 from jbirl.errors import InputError
 from jbirl.mdp.kernel import Kernel, RewardOn
@@ -54,6 +55,12 @@ from jbirl.tracing import AnyArray, in_float64, in_precision, is_traced, key_wor
 if TYPE_CHECKING:
     import xarray as xr
 
+    from jbirl.tasks.demonstrations import TaskDemonstrations
+    from jbirl.tasks.table import TaskTable
+    from jbirl.tasks.tasks import Tasks
+
+# In a smaller world the general solver is as fast as the linear path.
+MIN_LINEAR_STATES = 257
 DEFAULT_PRIOR = "normal:0,1"
 
 Parameters = Float[ArrayLike, " parameters"]
@@ -67,22 +74,34 @@ class Problem:
     "normal:0,1", a NumPyro distribution of one parameter or of all, or a mapping from names to either, in which the
     key `None` covers the rest. `discount` is a number or a prior that takes the place of the world's.
     θ is the reward's parameters, then those of `alpha`, `lapse` and `discount` that have priors.
+    The world, the demonstrations and the features may have tasks, and `in_task` then gives the problem in one.
     """
+
+    _worlds: tuple[type, ...] = (MDP,)
+    _demonstrations: tuple[type, ...] = (Demonstrations,)
+
+    def __new__(cls, mdp: Any = None, demos: Any = None, **model: Any) -> Problem:
+        is_one_world = isinstance(mdp, MDP | None) and isinstance(demos, Demonstrations | None)
+        if is_one_world and isinstance(model.get("reward"), Features | RewardFunction | None):
+            return super().__new__(cls)
+        from jbirl.tasks.problem import TaskProblem, has_tasks
+
+        return super().__new__(TaskProblem if has_tasks(mdp, demos, model.get("reward")) else cls)
 
     def __init__(
         self,
-        mdp: MDP,
-        demos: Demonstrations | None = None,
+        mdp: MDP | Tasks,
+        demos: Demonstrations | TaskDemonstrations | None = None,
         *,
         prior: PriorLike | None = None,
         expert: Expert | None = None,
-        reward: Features | RewardFunction | None = None,
+        reward: Features | TaskTable | RewardFunction | None = None,
         reward_on: RewardOn = "occupying",
         discount: float | OnePrior | None = None,
     ) -> None:
-        if not isinstance(mdp, MDP):
-            raise InputError(f"the world must be a jbirl.MDP, got {type(mdp).__name__}")
-        if demos is not None and not isinstance(demos, Demonstrations):
+        if not isinstance(mdp, self._worlds):
+            raise InputError(f"the world must be a jbirl.MDP or jbirl.Tasks, got {type(mdp).__name__}")
+        if demos is not None and not isinstance(demos, self._demonstrations):
             raise InputError("demos must come from `jbirl.read_demonstrations` or `jbirl.Demonstrations`")
         if expert is not None and not isinstance(expert, Expert):
             raise InputError(f"the expert must be one such as jbirl.Boltzmann() or jbirl.MaxEnt(), got {expert!r}")
@@ -90,12 +109,11 @@ class Problem:
         check_setting("discount", self.discount)
         if not (discount is None or is_prior(discount) or is_traced(discount) or discount == mdp.discount):
             mdp = dataclasses.replace(mdp, discount=float(discount))
-        self.mdp = mdp
-        self.demos = Demonstrations.none(mdp) if demos is None else demos
-        self.demos.check_world(mdp)
+        elif mdp.discount == 1 and is_prior(discount):
+            mdp = dataclasses.replace(mdp, discount=limits.MAX_DISCOUNT)
+        self._take_data(mdp, demos)
         self.expert = expert or Boltzmann()
-        self.reward = reward
-        self.reward_map, self.reward_parameters, self.reward_on = reward_model(mdp, reward, reward_on)
+        self._take_reward(reward, reward_on)
         if prior is None and reward is not None:
             raise InputError("features and reward functions need a prior, since only you know their scale")
         if isinstance(prior, Mapping) and reward is None:
@@ -104,10 +122,50 @@ class Problem:
 
         self.settings = {**self.expert.settings, "discount": self.discount}
         self.space = ParameterSpace.of(len(self.reward_parameters), self.settings)
+        self._check_decisions()
         self.parameters = self.space.names(self.reward_parameters)
         self.joint_prior = Prior.over(self.reward_parameters, self.prior)
         for name in self.space.inferred:
             self.joint_prior = self.joint_prior.extended(prior_of_setting(name, self.settings[name]))
+
+    def _take_data(self, mdp: Any, demos: Any) -> None:
+        self.mdp: MDP = mdp
+        self.demos: Demonstrations = Demonstrations.none(mdp) if demos is None else demos
+        self.demos.check_world(mdp)
+
+    def _take_reward(self, reward: Any, reward_on: RewardOn) -> None:
+        self.reward = reward
+        self.reward_map, self.reward_parameters, self.reward_on = reward_model(self.mdp, reward, reward_on)
+
+    def _check_decisions(self) -> None:
+        if "lapse" not in self.space:
+            self.demos.require_no_lapses(self.mdp)
+
+    def in_task(self, name: Any = None) -> Problem:
+        """The same parameters in one task's world, with its demonstrations alone."""
+        if name is not None:
+            raise InputError(f"there is no task {name!r}: this problem has one world, and no tasks")
+        return self
+
+    @functools.cached_property
+    def fastest_form(self) -> Problem:
+        """A problem with the same posterior: one world, or one that `is_linear`."""
+        if not (self.mdp.n_states >= MIN_LINEAR_STATES and self.expert.soft and self.mdp.may_not_end):
+            return self
+        from jbirl.tasks.problem import as_routes
+
+        return as_routes(self) or self
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether its likelihood takes the linear path of route choice, and so has no kernel."""
+        return False
+
+    @property
+    def feature_sd(self) -> Float[np.ndarray, " weights"] | None:
+        if not isinstance(self.reward, Features):
+            return None
+        return (self.reward.values[self.mdp.legal] if self.reward_on == "pair" else self.reward.values).std(axis=0)
 
     @property
     def expert_parameters(self) -> tuple[str, ...]:
@@ -123,7 +181,7 @@ class Problem:
     def highest_discount(self) -> float:
         if "discount" not in self.space.inferred:
             return self.mdp.discount
-        return float(self.joint_prior.blocks[-1].sample(np.random.default_rng(0), 1).high[0])
+        return min(float(self.joint_prior.blocks[-1].sample(np.random.default_rng(0), 1).high[0]), limits.MAX_DISCOUNT)
 
     @property
     def kernel(self) -> Kernel:
@@ -132,7 +190,10 @@ class Problem:
     @functools.cached_property
     def likelihood(self) -> Likelihood:
         evidence = (Choices.of(self.mdp, self.demos),)
-        return Likelihood(self.kernel, self.space, self.reward_map, evidence, self.reward_on, self.expert.soft)
+        reached = self.mdp.reached_from(self.demos.counts.any(axis=1)) if self.mdp.may_not_end else None
+        return Likelihood(
+            self.kernel, self.space, self.reward_map, evidence, self.reward_on, self.expert.soft, reached=reached
+        )
 
     @in_float64
     def log_likelihood(
@@ -145,8 +206,19 @@ class Problem:
     ) -> Float[AnyArray, ""]:
         """Exact and twice differentiable. `alpha`, `lapse` and `discount` take the place of the problem's numbers."""
         space = self.space.with_numbers(alpha=alpha, lapse=lapse, discount=discount)
-        likelihood = dataclasses.replace(self.likelihood, space=space)
+        if not (discount is None or is_traced(discount) or (discount == 1) == (self.mdp.discount == 1)):
+            raise InputError("a discount of 1 and one below it are different models; make another Problem")
+        likelihood = dataclasses.replace(self._likelihood_for(lapse, discount), space=space)
         return _log_likelihood(in_precision(likelihood), self._checked(theta))
+
+    def _likelihood_for(self, lapse: ScalarLike | None, discount: ScalarLike | None) -> Likelihood:
+        is_other_model = discount is not None or (lapse is not None and "lapse" not in self.space)
+        return (self.general_form if is_other_model else self.fastest_form).likelihood
+
+    @property
+    def general_form(self) -> Problem:
+        """A problem with the same posterior, in one world."""
+        return self
 
     @in_float64
     def pointwise_log_likelihood(self, theta: Parameters) -> Float[AnyArray, " observations"]:
@@ -207,21 +279,31 @@ class Problem:
 
         groups = {"world": self.mdp.to_dataset(), "observed_data": self.demos.to_dataset()}
         discount = saved_setting(self.discount)
-        parts = reward_to_dataset(self.reward, self.reward_on), prior_to_dataset(self.prior), self.expert.to_dataset()
+        parts = self._reward_dataset(), prior_to_dataset(self.prior), self.expert.to_dataset()
         saved = [part for part in parts if part is not None]
         if discount is not None and len(saved) == len(parts):
             groups["model"] = xr.merge(saved, combine_attrs="no_conflicts").assign_attrs(discount=discount)
         return groups
 
+    def _reward_dataset(self) -> xr.Dataset | None:
+        return reward_to_dataset(self.reward, self.reward_on)
+
     @staticmethod
     def from_datasets(groups: Mapping[str, xr.Dataset]) -> Problem | None:
         if "model" not in groups:
             return None
-        mdp, model = MDP.from_dataset(groups["world"]), groups["model"]
+        model = groups["model"]
         reward, reward_on = reward_from_dataset(model)
+        if "task" in groups["world"].coords:
+            from jbirl.tasks.problem import TaskProblem
+
+            mdp, demos, reward = TaskProblem.data_from(groups)
+        else:
+            mdp = MDP.from_dataset(groups["world"])
+            demos = Demonstrations.from_dataset(groups["observed_data"], mdp)
         return Problem(
             mdp,
-            Demonstrations.from_dataset(groups["observed_data"], mdp),
+            demos,
             prior=prior_from_dataset(model),
             expert=Expert.from_dataset(model),
             reward=reward,
@@ -236,10 +318,14 @@ class Problem:
             "world": self.mdp.fingerprint,
             "discount": digest(prior_content(self.discount) if is_prior(self.discount) else self.mdp.discount),
             "demonstrations": self.demos.fingerprint,
-            "reward model": reward_fingerprint(self.reward_map, self.reward_parameters, self.reward_on),
+            "reward model": self._reward_fingerprint,
             "prior": prior_fingerprint(self.prior),
             "expert": self.expert.fingerprint,
         }
+
+    @property
+    def _reward_fingerprint(self) -> str:
+        return reward_fingerprint(self.reward_map, self.reward_parameters, self.reward_on)
 
     def __repr__(self) -> str:
         return f"Problem({self.mdp}, {self.demos}, {len(self.parameters)} parameters, {self.expert})"

@@ -19,7 +19,7 @@ from jbirl.labels import Labels, counted
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.rewards import check_reward_on
-from jbirl.tracing import AnyArray, pytree
+from jbirl.tracing import AnyArray, in_precision, pytree
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -77,13 +77,13 @@ class RewardFunction:
 
 
 @pytree
-class _OneAState:
+class OneAState:
     def __call__(self, weights: Float[Array, " states"]) -> Float[Array, " states"]:
         return weights
 
 
 @pytree
-class _Linear:
+class Linear:
     features: Float[AnyArray, "*where features"]
 
     def __call__(self, weights: Float[Array, " features"]) -> Float[Array, "*where"]:
@@ -94,12 +94,12 @@ def rewards_on_host(
     reward_map: RewardMap, weights: Float[np.ndarray, "draws weights"]
 ) -> Float[np.ndarray, "draws states *actions"]:
     """The reward under each draw. Only a function's costs a compilation."""
-    if isinstance(reward_map, _Linear):
+    if isinstance(reward_map, Linear):
         return np.tensordot(weights, reward_map.features, (1, -1))
-    if isinstance(reward_map, _OneAState):
+    if isinstance(reward_map, OneAState):
         return weights
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
-        return np.asarray(_rewards_of_function(reward_map, weights), float)
+        return np.asarray(_rewards_of_function(in_precision(reward_map), weights), float)
 
 
 @jax.jit
@@ -108,7 +108,7 @@ def _rewards_of_function(function: RewardMap, weights: Float[Array, "draws weigh
 
 
 def describe_reward(reward: Features | RewardFunction | None, names: Labels, on: RewardOn) -> str:
-    kind = "one a state" if reward is None else "one a feature" if isinstance(reward, Features) else "of a function"
+    kind = "one a state" if reward is None else "of a function" if isinstance(reward, RewardFunction) else "one a feature"
     return f"{counted(len(names), 'parameter')}, {kind}, paid {PAID[on]}"
 
 
@@ -143,7 +143,7 @@ def reward_model(
 ) -> tuple[RewardMap, Labels, RewardOn]:
     """The map from θ as a pytree, the names of θ, and how the reward is paid."""
     if reward is None:
-        return _OneAState(), mdp.states, check_reward_on(reward_on, on_pairs=False)
+        return OneAState(), mdp.states, check_reward_on(reward_on, on_pairs=False)
     if isinstance(reward, Features):
         shape = reward.values.shape[:-1]
     elif isinstance(reward, RewardFunction):
@@ -159,4 +159,4 @@ def reward_model(
     if len(faulty := np.argwhere(~np.isfinite(values))):
         state, feature = mdp.states[faulty[0, 0]], reward.names[faulty[0, -1]]
         raise InputError(f"feature {feature!r} at state {state!r} is not a finite number")
-    return _Linear(values), reward.names, on
+    return Linear(values), reward.names, on

@@ -93,7 +93,7 @@ class Target:
     @property
     def unknowns(self) -> int:
         """The length of a guess."""
-        return self.likelihood.kernel.states
+        return self.likelihood.unknowns
 
     @property
     def lanes(self) -> int:

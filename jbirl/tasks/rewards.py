@@ -7,7 +7,10 @@ import dataclasses
 import numpy as np
 from jaxtyping import Float
 
+from jbirl.errors import InputError
+from jbirl.labels import Labels
 from jbirl.mdp.kernel import RewardOn
+from jbirl.mdp.mdp import MDP
 from jbirl.mdp.rewards import check_reward_on
 from jbirl.tasks.glued import Glued
 from jbirl.tasks.table import SHARED, Positions, TaskTable
@@ -67,6 +70,21 @@ class Payments:
         rows = np.zeros(glued.mdp.legal.shape, int)
         rows[glued.mdp.transitions[:2]] = self.for_moves(*glued.moves())
         return rows
+
+
+def shared_table(world: MDP | Tasks, values: Float[np.ndarray, "states ... columns"], columns: Labels) -> TaskTable:
+    """From a dense table [states], [states, actions] or [states, actions, next states], which all tasks share."""
+    tasks, full = Tasks.of(world), (world.n_states, world.n_actions, world.n_states)
+    if values.ndim < 2 or values.shape[:-1] != full[: values.ndim - 1]:
+        raise InputError(f"the reward must have the shape {full[:1]} or {full[:2]}, got {values.shape[:-1]}")
+    keys = cells = [np.arange(world.n_states)]
+    if values.ndim > 2:
+        pair, next_state, _ = tasks.outcomes
+        moves = tasks.pairs.state[pair], tasks.pairs.action[pair], next_state
+        keys = cells = list(np.unique(moves[: values.ndim - 1], axis=1))
+        if isinstance(world, MDP):
+            cells = [keys[0], world.column_of(keys[0], keys[1]), *keys[2:]]
+    return TaskTable(columns, values[tuple(cells)], Labels(), tasks.states, tasks.actions, 0 * keys[0] + SHARED, *keys)
 
 
 def _required_rows(tasks: Tasks, table: TaskTable, kind: str) -> Positions:

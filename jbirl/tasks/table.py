@@ -40,20 +40,6 @@ class TaskTable:
     next_state: Positions | None = None
     origin: Origin = dataclasses.field(default_factory=lambda: Origin("the table"))
 
-    @staticmethod
-    def shared(world: Tasks, values: Float[np.ndarray, "states ... columns"], columns: Labels) -> TaskTable:
-        """From a dense table [states], [states, actions] or [states, actions, next states], which all tasks share."""
-        full = world.n_states, world.n_actions, world.n_states
-        if values.shape[:-1] != full[: values.ndim - 1] or values.ndim < 2:
-            raise InputError(f"expected a reward by state {full[:1]} or by pair {full[:2]}, got {values.shape[:-1]}")
-        keys: Any = (np.arange(world.n_states),)
-        if values.ndim > 2:
-            pair, next_state, _ = world.outcomes
-            moves = world.pairs.state[pair], world.pairs.action[pair], next_state
-            keys = tuple(np.unique(moves[: values.ndim - 1], axis=1))
-        everywhere = np.full(len(keys[0]), SHARED)
-        return TaskTable(columns, values[keys], Labels(), world.states, world.actions, everywhere, *keys)
-
     @property
     def on_pairs(self) -> bool:
         return self.action is not None or self.next_state is not None

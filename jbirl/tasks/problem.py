@@ -1,0 +1,212 @@
+"""A problem over tasks. It is solved on the linear path if it can be, and otherwise with its tasks glued."""
+
+from __future__ import annotations
+
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jbirl.digest import digest
+from jbirl.errors import InputError
+from jbirl.labels import Labels
+from jbirl.mdp.kernel import RewardOn
+from jbirl.mdp.mdp import MDP
+from jbirl.model.demonstrations import Demonstrations
+from jbirl.model.likelihood import Likelihood
+from jbirl.model.problem import Parameters, Problem
+from jbirl.model.rewards import Features, Linear, OneAState, RewardFunction, RewardMap
+from jbirl.tasks.demonstrations import TaskDemonstrations
+from jbirl.tasks.glued import Glued
+from jbirl.tasks.rewards import Payments, shared_table
+from jbirl.tasks.table import SHARED, TaskTable
+from jbirl.tasks.tasks import Tasks
+from jbirl.tracing import AnyArray, pytree, static
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from jbirl.routes.likelihood import Trips
+
+
+@pytree
+class Gathered(RewardFunction):
+    """A reward whose every entry is one of another's."""
+
+    whole: RewardMap
+    index: Int[AnyArray, "*where"]
+    names: Labels = static()  # type: ignore[misc]
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.index.shape
+
+    def __call__(self, weights: Float[Array, " weights"]) -> Float[Array, "*where"]:
+        return jnp.ravel(self.whole(weights))[self.index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Gathered, (self.whole, self.index, self.names)
+
+
+@jax.tree_util.register_static
+class TaskProblem(Problem):
+    """What `Problem` makes of tasks. Its `reward_map` gives the reward of each row of `payments`."""
+
+    mdp: Tasks  # type: ignore[assignment]
+    demos: TaskDemonstrations  # type: ignore[assignment]
+
+    _worlds = MDP, Tasks
+    _demonstrations = Demonstrations, TaskDemonstrations
+
+    def _take_data(self, mdp: MDP | Tasks, demos: Any) -> None:
+        self._given = mdp
+        if isinstance(demos, TaskDemonstrations):
+            self.mdp = demos.in_world(mdp)
+            self.demos = demos.moved_to(self.mdp)
+            return
+        self.mdp = Tasks.of(mdp)
+        if demos is not None and len(self.mdp) > 1:
+            raise InputError(f"there are {len(self.mdp):,} tasks, so the demonstrations must name theirs")
+        self.demos = TaskDemonstrations.of(self.mdp, {} if demos is None else {None: demos})
+
+    def _take_reward(self, reward: Any, reward_on: RewardOn) -> None:
+        tasks = self.mdp
+        if isinstance(reward, Features):
+            reward = shared_table(self._given, reward.values, reward.names)
+        self.reward = reward
+        if isinstance(reward, TaskTable):
+            if not tasks.are_named and len(own := np.flatnonzero(reward.task != SHARED)):
+                cause = f"this row is for task {reward.tasks[reward.task[own[0]]]!r}, but the demonstrations name no tasks"
+                raise reward.origin.error(cause, own[0])
+            self.payments = Payments.of(tasks, reward, reward_on, "features")
+            self.reward_map, self.reward_parameters = Linear(self.payments.table.values), reward.columns
+        elif reward is None or isinstance(reward, RewardFunction):
+            shape = (tasks.n_states,) if reward is None else reward.shape
+            if len(shape) not in (1, 2):
+                raise InputError(f"a reward function must give an array [states] or [states, actions], got {shape}")
+            entries = shared_table(self._given, np.arange(np.prod(shape)).reshape(*shape, 1), Labels(["entry"]))
+            self.payments = Payments.of(tasks, entries, reward_on, "rewards")
+            self.reward_parameters = tasks.states if reward is None else reward.names
+            index = entries.values[:, 0].astype(np.int32)
+            self.reward_map = OneAState() if reward is None else Gathered(reward, index, reward.names)
+        else:
+            raise InputError(f"the reward must be jbirl.Features or jbirl.RewardFunction, got {type(reward).__name__}")
+        self.reward_on = self.payments.on
+
+    def _check_decisions(self) -> None:
+        # Each form refuses the decisions that it cannot explain.
+        _ = self.trips or self.fastest_form
+
+    def with_demos(self, demos: Any) -> Problem:
+        """The same model with other demonstrations."""
+        world = self._given if isinstance(self.reward, RewardFunction) else self.mdp
+        return Problem(world, demos, **self._model, reward=self.reward)
+
+    def in_task(self, name: Any = None) -> Problem:
+        """The same parameters in one task's world, with its demonstrations alone."""
+        tasks = self.mdp
+        if name is not None and tasks.by_goal and tasks.names.find(str(name)) < 0:
+            return self.with_demos(self.demos.moved_to(tasks.with_goals([name]))).in_task(name)
+        glued = Glued.alone(tasks, tasks.position(name))
+        return self.on(glued, self.demos.on(glued))
+
+    def on(self, glued: Glued, demos: Demonstrations) -> Problem:
+        reward: Features | RewardFunction | None = None
+        if isinstance(self.reward, TaskTable):
+            reward = Features(self.payments.values_in(glued), self.reward_parameters)
+        elif self.reward is not None or glued.mdp.states != self.mdp.states:
+            reward = Gathered(self.reward_map, self.payments.rows_in(glued), self.reward_parameters)
+        return Problem(glued.mdp, demos, **self._model, reward=reward)
+
+    @property
+    def _model(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("prior", "expert", "reward_on", "discount")}
+
+    @functools.cached_property
+    def trips(self) -> Trips | None:
+        """None off the linear path."""
+        if not (takes_linear_path(self.mdp, self) and self.demos.n_decisions):
+            return None
+        from jbirl.routes.likelihood import Trips
+
+        return Trips(self.payments, self.demos, has_lapses="lapse" in self.space)
+
+    @functools.cached_property
+    def fastest_form(self) -> Problem:
+        return self.general_form if self.trips is None else self
+
+    @functools.cached_property
+    def general_form(self) -> Problem:
+        """Only tasks with data are glued, and those with no rows of their own share one copy."""
+        tasks, used = self.mdp, self.demos.used
+        is_plain, stand_in = ~(tasks.has_own_rows(used) | self.payments.table.has_own_rows(used)), np.arange(len(tasks))
+        stand_in[used[is_plain]] = used[is_plain][:1]
+        glued = Glued.of(tasks, np.unique(stand_in[used]) if len(used) else tasks.pairs.task[-1:].clip(0))
+        return self.on(glued, self.demos.on(glued, stand_in))
+
+    @functools.cached_property
+    def likelihood(self) -> Likelihood:
+        if self.trips is None:
+            return self.fastest_form.likelihood
+        from jbirl.routes.likelihood import RouteLikelihood
+
+        return RouteLikelihood(None, self.space, self.reward_map, (), self.reward_on, True, trips=self.trips)  # type: ignore[arg-type]
+
+    @property
+    def is_linear(self) -> bool:
+        return self.trips is not None
+
+    @property
+    def feature_sd(self) -> Float[np.ndarray, " weights"] | None:
+        return self.payments.table.values.std(axis=0) if isinstance(self.reward, TaskTable) else None
+
+    def reward_of(self, theta: Parameters) -> Any:
+        raise InputError("each task has its own reward: use problem.in_task(name).reward_of(theta)")
+
+    def expert_policy(self, theta: Parameters) -> Any:
+        raise InputError("each task has its own policy: use problem.in_task(name).expert_policy(theta)")
+
+    def pointwise_log_likelihood(self, theta: Parameters) -> Any:
+        """The log probability of each distinct observation, by task, state and action."""
+        glued = Glued.of(self.mdp, self.demos.used)
+        return self.on(glued, self.demos.on(glued)).pointwise_log_likelihood(theta)
+
+    @property
+    def _reward_fingerprint(self) -> str:
+        if isinstance(self.reward, TaskTable):
+            return digest(self.reward_on, self.payments.table.fingerprint)
+        return super()._reward_fingerprint
+
+    def _reward_dataset(self) -> xr.Dataset | None:
+        if not isinstance(self.reward, TaskTable):
+            return super()._reward_dataset()
+        return self.payments.table.to_dataset("features").assign_attrs(reward_on=self.reward_on)
+
+    @staticmethod
+    def data_from(groups: Mapping[str, xr.Dataset]) -> tuple[Any, Any, Any]:
+        tasks = Tasks.from_dataset(groups["world"])
+        features = TaskTable.from_dataset(groups["model"], "features", tasks.states, tasks.actions)
+        return tasks, TaskDemonstrations.from_dataset(groups["observed_data"], tasks), features
+
+
+def has_tasks(mdp: object, demos: object, reward: object) -> bool:
+    return isinstance(mdp, Tasks) or isinstance(demos, TaskDemonstrations) or isinstance(reward, TaskTable)
+
+
+def takes_linear_path(tasks: Tasks, problem: Problem) -> bool:
+    is_undiscounted = tasks.discount == 1 and "discount" not in problem.space.inferred
+    return is_undiscounted and problem.expert.soft and tasks.are_certain
+
+
+def as_routes(problem: Problem) -> Problem | None:
+    """One world on the linear path, if it can take it."""
+    tasks = Tasks.of(problem.mdp)
+    if not (takes_linear_path(tasks, problem) and problem.demos.n_decisions):
+        return None
+    model = {name: getattr(problem, name) for name in ("prior", "expert", "reward", "reward_on")}
+    return Problem(problem.mdp, TaskDemonstrations.of(tasks, {None: problem.demos}), **model)  # type: ignore[arg-type]
