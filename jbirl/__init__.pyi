@@ -83,6 +83,9 @@ from .plot.maps import policy_as_text as policy_as_text
 from .plot.report import report_html as report_html
 from .process import use_all_cores as use_all_cores
 from .process import use_compilation_cache as use_compilation_cache
+from .tasks.demonstrations import TaskDemonstrations as TaskDemonstrations
+from .tasks.table import TaskTable as TaskTable
+from .tasks.tasks import Tasks as Tasks
 from .worlds.demo import demo_problem as demo_problem
 from .worlds.demonstrators import simulate as simulate
 from .worlds.demonstrators import tutor_policy as tutor_policy

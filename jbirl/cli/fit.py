@@ -29,9 +29,7 @@ def fit(
         Path,
         Option(metavar="FILE", help="CSV of state, action and optionally subject, episode, step, next_state, count."),
     ],
-    discount: Annotated[
-        str, Option(metavar="NUMBER|PRIOR", help="From 0 to 1. With a prior it is inferred.")
-    ],
+    discount: Annotated[str, Option(metavar="NUMBER|PRIOR", help="From 0 to 1. With a prior it is inferred.")],
     transitions: options.Transitions = None,
     gym: options.Gym = None,
     gym_option: options.GymOptions = None,

@@ -38,7 +38,7 @@ class HamiltonianState(NamedTuple):
 def phases(chains: int, target: Target) -> tuple[Phase, ...]:
     """Longer with few chains or a large metric, which needs some twenty samples for each column."""
     longest = max(phase.iterations for phase in PHASES)
-    stretch = min(max(1.0, max(800, 20 * metric_width(target)) / (chains * longest)), 6)
+    stretch = min(max(1.0, max(800, 20 * metric_width(target)) / (chains * longest)), 6) * target.warm_up_share
     return tuple(phase._replace(iterations=math.ceil(stretch * phase.iterations)) for phase in PHASES)
 
 

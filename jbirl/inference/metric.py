@@ -130,10 +130,10 @@ def metric_width(target: Target) -> int:
 def diagonal_metric(target: Target) -> Metric:
     """A first metric, with the structure that suits the target."""
     if target.neighbours is None:
-        return DenseMetric.of(np.diag(target.spread))
+        return DenseMetric.of(np.diag(target.first_scale))
     nearby = np.asarray(target.neighbours)
     parents = -np.sort(-np.where(nearby < np.arange(target.size)[:, None], nearby, -1), axis=1)
-    return SparseMetric.diagonal(parents[:, : (parents >= 0).sum(axis=1).max()].astype(np.int32), target.spread)
+    return SparseMetric.diagonal(parents[:, : (parents >= 0).sum(axis=1).max()].astype(np.int32), target.first_scale)
 
 
 def _diagonal_scale(position_variance: Vector, force_variance: Vector) -> Vector:

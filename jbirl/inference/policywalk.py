@@ -41,7 +41,7 @@ class WalkState(NamedTuple):
 
     @staticmethod
     def at(target: Target, point: Point) -> WalkState:
-        return WalkState(point, np.tile(target.spread, (len(point.position), 1)))
+        return WalkState(point, np.tile(target.first_scale, (len(point.position), 1)))
 
 
 def walk(

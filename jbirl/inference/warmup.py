@@ -41,7 +41,7 @@ class Warmup:
     def place(self, target: Target, theta: Float[np.ndarray, "chains parameters"] | None = None) -> None:
         """Put untuned chains at `theta`, or at draws from the prior."""
         self.counters.target, self.untuned = target.name, target
-        theta = target.sample_prior(self.seed, self.chains.count) if theta is None else theta
+        theta = target.starts(self.seed, self.chains.count) if theta is None else theta
         self.ensemble = self.sampler.start(target, unvisited(target, theta))
 
     @property

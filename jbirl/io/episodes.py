@@ -69,6 +69,8 @@ def _by_step(
     starts[1:] |= stalled[1:] & (in_order[1:] <= in_order[:-1])
     if "episode" in table:
         cause = f"episode {table.label('episode', row)!r} has step {step[row]:.15g} more than once"
+        if "task" in table:
+            cause = f"in task {table.label('task', row)!r}, {cause}"
         if "subject" in table:
             raise table.origin.error(f"for subject {table.label('subject', row)!r}, {cause}", row)
         if (stalled & ~_changes(step)).any() or (step[starts] != np.nanmin(step)).any():

@@ -11,16 +11,18 @@ from jbirl.errors import InputError, Origin
 from jbirl.io import cells
 from jbirl.io.delimited import DelimitedFile
 from jbirl.mdp.mdp import MDP
+from jbirl.tasks.tasks import Tasks
 
 DataTest = Callable[[list[str]], bool]
 
 
-def data_test(places: dict[str, int], holds_labels: Callable[[str], bool], mdp: MDP | None) -> DataTest:
+def data_test(places: dict[str, int], holds_labels: Callable[[str], bool], mdp: MDP | Tasks | None) -> DataTest:
     """Whether a line's cells may be a row and not prose: they name the world's labels, or hold numbers."""
 
     @functools.cache
     def known(name: str) -> set[str]:
-        return set() if mdp is None else set(map(cells.plain_spelling, mdp.actions if name == "action" else mdp.states))
+        labels = () if mdp is None else mdp.action_names if name == "action" else mdp.states
+        return set(map(cells.plain_spelling, labels))
 
     def is_data(line: list[str]) -> bool:
         row = {name: line[place] for name, place in places.items() if place < len(line) and line[place]}
@@ -31,7 +33,12 @@ def data_test(places: dict[str, int], holds_labels: Callable[[str], bool], mdp: 
             any(cells.plain_spelling(cells.unescape(row[name].strip('"'))) in known(name) for name in labels)
             or any(not holds_labels(name) and cells.is_number(row[name].strip('"')) for name in row)
             # Transitions bring the labels, so any line that names a move counts.
-            or (mdp is None and {"action", "next_state"} <= row.keys() and len(line) >= len(places))
+            or (
+                mdp is None
+                and {"action", "next_state"} & places.keys() <= row.keys()
+                and "next_state" in row
+                and len(line) >= len(places)
+            )
         )
 
     return is_data

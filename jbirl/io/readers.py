@@ -3,85 +3,153 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
 from jbirl import limits
-from jbirl.errors import Origin
+from jbirl.errors import InputError, Origin
 from jbirl.io import cells
+from jbirl.io.clashes import explaining_clashes
 from jbirl.io.episodes import timeline
 from jbirl.io.tables import EMPTY, Schema, Source, Table, ambiguous, read_table, twins
+from jbirl.io.task_readers import task_column, task_table, tasks_of_goals, tasks_of_rows
 from jbirl.labels import Labels
-from jbirl.mdp.mdp import MDP, check_discount
+from jbirl.mdp.mdp import MDP, check_discount, is_mostly_illegal
 from jbirl.mdp.policies import as_probabilities
 from jbirl.model.demonstrations import UNSEEN, Demonstrations
 from jbirl.model.rewards import Features
+from jbirl.tasks.demonstrations import TaskDemonstrations
+from jbirl.tasks.glued import Glued
+from jbirl.tasks.rewards import Payments
+from jbirl.tasks.table import SHARED, TaskTable
+from jbirl.tasks.tasks import GRID, NO_ACTION, POINTS, Pairs, Tasks
 
-TRANSITIONS = Schema("transitions", ("state", "action", "next_state", "probability"))
-DEMONSTRATIONS = Schema("demonstrations", ("state", "action"), ("subject", "episode", "step", "next_state", "count"))
-FEATURES = Schema("features", ("state",), ("action", "next_state"), open_ended=True)
-REWARDS = Schema("rewards", ("state", "reward"), ("action", "next_state"))
-LAYOUT = Schema("layout", ("state", "row", "column"))
+TRANSITIONS = Schema("transitions", ("state", "next_state"), ("task", "action", "probability"))
+DEMONSTRATIONS = Schema(
+    "demonstrations", ("state", "action"), ("subject", "task", "episode", "step", "next_state", "count")
+)
+FEATURES = Schema("features", ("state",), ("task", "action", "next_state"), open_ended=True)
+REWARDS = Schema("rewards", ("state", "reward"), ("task", "action", "next_state"))
+LAYOUT = Schema("layout", ("state",), ("task", *GRID, *POINTS))
 POLICY = Schema("policy", ("state", "action", "probability"))
 
 
-def read_mdp(source: Source, discount: float, *, layout: Source | None = None) -> MDP:
-    """From `state, action, next_state, probability`.
+def read_mdp(source: Source, discount: float, *, layout: Source | None = None) -> Any:
+    """An `MDP` from `state, action, next_state, probability`, or from an edge list `state, next_state`.
 
-    States and actions come in order of first appearance, or in numeric order if all are integers.
+    With a `task` column it gives `Tasks`. States and actions come in order of first appearance, or in numeric order if
+    all are integers.
     """
     check_discount(discount)
-    table = read_table(source, TRANSITIONS, limits.MAX_TRANSITIONS)
-    states, (state, next_state) = table.define("state", "next_state")
-    actions, (action,) = table.define("action")
-    _check_lookalikes(table, "state", states, (state, next_state), action)
-    _check_lookalikes(table, "action", actions, (action,), state)
-    probability, origin = table.numbers["probability"], table.origin
-    # Building the MDP is the peak of memory, and the table's own codes are no longer needed.
-    del table
-    mdp = MDP.from_sparse(
-        state, action, next_state, probability, discount, states=states, actions=actions, origin=origin
-    )
+    with explaining_clashes(source, TRANSITIONS, limits.MAX_TRANSITIONS):
+        mdp = _world(read_table(source, TRANSITIONS, limits.MAX_TRANSITIONS), discount)
     return mdp if layout is None else read_layout(layout, mdp)
 
 
-def read_layout(source: Source, mdp: MDP) -> MDP:
-    """`mdp` with the cells of `state, row, column`, shifted to start at 0. Maps omit other states."""
-    table = read_table(source, LAYOUT, limits.MAX_STATES, mdp)
-    state = table.positions("state", mdp.states)
-    if not len(state):
-        raise table.origin.error("there are no rows under the header")
-    _refuse_repeats(table, state, lambda row: f"state {mdp.states[state[row]]!r} is listed twice")
-    for name, values in table.numbers.items():
-        table.refuse(~np.isfinite(values) | (values != np.round(values)), f"the {name} must be a whole number")
-    spots = np.stack([table.numbers["row"], table.numbers["column"]], axis=-1)
-    spots -= spots.min(axis=0)
-    height, width = (int(extent) + 1 for extent in spots.max(axis=0))
+def _world(table: Table, discount: float) -> MDP | Tasks:
+    is_edge_list = "action" not in table and "probability" not in table and len(table.rows) > 0
+    if not is_edge_list:
+        table.require(TRANSITIONS, "state", "action", "next_state", "probability")
+    if not len(table.rows):
+        raise table.origin.error("there are no transitions")
+    names, task = task_column(table)
+    may_be_empty = ("action", "next_state") if names else ()
+    states, (state, next_state) = table.define("state", "next_state", allow_empty=may_be_empty)
+    if is_edge_list:
+        reached = np.unique(next_state[next_state != EMPTY])
+        actions, probability = Labels(states[one] for one in reached), np.ones(len(state))
+        action = np.where(next_state == EMPTY, NO_ACTION, np.searchsorted(reached, next_state))
+        edge = ((task + 1) * np.int64(len(states)) + state) * (len(states) + 1) + next_state
+
+        def repeated(row: int) -> str:
+            reached = "" if next_state[row] == EMPTY else f", next_state {states[next_state[row]]!r}"
+            return f"state {states[state[row]]!r}{reached} is listed twice"
+
+        _refuse_repeats(table, edge, repeated)
+    else:
+        actions, (action,) = table.define("action", allow_empty=may_be_empty)
+        probability = table.numbers["probability"]
+        table.refuse((action != EMPTY) & (next_state == EMPTY), "the next_state is missing")
+        moves = (next_state != EMPTY) & (next_state != state)
+        table.refuse((action == EMPTY) & moves, "the action is missing, though the row has a next_state")
+        _check_lookalikes(table, "action", actions, (action,), state)
+    _check_lookalikes(table, "state", states, (state, next_state), action)
+    origin = table.origin
+    # Building the MDP is the peak of memory, and the table's own codes are no longer needed.
+    del table
+    if not names and not is_mostly_illegal(len(states), len(actions), len(state)):
+        del task
+        return MDP.from_sparse(
+            state, action, next_state, probability, discount, states=states, actions=actions, origin=origin
+        )
+    tasks = Tasks.from_rows(
+        names, states, actions, Pairs(task, state, action), next_state, probability, discount, origin
+    )
+    # One state with very many actions would pad all the others.
+    if names or is_mostly_illegal(len(states), np.bincount(tasks.pairs.state).max(), len(state)):
+        return tasks
+    return tasks[None]
+
+
+def read_layout(source: Source, mdp: MDP | Tasks) -> Any:
+    """`mdp` with the cells of `state, row, column`, shifted to start at 0, or the points of `state, x, y`.
+
+    Maps omit other states.
+    """
+    with explaining_clashes(source, LAYOUT, limits.MAX_STATES):
+        table = read_table(source, LAYOUT, limits.MAX_STATES, mdp)
+        has_points = all(name in table for name in POINTS) and not all(name in table for name in GRID)
+        columns = POINTS if has_points else GRID
+        table.require(LAYOUT, "state", *columns)
+        if not len(table.rows):
+            raise table.origin.error("there are no rows under the header")
+        spots = task_table(dataclasses.replace(table, numbers={name: table.numbers[name] for name in columns}), mdp)
+        for name, values in zip(columns, spots.values.T, strict=True):
+            is_faulty = ~np.isfinite(values) | ((values != np.round(values)) & (not has_points))
+            table.refuse(is_faulty, f"the {name} must be a {'finite' if has_points else 'whole'} number")
+        if not has_points:
+            spots = dataclasses.replace(spots, values=spots.values - spots.values.min(axis=0))
+            _check_cells(table, spots)
+    if isinstance(mdp, Tasks) or spots.tasks:
+        return dataclasses.replace(Tasks.of(mdp), layout=spots)
+    everywhere = np.full((mdp.n_states, 2), np.nan)
+    everywhere[spots.state] = spots.values
+    cells = np.nan_to_num(everywhere, nan=-1).astype(np.int32) if not has_points else None
+    return dataclasses.replace(mdp, layout=cells, points=everywhere if has_points else None)
+
+
+def _check_cells(table: Table, spots: TaskTable) -> None:
+    height, width = (int(extent) + 1 for extent in spots.values.max(axis=0))
     limits.require_within(height * width, limits.MAX_PAIRS, "cells of the map", table.name)
-    cell = (spots @ (width, 1)).astype(np.int64)
+    cell = (spots.values @ (width, 1)).astype(np.int64) + (spots.task + 1) * np.int64(height * width)
 
     def shared(row: int) -> str:
-        first = state[np.argmax(cell == cell[row])]
-        return f"states {mdp.states[first]!r} and {mdp.states[state[row]]!r} are on the same cell"
+        first = spots.state[np.argmax(cell == cell[row])]
+        return f"states {spots.states[first]!r} and {spots.states[spots.state[row]]!r} are on the same cell"
 
     _refuse_repeats(table, cell, shared)
-    layout = np.full((mdp.n_states, 2), -1, np.int32)
-    layout[state] = spots
-    return dataclasses.replace(mdp, layout=layout)
 
 
-def read_demonstrations(source: Source, mdp: MDP) -> Demonstrations:
-    """From `state, action` and optionally `subject, episode, next_state`, and `step` or `count`.
+def read_demonstrations(source: Source, mdp: MDP | Tasks, *, goal: Literal["last"] | None = None) -> Any:
+    """From `state, action` and optionally `subject, task, episode, next_state`, and `step` or `count`.
 
-    An episode may end on a bare state.
+    An episode may end on a bare state. With `goal="last"`, each state that an episode ends at makes a task, in which it
+    is terminal. Where there are tasks, the result's `mdp` has them all.
     """
-    table = read_table(source, DEMONSTRATIONS, limits.MAX_DECISIONS, mdp)
+    if goal not in (None, "last"):
+        raise InputError(f"the goal must be 'last' or None, got {goal!r}")
+    with explaining_clashes(source, DEMONSTRATIONS, limits.MAX_DECISIONS):
+        by_goal = goal is not None or (isinstance(mdp, Tasks) and mdp.by_goal)
+        return _demonstrations(read_table(source, DEMONSTRATIONS, limits.MAX_DECISIONS, mdp), mdp, by_goal=by_goal)
+
+
+def _demonstrations(table: Table, mdp: MDP | Tasks, *, by_goal: bool) -> Demonstrations | TaskDemonstrations:
     state = table.positions("state", mdp.states)
-    action = table.positions("action", mdp.actions, allow_empty=True)
+    action = table.positions("action", mdp.action_names, allow_empty=True)
     if len(action) and (action == EMPTY).all():
         raise table.origin.error("no row has an action")
     given = np.full(len(state), EMPTY, np.int32)
@@ -100,16 +168,29 @@ def read_demonstrations(source: Source, mdp: MDP) -> Demonstrations:
     if subjects is not None and (alike := twins(list(map(cells.loose_spelling, subjects)))):
         first, other = alike[0][:2]
         table.origin.warn(f"the subject {subjects[other]!r} is taken to differ from {subjects[first]!r}")
-    order, episode, followed = timeline(table, subject, action == EMPTY, mdp.terminal[state])
+    tasks, task, group = None, np.full(len(state), SHARED, np.int32), subject
+    if by_goal or isinstance(mdp, Tasks) or mdp.packing is not None or "task" in table:
+        tasks, task = (Tasks.of(mdp), task) if by_goal else tasks_of_rows(table, mdp)
+        named = task_column(table)[1].astype(np.int64) + 1
+        group = named if subject is None else subject * (named.max(initial=0) + 1) + named
+    at_terminal = mdp.terminal[state] if tasks is None else tasks.is_terminal(task, state)
+    order, episode, followed = timeline(table, group if len(state) else None, action == EMPTY, at_terminal)
     state, action, given = state[order], action[order], given[order]
     next_state = np.where(given != EMPTY, given, np.where(followed, np.roll(state, -1), UNSEEN))
-    decided = action != EMPTY
+    decided, task = action != EMPTY, task[order]
+    if by_goal:
+        tasks, task = tasks_of_goals(mdp, episode, np.stack([state, action, next_state]), table.origin.among(order))
+        if "task" in table:
+            named = np.array(table.are_among(table.labels["task"].texts, tasks.names)).all()
+            if not named or (table.positions("task", tasks.names)[order] != task).any():
+                raise table.origin.error("goals make the tasks, so the column 'task' must name them or be left out")
     order = order[decided]
     origin = Origin(table.name, table.rows[order])
     subject, count = (None if column is None else column[order] for column in (subject, count))
     del table, order, given
-    return Demonstrations.from_positions(
-        mdp,
+    make = Demonstrations.from_positions if tasks is None else TaskDemonstrations.from_positions
+    demos = make(
+        *((mdp,) if tasks is None else (tasks, task[decided])),
         state[decided],
         action[decided],
         next_state=next_state[decided],
@@ -119,27 +200,46 @@ def read_demonstrations(source: Source, mdp: MDP) -> Demonstrations:
         subjects=subjects,
         origin=origin,
     )
+    if isinstance(demos, TaskDemonstrations) and isinstance(mdp, MDP) and not demos.mdp.are_named:
+        return demos.on(Glued.itself(mdp))
+    return demos
 
 
-def read_features(source: Source, mdp: MDP) -> Features:
-    """From `state`, optionally `action` and `next_state`, and one named column a feature."""
-    table = read_table(source, FEATURES, limits.MAX_PAIRS, mdp)
-    if not table.numbers:
-        raise table.origin.error("there are no features: add a named column of numbers for each")
-    return Features(_values(table, mdp), table.numbers)
+def read_features(source: Source, mdp: MDP | Tasks) -> Any:
+    """From `state`, optionally `task`, `action` and `next_state`, and one named column a feature.
+
+    It gives `Features`, or where there are tasks a `TaskTable`.
+    """
+    with explaining_clashes(source, FEATURES, limits.MAX_PAIRS):
+        table = read_table(source, FEATURES, limits.MAX_PAIRS, mdp)
+        if not table.numbers:
+            raise table.origin.error("there are no features: add a named column of numbers for each")
+        rows = task_table(table, mdp)
+        if isinstance(mdp, Tasks) or rows.tasks:
+            return rows
+        return Features(_values(rows, mdp, "features"), rows.columns)
 
 
-def read_rewards(source: Source, mdp: MDP) -> Float[np.ndarray, " states"] | Float[np.ndarray, "states actions"]:
-    """From `state`, optionally `action` and `next_state`, and `reward`, which may be −inf for a pair or a move."""
-    table = read_table(source, REWARDS, limits.MAX_PAIRS, mdp)
-    return _values(table, mdp, may_forbid="action" in table or "next_state" in table)[..., 0]
+def read_rewards(source: Source, mdp: MDP | Tasks) -> Any:
+    """From `state`, optionally `task`, `action` and `next_state`, and `reward`, which may be −inf for a pair or a move.
+
+    It gives an array [states] or [states, actions], or where there are tasks a `TaskTable`.
+    """
+    with explaining_clashes(source, REWARDS, limits.MAX_PAIRS):
+        rows = task_table(read_table(source, REWARDS, limits.MAX_PAIRS, mdp), mdp)
+        if isinstance(mdp, Tasks) or rows.tasks:
+            return rows
+        return _values(rows, mdp, "rewards", may_forbid=True)[..., 0]
 
 
 def read_policy(source: Source, mdp: MDP) -> Float[np.ndarray, "states actions"]:
     """From `state, action, probability`. A pair that is not listed has probability 0."""
     table = read_table(source, POLICY, limits.MAX_PAIRS, mdp)
     policy = np.zeros(mdp.legal.shape)
-    policy.flat[_places(table, mdp)] = table.numbers["probability"]
+    rows = task_table(table, mdp)
+    column = mdp.column_of(rows.state, table.positions("action", mdp.action_names))
+    table.refuse((column < 0) & (rows.values[:, 0] != 0), "the action is illegal at this state")
+    policy[rows.state[column >= 0], column[column >= 0]] = rows.values[column >= 0, 0]
     return np.asarray(as_probabilities(mdp, policy, table.origin))
 
 
@@ -172,52 +272,11 @@ def _check_lookalikes(
 
 
 def _values(
-    table: Table, mdp: MDP, *, may_forbid: bool = False
+    rows: TaskTable, mdp: MDP, kind: str, *, may_forbid: bool = False
 ) -> Float[np.ndarray, "states columns"] | Float[np.ndarray, "states actions columns"]:
-    """The table's numbers at every state, or at every legal pair with 0 at the others.
-
-    Numbers that depend on the next state are averaged over it.
-    """
-    shape = mdp.legal.shape if "action" in table or "next_state" in table else (mdp.n_states,)
-    if "next_state" in table:
-        state, action, next_state, weight = mdp.transitions
-        target = state.astype(np.int64) * mdp.n_actions + action
-        needed = (target if "action" in table else state.astype(np.int64)) * mdp.n_states + next_state
-    else:
-        target = needed = np.flatnonzero(mdp.legal) if "action" in table else np.arange(mdp.n_states)
-        weight = np.ones(1)
-    row = pd.Index(_places(table, mdp)).get_indexer(needed)
-    used = np.zeros(len(table.rows), bool)
-    used[row[row >= 0]] = True
-    for name, numbers in table.numbers.items():
-        table.refuse(used & np.isnan(numbers), f"the value of {name!r} is missing")
-        infinite = np.isposinf(numbers) if may_forbid else np.isinf(numbers)
-        table.refuse(used & infinite, f"the value of {name!r} is not a finite number")
-    if len(absent := np.unique(needed[row < 0])):
-        others = f" and {len(absent) - 1:,} more" if len(absent) > 1 else ""
-        raise table.origin.error(f"there is no row for {_describe(table, mdp, absent[0])}{others}")
-    columns = [np.bincount(target, weight * numbers[row], math.prod(shape)) for numbers in table.numbers.values()]
-    return np.stack(columns, axis=-1).reshape(*shape, -1)
-
-
-def _places(table: Table, mdp: MDP) -> Int[np.ndarray, " rows"]:
-    """Each row's position in the flattened [states, actions, next states], of those axes that the table has."""
-    place = table.positions("state", mdp.states).astype(np.int64)
-    if "action" in table:
-        place = place * mdp.n_actions + table.positions("action", mdp.actions)
-    if "next_state" in table:
-        place = place * mdp.n_states + table.positions("next_state", mdp.states)
-    _refuse_repeats(table, place, lambda row: f"{_describe(table, mdp, place[row])} is listed twice")
-    return place
-
-
-def _describe(table: Table, mdp: MDP, place: int) -> str:
-    cause = ""
-    for name, labels in (("next_state", mdp.states), ("action", mdp.actions)):
-        if name in table:
-            place, position = divmod(place, len(labels))
-            cause = f", {name} {labels[position]!r}{cause}"
-    return f"state {mdp.states[place]!r}{cause}"
+    """The table's numbers at every state, or at every legal pair with 0 at the others."""
+    glued = Glued.itself(mdp)
+    return Payments.of(glued.tasks, rows, "occupying", kind, may_forbid=may_forbid).values_in(glued)
 
 
 def _refuse_repeats(table: Table, keys: Int[np.ndarray, " rows"], cause: Callable[[int], str]) -> None:

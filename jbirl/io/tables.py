@@ -105,6 +105,18 @@ class Table:
                 self.refuse(column.codes == code, known.unknown(column.texts[code], name.removeprefix("next_")))
         return column.recode(found)
 
+    @staticmethod
+    def are_among(texts: Iterable[str], known: Labels) -> list[bool]:
+        """Whether `positions` would find each."""
+        spellings = _by_plain_spelling(known)
+        return [text in known.positions or spellings.get(cells.plain_spelling(text), EMPTY) != EMPTY for text in texts]
+
+    def require(self, schema: Schema, *names: str) -> None:
+        """Refuse a table without these columns, which `schema` leaves optional."""
+        _find_columns(list(self.headings), schema._replace(required=names, optional=(), open_ended=False), self.name)
+        for name in names:
+            self.refuse(np.full(len(self.rows), name not in self), f"the {name} is missing")
+
     def define(self, *names: str, allow_empty: tuple[str, ...] = ()) -> tuple[Labels, list[Int[np.ndarray, " rows"]]]:
         """The labels that these columns introduce, and each column as positions among them.
 

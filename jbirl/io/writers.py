@@ -15,6 +15,9 @@ from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import as_probabilities
 from jbirl.mdp.solvers import Policy, Reward, Solution
 from jbirl.model.demonstrations import Demonstrations
+from jbirl.tasks.demonstrations import TaskDemonstrations
+from jbirl.tasks.table import SHARED
+from jbirl.tasks.tasks import GRID, Tasks
 
 
 def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
@@ -26,35 +29,49 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     table.rename(columns=_guarded).to_csv(path, index=False, encoding="utf-8", lineterminator="\n")
 
 
-def transitions_table(mdp: MDP) -> pd.DataFrame:
+def transitions_table(mdp: MDP | Tasks) -> pd.DataFrame:
+    if isinstance(mdp, Tasks):
+        pair, next_state, probability = mdp.outcomes
+        moves = _in_tasks(mdp, *(part[pair] for part in mdp.pairs), next_state).assign(probability=probability)
+        ends = _in_tasks(mdp, *mdp.ends, *[0 * mdp.ends.state - 1] * 2)[mdp.ends.task != SHARED]
+        return pd.concat([moves, ends], ignore_index=True) if len(ends) else moves
     state, action, next_state, probability = mdp.transitions
     return _pairs(mdp, state, action).assign(next_state=_named(next_state, mdp.states), probability=probability)
 
 
-def demonstrations_table(demos: Demonstrations) -> pd.DataFrame:
-    """`subject, episode, step, state, action, next_state, count`, as far as they are known."""
+def demonstrations_table(demos: Demonstrations | TaskDemonstrations) -> pd.DataFrame:
+    """`subject, task, episode, step, state, action, next_state, count`, as far as they are known."""
+    if isinstance(demos, TaskDemonstrations):
+        return _in_episodes(_in_tasks(demos.mdp, *demos.decisions), demos.order)
     mdp = demos.mdp
     if demos.steps is None:
         return _pairs(mdp, *np.nonzero(demos.counts)).assign(count=demos.counts[demos.counts > 0])
-    episode, state, action, next_state = demos.steps
-    table = _pairs(mdp, state, action).assign(next_state=_named(next_state, mdp.states))
-    table.insert(0, "episode", episode)
+    _, state, action, next_state = demos.steps
+    return _in_episodes(_pairs(mdp, state, action).assign(next_state=_named(next_state, mdp.states)), demos)
+
+
+def _in_episodes(table: pd.DataFrame, demos: Demonstrations) -> pd.DataFrame:
+    assert demos.steps is not None
+    episode, first = demos.steps.episode, int("task" in table)
+    table.insert(first, "episode", episode)
     if demos.repeats is not None:
         table["count"] = demos.repeats
     # Without next states the rows may not be consecutive, which step numbers would claim.
     elif not (table.duplicated("episode", keep="last") & table["next_state"].isna()).any():
-        table.insert(1, "step", table.groupby("episode").cumcount())
+        table.insert(first + 1, "step", table.groupby("episode").cumcount())
     if demos.subjects is not None:
         table.insert(0, "subject", _named(demos.subjects.of_episode[episode], demos.subjects.labels))
     return table
 
 
-def layout_table(mdp: MDP) -> pd.DataFrame:
-    if mdp.layout is None:
+def layout_table(mdp: MDP | Tasks) -> pd.DataFrame:
+    if (spots := Tasks.of(mdp).layout) is None:
         raise InputError("the world has no layout")
-    shown = np.flatnonzero(mdp.layout[:, 0] >= 0)
-    row, column = mdp.layout[shown].T
-    return pd.DataFrame({"state": _named(shown, mdp.states), "row": row, "column": column})
+    table = pd.DataFrame(spots.values.astype(int if spots.columns == GRID else float), columns=list(spots.columns))
+    table.insert(0, "state", _named(spots.state, spots.states))
+    if spots.tasks:
+        table.insert(0, "task", _named(spots.task, spots.tasks))
+    return table
 
 
 def rewards_table(mdp: MDP, reward: Reward) -> pd.DataFrame:
@@ -79,13 +96,20 @@ def values_table(mdp: MDP, solution: Solution) -> pd.DataFrame:
         {
             "state": list(mdp.states),
             "value": np.asarray(solution.values),
-            "action": _named(solution.policy, mdp.actions),
+            "action": _named(mdp.action_at(np.arange(mdp.n_states), solution.policy), mdp.action_names),
         }
     )
 
 
 def _pairs(mdp: MDP, state: Int[np.ndarray, " rows"], action: Int[np.ndarray, " rows"]) -> pd.DataFrame:
-    return pd.DataFrame({"state": _named(state, mdp.states), "action": _named(action, mdp.actions)})
+    named = _named(mdp.action_at(state, action), mdp.action_names)
+    return pd.DataFrame({"state": _named(state, mdp.states), "action": named})
+
+
+def _in_tasks(tasks: Tasks, *columns: Int[np.ndarray, " rows"]) -> pd.DataFrame:
+    labels = {"task": tasks.names, "state": tasks.states, "action": tasks.actions, "next_state": tasks.states}
+    table = pd.DataFrame({name: _named(column, labels[name]) for name, column in zip(labels, columns, strict=True)})
+    return table if tasks.are_named else table.drop(columns="task")
 
 
 def _named(positions: Int[ArrayLike, " rows"], labels: Labels) -> pd.Categorical:

@@ -16,13 +16,12 @@ from jbirl import limits
 from jbirl.digest import digest
 from jbirl.errors import InputError, Origin
 from jbirl.labels import Labels, counted
-from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, Kernel
-from jbirl.sparse import find
 from jbirl.mdp.absorbing import absorbing_kernel
 from jbirl.mdp.graph import Exits, exits_of, levels_of, reachable
 from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, Kernel, slot_of
 from jbirl.mdp.levels import Levels
 from jbirl.mdp.moves import Entries
+from jbirl.sparse import find
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -346,7 +345,9 @@ class MDP:
     def to_dataset(self) -> xr.Dataset:
         import xarray as xr
 
-        variables: dict[str, Any] = {f"transition_{name}": ("transition", part) for name, part in self.transitions._asdict().items()}
+        variables: dict[str, Any] = {
+            f"transition_{name}": ("transition", part) for name, part in self.transitions._asdict().items()
+        }
         if self.layout is not None:
             variables |= {"row": ("state", self.layout[:, 0]), "column": ("state", self.layout[:, 1])}
         if self.points is not None:

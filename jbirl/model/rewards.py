@@ -108,7 +108,9 @@ def _rewards_of_function(function: RewardMap, weights: Float[Array, "draws weigh
 
 
 def describe_reward(reward: Features | RewardFunction | None, names: Labels, on: RewardOn) -> str:
-    kind = "one a state" if reward is None else "of a function" if isinstance(reward, RewardFunction) else "one a feature"
+    kind = (
+        "one a state" if reward is None else "of a function" if isinstance(reward, RewardFunction) else "one a feature"
+    )
     return f"{counted(len(names), 'parameter')}, {kind}, paid {PAID[on]}"
 
 

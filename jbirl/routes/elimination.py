@@ -179,7 +179,9 @@ class _Planner:
         for first, keys, pivots, pivot_of_row in self.numbered:
             own = starts[first - lowest : first - lowest + len(keys) + 1]
             terms = slice(own[0], own[-1])
-            rounds.append(Round(first, own - own[0], left[terms].astype(np.intp), right[terms].copy(), pivots, pivot_of_row))
+            rounds.append(
+                Round(first, own - own[0], left[terms].astype(np.intp), right[terms].copy(), pivots, pivot_of_row)
+            )
         answers = Round(self.count, *_by_target(self.answer_terms, len(self.sink)), 0, np.zeros(0, int))
         cells = place[row[in_core]], place[column[in_core]]
         return Elimination(rounds[:-1], rounds[-1], *cells, (size, self.sinks), answers)

@@ -88,7 +88,9 @@ class Factorisation:
         tail, head, nodes = network.tail[inner], network.head[inner], network.nodes
         system = sparse.eye_array(nodes, format="csc") - sparse.csc_array((weights[inner], (tail, head)), (nodes,) * 2)
         try:
-            factors = splu(system, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True, "Equil": False})
+            factors = splu(
+                system, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True, "Equil": False}
+            )
         except RuntimeError:
             return None
         if (factors.U.diagonal() <= 0).any() or (factors.perm_r != factors.perm_c).any():

@@ -49,7 +49,7 @@ def _likelihood(problem: Problem) -> Likelihood:
 def _on_routes(problem: Problem, *, walled: bool) -> RewardTarget:
     from jbirl.targets.routes import RouteTarget
 
-    return RouteTarget.of(problem, walled=walled)
+    return RouteTarget.of(problem, with_force=walled)
 
 
 def _in_rewards(problem: Problem, *, walled: bool) -> RewardTarget:

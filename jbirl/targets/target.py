@@ -126,6 +126,19 @@ class Target:
     def sample_prior(self, seed: Sequence[int], count: int) -> Points:
         return self.coordinates.prior.sample(seed, count).draws
 
+    def starts(self, seed: Sequence[int], count: int) -> Points:
+        return self.sample_prior(seed, count)
+
+    @property
+    def first_scale(self) -> Float[np.ndarray, " parameters"]:
+        """What is known of the posterior's sd in each coordinate before any chain has moved."""
+        return self.spread
+
+    @property
+    def warm_up_share(self) -> float:
+        """Of the usual iterations. A target that starts its chains in the posterior needs fewer."""
+        return 1.0
+
     def at_power(self, power: float) -> Self:
         return dataclasses.replace(self, power=float(power))
 

@@ -191,10 +191,13 @@ class TaskDemonstrations:
 
     @staticmethod
     def from_dataset(saved: xr.Dataset, tasks: Tasks) -> TaskDemonstrations:
-        decisions, blank = Decisions(*(saved[f"decision_{name}"].values for name in Decisions._fields)), 0 * saved["decision_task"]
+        decisions, blank = (
+            Decisions(*(saved[f"decision_{name}"].values for name in Decisions._fields)),
+            0 * saved["decision_task"],
+        )
         total = int(saved.get("decision_count", blank + 1).sum())
         nowhere = {"decision_state": blank, "decision_action": blank, "decision_next_state": blank + UNSEEN}
-        order = Demonstrations.from_dataset(saved.assign(nowhere, counts=(("state", "action"), [[total]])), _NOWHERE)
+        order = Demonstrations.from_dataset(saved.assign(**nowhere, counts=(("state", "action"), [[total]])), _NOWHERE)
         return TaskDemonstrations(tasks, decisions, order)
 
     def __repr__(self) -> str:

@@ -36,11 +36,17 @@ class Glued:
         return Glued(tasks, mdp, places)
 
     @staticmethod
+    def itself(mdp: MDP) -> Glued:
+        return Glued(Tasks.of(mdp), mdp, Places(np.zeros(mdp.n_states, int), np.arange(mdp.n_states)))
+
+    @staticmethod
     def of(tasks: Tasks, chosen: Positions) -> Glued:
         limits.require_within(tasks.size_of(chosen), limits.MAX_STATES, "states", "the tasks, taken together")
         places = tasks.places_of(chosen)
         suffixes = [f" in task {name}" if tasks.are_named else "" for name in tasks.names]
-        labels = Labels(tasks.states[state] + suffixes[task] for task, state in zip(*map(np.ndarray.tolist, places), strict=True))
+        labels = Labels(
+            tasks.states[state] + suffixes[task] for task, state in zip(*map(np.ndarray.tolist, places), strict=True)
+        )
         return Glued(tasks, _world(tasks, places, labels), places)
 
     def position(self, task: Positions, state: Positions) -> Positions:

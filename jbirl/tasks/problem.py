@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-
 import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -81,7 +80,9 @@ class TaskProblem(Problem):
         self.reward = reward
         if isinstance(reward, TaskTable):
             if not tasks.are_named and len(own := np.flatnonzero(reward.task != SHARED)):
-                cause = f"this row is for task {reward.tasks[reward.task[own[0]]]!r}, but the demonstrations name no tasks"
+                cause = (
+                    f"this row is for task {reward.tasks[reward.task[own[0]]]!r}, but the demonstrations name no tasks"
+                )
                 raise reward.origin.error(cause, own[0])
             self.payments = Payments.of(tasks, reward, reward_on, "features")
             self.reward_map, self.reward_parameters = Linear(self.payments.table.values), reward.columns

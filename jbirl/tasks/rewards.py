@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jbirl.errors import InputError
 from jbirl.labels import Labels
@@ -14,7 +14,7 @@ from jbirl.mdp.mdp import MDP
 from jbirl.mdp.rewards import check_reward_on
 from jbirl.tasks.glued import Glued
 from jbirl.tasks.table import SHARED, Positions, TaskTable
-from jbirl.tasks.tasks import Places, Tasks
+from jbirl.tasks.tasks import Tasks
 
 NOTHING = -1
 
@@ -30,14 +30,15 @@ class Payments:
         """Refuses a task that lacks a row. What no task uses becomes 0. If it `may_forbid`, a pair may pay −inf."""
         table = table.for_tasks(tasks)
         on = check_reward_on(reward_on, on_pairs=table.action is not None)
-        used = np.zeros(len(table.state), bool)
-        used[_required_rows(tasks, table, kind)] = True
+        used, gap = _used_rows(tasks, table, kind)
         for name, numbers in zip(table.columns, table.values.T, strict=True):
             infinite = np.isposinf(numbers) if may_forbid and table.on_pairs else np.isinf(numbers)
             for faulty, cause in ((np.isnan(numbers), "is missing"), (infinite, "is not a finite number")):
                 if (faulty & used).any():
                     row = int(np.argmax(faulty & used))
                     raise table.origin.error(f"the value of {name!r}{tasks.in_task(table.task[row])} {cause}", row)
+        if gap is not None:
+            raise table.origin.error(gap)
         values = np.where(used[:, None] | np.isfinite(table.values), table.values, 0.0)
         return Payments(tasks, dataclasses.replace(table, values=values), "pair" if table.on_pairs else on)
 
@@ -87,32 +88,31 @@ def shared_table(world: MDP | Tasks, values: Float[np.ndarray, "states ... colum
     return TaskTable(columns, values[tuple(cells)], Labels(), tasks.states, tasks.actions, 0 * keys[0] + SHARED, *keys)
 
 
-def _required_rows(tasks: Tasks, table: TaskTable, kind: str) -> Positions:
-    """Shared rows of the world are looked up once. Only those that the table lacks are looked up task by task."""
+def _used_rows(tasks: Tasks, table: TaskTable, kind: str) -> tuple[Bool[np.ndarray, " rows"], str | None]:
+    """And what a task lacks, if one does. The world's shared rows are looked up again only for tasks that differ."""
     pair, next_state, _ = tasks.outcomes
     if table.on_pairs:
         task, *keys = tasks.pairs.task[pair], tasks.pairs.state[pair], tasks.pairs.action[pair], next_state
     else:
         task, *keys = tasks.named_places
-    rows = table.rows(task, *keys)
-    lacking, is_shared, required = rows < 0, task == SHARED, [rows[rows >= 0]]
+    rows, is_shared, used = table.rows(task, *keys), task == SHARED, np.zeros(len(table.state), bool)
+    used[rows[rows >= 0]] = True
 
-    def refuse(one: int, missing: Positions) -> None:
-        place, others = table.describe_place(*(key[missing[0]] for key in keys)), len(missing) - 1
-        cause = f"there is no row for {place}" + f" and {others:,} more" * (others > 0)
-        raise table.origin.error(f"task {tasks.names[one]!r} lacks {kind}: {cause}" if tasks.are_named else cause)
+    def gap(one: int, missing: Positions) -> str:
+        places = list(dict.fromkeys(table.describe_place(*(key[at] for key in keys)) for at in missing))
+        cause = f"there is no row for {places[0]}" + f" and {len(places) - 1:,} more" * (len(places) > 1)
+        return f"task {tasks.names[one]!r} lacks {kind}: {cause}" if tasks.are_named else cause
 
-    if len(own := np.flatnonzero(lacking & ~is_shared)):
-        refuse(task[own[0]], own[task[own] == task[own[0]]])
-    gaps, shared = np.flatnonzero(lacking & is_shared), np.flatnonzero(is_shared)
+    if len(own := np.flatnonzero((rows < 0) & ~is_shared)):
+        return used, gap(task[own[0]], own[task[own] == task[own[0]]])
+    lacking, shared = np.flatnonzero((rows < 0) & is_shared), np.flatnonzero(is_shared)
     for one, has_own in enumerate(table.has_own_rows(np.arange(len(tasks)))):
-        if not len(items := shared if has_own else gaps):
+        if not len(items := shared if has_own else lacking):
             continue
-        here = Places(np.full(len(items), one), keys[0][items])
         if table.on_pairs:
-            items = items[tasks.pair_of(*here, keys[1][items]) == pair[items]]
+            items = items[tasks.pair_of(np.full(len(items), one), keys[0][items], keys[1][items]) == pair[items]]
         found = table.rows(np.full(len(items), one), *(key[items] for key in keys))
         if (found < 0).any():
-            refuse(one, items[found < 0])
-        required.append(found[table.task[found] != SHARED])
-    return np.concatenate(required)
+            return used, gap(one, items[found < 0])
+        used[found] = True
+    return used, None

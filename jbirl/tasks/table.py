@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jbirl.digest import digest
-from jbirl.errors import InputError, Origin
+from jbirl.errors import Origin
 from jbirl.labels import Labels
 from jbirl.sparse import find
 

@@ -113,9 +113,14 @@ class Tasks:
             return world
         state, column, next_state, probability = world.transitions
         is_first = np.append(True, (np.diff(state) != 0) | (np.diff(column) != 0))
-        pairs = Pairs(np.full(is_first.sum(), SHARED), state[is_first], world.action_at(state, column)[is_first])
+        pairs = Pairs(
+            np.full(is_first.sum(), SHARED, np.int32), state[is_first], world.action_at(state, column)[is_first]
+        )
         terminal = np.flatnonzero(world.terminal)
-        ends, outcomes = Places(0 * terminal + SHARED, terminal), Outcomes(is_first.cumsum() - 1, next_state, probability)
+        ends, outcomes = (
+            Places(0 * terminal + SHARED, terminal),
+            Outcomes(is_first.cumsum(dtype=np.int32) - 1, next_state, probability),
+        )
         labels = Labels([UNNAMED]), world.states, world.action_names
         return Tasks(*labels, pairs, outcomes, ends, world.discount, _layout_of(world))
 
@@ -140,7 +145,9 @@ class Tasks:
                 spots.append((part.layout.values, 0 * part.layout.state + task, state[part.layout.state]))
         *keys, next_state, probability = map(np.concatenate, zip(*rows, strict=True))
         origin = Origin("the worlds")
-        tasks = Tasks.from_rows(names, states, actions, Pairs(*keys), next_state, probability, parts[0].discount, origin)
+        tasks = Tasks.from_rows(
+            names, states, actions, Pairs(*keys), next_state, probability, parts[0].discount, origin
+        )
         if len(kinds := {part.layout.columns for part in parts if part.layout is not None}) != 1:
             return tasks
         values, *keys = map(np.concatenate, zip(*spots, strict=True))
@@ -153,6 +160,10 @@ class Tasks:
     @property
     def n_actions(self) -> int:
         return len(self.actions)
+
+    @property
+    def action_names(self) -> Labels:
+        return self.actions
 
     @property
     def are_named(self) -> bool:
@@ -286,7 +297,9 @@ class Tasks:
         if not self.are_named:
             return f"{states}, {counted(pairs, 'legal pair')}"
         kind = " (one a goal)" * self.by_goal
-        return f"{counted(len(self), 'task')}{kind}, {states}, {counted(pairs, 'legal pair')} ({self.n_shared:,} shared)"
+        return (
+            f"{counted(len(self), 'task')}{kind}, {states}, {counted(pairs, 'legal pair')} ({self.n_shared:,} shared)"
+        )
 
     def to_dataset(self) -> xr.Dataset:
         import xarray as xr
@@ -321,8 +334,11 @@ class Tasks:
 
     @functools.cached_property
     def _named(self) -> Positions:
-        reached = self.key(self.pairs.task[self.outcomes.pair], self.outcomes.next_state)
-        return np.unique(np.concatenate([self.key(*self.pairs[:2]), reached, self.key(*self.ends)]))
+        (task, state, _), (pair, next_state, _), own = self.pairs, self.outcomes, slice(self.n_shared, None)
+        first, is_shared = np.searchsorted(pair, self.n_shared), np.zeros(self.n_states, bool)
+        is_shared[state[: self.n_shared]] = is_shared[next_state[:first]] = True
+        keys = self.key(task[own], state[own]), self.key(task[pair[first:]], next_state[first:]), self.key(*self.ends)
+        return np.unique(np.concatenate([np.flatnonzero(is_shared), *keys]))
 
     @functools.cached_property
     def _rows_digest(self) -> str:

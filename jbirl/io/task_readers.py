@@ -1,0 +1,82 @@
+"""The columns that make tasks, and the goals that do."""
+
+from __future__ import annotations
+
+import numpy as np
+from jaxtyping import Int
+
+from jbirl.errors import Origin
+from jbirl.io.tables import EMPTY, Table
+from jbirl.labels import Labels, counted
+from jbirl.mdp.mdp import MDP
+from jbirl.tasks.demonstrations import goals_as_tasks
+from jbirl.tasks.table import SHARED, Positions, TaskTable
+from jbirl.tasks.tasks import Tasks
+
+
+def task_column(table: Table) -> tuple[Labels, Positions]:
+    """The tasks that the table names, and each row's, or −1 for every task."""
+    if "task" not in table:
+        return Labels(), np.full(len(table.rows), SHARED, np.int32)
+    names, (task,) = table.define("task", allow_empty=("task",))
+    return names, task
+
+
+def task_table(table: Table, world: MDP | Tasks) -> TaskTable:
+    actions = world.action_names
+    keys = {"state": world.states, "action": actions, "next_state": world.states}
+    positions = {name: table.positions(name, labels) for name, labels in keys.items() if name in table}
+    names, task = task_column(table)
+    values = np.column_stack(list(table.numbers.values()))
+    rows = TaskTable(
+        Labels(table.numbers), values, names, world.states, actions, task, **positions, origin=table.origin
+    )
+    if (row := rows.first_repeat()) is not None:
+        place = rows.describe_place(**{name: column[row] for name, column in positions.items()})
+        within = f" in task {names[task[row]]!r}" if task[row] != SHARED else ""
+        raise table.origin.error(f"{place} is listed twice{within}", row)
+    return rows
+
+
+def tasks_of_rows(table: Table, world: MDP | Tasks) -> tuple[Tasks, Positions]:
+    """The world with every task that these demonstrations name, and each row's."""
+    tasks, (names, task) = Tasks.of(world), task_column(table)
+    if "task" not in table and len(tasks) > 1:
+        others = ", ".join(map(repr, table.headings[:12]))
+        raise table.origin.error(f"the column 'task' is missing, and there are {len(tasks):,} tasks (found {others})")
+    if "task" not in table:
+        return tasks, 0 * task
+    table.refuse(task == SHARED, "the task is missing")
+    tasks = tasks.with_names(Labels(np.array(names, object)[np.logical_not(table.are_among(names, tasks.names))]))
+    return tasks, table.positions("task", tasks.names)
+
+
+def tasks_of_goals(
+    world: MDP | Tasks, episode: Positions, moves: Int[np.ndarray, "3 rows"], origin: Origin
+) -> tuple[Tasks, Positions]:
+    """The world with a task for each state that an episode ends at, and each row's.
+
+    `moves` are the state, action and next state of the rows, episode by episode. An episode may end on a bare state.
+    """
+    tasks, last = Tasks.of(world), np.flatnonzero(np.diff(episode, append=-1))
+    state, action, next_state = moves[:, last]
+    pair = tasks.pair_of(0 * state + SHARED, state, action)
+    owner, outcome = tasks.outcomes_of(pair)
+    is_certain, goal = np.bincount(owner, minlength=len(pair)) == 1, np.where(action == EMPTY, state, next_state)
+    known = is_certain[owner] & (goal[owner] == EMPTY)
+    goal[owner[known]] = tasks.outcomes.next_state[outcome[known]]
+    if (goal == EMPTY).any():
+        at = int(np.argmax(goal == EMPTY))
+        move = f"action {tasks.actions[action[at]]!r} at state {tasks.states[state[at]]!r}"
+        cause = "is illegal" if pair[at] < 0 else "may lead to several states; end the episode with the one it reached"
+        raise origin.error(f"the episode's goal is unknown, since its last {move} {cause}", last[at])
+
+    was_by_goal, (tasks, task) = tasks.by_goal, goals_as_tasks(tasks, goal)
+    reached = np.unique(tasks.outcomes.next_state)
+    dead_ends = reached[tasks.is_terminal(0 * reached + SHARED, reached)]
+    if len(dead_ends) and len(tasks) > 1 and not was_by_goal:
+        origin.warn(
+            f"no move leaves {counted(len(dead_ends), 'state')}, such as {tasks.states[dead_ends[0]]!r}. Reaching one "
+            "counts as ending the trip, whatever its goal; if it should not, give it a way out or remove the ways in"
+        )
+    return tasks, np.repeat(task, np.diff(last, prepend=-1))

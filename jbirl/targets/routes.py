@@ -1,0 +1,163 @@
+"""The target of route choice, where one value costs a factorisation and most of the prior has infinite values.
+
+The likelihood is log-concave in α × the weights, so it has one mode. Newton's method finds it, the chains start spread
+about it, and a quadratic fitted there is the force from the first iteration on.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jbirl.model.likelihood import Likelihood
+from jbirl.model.problem import Problem
+from jbirl.model.rewards import RewardFunction
+from jbirl.targets import fitted
+from jbirl.targets.coordinates import Coordinates
+from jbirl.targets.forces import Force, TryOut
+from jbirl.targets.neighbours import MAX_DENSE_PARAMETERS
+from jbirl.targets.rewards import RewardTarget
+from jbirl.targets.target import Point, Points, Target, Window
+from jbirl.tracing import in_precision, pytree
+
+MULTIPLICATIONS_A_PAIR = 1000
+MAX_NEWTON_STEPS, MAX_HALVINGS = 50, 20
+# In the prior's sds, and in nats.
+DIFFERENCE, SETTLED = 1e-6, 0.01
+STARTS_TRIED = 512
+# Starts are this many times as spread as the posterior, so that R-hat has something to see.
+OVERDISPERSION = 2.0
+SHORT_WARM_UP = 0.4
+
+Vector = Float[np.ndarray, " size"]
+Matrix = Float[np.ndarray, "size size"]
+
+
+@pytree
+class EarlyFittedForce(fitted.FittedForce):
+    """It keeps its quadratic for as long as that is accepted, even before the chains have arrived."""
+
+    def adapted(self, likelihood: Likelihood, window: Window, try_out: TryOut | None) -> Self:
+        refitted = super().adapted(likelihood, window, try_out)
+        return (
+            self if self.is_used and not refitted.is_used and window.acceptance >= fitted.MIN_ACCEPTANCE else refitted
+        )
+
+
+@pytree
+class RouteTarget(RewardTarget):
+    name: ClassVar[str] = "routes"
+
+    # The posterior's mode and a square root of its covariance there, if they were found.
+    mode: Vector | None = None
+    root: Matrix | None = None
+    share: float = 1.0
+
+    @staticmethod
+    def of(problem: Problem, *, with_force: bool) -> RouteTarget:
+        size, is_linear = problem.space.size, not isinstance(problem.reward, RewardFunction)
+        cost = MULTIPLICATIONS_A_PAIR * float(len(problem.mdp.pairs.state))  # type: ignore[attr-defined]
+        neighbours = None if size <= MAX_DENSE_PARAMETERS else np.full((size, 0), -1, np.int32)
+        target = RouteTarget(problem.likelihood, Coordinates.of(problem, walled=False), 1.0, neighbours, Force(), cost)
+        if size > fitted.MAX_PARAMETERS:
+            return target
+        flat = fitted.FittedForce.around(Force(), size, is_scaled=is_linear and "alpha" in problem.space.inferred)
+        target = dataclasses.replace(target, pull=EarlyFittedForce(**vars(flat)))
+        with jax.enable_x64(True):
+            if not is_linear or (found := _Climber(target).climb()) is None:
+                return target
+            target = dataclasses.replace(target, mode=found[0], root=found[1])
+            return target._with_quadratic() if with_force else target
+
+    def starts(self, seed: Sequence[int], count: int) -> Points:
+        return super().starts(seed, count) if self.mode is None else self._about_mode(seed, count, OVERDISPERSION).theta
+
+    def _about_mode(self, seed: Sequence[int], count: int, spread: float) -> Point:
+        assert self.mode is not None and self.root is not None
+        climber, points = _Climber(self), []
+        for offset in spread * np.random.default_rng(list(seed)).standard_normal((count, self.size)) @ self.root.T:
+            while not np.isfinite((point := climber.at(self.mode + offset)).log_density):
+                offset = offset / 2
+            points.append(point)
+        return jax.tree.map(lambda *parts: np.stack(parts), *points)
+
+    def _with_quadratic(self) -> RouteTarget:
+        seen = self._about_mode([0], 25 + math.ceil(1.3 * math.comb(self.size + 2, 2)), 1.0)
+        window = Window(seen.theta[None], seen.log_likelihood[None], seen.guess, 1.0, True)
+        pull = self.pull.adapted(self.likelihood, window, None)
+        return dataclasses.replace(self, pull=pull, share=SHORT_WARM_UP if pull.step_range else 1.0)
+
+    @property
+    def first_scale(self) -> Vector:
+        return self.spread if self.root is None else np.linalg.norm(self.root, axis=1)
+
+    @property
+    def warm_up_share(self) -> float:
+        return float(self.share)
+
+    @property
+    def lanes(self) -> int:
+        return 1
+
+    @property
+    def numbers_a_chain(self) -> int:
+        return 8 * int(self.cost / MULTIPLICATIONS_A_PAIR)
+
+
+class _Climber:
+    """The density on the host, one position at a time. Use it with float64 enabled."""
+
+    def __init__(self, target: RouteTarget) -> None:
+        self.target = target
+        bare = RewardTarget(target.likelihood, target.coordinates, 1.0, None, Force(), 0.0)
+        self.density = jax.device_put(in_precision(bare))
+
+    def at(self, position: Vector) -> Point:
+        return jax.device_get(_point(self.density, position))
+
+    def gradient(self, position: Vector) -> Vector:
+        return np.asarray(_gradient(self.density, position))
+
+    def climb(self) -> tuple[Vector, Matrix] | None:
+        target, unit = self.target, self.target.spread
+        draws = target.unconstrain(target.sample_prior([0], STARTS_TRIED))
+        # Mild rewards first: the sums of extreme ones underflow, which is slow to mend.
+        nearest = draws[np.argsort(np.square((draws - np.median(draws, axis=0)) / unit).sum(axis=1))]
+        if (position := next((one for one in nearest if np.isfinite(self.at(one).log_density)), None)) is None:
+            return None
+        level = self.at(position).log_density
+        for _ in range(MAX_NEWTON_STEPS):
+            slope = unit * self.gradient(position)
+            nearby = np.array([unit * self.gradient(position + step) for step in np.diag(DIFFERENCE * unit)])
+            curvature = (slope - nearby) / DIFFERENCE
+            if not np.isfinite(curvature).all():
+                return None
+            values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
+            root = vectors / np.sqrt(np.maximum(np.abs(values), 0.1))
+            step = root @ (root.T @ slope)
+            if step @ slope < SETTLED:
+                return position, unit[:, None] * root
+            step = unit * step / max(1.0, float(np.linalg.norm(step)))
+            for _ in range(MAX_HALVINGS):
+                if (higher := self.at(position + step).log_density) > level:
+                    break
+                step = step / 2
+            else:
+                return None
+            position, level = position + step, higher
+        return None
+
+
+@jax.jit
+def _point(target: Target, position: Float[Array, " size"]) -> Point:
+    return jax.tree.map(lambda x: x[..., 0], target.evaluate(position[:, None], jnp.zeros((1, 1))))
+
+
+_gradient = jax.jit(jax.grad(lambda target, position: _point(target, position).log_density, argnums=1))

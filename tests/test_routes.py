@@ -1,0 +1,146 @@
+"""The linear path against plain sweeps, the general path and dense algebra."""
+
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import jbirl as jb
+from jbirl.routes import elimination
+from jbirl.routes.network import Factorisation, Network
+from tests import towns
+
+STREETS = towns.streets()
+GOALS = "c0_0", "c1_1", "c2_1"
+THETA = np.array([-1.2, -0.4])
+DEAD_END = pd.DataFrame({"state": ["c0_2"], "next_state": "yard", "length": 1.5, "toll": 0.0})
+
+
+def study(kind, edges=STREETS):
+    """The transitions and the features of a town whose trips end by a `stop` action, at a `goal`, or at either."""
+    features = edges.assign(action=edges["next_state"]).drop(columns="next_state")
+    stops = [(goal, goal, "stop", "arrived", 1.0) for goal in GOALS] + [(GOALS[0], "c0_1", "stop", "arrived", 1.0)]
+    ends = [(goal, goal, None, None, None) for goal in GOALS]
+    own = {"stop": stops, "goal": ends, "mixed": [stops[0], ends[1], ends[2], (GOALS[2], "c0_0", "c0_1", "c2_2", 1.0)]}
+    stopping = pd.DataFrame({"state": [*GOALS, "c0_1"], "action": "stop", "length": 0.0, "toll": 1.0})
+    transitions = pd.concat([towns.as_moves(edges), pd.DataFrame(own[kind], columns=towns.MOVES)])
+    return transitions, features if kind == "goal" else pd.concat([features, stopping])
+
+
+def problem_and_answer(kind, edges=STREETS, **expert):
+    transitions, features = study(kind, edges)
+    worlds = {goal: towns.world_of(transitions, goal) for goal in GOALS}
+    demos, tasks = towns.walks(worlds, 3), jb.read_mdp(transitions, 1)
+    reward, table = jb.read_features(features, tasks), features.set_index(["state", "action"])[["length", "toll"]]
+
+    def answer(theta):
+        paid = (table @ theta).to_dict()
+        policies = {
+            goal: towns.log_policy(world, lambda s, a, _: paid[s, a], lambda _: 0.0, 1, soft=True, sweeps=3000)[0]
+            for goal, world in worlds.items()
+        }
+        return towns.total(demos, policies)
+
+    model = {"reward": reward, "prior": "normal:0,2", "expert": jb.MaxEnt(**expert)}
+    return jb.Problem(tasks, jb.read_demonstrations(demos, tasks), **model), answer
+
+
+def slope(function, theta, step=1e-5):
+    return np.array([function(theta + move) - function(theta - move) for move in step * np.eye(len(theta))]) / (
+        2 * step
+    )
+
+
+@pytest.mark.parametrize("kind", ["stop", "goal", "mixed"])
+@pytest.mark.parametrize("edges", [STREETS, pd.concat([STREETS, DEAD_END])], ids=["streets", "dead end"])
+def test_the_linear_path_is_exact(kind, edges):
+    problem, answer = problem_and_answer(kind, edges)
+    assert problem.is_linear
+    # At the second, z underflows.
+    for theta in (THETA, 400 * THETA):
+        assert problem.log_likelihood(theta) == pytest.approx(answer(theta), rel=1e-10)
+        with jax.enable_x64(True):
+            np.testing.assert_allclose(
+                jax.grad(problem.log_likelihood)(theta), slope(problem.log_likelihood, theta), rtol=1e-5
+            )
+    assert problem.log_likelihood(0 * THETA) == -np.inf
+
+
+def test_a_cycle_through_the_goal_may_pay():
+    transitions = pd.DataFrame({"state": list("aagb"), "next_state": list("gbag")})
+    mdp = jb.read_mdp(transitions, 1)
+    demos = jb.read_demonstrations(pd.DataFrame({"state": ["a"], "action": ["g"]}), mdp, goal="last")
+    problem = jb.Problem(mdp, demos, expert=jb.MaxEnt())
+    for size in (2.0, 900.0):
+        assert problem.log_likelihood(np.full(3, size)) == pytest.approx(-np.logaddexp(0, size))
+
+
+def test_lapses_alpha_and_second_derivatives_agree_with_the_general_path():
+    problem, _ = problem_and_answer("stop", alpha="uniform:0.5,2", lapse="uniform:0,0.5")
+    theta = np.array([*THETA, 1.3, 0.1])
+    with jax.enable_x64(True):
+        general = jax.jit(jax.value_and_grad(problem.general_form.log_likelihood))
+        value, gradient = jax.value_and_grad(problem.log_likelihood)(theta)
+        np.testing.assert_allclose(value, general(theta)[0], rtol=1e-10)
+        np.testing.assert_allclose(gradient, general(theta)[1], rtol=1e-8)
+        curvature = slope(lambda at: np.asarray(general(at)[1]), theta)
+        np.testing.assert_allclose(jax.jacrev(jax.grad(problem.log_likelihood))(theta), curvature, rtol=1e-5, atol=1e-6)
+
+
+def test_goals_equal_tasks_that_name_their_terminal_states():
+    transitions, _ = study("goal")
+    worlds = {goal: towns.world_of(transitions, goal) for goal in GOALS}
+    trips = towns.walks(worlds, 2, steps=500)
+    trips["episode"] = trips["task"] + trips["episode"].astype(str)
+    mdp, tasks = jb.read_mdp(STREETS[["state", "next_state"]], 1), jb.read_mdp(transitions, 1)
+    by_goal = jb.read_demonstrations(trips.drop(columns=["task", "next_state"]), mdp, goal="last")
+    assert sorted(by_goal.mdp.names) == list(GOALS)
+    one, other = (
+        jb.Problem(world, demos, reward=jb.read_features(STREETS, world), prior="normal:0,1", expert=jb.MaxEnt())
+        for world, demos in ((mdp, by_goal), (tasks, jb.read_demonstrations(trips, tasks)))
+    )
+    assert one.log_likelihood(THETA) == pytest.approx(other.log_likelihood(THETA), rel=1e-12)
+    there_and_back = pd.DataFrame({"state": ["c0_0", "c0_1", "c0_0"], "action": ["c0_1", "c0_0", "c0_1"]})
+    with pytest.raises(jb.InputError, match="row 2: the episode goes on from state 'c0_1' in task 'c0_1'"):
+        jb.read_demonstrations(there_and_back, mdp, goal="last")
+
+
+@pytest.mark.parametrize("spread", [0.0, 30.0], ids=["plain", "weights far above 1"])
+def test_elimination_equals_a_dense_inverse(monkeypatch, spread):
+    monkeypatch.setattr(elimination, "ROUND_COST", 2e4)
+    monkeypatch.setattr(elimination, "TERM_COST", 10)
+    rng, nodes, sinks = np.random.default_rng(0), 150, 20
+    tail = np.append(np.repeat(np.arange(nodes), 3), rng.integers(nodes, size=30))
+    head = np.append((tail[:-30] + rng.integers(-6, 7, 3 * nodes)) % nodes, nodes + np.arange(30) % sinks)
+    head[:-30:3] = (tail[:-30:3] + 1) % nodes
+    weights, matrix = rng.uniform(0.01, 0.3, len(tail)), np.zeros((nodes, nodes + sinks))
+    np.add.at(matrix, (tail, head), weights)
+    node, sink = rng.integers(nodes, size=60), rng.integers(sinks, size=60)
+    potential = np.append(spread * rng.random(nodes), np.zeros(sinks))
+    expected = np.linalg.solve(np.eye(nodes) - matrix[:, :nodes], matrix[:, nodes:])[node, sink] * np.exp(
+        -potential[node]
+    )
+    network, weights = Network(tail, head, nodes, sinks), weights * np.exp(potential[head] - potential[tail])
+    planned = elimination.Elimination.plan(network, node, sink)
+    assert len(planned.rounds) > 2
+    ours, plain = planned(weights), Factorisation(network, node, sink)(weights)
+    np.testing.assert_allclose([ours.values, plain.values], [expected, expected], rtol=1e-9)
+    np.testing.assert_allclose(ours.pull_back(1 / expected), plain.pull_back(1 / expected), rtol=1e-9)
+    radius = np.abs(np.linalg.eigvals(matrix[:, :nodes])).max()
+    assert planned(0.999 * weights / radius) is not None
+    assert planned(1.001 * weights / radius) is None
+
+
+@pytest.mark.skipif("JBIRL_REFERENCE_DATA" not in os.environ, reason="roads needs JBIRL_REFERENCE_DATA")
+def test_the_log_likelihood_of_roads():
+    folder = Path(os.environ["JBIRL_REFERENCE_DATA"], "roads")
+    tasks = jb.read_mdp(folder / "transitions.csv", 1)
+    demos, features = (
+        jb.read_demonstrations(folder / "demos.csv", tasks),
+        jb.read_features(folder / "features.csv", tasks),
+    )
+    problem = jb.Problem(tasks, demos, reward=features, prior="normal:0,5", expert=jb.MaxEnt())
+    assert problem.log_likelihood([-2.5, -0.9, -0.4, -4.5]) == pytest.approx(-23910.2875, abs=1e-4)
