@@ -16,7 +16,7 @@ from jbirl.io import cells
 from jbirl.io.clashes import explaining_clashes
 from jbirl.io.episodes import timeline
 from jbirl.io.tables import EMPTY, Schema, Source, Table, ambiguous, read_table, twins
-from jbirl.io.task_readers import task_column, task_table, tasks_of_goals, tasks_of_rows
+from jbirl.io.task_readers import require_goals_as_tasks, task_column, task_table, tasks_of_goals, tasks_of_rows
 from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP, check_discount, is_mostly_illegal
 from jbirl.mdp.policies import as_probabilities
@@ -30,15 +30,18 @@ from jbirl.tasks.tasks import GRID, NO_ACTION, POINTS, Pairs, Tasks
 
 TRANSITIONS = Schema("transitions", ("state", "next_state"), ("task", "action", "probability"))
 DEMONSTRATIONS = Schema(
-    "demonstrations", ("state", "action"), ("subject", "task", "episode", "step", "next_state", "count")
+    "demonstrations",
+    ("state", "action"),
+    ("subject", "task", "episode", "step", "next_state", "count"),
+    dispensable=("action",),
 )
 FEATURES = Schema("features", ("state",), ("task", "action", "next_state"), open_ended=True)
 REWARDS = Schema("rewards", ("state", "reward"), ("task", "action", "next_state"))
 LAYOUT = Schema("layout", ("state",), ("task", *GRID, *POINTS))
-POLICY = Schema("policy", ("state", "action", "probability"))
+POLICY = Schema("policy", ("state", "action", "probability"), ("step",))
 
 
-def read_mdp(source: Source, discount: float, *, layout: Source | None = None) -> Any:
+def read_mdp(source: Source, discount: float, *, layout: Source | None = None, horizon: int | None = None) -> Any:
     """An `MDP` from `state, action, next_state, probability`, or from an edge list `state, next_state`.
 
     With a `task` column it gives `Tasks`. States and actions come in order of first appearance, or in numeric order if
@@ -46,7 +49,7 @@ def read_mdp(source: Source, discount: float, *, layout: Source | None = None) -
     """
     check_discount(discount)
     with explaining_clashes(source, TRANSITIONS, limits.MAX_TRANSITIONS):
-        mdp = _world(read_table(source, TRANSITIONS, limits.MAX_TRANSITIONS), discount)
+        mdp = _world(read_table(source, TRANSITIONS, limits.MAX_TRANSITIONS), discount).with_horizon(horizon)
     return mdp if layout is None else read_layout(layout, mdp)
 
 
@@ -137,8 +140,9 @@ def _check_cells(table: Table, spots: TaskTable) -> None:
 def read_demonstrations(source: Source, mdp: MDP | Tasks, *, goal: Literal["last"] | None = None) -> Any:
     """From `state, action` and optionally `subject, task, episode, next_state`, and `step` or `count`.
 
-    An episode may end on a bare state. With `goal="last"`, each state that an episode ends at makes a task, in which it
-    is terminal. Where there are tasks, the result's `mdp` has them all.
+    An episode may end on a bare state. A decision may lack its action, if its next state is known. With
+    `goal="last"`, each state that an episode ends at makes a task, in which it is terminal. Where there are tasks, the
+    result's `mdp` has them all.
     """
     if goal not in (None, "last"):
         raise InputError(f"the goal must be 'last' or None, got {goal!r}")
@@ -149,21 +153,21 @@ def read_demonstrations(source: Source, mdp: MDP | Tasks, *, goal: Literal["last
 
 def _demonstrations(table: Table, mdp: MDP | Tasks, *, by_goal: bool) -> Demonstrations | TaskDemonstrations:
     state = table.positions("state", mdp.states)
-    action = table.positions("action", mdp.action_names, allow_empty=True)
-    if len(action) and (action == EMPTY).all():
-        raise table.origin.error("no row has an action")
-    given = np.full(len(state), EMPTY, np.int32)
+    action = given = np.full(len(state), EMPTY, np.int32)
+    if "action" in table:
+        action = table.positions("action", mdp.action_names, allow_empty=True)
+    if len(action) and (action == EMPTY).all() and not any(name in table for name in ("episode", "step", "next_state")):
+        cause = "no row has an action" if "action" in table else "the column 'action' is missing"
+        raise table.origin.error(f"{cause}, and states alone need a column 'episode', 'step' or 'next_state'")
     if "next_state" in table:
         given = table.positions("next_state", mdp.states, allow_empty=True)
-    moved = (given != EMPTY) & (given != state)
-    table.refuse(moved & (action == EMPTY), "the action is missing, though the row has a next_state")
     count = table.numbers.get("count")
     if count is not None:
         if "step" in table:
             raise table.origin.error(
                 "the column 'count' is ambiguous beside 'step', since a step is one decision; remove or rename one"
             )
-        table.refuse((action == EMPTY) & (count > 1), "the action is missing, though the row has a count")
+        table.refuse((action == EMPTY) & ~has_next & (count > 1), "the action is missing, though the row has a count")
     subjects, (subject,) = table.define("subject") if "subject" in table else (None, [None])
     if subjects is not None and (alike := twins(list(map(cells.loose_spelling, subjects)))):
         first, other = alike[0][:2]
@@ -174,16 +178,24 @@ def _demonstrations(table: Table, mdp: MDP | Tasks, *, by_goal: bool) -> Demonst
         named = task_column(table)[1].astype(np.int64) + 1
         group = named if subject is None else subject * (named.max(initial=0) + 1) + named
     at_terminal = mdp.terminal[state] if tasks is None else tasks.is_terminal(task, state)
-    order, episode, followed = timeline(table, group if len(state) else None, action == EMPTY, at_terminal)
-    state, action, given = state[order], action[order], given[order]
-    next_state = np.where(given != EMPTY, given, np.where(followed, np.roll(state, -1), UNSEEN))
-    decided, task = action != EMPTY, task[order]
+    has_next = (given != EMPTY) & ~((given == state) & at_terminal)
+    order, episode, followed, moved = timeline(
+        table, group if len(state) else None, action == EMPTY, at_terminal, has_next
+    )
+    state, action, given, has_next = state[order], action[order], given[order], has_next[order]
+    next_state = np.where(given != EMPTY, given, np.where(followed | moved, np.roll(state, -1), UNSEEN))
+    decided = (action != EMPTY) | moved | (has_next & (given != state))
+    # In a log that has all its actions, a last row that repeats its state is a bare one.
+    if (decided & (action == EMPTY)).any() or (action == EMPTY).all():
+        decided |= has_next
+    if len(decided) and not decided.any():
+        raise table.origin.error("no row has an action or a next state")
+    task, time = task[order], None
     if by_goal:
         tasks, task = tasks_of_goals(mdp, episode, np.stack([state, action, next_state]), table.origin.among(order))
-        if "task" in table:
-            named = np.array(table.are_among(table.labels["task"].texts, tasks.names)).all()
-            if not named or (table.positions("task", tasks.names)[order] != task).any():
-                raise table.origin.error("goals make the tasks, so the column 'task' must name them or be left out")
+        require_goals_as_tasks(table, tasks, task, order)
+    if mdp.horizon is not None and "step" in table:
+        time = (table.numbers["step"] - np.nanmin(table.numbers["step"], initial=np.inf))[order[decided]]
     order = order[decided]
     origin = Origin(table.name, table.rows[order])
     subject, count = (None if column is None else column[order] for column in (subject, count))
@@ -198,6 +210,7 @@ def _demonstrations(table: Table, mdp: MDP | Tasks, *, by_goal: bool) -> Demonst
         count=count,
         subject=subject,
         subjects=subjects,
+        time=time,
         origin=origin,
     )
     if isinstance(demos, TaskDemonstrations) and isinstance(mdp, MDP) and not demos.mdp.are_named:
@@ -233,13 +246,28 @@ def read_rewards(source: Source, mdp: MDP | Tasks) -> Any:
 
 
 def read_policy(source: Source, mdp: MDP) -> Float[np.ndarray, "states actions"]:
-    """From `state, action, probability`. A pair that is not listed has probability 0."""
+    """From `state, action, probability`. A pair that is not listed has probability 0.
+
+    With a horizon a `step`, from 0, is optional.
+    """
     table = read_table(source, POLICY, limits.MAX_PAIRS, mdp)
-    policy = np.zeros(mdp.legal.shape)
-    rows = task_table(table, mdp)
-    column = mdp.column_of(rows.state, table.positions("action", mdp.action_names))
-    table.refuse((column < 0) & (rows.values[:, 0] != 0), "the action is illegal at this state")
-    policy[rows.state[column >= 0], column[column >= 0]] = rows.values[column >= 0, 0]
+    policy, step = np.zeros(mdp.legal.shape), np.zeros(len(table.rows), np.int64)
+    if "step" in table:
+        if mdp.horizon is None:
+            raise table.origin.error("this policy has a column 'step', but the world has no horizon")
+        cause = f"the step must be a whole number from 0 to {mdp.horizon - 1:,}"
+        table.refuse(~np.isin(table.numbers["step"], np.arange(mdp.horizon)), cause)
+        policy, step = np.zeros((mdp.horizon, *policy.shape)), table.numbers["step"].astype(np.int64)
+    state, action = table.positions("state", mdp.states), table.positions("action", mdp.action_names)
+
+    def pair(row: int) -> str:
+        return f"state {mdp.states[state[row]]!r}, action {mdp.action_names[action[row]]!r}"
+
+    keys = (step * mdp.n_states + state) * len(mdp.action_names) + action
+    _refuse_repeats(table, keys, lambda row: f"{pair(row)} is listed twice")
+    column, probability = mdp.column_of(state, action), table.numbers["probability"]
+    table.refuse((column < 0) & (probability != 0), "the action is illegal at this state")
+    policy.flat[((step * mdp.n_states + state) * mdp.n_actions + column)[column >= 0]] = probability[column >= 0]
     return np.asarray(as_probabilities(mdp, policy, table.origin))
 
 

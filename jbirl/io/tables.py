@@ -36,6 +36,8 @@ class Schema(NamedTuple):
     open_ended: bool = False
     renamed: tuple[tuple[str, str], ...] = ()
     """Headings, and the names under which their columns are read."""
+    dispensable: tuple[str, ...] = ()
+    """Those of `required` that the reader can sometimes do without."""
 
     def column(self, heading: str) -> str | None:
         if name := dict(self.renamed).get(heading):
@@ -213,7 +215,7 @@ def _find_columns(headings: list[str], schema: Schema, source: str) -> _Columns:
             nameless.append(place)
         elif places.setdefault(name or heading, place) != place:
             raise InputError(f"{source}: there are two columns for {name or heading!r}")
-    if missing := [name for name in schema.required if name not in places]:
+    if missing := [name for name in schema.required if name not in (*places, *schema.dispensable)]:
         found = ", ".join(repr(heading[:40]) for heading in headings[:12]) or "no columns"
         raise InputError(
             f"{source}: the column {missing[0]!r} is missing "

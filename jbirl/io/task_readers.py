@@ -62,7 +62,10 @@ def tasks_of_goals(
     state, action, next_state = moves[:, last]
     pair = tasks.pair_of(0 * state + SHARED, state, action)
     owner, outcome = tasks.outcomes_of(pair)
-    is_certain, goal = np.bincount(owner, minlength=len(pair)) == 1, np.where(action == EMPTY, state, next_state)
+    is_certain, goal = (
+        np.bincount(owner, minlength=len(pair)) == 1,
+        np.where((action == EMPTY) & (next_state == EMPTY), state, next_state),
+    )
     known = is_certain[owner] & (goal[owner] == EMPTY)
     goal[owner[known]] = tasks.outcomes.next_state[outcome[known]]
     if (goal == EMPTY).any():
@@ -80,3 +83,11 @@ def tasks_of_goals(
             "counts as ending the trip, whatever its goal; if it should not, give it a way out or remove the ways in"
         )
     return tasks, np.repeat(task, np.diff(last, prepend=-1))
+
+
+def require_goals_as_tasks(table: Table, tasks: Tasks, task: Positions, order: Positions) -> None:
+    if "task" not in table:
+        return
+    are_known = all(table.are_among(table.labels["task"].texts, tasks.names))
+    if not are_known or (table.positions("task", tasks.names)[order] != task).any():
+        raise table.origin.error("goals make the tasks, so the column 'task' must name them or be left out")

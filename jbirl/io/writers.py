@@ -56,6 +56,8 @@ def _in_episodes(table: pd.DataFrame, demos: Demonstrations) -> pd.DataFrame:
     table.insert(first, "episode", episode)
     if demos.repeats is not None:
         table["count"] = demos.repeats
+    elif demos.times is not None:
+        table.insert(first + 1, "step", demos.times)
     # Without next states the rows may not be consecutive, which step numbers would claim.
     elif not (table.duplicated("episode", keep="last") & table["next_state"].isna()).any():
         table.insert(first + 1, "step", table.groupby("episode").cumcount())
@@ -87,18 +89,21 @@ def rewards_table(mdp: MDP, reward: Reward) -> pd.DataFrame:
 def policy_table(mdp: MDP, policy: Policy) -> pd.DataFrame:
     """A row for each action that the policy may take."""
     table = np.asarray(as_probabilities(mdp, policy))
-    return _pairs(mdp, *np.nonzero(table)).assign(probability=table[table > 0])
+    *step, state, action = np.nonzero(table)
+    return _with_steps(_pairs(mdp, state, action).assign(probability=table[table > 0]), *step)
 
 
 def values_table(mdp: MDP, solution: Solution) -> pd.DataFrame:
-    """`state, value, action`, with no action at a terminal state."""
-    return pd.DataFrame(
-        {
-            "state": list(mdp.states),
-            "value": np.asarray(solution.values),
-            "action": _named(mdp.action_at(np.arange(mdp.n_states), solution.policy), mdp.action_names),
-        }
-    )
+    """`state, value, action`, with no action at a terminal state, and with a horizon `step`."""
+    values = np.asarray(solution.values)
+    *step, state = np.indices(values.shape).reshape(values.ndim, -1)
+    columns = {"state": mdp.states.to_array()[state], "value": values.ravel()}
+    action = _named(mdp.action_at(state, np.ravel(solution.policy)), mdp.action_names)
+    return _with_steps(pd.DataFrame(columns).assign(action=action), *step)
+
+
+def _with_steps(table: pd.DataFrame, step: Int[np.ndarray, " rows"] | None = None) -> pd.DataFrame:
+    return table if step is None else table.assign(step=step)
 
 
 def _pairs(mdp: MDP, state: Int[np.ndarray, " rows"], action: Int[np.ndarray, " rows"]) -> pd.DataFrame:

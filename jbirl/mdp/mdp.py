@@ -59,6 +59,7 @@ class MDP:
     `layout` holds the row and column at which maps draw each state, with −1 for one that they leave out.
     `points` holds each state's x and y in a network, or NaN. Where tables [states, actions] would be large and nearly
     empty, a task has a `packing`: each state's actions fill the first columns, and `action_label` names them.
+    With a `horizon`, an episode has at most that many decisions, and values and policies have a first axis of steps.
     """
 
     states: Labels
@@ -68,9 +69,11 @@ class MDP:
     layout: Int[np.ndarray, "states 2"] | None = None
     points: Float[np.ndarray, "states 2"] | None = dataclasses.field(default=None, kw_only=True)
     packing: Packing | None = dataclasses.field(default=None, kw_only=True)
+    horizon: int | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_discount(self.discount)
+        check_horizon(self.horizon, self.n_states, self.n_actions)
         if self.layout is not None and self.layout.shape != (self.n_states, 2):
             raise InputError(f"the layout needs a row and a column for each of the {self.n_states} states")
 
@@ -199,6 +202,41 @@ class MDP:
         cells = None if layout is None else np.asarray(layout, np.int32)
         return MDP(state_labels, action_labels, transitions, float(discount), cells)
 
+    def with_horizon(self, horizon: int | None) -> MDP:
+        """The same world, in which an episode has at most this many decisions."""
+        return self if horizon is None and self.horizon is None else dataclasses.replace(self, horizon=horizon)
+
+    @property
+    def unrolled(self) -> MDP:
+        """With a state for each step and state, and no horizon. Without one, the world itself."""
+        return self if self.horizon is None else self._unrolled
+
+    @functools.cached_property
+    def _unrolled(self) -> MDP:
+        from jbirl.mdp.unrolled import Unrolled
+
+        return Unrolled(self, int(self.horizon or 0))
+
+    @property
+    def rolled(self) -> MDP:
+        """The world that this one is the `unrolled` form of."""
+        return self
+
+    def at_every_step(self, by_state: Any) -> Any:
+        """An array over the `rolled` world's states, as one over this world's."""
+        return by_state
+
+    def by_step(self, by_state: Any) -> Any:
+        """An array over this world's states, as users of the `rolled` world see it."""
+        return by_state
+
+    def transitions_from(self, states: Int[np.ndarray, " some"]) -> Transitions:
+        """With positions in `states` as their `state`."""
+        first, end = (np.searchsorted(self.transitions.state, states, side) for side in ("left", "right"))
+        row = np.repeat(np.arange(len(states)), end - first)
+        entry = np.arange(len(row)) + (end - np.cumsum(end - first))[row]
+        return Transitions(row, *(part[entry] for part in self.transitions[1:]))
+
     @property
     def n_states(self) -> int:
         return len(self.states)
@@ -222,9 +260,14 @@ class MDP:
         """The inverse of `action_at`, with −1 for an action that has no column."""
         if self.packing is None:
             return action
-        (owner, column), count = np.nonzero(self.legal), np.int64(len(self.packing.names))
-        found = find(owner * count + self.packing.action[owner, column], state * count + action)
+        keys, column = self._packed_pairs
+        found = find(keys, state * np.int64(len(self.packing.names)) + action)
         return np.where((found < 0) | (action < 0), -1, column[found])
+
+    @functools.cached_property
+    def _packed_pairs(self) -> tuple[Int[np.ndarray, " pairs"], Int[np.ndarray, " pairs"]]:
+        state, column = np.nonzero(self.legal)
+        return state * len(self.action_names) + self.action_at(state, column), column
 
     @functools.cached_property
     def legal(self) -> Bool[np.ndarray, "states actions"]:
@@ -239,7 +282,7 @@ class MDP:
     @property
     def may_not_end(self) -> bool:
         """Whether episodes must end, since the discount is 1, and yet can go round a cycle."""
-        return self.discount == 1 and self._levels is None
+        return self.discount == 1 and self.horizon is None and self.levels is None
 
     @property
     def hopeless(self) -> Bool[np.ndarray, " states"]:
@@ -259,9 +302,9 @@ class MDP:
         safe[self.transitions.state, self.transitions.action] = self._exits.safe
         return safe
 
-    def reached_from(self, start: Bool[np.ndarray, " states"]) -> Bool[np.ndarray, " states"]:
-        state, _, next_state, _ = self.transitions
-        goes_on = self.deciding[state]
+    def reached_from(self, start: Bool[np.ndarray, " states"], *, lapses: bool = True) -> Bool[np.ndarray, " states"]:
+        state, action, next_state, _ = self.transitions
+        goes_on = self.deciding[state] if lapses else self.safe[state, action]
         return reachable(state[goes_on], next_state[goes_on], start)
 
     @property
@@ -270,30 +313,31 @@ class MDP:
 
     def kernel_for(self, discount: float) -> Kernel:
         """The kernel whose solver suits discounts up to `discount`, or in a world with cycles only 1 if that is 1."""
-        if self._levels is not None:
+        if self.levels is not None:
             return self._levels_kernel
         if discount == 1:
             return self._absorbing_kernel
-        return self._newton_kernel if discount > MAX_SWEPT_DISCOUNT else self._swept_kernel
+        return self._newton_kernel if discount > MAX_SWEPT_DISCOUNT else self.swept_kernel
 
     @functools.cached_property
-    def _swept_kernel(self) -> Kernel:
+    def swept_kernel(self) -> Kernel:
         return Kernel.build(*self.transitions, self.legal)
 
     @functools.cached_property
     def _newton_kernel(self) -> Kernel:
-        return self._swept_kernel.with_newton(*self.transitions, self.legal)
+        return self.swept_kernel.with_newton(*self.transitions, self.legal)
 
     @functools.cached_property
-    def _levels(self) -> Int[np.ndarray, " states"] | None:
+    def levels(self) -> Int[np.ndarray, " states"] | None:
+        """The most moves that can follow each state, or None if the world has a cycle."""
         return levels_of(self.transitions.state, self.transitions.next_state, self.terminal)
 
     @functools.cached_property
     def _levels_kernel(self) -> Kernel:
-        assert self._levels is not None
+        assert self.levels is not None
         state, action, next_state, probability = self.transitions
         entries = Entries(slot_of(self.legal)[state, action], state, next_state, probability)
-        return dataclasses.replace(self._swept_kernel, solver=Levels.build(entries, self._levels))
+        return dataclasses.replace(self.swept_kernel, solver=Levels.build(entries, self.levels))
 
     @functools.cached_property
     def _absorbing_kernel(self) -> Kernel:
@@ -329,9 +373,10 @@ class MDP:
 
     @property
     def fingerprint(self) -> str:
-        """Of the labels and the transitions. The discount has its own."""
-        rows = *self.transitions[:3], np.float32(self.transitions.probability)
-        return digest(self.states, self.actions, *rows, *(self.packing or ()))
+        """Of the labels, the transitions and any horizon. The discount has its own."""
+        moves = *self.transitions[:3], np.float32(self.transitions.probability)
+        others = *([] if self.horizon is None else [int(self.horizon)]), *(self.packing or ())
+        return digest(self.states, self.actions, *moves, *others)
 
     def to_dense(self) -> Float[np.ndarray, "states actions states"]:
         tensor = np.zeros((self.n_states, self.n_actions, self.n_states))
@@ -340,7 +385,11 @@ class MDP:
 
     def describe(self) -> str:
         states = f"{counted(self.n_states, 'state')} ({self.terminal.sum():,} terminal)"
-        return f"{states}, {counted(len(self.action_names), 'action')}"
+        return f"{states}, {counted(len(self.action_names), 'action')}{self._horizon_in_words}"
+
+    @property
+    def _horizon_in_words(self) -> str:
+        return "" if self.horizon is None else f", horizon {self.horizon:,}"
 
     def to_dataset(self) -> xr.Dataset:
         import xarray as xr
@@ -356,7 +405,7 @@ class MDP:
         if self.packing is not None:
             labels["action_name"] = self.packing.names.to_array()
             variables["packed_action"] = ("state", "action"), self.packing.action
-        return xr.Dataset(variables, labels, {"discount": self.discount})
+        return xr.Dataset(variables, labels, {"discount": self.discount, "horizon": self.horizon or 0})
 
     @staticmethod
     def from_dataset(saved: xr.Dataset) -> MDP:
@@ -370,12 +419,13 @@ class MDP:
             packing=Packing(Labels(saved["action_name"].values.tolist()), saved["packed_action"].values)
             if "packed_action" in saved
             else None,
+            horizon=int(saved.attrs.get("horizon", 0)) or None,
         )
 
     def __repr__(self) -> str:
         return (
             f"MDP({self.n_states} states, {self.terminal.sum()} terminal, {self.n_actions} actions, "
-            f"discount {self.discount})"
+            f"discount {self.discount}{self._horizon_in_words})"
         )
 
 
@@ -390,6 +440,14 @@ def check_discount(discount: float) -> None:
 
 def is_mostly_illegal(states: int, actions: int, pairs: int) -> bool:
     return states * actions > max(SMALL_TABLE, CELLS_A_PAIR * pairs)
+
+
+def check_horizon(horizon: int | None, states: int, actions: int) -> None:
+    if horizon is None:
+        return
+    if not (np.issubdtype(type(horizon), np.integer) and horizon >= 1):
+        raise InputError(f"the horizon must be a whole number of decisions, 1 or more, got {horizon!r}")
+    limits.require_within(int(horizon) * states * actions, limits.MAX_PAIRS, "steps × states × actions", "the horizon")
 
 
 def name_renormalised(origin: Origin, totals: Float[np.ndarray, " sums"], describe: Callable[[int], str]) -> None:

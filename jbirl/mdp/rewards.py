@@ -32,6 +32,9 @@ def checked_reward(
 
     What a table says of an illegal action or an impossible move is ignored.
     """
+    if mdp.rolled is not mdp:
+        table, on = checked_reward(mdp.rolled, reward, reward_on)
+        return mdp.at_every_step(table), on
     table = jnp.asarray(reward, float) if is_traced(reward) else np.array(reward, float)
     shapes = (mdp.n_states,), mdp.legal.shape, (*mdp.legal.shape, mdp.n_states)
     if table.shape not in shapes:
@@ -61,7 +64,7 @@ def _check_numbers(mdp: MDP, table: Float[np.ndarray, "states *actions"]) -> Non
     if (faulty := mdp.legal & ~(table < np.inf)).any():
         state, action = np.argwhere(faulty)[0]
         raise InputError(
-            f"the reward of action {mdp.actions[action]!r} at state {mdp.states[state]!r} is not a finite number"
+            f"the reward of action {mdp.action_label(state, action)!r} at state {mdp.states[state]!r} is not a finite number"
         )
     # To call such a state terminal would give it the value 0, and draw the policy towards it.
     if (stuck := ~mdp.terminal & ~(mdp.legal & (table > -np.inf)).any(axis=1)).any():

@@ -112,6 +112,10 @@ class RouteLikelihood(Likelihood):
     def unknowns(self) -> int:
         return 1
 
+    @property
+    def may_be_zero(self) -> bool:
+        return True
+
     def __call__(self, theta: Theta, guess: PerState | None = None) -> tuple[PerLane, PerState]:
         parts = self.space.split(theta, axis=0)
         paid = jax.vmap(self.reward_map, -1)(parts["reward"]).astype(theta.dtype) * parts["alpha"][:, None]

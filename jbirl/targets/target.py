@@ -139,6 +139,11 @@ class Target:
         """Of the usual iterations. A target that starts its chains in the posterior needs fewer."""
         return 1.0
 
+    @property
+    def may_be_infeasible(self) -> bool:
+        """Whether some parameters that the prior allows can have likelihood 0."""
+        return self.likelihood.may_be_zero
+
     def at_power(self, power: float) -> Self:
         return dataclasses.replace(self, power=float(power))
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
+from jbirl import limits
 from jbirl.digest import digest
 from jbirl.errors import InputError, Origin
 from jbirl.labels import Labels, counted
@@ -26,10 +27,11 @@ if TYPE_CHECKING:
 
 # Who decided when is kept as demonstrations in a world of one state and one action.
 _NOWHERE = MDP.from_sparse([0], [0], [0], [1.0], 0.0)
+_TIMED_NOWHERE = _NOWHERE.with_horizon(limits.MAX_PAIRS)
 
 
 class Decisions(NamedTuple):
-    """Positions in the tasks' labels. `next_state` is −1 where it was not recorded."""
+    """Positions in the tasks' labels. An `action` or `next_state` not seen is −1."""
 
     task: Positions
     state: Positions
@@ -38,7 +40,7 @@ class Decisions(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """The distinct observations, sorted, and which of them each decision is."""
+    """The distinct observations, sorted, and which of them each decision is. Actions must have been seen."""
 
     task: Positions
     state: Positions
@@ -73,14 +75,14 @@ class TaskDemonstrations:
         origin, blank = origin or Origin("demonstrations"), np.zeros(len(task), int)
         number = blank if episode is None else np.unique(episode, return_inverse=True)[1]
         order = Demonstrations.from_positions(
-            _NOWHERE, blank, blank, episode=number * len(tasks) + task, origin=origin, **more
+            _nowhere(tasks), blank, blank, episode=number * len(tasks) + task, origin=origin, **more
         )
         taken = np.flatnonzero(blank + 1 if more.get("count") is None else more["count"])
         parts = task, state, action, blank + UNSEEN if next_state is None else next_state
         decisions = Decisions(*(np.asarray(part, np.int32)[taken] for part in parts))
         demos = TaskDemonstrations(tasks, decisions, order, origin.among(taken))
         demos._check_possible()
-        return demos
+        return dataclasses.replace(demos, decisions=_with_evident_actions(tasks, decisions))
 
     @staticmethod
     def of(tasks: Tasks, by_task: Mapping[Any, Demonstrations]) -> TaskDemonstrations:
@@ -101,7 +103,8 @@ class TaskDemonstrations:
         else:
             state, column, next_state, others = steps.state, steps.action, steps.next_state, _order_of(demos)
         states = np.append(tasks.states.locate(mdp.states, "state", origin), UNSEEN)
-        action = tasks.actions.locate(mdp.action_names, "action", origin)[mdp.action_at(state, column)]
+        actions = np.append(tasks.actions.locate(mdp.action_names, "action", origin), UNSEEN)
+        action = actions[mdp.action_at(state, column)]
         return TaskDemonstrations.from_positions(
             tasks, 0 * state + task, states[state], action, next_state=states[next_state], **others
         )
@@ -139,14 +142,21 @@ class TaskDemonstrations:
     def visited(self) -> Places:
         return self.mdp.places(np.unique(self.mdp.key(self.task, self.decisions.state)))
 
+    @property
+    def has_all_actions(self) -> bool:
+        return bool((self.decisions.action != UNSEEN).all())
+
     def __getitem__(self, name: Any) -> Demonstrations:
         return self.on(Glued.alone(self.mdp, self.mdp.position(name)))
 
     def on(self, glued: Glued, stand_in: Positions | None = None) -> Demonstrations:
-        """Those in `glued`'s tasks. A task's decisions may be moved to another, its `stand_in`."""
+        """Those at `glued`'s states. A task's decisions may be moved to another, its `stand_in`."""
         task = self.task if stand_in is None else stand_in[self.task]
-        rows, steps = np.flatnonzero(np.isin(task, glued.places.task)), self.decisions
+        rows, steps = np.flatnonzero(glued.position(task, self.decisions.state) >= 0), self.decisions
         state, next_state = (glued.position(task[rows], part[rows]) for part in (steps.state, steps.next_state))
+        if glued.mdp.n_states > len(glued.places.state):
+            # Menus lead nowhere.
+            next_state[:] = UNSEEN
         column = glued.mdp.column_of(state, steps.action[rows])
         others, origin = _order_of(self.order, rows), self.origin.among(rows)
         return Demonstrations.from_positions(glued.mdp, state, column, next_state=next_state, origin=origin, **others)
@@ -166,7 +176,9 @@ class TaskDemonstrations:
         """The same decisions, in a world that `in_world` gave."""
         task = tasks.names.locate(self.mdp.names, "task", self.origin)[self.task]
         moved = dataclasses.replace(self, mdp=tasks, decisions=self.decisions._replace(task=task))
-        if tasks.pairs is not self.mdp.pairs:
+        if tasks.horizon is not None and self.order.times is None and self.n_decisions:
+            raise self.origin.error("they were read for a world without a horizon, so they lack times; read them again")
+        if tasks.pairs is not self.mdp.pairs or tasks.horizon != self.mdp.horizon:
             moved._check_possible()
         return moved
 
@@ -179,11 +191,17 @@ class TaskDemonstrations:
 
     @property
     def fingerprint(self) -> str:
-        return digest(*self.tally[:4])
+        task, state, action, next_state = self.decisions
+        time = 0 * task if self.mdp.horizon is None or self.order.times is None else self.order.times
+        rows = np.column_stack([task, state, action, np.where(action == UNSEEN, next_state, 0), time])
+        distinct, which = np.unique(rows, axis=0, return_inverse=True)
+        return digest(distinct, np.bincount(which.ravel(), self.order.decisions_by_row()))
 
     def describe(self) -> str:
         tasks = f" in {counted(len(self.used), 'task')}" * self.mdp.are_named
-        return self.order.describe().rpartition(" at ")[0] + tasks
+        unseen = self.order.decisions_by_row()[self.decisions.action == UNSEEN].sum()
+        note = f" ({unseen:,} known only by where they led)" if unseen else ""
+        return self.order.describe().rpartition(" at ")[0] + tasks + note
 
     def to_dataset(self) -> xr.Dataset:
         saved = self.order.to_dataset().drop_dims(["state", "action"])
@@ -197,7 +215,9 @@ class TaskDemonstrations:
         )
         total = int(saved.get("decision_count", blank + 1).sum())
         nowhere = {"decision_state": blank, "decision_action": blank, "decision_next_state": blank + UNSEEN}
-        order = Demonstrations.from_dataset(saved.assign(**nowhere, counts=(("state", "action"), [[total]])), _NOWHERE)
+        order = Demonstrations.from_dataset(
+            saved.assign(**nowhere, counts=(("state", "action"), [[total]])), _nowhere(tasks)
+        )
         return TaskDemonstrations(tasks, decisions, order)
 
     def __repr__(self) -> str:
@@ -222,20 +242,56 @@ class TaskDemonstrations:
         if tasks.by_goal:
             is_at_goal = find(tasks.key(*tasks.ends), tasks.key(task, state)) >= 0
             refuse(is_at_goal, "the episode goes on from {place}, which is its goal and so terminal; split it there")
-        refuse(tasks.is_terminal(task, state), "{place} is terminal, so action {action!r} cannot be taken there")
+        is_seen, has_ended = action != UNSEEN, tasks.is_terminal(task, state)
+        refuse(has_ended & is_seen, "{place} is terminal, so action {action!r} cannot be taken there")
+        refuse(has_ended, "{place} is terminal, so no action makes a move from there")
         pair = tasks.pair_of(task, state, action)
-        refuse(pair < 0, "action {action!r} is illegal at {place}")
+        refuse(is_seen & (pair < 0), "action {action!r} is illegal at {place}")
         refuse(
-            (next_state != UNSEEN) & (_probability(tasks, pair, next_state) == 0),
+            is_seen & (next_state != UNSEEN) & (_probability(tasks, pair, next_state) == 0),
             "the transition from {place} by action {action!r} to state {next!r} has probability 0",
         )
+        refuse(~is_seen & (next_state == UNSEEN), "the action is missing, and the next state is not known either")
+        is_impossible = np.zeros(len(task), bool)
+        is_impossible[~is_seen] = _makers(tasks, Decisions(*(part[~is_seen] for part in self.decisions)))[0] < 0
+        refuse(is_impossible, "no action makes the move from {place} to state {next!r}")
+        if tasks.horizon is not None and self.order.times is not None:
+            most = f"an episode has at most {counted(tasks.horizon, 'decision')}"
+            refuse(self.order.times >= tasks.horizon, "the decision at {place} is past the horizon: " + most)
+
+
+def _nowhere(tasks: Tasks) -> MDP:
+    return _NOWHERE if tasks.horizon is None else _TIMED_NOWHERE
+
+
+def _makers(tasks: Tasks, moves: Decisions) -> tuple[Positions, np.ndarray]:
+    """An action that can make each move, or −1; and whether all there are certain, and lead to different states."""
+    keys, which = np.unique(tasks.key(moves.task, moves.state), return_inverse=True)
+    place, pair = tasks.options(*tasks.places(keys))
+    option, outcome = tasks.outcomes_of(pair)
+    made, first = np.unique(place[option] * tasks.n_states + tasks.outcomes.next_state[outcome], return_index=True)
+    options, outcomes, successors = (
+        np.bincount(one, minlength=len(keys)) for one in (place, place[option], place[option][first])
+    )
+    action = np.append(tasks.pairs.action[pair[option[first]]], -1)[
+        find(made, which * tasks.n_states + moves.next_state)
+    ]
+    return action, ((options == outcomes) & (options == successors))[which]
+
+
+def _with_evident_actions(tasks: Tasks, decisions: Decisions) -> Decisions:
+    unseen, action = np.flatnonzero(decisions.action == UNSEEN), decisions.action.copy()
+    maker, is_evident = _makers(tasks, Decisions(*(part[unseen] for part in decisions)))
+    action[unseen[is_evident]] = maker[is_evident]
+    return decisions._replace(action=action)
 
 
 def _order_of(demos: Demonstrations, rows: Positions | slice = slice(None)) -> dict[str, Any]:
     """The arguments of `from_positions` that say who decided when."""
     assert demos.steps is not None
     episode = demos.steps.episode[rows]
-    arguments = {"episode": episode, "count": None if demos.repeats is None else demos.repeats[rows]}
+    columns = {"count": demos.repeats, "time": demos.times}
+    arguments = {"episode": episode} | {name: column[rows] for name, column in columns.items() if column is not None}
     if demos.subjects is None:
         return arguments
     return arguments | {"subject": demos.subjects.of_episode[episode], "subjects": demos.subjects.labels}

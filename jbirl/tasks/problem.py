@@ -66,12 +66,9 @@ class TaskProblem(Problem):
         self._given = mdp
         if isinstance(demos, TaskDemonstrations):
             self.mdp = demos.in_world(mdp)
-            self.demos = demos.moved_to(self.mdp)
-            return
-        self.mdp = Tasks.of(mdp)
-        if demos is not None and len(self.mdp) > 1:
-            raise InputError(f"there are {len(self.mdp):,} tasks, so the demonstrations must name theirs")
-        self.demos = TaskDemonstrations.of(self.mdp, {} if demos is None else {None: demos})
+        else:
+            self.mdp = Tasks.of(mdp)
+        self.demos = self.decisions = in_tasks(self.mdp, demos)  # type: ignore[assignment]
 
     def _take_reward(self, reward: Any, reward_on: RewardOn) -> None:
         tasks = self.mdp
@@ -131,7 +128,7 @@ class TaskProblem(Problem):
     @functools.cached_property
     def trips(self) -> Trips | None:
         """None off the linear path."""
-        if not (takes_linear_path(self.mdp, self) and self.demos.n_decisions):
+        if not (takes_linear_path(self.mdp, self) and self.demos.n_decisions and self.demos.has_all_actions):
             return None
         from jbirl.routes.likelihood import Trips
 
@@ -195,19 +192,27 @@ class TaskProblem(Problem):
         return tasks, TaskDemonstrations.from_dataset(groups["observed_data"], tasks), features
 
 
+def in_tasks(tasks: Tasks, demos: Demonstrations | TaskDemonstrations | None) -> TaskDemonstrations:
+    if isinstance(demos, TaskDemonstrations):
+        return demos.moved_to(tasks)
+    if demos is not None and len(tasks) > 1:
+        raise InputError(f"there are {len(tasks):,} tasks, so the demonstrations must name theirs")
+    return TaskDemonstrations.of(tasks, {} if demos is None else {None: demos})
+
+
 def has_tasks(mdp: object, demos: object, reward: object) -> bool:
     return isinstance(mdp, Tasks) or isinstance(demos, TaskDemonstrations) or isinstance(reward, TaskTable)
 
 
 def takes_linear_path(tasks: Tasks, problem: Problem) -> bool:
-    is_undiscounted = tasks.discount == 1 and "discount" not in problem.space.inferred
+    is_undiscounted = tasks.discount == 1 and tasks.horizon is None and "discount" not in problem.space.inferred
     return is_undiscounted and problem.expert.soft and tasks.are_certain
 
 
 def as_routes(problem: Problem) -> Problem | None:
     """One world on the linear path, if it can take it."""
     tasks = Tasks.of(problem.mdp)
-    if not (takes_linear_path(tasks, problem) and problem.demos.n_decisions):
+    if not (takes_linear_path(tasks, problem) and problem.demos.n_decisions and problem.demos.moves is None):
         return None
     model = {name: getattr(problem, name) for name in ("prior", "expert", "reward", "reward_on")}
     return Problem(problem.mdp, TaskDemonstrations.of(tasks, {None: problem.demos}), **model)  # type: ignore[arg-type]

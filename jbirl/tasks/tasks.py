@@ -15,7 +15,7 @@ from jbirl import limits
 from jbirl.digest import digest
 from jbirl.errors import InputError, Origin
 from jbirl.labels import Labels, as_label, counted
-from jbirl.mdp.mdp import MDP, check_discount, normalised_outcomes
+from jbirl.mdp.mdp import MDP, check_discount, check_horizon, normalised_outcomes
 from jbirl.sparse import find, spans
 from jbirl.tasks.table import SHARED, Positions, TaskTable
 
@@ -67,9 +67,11 @@ class Tasks:
     discount: float
     layout: TaskTable | None = None
     by_goal: bool = False
+    horizon: int | None = None
 
     def __post_init__(self) -> None:
         check_discount(self.discount)
+        check_horizon(self.horizon, self.n_states, 1)
 
     @staticmethod
     def from_rows(
@@ -122,7 +124,7 @@ class Tasks:
             Outcomes(is_first.cumsum(dtype=np.int32) - 1, next_state, probability),
         )
         labels = Labels([UNNAMED]), world.states, world.action_names
-        return Tasks(*labels, pairs, outcomes, ends, world.discount, _layout_of(world))
+        return Tasks(*labels, pairs, outcomes, ends, world.discount, _layout_of(world), horizon=world.horizon)
 
     @staticmethod
     def from_worlds(worlds: Mapping[Any, MDP]) -> Tasks:
@@ -130,8 +132,8 @@ class Tasks:
         if not (isinstance(worlds, Mapping) and worlds and all(isinstance(one, MDP) for one in worlds.values())):
             raise InputError("expected a mapping from the tasks' names to their worlds, each a jbirl.MDP")
         names, parts = Labels.of(worlds, len(worlds), "task"), [Tasks.of(one) for one in worlds.values()]
-        if len({part.discount for part in parts}) > 1:
-            raise InputError("tasks share their discount, and these worlds differ in it")
+        if len({(part.discount, part.horizon) for part in parts}) > 1:
+            raise InputError("tasks share their discount and their horizon, and these worlds differ")
         states = Labels(dict.fromkeys(label for part in parts for label in part.states))
         actions = Labels(dict.fromkeys(label for part in parts for label in part.actions))
         rows, spots = [], []
@@ -148,6 +150,7 @@ class Tasks:
         tasks = Tasks.from_rows(
             names, states, actions, Pairs(*keys), next_state, probability, parts[0].discount, origin
         )
+        tasks = tasks.with_horizon(parts[0].horizon)
         if len(kinds := {part.layout.columns for part in parts if part.layout is not None}) != 1:
             return tasks
         values, *keys = map(np.concatenate, zip(*spots, strict=True))
@@ -196,9 +199,12 @@ class Tasks:
         return len(self.names)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("legal", "terminal", "transitions", "kernel", "kernel_for", "deciding"):
+        if name in ("legal", "terminal", "transitions", "kernel", "kernel_for", "deciding", "unrolled", "may_not_end"):
             raise InputError(f"this needs one world, not tasks: take one as tasks[{self.names[0]!r}]")
         raise AttributeError(name)
+
+    def with_horizon(self, horizon: int | None) -> Tasks:
+        return self if horizon == self.horizon else dataclasses.replace(self, horizon=horizon)
 
     def with_names(self, names: Labels) -> Tasks:
         """With these tasks too. One that is new has the shared rows alone."""
@@ -217,12 +223,6 @@ class Tasks:
         shared, goal = self.ends.state[self.ends.task == SHARED], [self.states.positions[name] for name in tasks.names]
         ends = Places(np.append(0 * shared + SHARED, np.arange(len(goal))), np.append(shared, goal).astype(int))
         return dataclasses.replace(tasks, ends=ends, by_goal=True)
-
-    def extends(self, other: Tasks) -> bool:
-        """Whether these are `other`'s rows, perhaps with more tasks."""
-        same_names = self.names[: len(other.names)] == other.names or not other.are_named
-        same_ends = self.by_goal or all(map(np.array_equal, self.ends, other.ends))
-        return same_names and same_ends and self._rows_digest == other._rows_digest
 
     def key(self, task: Positions | int, state: Positions) -> Positions:
         return (np.asarray(task, np.int64) + 1) * self.n_states + state
@@ -290,16 +290,14 @@ class Tasks:
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.names, self._rows_digest, *self.ends)
+        return digest(self.names, self._rows_digest, *self.ends, int(self.horizon or 0))
 
     def describe(self) -> str:
-        pairs, states = len(self.pairs.state), counted(self.n_states, "state")
-        if not self.are_named:
-            return f"{states}, {counted(pairs, 'legal pair')}"
-        kind = " (one a goal)" * self.by_goal
-        return (
-            f"{counted(len(self), 'task')}{kind}, {states}, {counted(pairs, 'legal pair')} ({self.n_shared:,} shared)"
-        )
+        parts = [counted(self.n_states, "state"), counted(len(self.pairs.state), "legal pair")]
+        if self.are_named:
+            parts.insert(0, counted(len(self), "task") + " (one a goal)" * self.by_goal)
+            parts[-1] += "" if self.by_goal else f" ({self.n_shared:,} shared)"
+        return ", ".join(parts + ([] if self.horizon is None else [f"horizon {self.horizon:,}"]))
 
     def to_dataset(self) -> xr.Dataset:
         import xarray as xr
@@ -311,7 +309,9 @@ class Tasks:
             for name, column in part._asdict().items()
         }
         labels = {"task": self.names.to_array(), "state": self.states.to_array(), "action": self.actions.to_array()}
-        saved = xr.Dataset(variables, labels, {"discount": self.discount, "by_goal": int(self.by_goal)})
+        saved = xr.Dataset(
+            variables, labels, {"discount": self.discount, "by_goal": int(self.by_goal), "horizon": self.horizon or 0}
+        )
         return saved if self.layout is None else saved.merge(self.layout.to_dataset("layout"))
 
     @staticmethod
@@ -322,7 +322,7 @@ class Tasks:
             for kind, part in (("pair", Pairs), ("outcome", Outcomes), ("end", Places))
         )
         layout, facts = TaskTable.from_dataset(saved, "layout", states, actions), saved.attrs
-        settings = float(facts["discount"]), layout, bool(facts["by_goal"])
+        settings = float(facts["discount"]), layout, bool(facts["by_goal"]), int(facts["horizon"]) or None
         return Tasks(names, states, actions, pairs, outcomes, ends, *settings)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
