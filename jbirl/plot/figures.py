@@ -80,7 +80,7 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
     if np.isfinite(mean).all():
         discount = np.array([scenarios.mean_discount(posterior.flat_draws)])
         q = solve_in_numpy(mdp.unrolled, mean_reward[None], problem.reward_on, discount)[0, : mdp.n_states]
-        draw_choices(ax, mdp, greedy_policy(q) * (q < np.inf).all(axis=1, keepdims=True))
+        draw_choices(ax, mdp, np.asarray(greedy_policy(q)) * (q < np.inf).all(axis=1, keepdims=True))
     return sheet.figure
 
 
@@ -139,7 +139,11 @@ def _by_state(
     scenarios: Scenarios, reward: Float[np.ndarray, "... states *actions"]
 ) -> Float[np.ndarray, "... states"]:
     """A reward on pairs, averaged over each state's legal actions. One on states stays as it is."""
-    return (reward * uniform_policy(scenarios.mdp)).sum(axis=-1) if scenarios.problem.reward_on == "pair" else reward
+    return (
+        (reward * uniform_policy(scenarios.mdp.rolled)).sum(axis=-1)
+        if scenarios.problem.reward_on == "pair"
+        else reward
+    )
 
 
 def _reward_sd(scenarios: Scenarios, posterior: Posterior) -> Float[np.ndarray, " states"]:
