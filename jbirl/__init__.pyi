@@ -84,6 +84,8 @@ from .plot.report import report_html as report_html
 from .process import use_all_cores as use_all_cores
 from .process import use_compilation_cache as use_compilation_cache
 from .tasks.demonstrations import TaskDemonstrations as TaskDemonstrations
+from .tasks.playing import replay as replay
+from .tasks.solving import solve_tasks as solve_tasks
 from .tasks.table import TaskTable as TaskTable
 from .tasks.tasks import Tasks as Tasks
 from .worlds.demo import demo_problem as demo_problem
@@ -95,3 +97,4 @@ from .worlds.grids import random_world as random_world
 from .worlds.gym import GymWorld as GymWorld
 from .worlds.gym import gym_world as gym_world
 from .worlds.gym import record_gym as record_gym
+from .worlds.town import random_town as random_town

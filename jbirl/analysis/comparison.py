@@ -20,6 +20,7 @@ from jaxtyping import Float, Int
 from jbirl.analysis.batches import Draws, evenly_thinned
 from jbirl.analysis.choices import log_policies, log_sum
 from jbirl.analysis.scenarios import Scenarios
+from jbirl.analysis.tasks import in_one_world
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
 from jbirl.model.demonstrations import Demonstrations
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 MAX_PARETO_K = 0.7
 MIN_DRAWS, MAX_DRAWS = 2000, 40_000
+MIN_DRAWS_OF_TASKS = 320
 VALUES_A_BLOCK = 2**25
 # Weights that all lie within this of each other, in logs, can do no harm whatever their tail's shape.
 EVEN_WEIGHTS = 0.01
@@ -73,6 +75,7 @@ class LeaveOneOut(NamedTuple):
 def compare(runs: Mapping[str, Posterior] | Sequence[Posterior], *, names: Sequence[str] | None = None) -> Comparison:
     """Rank runs on the same observations by `elpd`. They are named by their keys, by `names`, or from 0."""
     labels, posteriors = _named(runs, names)
+    posteriors = [in_one_world(posterior, least_draws=MIN_DRAWS_OF_TASKS)[0] for posterior in posteriors]
     all_demos = [Scenarios.of(posterior).problem.decisions for posterior in posteriors]
     observations = [_observations(demos) for demos in all_demos]
     timed = [demos.mdp.rolled is not demos.mdp for demos in all_demos]

@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from jbirl.analysis.choices import mean_choices
 from jbirl.analysis.scenarios import Scenarios
+from jbirl.analysis.tasks import in_few_worlds
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
 from jbirl.mdp.kernel import RewardOn
@@ -19,13 +20,15 @@ from jbirl.model.demonstrations import Demonstrations
 from jbirl.model.tallies import Tally
 
 PSEUDOCOUNT = 0.5
+# Of a run with many large tasks, whose draws are thinned.
+MIN_DRAWS = 64
 
 PerPair = Float[np.ndarray, "states actions"]
 
 
 def predictive_policy(posterior: Posterior) -> PerPair:
     """The posterior probability of each of the expert's next choices."""
-    return posterior.require_problem().mdp.unrolled.by_step(np.exp(mean_choices(posterior).log_policy))
+    return Scenarios.of(posterior).mdp.by_step(np.exp(mean_choices(posterior).log_policy))
 
 
 def evaluate(posterior: Posterior, demos: Demonstrations) -> dict[str, float]:
@@ -33,6 +36,14 @@ def evaluate(posterior: Posterior, demos: Demonstrations) -> dict[str, float]:
 
     The counting baseline predicts from the fitted demonstrations' counts plus 0.5.
     """
+    if demos is None:
+        raise InputError("there are no decisions to score")
+    parts = in_few_worlds(posterior, demos, least_draws=MIN_DRAWS)
+    scores, weights = [_scores(*part) for part in parts], [seen.n_decisions for _, seen in parts]
+    return {name: float(np.average([one[name] for one in scores], weights=weights)) for name in scores[0]}
+
+
+def _scores(posterior: Posterior, demos: Demonstrations) -> dict[str, float]:
     scenarios = Scenarios.of(posterior)
     demos = checked_decisions(demos, scenarios.mdp.rolled)
     bits = mean_bits(demos, mean_choices(posterior).log_policy, scenarios.problem.decisions)

@@ -10,6 +10,7 @@ from jbirl.analysis.batches import Draws
 from jbirl.analysis.choices import log_policies
 from jbirl.analysis.comparison import pointwise_log_likelihood
 from jbirl.analysis.scenarios import Scenarios
+from jbirl.analysis.tasks import in_one_world
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
 from jbirl.model.parameters import ParameterSpace
@@ -28,6 +29,9 @@ def to_arviz(posterior: Posterior, *, pointwise: bool = True, memory_mb: float =
     """
     if not memory_mb > 0:
         raise InputError(f"memory_mb must be a positive number, got {memory_mb}")
+    length = posterior.draws.shape[1]
+    if pointwise:
+        posterior = in_one_world(posterior, least_draws=MIN_DRAWS)[0]
     scenarios = Scenarios.of(posterior) if pointwise else None
     step = 1 if scenarios is None else _thinning(posterior, scenarios, memory_mb)
     draws, by_draw = posterior.draws[:, ::step], ("chain", "draw")
@@ -47,7 +51,11 @@ def to_arviz(posterior: Posterior, *, pointwise: bool = True, memory_mb: float =
     if scenarios is not None and scenarios.problem.demos.n_decisions:
         groups |= _by_decision(scenarios, draws)
     places = {"chain": np.arange(len(draws)), "draw": np.arange(draws.shape[1])}
-    facts = {"inference_library": "jbirl", "sample_dims": list(by_draw), "thinning": step}
+    facts = {
+        "inference_library": "jbirl",
+        "sample_dims": list(by_draw),
+        "thinning": step * round(length / posterior.draws.shape[1]),
+    }
     return xr.DataTree.from_dict(
         {
             name: (group.assign_coords(places) if "chain" in group.dims else group).assign_attrs(facts)

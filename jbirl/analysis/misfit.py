@@ -21,8 +21,8 @@ from scipy.special import betaln, expit, logit, xlog1py, xlogy
 from jbirl.analysis.batches import Draws, chunks, evenly_thinned
 from jbirl.analysis.choices import log_choices, log_sum
 from jbirl.analysis.evaluation import PSEUDOCOUNT, checked_decisions, log_counting, mean_bits
-from jbirl.analysis.numpy_solver import solve_in_numpy
 from jbirl.analysis.scenarios import Scenarios
+from jbirl.analysis.tasks import in_few_worlds
 from jbirl.inference.posterior import Posterior
 from jbirl.mdp.mdp import MDP
 from jbirl.model.demonstrations import Demonstrations
@@ -72,9 +72,18 @@ class FitCheck:
 
 def check_fit(posterior: Posterior, demos: Demonstrations | None = None) -> FitCheck:
     """Check the model against the fitted decisions, or against `demos`. It takes a few draws, and compiles nothing."""
+    posterior.require_converged()
+    is_fitted = demos is None or demos is posterior.require_problem().demos
+    parts = in_few_worlds(posterior, demos, least_draws=MIN_DRAWS_IF_LARGE if is_fitted else MIN_DRAWS, work=8 * WORK)
+    checks, weights = [_check(*part) for part in parts], [seen.n_decisions for _, seen in parts]
+    bits = np.average([dataclasses.astuple(check)[:3] for check in checks], axis=0, weights=weights).tolist()
+    return FitCheck(*bits, findings=sum((check.findings for check in checks), ()))  # type: ignore[misc]
+
+
+def _check(posterior: Posterior, demos: Demonstrations) -> FitCheck:
     scenarios = Scenarios.of(posterior)
     problem, fitted = scenarios.problem, scenarios.problem.decisions
-    demos = checked_decisions(problem.demos if demos is None else demos, problem.mdp)
+    demos = checked_decisions(demos, problem.mdp)
     visited = np.flatnonzero(demos.visits)
     is_fitted, log_model = demos.fingerprint == fitted.fingerprint, np.zeros(demos.counts.shape)
     log_policies = _log_policies(scenarios, _affordable_draws(posterior, scenarios.mdp, is_fitted), visited)
@@ -105,12 +114,10 @@ def _affordable_draws(posterior: Posterior, mdp: MDP, is_fitted: bool) -> Draws:
 
 
 def _log_policies(scenarios: Scenarios, draws: Draws, visited: Int[np.ndarray, " visited"]) -> Choices:
-    problem, mdp, parts = scenarios.problem, scenarios.mdp, []
+    mdp, parts = scenarios.mdp, []
     for chunk, count in chunks(mdp, draws):
-        named, rewards = scenarios.split(chunk[:count]), scenarios.rewards(chunk[:count])
-        alpha, softness = named["alpha"], named["alpha"] if problem.expert.soft else None
-        q = solve_in_numpy(mdp, rewards, problem.reward_on, named["discount"], softness, LOGIT_TOLERANCE / alpha)
-        parts.append(log_choices(q[:, visited], alpha, named["lapse"], mdp.legal[visited]))
+        named, q = scenarios.split(chunk[:count]), scenarios.rough_optimum(chunk[:count], LOGIT_TOLERANCE)
+        parts.append(log_choices(q[:, visited], named["alpha"], named["lapse"], mdp.legal[visited]))
     return np.concatenate(parts)
 
 
@@ -149,5 +156,6 @@ def _worst_outcome(tally: Tally, policies: Choices, allowance: float) -> list[st
     expected = trials[row, action] * mean[row, action]
     times = f"{expected:,.0f}" if expected >= 10 else f"{expected:.2g}"
     return [
-        f"{place} it expects {tally.outcome(int(row), int(action))} {times} times, and the data have {taken[row, action]:,}."
+        f"{place} it expects {tally.outcome(int(row), int(action))} {times} times, "
+        f"and the data have {taken[row, action]:,}."
     ]

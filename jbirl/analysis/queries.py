@@ -37,7 +37,7 @@ def best_queries(posterior: Posterior, count: int | None = None) -> dict[Query, 
     """The labels and scores of the `count` most informative non-terminal states, or of all, best first."""
     if count is not None and count < 1:
         raise InputError(f"the number of queries must be at least 1, got {count}")
-    scores, mdp = information_scores(posterior), posterior.require_problem().mdp
+    scores, mdp = information_scores(posterior), posterior.require_problem().in_task().mdp
     order = np.argsort(-scores, axis=None, kind="stable")
     best = order[mdp.deciding[order % mdp.n_states]][:count]
     steps, states = (part.tolist() for part in np.divmod(best, mdp.n_states))

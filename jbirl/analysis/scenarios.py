@@ -16,6 +16,7 @@ from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP
 from jbirl.model.problem import Problem
 from jbirl.model.rewards import Features, RewardFunction, RewardMap, reward_model
+from jbirl.tasks.tasks import Tasks
 from jbirl.tracing import in_precision
 
 
@@ -41,6 +42,14 @@ class Scenarios:
     def unchecked(posterior: Posterior, mdp: MDP | None = None, features: Features | None = None) -> Scenarios:
         """As `of`, also for a run that has not converged."""
         problem = posterior.require_problem()
+        if own := getattr(problem, "scenarios", None):
+            return own
+        if isinstance(problem.mdp, Tasks) and len(problem.mdp) > 1:
+            example = f"posterior.in_task({problem.mdp.names[0]!r})"
+            raise InputError(f"this run has {len(problem.mdp):,} tasks, so choose one first, as in {example}")
+        if isinstance(mdp, Tasks):
+            raise InputError("the other world must be one world, with no tasks")
+        problem = problem.in_task()
         mdp = problem.mdp if mdp is None else mdp
         if varies := "discount" in problem.space.inferred:
             highest = np.nan_to_num(_split(problem, posterior.flat_draws)["discount"]).max()
@@ -127,6 +136,16 @@ class Scenarios:
         softness = named["alpha"] if as_expert and self.problem.expert.soft else None
         return solve_chunk(self.mdp, self.rewards(chunk), self.problem.reward_on, named["discount"], softness)
 
+    def rough_optimum(self, chunk: Draws, tolerance: float) -> Float[np.ndarray, "chunk states actions"]:
+        """The expert's Q, with logits right to `tolerance`. It compiles nothing."""
+        from jbirl.analysis.numpy_solver import solve_in_numpy
+
+        named, on = self.split(chunk), self.problem.reward_on
+        softness = named["alpha"] if self.problem.expert.soft else None
+        return solve_in_numpy(
+            self.mdp, self.rewards(chunk), on, named["discount"], softness, tolerance / named["alpha"]
+        )
+
 
 def require_finite(mdp: MDP, q: ChunkQ, start: Float[np.ndarray, " states"]) -> None:
     if mdp.may_not_end and (infinite := (np.asarray(q) == np.inf).any(axis=(0, 2)) & (start > 0)).any():
@@ -176,6 +195,8 @@ def _places(problem: Problem, mdp: MDP) -> Int[np.ndarray, " places"]:
 
 
 def _own_features(problem: Problem, mdp: MDP, features: Features) -> Float[np.ndarray, "places features"]:
+    if not isinstance(features, Features):
+        raise InputError("the other world's features must be jbirl.Features, with no tasks")
     if not isinstance(problem.reward, Features):
         raise InputError("features were given for the other world, but the run was not fitted with features")
     if features.values.ndim != problem.reward.values.ndim:

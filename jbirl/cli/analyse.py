@@ -39,6 +39,7 @@ def evaluate(
 
 def decide(
     run: Run,
+    task: options.Task = None,
     objective: Annotated[
         Literal["mean", "cvar"] | None,
         Option(help="Minimise the mean regret (the default), or that of the worst draws."),
@@ -65,7 +66,8 @@ def decide(
     in_place = _output(run, out, [], overwrite, policy).is_input("policy.csv")
     names = ["risk.csv"] if in_place else ["policy.csv", "risk.csv"]
     folder = _output(run, out, names, overwrite, policy, transitions, features)
-    posterior = load(run)
+    whole = load(run)
+    posterior = _in_task(whole, task, any_will_do=transitions is not None and features is not None)
     mdp = posterior.require_problem().mdp
     world: dict[str, Any] = {}
     if transitions is not None:
@@ -91,7 +93,7 @@ def decide(
     print(f"  {100 * level:g}% CVaR: {risk.regret_cvar:.4g} +/- {risk.regret_cvar_mcse:.2g}")
     if verdict is not None:
         print(verdict)
-    _print_misfit(posterior)
+    _print_misfit(whole)
 
     tables = {
         "policy.csv": jb.policy_table(mdp, chosen),
@@ -102,13 +104,14 @@ def decide(
 
 def ask(
     run: Run,
+    task: options.Task = None,
     count: Annotated[int | None, Option(help="How many states to list. By default, all.")] = None,
     overwrite: Overwrite = False,
     out: Out = None,
 ) -> None:
     """Rank the states by what one more decision there would tell about the reward."""
     folder = _output(run, out, ["queries.csv"], overwrite)
-    queries = jb.best_queries(load(run), count)
+    queries = jb.best_queries(_in_task(load(run), task), count)
     print("The best states to demonstrate at, with the bits that one decision there is expected to give:")
     table = _table(queries, "state", "information_bits")
     names = table["state"]
@@ -119,10 +122,10 @@ def ask(
     _write(folder, {"queries.csv": table})
 
 
-def report(run: Run, overwrite: Overwrite = False, out: Out = None) -> None:
+def report(run: Run, task: options.Task = None, overwrite: Overwrite = False, out: Out = None) -> None:
     """Write one self-contained HTML page about a run."""
     folder = _output(run, out, ["report.html"], overwrite)
-    page = jb.report_html(load(run))
+    page = jb.report_html(load(run), task=task)
     with folder.writing() as scratch:
         (scratch / "report.html").write_text(page, encoding="utf-8")
     print(f"Wrote {folder.path / 'report.html'}")
@@ -134,6 +137,15 @@ def load(run: Path) -> jb.Posterior:
         return jb.load_run(run)
     except jb.NotConvergedError as error:
         raise jb.InputError(f"{run} cannot be used: {options.why_unconverged(error)}") from None
+
+
+def _in_task(posterior: jb.Posterior, task: str | None, *, any_will_do: bool = False) -> jb.Posterior:
+    tasks = posterior.require_problem().mdp
+    if task is None and isinstance(tasks, jb.Tasks) and len(tasks) > 1:
+        if not any_will_do:
+            raise jb.InputError(f"this run has {len(tasks):,} tasks, so choose one, as in --task {tasks.names[0]}")
+        task = tasks.names[0]
+    return posterior.in_task(task)
 
 
 def run_file(run: Path) -> Path:

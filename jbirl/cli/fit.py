@@ -22,6 +22,7 @@ UNUSED_DISCOUNT = 0.9
 ANALYSES = ("evaluation.csv", "policy.csv", "risk.csv", "queries.csv", "report.html")
 FIGURES = ("intervals.png", "world.png", "traces.png")
 DEMO_INPUTS = ("transitions.csv", "demos.csv", "layout.csv", "rewards.csv")
+TOWN_INPUTS = {"transitions": "network.csv", "features": "features.csv", "layout": "layout.csv", "demos": "trips.csv"}
 
 
 def fit(
@@ -29,7 +30,7 @@ def fit(
         Path,
         Option(
             metavar="FILE",
-            help="CSV of state, action (where seen), and optionally subject, episode, step, next_state, count.",
+            help="CSV of state, action (where seen), and optionally subject, task, episode, step, next_state, count.",
         ),
     ],
     discount: Annotated[str, Option(metavar="NUMBER|PRIOR", help="From 0 to 1. With a prior it is inferred.")],
@@ -37,11 +38,16 @@ def fit(
     gym: options.Gym = None,
     gym_option: options.GymOptions = None,
     horizon: options.Horizon = None,
+    goal: Annotated[
+        Literal["last"] | None, Option(help="Make a task of each state that an episode ends at, terminal in it.")
+    ] = None,
     features: Annotated[
         Path | None,
-        Option(metavar="FILE", help="CSV of state, optionally action, and a column for each feature."),
+        Option(metavar="FILE", help="CSV of state, optionally task, action and next_state, and a column a feature."),
     ] = None,
-    layout: Annotated[Path | None, Option(metavar="FILE", help="CSV of state, row, column, for maps.")] = None,
+    layout: Annotated[
+        Path | None, Option(metavar="FILE", help="CSV of state and row, column or x, y, for maps.")
+    ] = None,
     reward_on: options.RewardOn = "occupying",
     expert: options.ExpertName = "boltzmann",
     alpha: Annotated[str, Option(metavar="NUMBER|PRIOR", help="Rationality. With a prior it is inferred.")] = "1",
@@ -81,14 +87,14 @@ def fit(
         mdp = jb.read_layout(layout, mdp)
     problem = jb.Problem(
         mdp,
-        jb.read_demonstrations(demos, mdp),
+        jb.read_demonstrations(demos, mdp, goal=goal),
         prior=priors,
         expert=model,
         reward=None if features is None else jb.read_features(features, mdp),
         reward_on=reward_on,
         discount=setting,
     )
-    figures = [name for name in FIGURES if name != "world.png" or mdp.layout is not None]
+    figures = [name for name in FIGURES if name != "world.png" or problem.has_map]
     inputs = transitions, demos, features, layout
     folder = jb.RunFolder(out, resume=resume, overwrite=overwrite, extras=figures, inputs=inputs)
     settings = {"ess": ess, "chains": chains, "max_draws": max_draws, "draw_memory_mb": draw_memory}
@@ -99,13 +105,38 @@ def fit(
 
 
 def demo(
-    size: Annotated[int, Option(min=3, max=32, help="The side of the grid.")] = 8,
+    example: Annotated[
+        Literal["grid", "routes"], Option(help="A tutor in a random grid world, or drivers' trips through a town.")
+    ] = "grid",
+    size: Annotated[int, Option(min=3, max=32, help="The side of the grid, or the town's in junctions.")] = 8,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
     out: options.Out = Path("jbirl-demo"),
 ) -> None:
-    """Make a random grid world, watch a tutor in it, and infer its reward."""
+    """Make a small study, write it as input files, and infer its reward."""
     _set_up_jax()
+    {"grid": _grid_demo, "routes": _routes_demo}[example](size, seed, overwrite, out)
+
+
+def _routes_demo(size: int, seed: int, overwrite: bool, out: Path) -> None:
+    folder = jb.RunFolder(out, overwrite=overwrite, extras=[*FIGURES, *TOWN_INPUTS.values()])
+    town = jb.random_town(seed, size)
+    mdp = jb.read_mdp(town.network, 1, layout=town.layout)
+    trips, features = jb.read_demonstrations(town.trips, mdp, goal="last"), jb.read_features(town.features, mdp)
+    problem = jb.Problem(mdp, trips, reward=features, prior="normal:0,5", expert=jb.MaxEnt())
+    with _fitted(problem, folder, seed) as (posterior, scratch):
+        jb.save_figures(posterior, scratch, truth=town.truth)
+        for name, table in zip(TOWN_INPUTS.values(), town, strict=False):
+            jb.write_table(table, scratch / name)
+        print(
+            "The truth:", ", ".join(f"{name} {value:g}" for name, value in zip(features.names, town.truth, strict=True))
+        )
+    files = (f"--{option}={out / name}" for option, name in TOWN_INPUTS.items())
+    command = ["jbirl", "fit", *files, "--goal=last", "--discount=1", "--expert=maxent", f"--prior={problem.prior}"]
+    print(f"Open {out / 'world.png'} to see the flows. This fits the same files:\n  {shlex.join(command)}")
+
+
+def _grid_demo(size: int, seed: int, overwrite: bool, out: Path) -> None:
     folder = jb.RunFolder(out, overwrite=overwrite, extras=[*FIGURES, *DEMO_INPUTS])
     world, problem = jb.demo_problem(seed, size)
     mdp = world.mdp

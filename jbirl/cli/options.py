@@ -12,7 +12,11 @@ import jbirl as jb
 
 BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 2, 3, 130
 
-Transitions = Annotated[Path | None, Option(metavar="FILE", help="CSV of state, action, next_state, probability.")]
+Transitions = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="CSV of state, action, next_state, probability, or an edge list; optionally task."),
+]
+Task = Annotated[str | None, Option(metavar="NAME", help="One of the tasks.")]
 Gym = Annotated[str | None, Option(metavar="ID", help="A Gymnasium environment, in place of --transitions.")]
 GymOptions = Annotated[
     list[str] | None,

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float
@@ -145,6 +146,10 @@ class Posterior:
                 "pass its Problem again, as in jbirl.load_run(folder, problem)"
             )
         return self.problem
+
+    def in_task(self, name: Any = None) -> Posterior:
+        """The same draws with one task's world, in which to decide or to ask. An only task needs no name."""
+        return dataclasses.replace(self, problem=self.require_problem().in_task(name))
 
     def __repr__(self) -> str:
         return f"Posterior({len(self.parameters)} parameters. {self.verdict()})"

@@ -162,12 +162,10 @@ def _demonstrations(table: Table, mdp: MDP | Tasks, *, by_goal: bool) -> Demonst
     if "next_state" in table:
         given = table.positions("next_state", mdp.states, allow_empty=True)
     count = table.numbers.get("count")
-    if count is not None:
-        if "step" in table:
-            raise table.origin.error(
-                "the column 'count' is ambiguous beside 'step', since a step is one decision; remove or rename one"
-            )
-        table.refuse((action == EMPTY) & ~has_next & (count > 1), "the action is missing, though the row has a count")
+    if count is not None and "step" in table:
+        raise table.origin.error(
+            "the column 'count' is ambiguous beside 'step', since a step is one decision; remove or rename one"
+        )
     subjects, (subject,) = table.define("subject") if "subject" in table else (None, [None])
     if subjects is not None and (alike := twins(list(map(cells.loose_spelling, subjects)))):
         first, other = alike[0][:2]
@@ -179,6 +177,8 @@ def _demonstrations(table: Table, mdp: MDP | Tasks, *, by_goal: bool) -> Demonst
         group = named if subject is None else subject * (named.max(initial=0) + 1) + named
     at_terminal = mdp.terminal[state] if tasks is None else tasks.is_terminal(task, state)
     has_next = (given != EMPTY) & ~((given == state) & at_terminal)
+    if count is not None:
+        table.refuse((action == EMPTY) & ~has_next & (count > 1), "the action is missing, though the row has a count")
     order, episode, followed, moved = timeline(
         table, group if len(state) else None, action == EMPTY, at_terminal, has_next
     )

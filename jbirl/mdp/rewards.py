@@ -63,9 +63,8 @@ def _check_numbers(mdp: MDP, table: Float[np.ndarray, "states *actions"]) -> Non
         return
     if (faulty := mdp.legal & ~(table < np.inf)).any():
         state, action = np.argwhere(faulty)[0]
-        raise InputError(
-            f"the reward of action {mdp.action_label(state, action)!r} at state {mdp.states[state]!r} is not a finite number"
-        )
+        label = mdp.action_label(state, action)
+        raise InputError(f"the reward of action {label!r} at state {mdp.states[state]!r} is not a finite number")
     # To call such a state terminal would give it the value 0, and draw the policy towards it.
     if (stuck := ~mdp.terminal & ~(mdp.legal & (table > -np.inf)).any(axis=1)).any():
         raise InputError(

@@ -221,9 +221,8 @@ def _solve(
     fixed = None if policy is None else as_probabilities(mdp, policy)
     if fixed is not None and on == "pair" and not is_traced(fixed, checked):
         for state, action in np.argwhere((fixed > 0) & (checked == -np.inf)):
-            raise InputError(
-                f"policy: action {mdp.action_label(state, action)!r} at state {mdp.states[state]!r} is illegal: its reward is -inf"
-            )
+            label = mdp.action_label(state, action)
+            raise InputError(f"policy: action {label!r} at state {mdp.states[state]!r} is illegal: its reward is -inf")
     kernel = _kernel(mdp, gamma, checked)
     if mdp.discount == 1 and most is not None:
         raise InputError("max_iterations needs a discount below 1, since at 1 values are found exactly or not at all")

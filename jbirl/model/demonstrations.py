@@ -493,7 +493,8 @@ def _check_possible(mdp: MDP, steps: Steps, taken: Bool[np.ndarray, " decisions"
     if len(impossible := seen[mdp.probability(state[seen], action[seen], next_state[seen]) == 0]):
         first = impossible[0]
         raise origin.error(
-            f"the transition from state {mdp.states[state[first]]!r} by action {mdp.action_label(state[first], action[first])!r} "
+            f"the transition from state {mdp.states[state[first]]!r} by action "
+            f"{mdp.action_label(state[first], action[first])!r} "
             f"to state {mdp.states[next_state[first]]!r} has probability 0",
             first,
         )

@@ -154,11 +154,17 @@ class Problem:
     @functools.cached_property
     def fastest_form(self) -> Problem:
         """A problem with the same posterior: one world, or one that `is_linear`."""
-        if not (self.mdp.n_states >= MIN_LINEAR_STATES and self.expert.soft and self.mdp.may_not_end):
+        mdp = self.mdp
+        if not (mdp.n_states >= MIN_LINEAR_STATES and self.expert.soft and mdp.may_not_end):
             return self
-        from jbirl.tasks.problem import as_routes
+        from jbirl.tasks.problem import as_tasks
 
-        return as_routes(self) or self
+        is_certain = len(mdp.transitions.state) == mdp.legal.sum()
+        return routes if is_certain and (routes := as_tasks(self)).is_linear else self
+
+    @property
+    def has_map(self) -> bool:
+        return self.mdp.layout is not None or self.mdp.points is not None
 
     @property
     def is_linear(self) -> bool:

@@ -22,6 +22,7 @@ from jbirl.plot.intervals import WIDTH, Intervals, draw_section, section_height
 from jbirl.plot.maps import draw_choices, draw_map
 from jbirl.plot.sheet import MapSheet
 from jbirl.plot.traces import MAX_TRACES, draw_ranks, draw_traces, worst_parameters
+from jbirl.tasks.tasks import POINTS, Tasks
 
 Truth = Float[ArrayLike, " parameters"] | None
 
@@ -35,7 +36,7 @@ def save_figures(
 ) -> list[Path]:
     """Write `intervals.png`, `world.png` given a layout, and `traces.png` if the run is unconverged."""
     figures = {"intervals.png": plot_intervals(posterior, truth=truth)}
-    if posterior.problem is not None and posterior.problem.mdp.layout is not None:
+    if posterior.problem is not None and posterior.problem.has_map:
         figures["world.png"] = plot_world(posterior, truth=truth)
     if not posterior.converged:
         figures["traces.png"] = plot_traces(posterior)
@@ -49,13 +50,21 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
     """Maps of the true reward, the demonstrations, the reward's posterior, and the policy for its mean.
 
     An inferred discount is at its mean too. A reward on pairs is drawn as its mean over each state's actions.
+    Of tasks it draws a few side by side, and of a layout with x and y the observed and expected flows.
     """
     problem = posterior.require_problem()
+    if problem.has_map and Tasks.of(problem.mdp).layout.columns == POINTS:  # type: ignore[union-attr]
+        from jbirl.plot.flows import plot_flows
+
+        return plot_flows(posterior)
+    if isinstance(problem.mdp, Tasks):
+        from jbirl.plot.tasks import plot_tasks
+
+        return plot_tasks(posterior)
     mdp, on_pairs = problem.mdp, problem.reward_on == "pair"
     sheet = MapSheet(mdp, panels=4 if truth is None else 5, converged=posterior.converged)
     scenarios = Scenarios.unchecked(posterior)
-    mean_reward = scenarios.mean_reward(posterior.flat_draws)
-    mean, sd = _by_state(scenarios, mean_reward), _reward_sd(scenarios, posterior)
+    mean, sd = reward_on_map(scenarios, posterior)
     subject = "reward, mean over actions" if on_pairs else "reward"
 
     shared = None
@@ -77,11 +86,23 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
     ax = sheet.next_panel()
     draw_map(ax, mdp, mean, title=f"Policy{' at step 0' * bool(mdp.horizon)} for the mean reward").set_alpha(0.45)
     ax.set_facecolor("white")
-    if np.isfinite(mean).all():
-        discount = np.array([scenarios.mean_discount(posterior.flat_draws)])
-        q = solve_in_numpy(mdp.unrolled, mean_reward[None], problem.reward_on, discount)[0, : mdp.n_states]
-        draw_choices(ax, mdp, np.asarray(greedy_policy(q)) * (q < np.inf).all(axis=1, keepdims=True))
+    draw_choices(ax, mdp, mean_choices_on_map(scenarios, posterior))
     return sheet.figure
+
+
+def reward_on_map(scenarios: Scenarios, posterior: Posterior) -> tuple[Float[np.ndarray, " states"], ...]:
+    """The reward's mean and sd at each state."""
+    return _by_state(scenarios, scenarios.mean_reward(posterior.flat_draws)), _reward_sd(scenarios, posterior)
+
+
+def mean_choices_on_map(scenarios: Scenarios, posterior: Posterior) -> Float[np.ndarray, "states actions"]:
+    """The best actions for the mean reward, at step 0. None where values are not finite."""
+    reward, shape = scenarios.mean_reward(posterior.flat_draws), scenarios.mdp.rolled.legal.shape
+    if not np.isfinite(reward).all():
+        return np.zeros(shape)
+    discount = np.array([scenarios.mean_discount(posterior.flat_draws)])
+    q = solve_in_numpy(scenarios.mdp, reward[None], scenarios.problem.reward_on, discount)[0, : shape[0]]
+    return np.asarray(greedy_policy(q)) * (q < np.inf).all(axis=1, keepdims=True)
 
 
 def plot_intervals(posterior: Posterior, *, truth: Truth = None) -> Figure:

@@ -43,7 +43,7 @@ def draw_map(
     table = np.asarray(values, float)
     if table.shape != (mdp.n_states,):
         raise InputError(f"expected {mdp.n_states} values, one a state, got the shape {table.shape}")
-    cells, shown = _cells(mdp)
+    cells, shown = cells_of(mdp)
     shown = shown & np.isfinite(table)
     total, count = np.zeros((2, *map_shape(mdp)))
     np.add.at(total, tuple(cells[shown].T), table[shown])
@@ -72,7 +72,7 @@ def draw_policy(ax: Axes, mdp: MDP, policy: Policy, *, color: str = INK) -> None
 
 def draw_choices(ax: Axes, mdp: MDP, weights: Float[np.ndarray, "states actions"], *, color: str = INK) -> None:
     """As `draw_policy`, for counts or other weights, which may all be 0 at a state."""
-    cells, shown = _cells(mdp)
+    cells, shown = cells_of(mdp)
     largest = weights.max(axis=1, keepdims=True)
     share = weights / np.where(largest > 0, largest, 1)
     drawn = (share > 0.1) & shown[:, None]
@@ -100,7 +100,7 @@ def draw_choices(ax: Axes, mdp: MDP, weights: Float[np.ndarray, "states actions"
 
 def policy_as_text(mdp: MDP, policy: Policy) -> str:
     """Each state's most probable action as an arrow, with • for staying and ■ for a terminal state."""
-    cells, shown = _cells(mdp)
+    cells, shown = cells_of(mdp)
     action = first_step(mdp, policy).argmax(axis=1)
     heading = action_directions(mdp)[np.arange(mdp.n_states), action]
     symbols = np.where(heading.any(axis=1), np.array(list(ARROWS))[_compass_point(heading)], STAYS)
@@ -115,7 +115,7 @@ def action_directions(mdp: MDP) -> Float[np.ndarray, "states actions 2"]:
     An action that goes one way from most states points that way from all, also into a wall or over a cliff.
     Any other, such as a turn in a maze, points where it leads from each state.
     """
-    cells, shown = _cells(mdp)
+    cells, shown = cells_of(mdp)
     state, action, next_state, probability = mdp.transitions
     step = (cells[next_state] - cells[state]) * (shown[state] & shown[next_state])[:, None]
     # Long jumps, such as a fall back to the start, say little about where an action was aimed.
@@ -132,12 +132,12 @@ def action_directions(mdp: MDP) -> Float[np.ndarray, "states actions 2"]:
 
 
 def map_shape(mdp: MDP) -> tuple[int, int]:
-    cells, shown = _cells(mdp)
+    cells, shown = cells_of(mdp)
     rows, columns = cells[shown].max(axis=0, initial=0) + 1
     return int(rows), int(columns)
 
 
-def _cells(mdp: MDP) -> tuple[Int[np.ndarray, "states 2"], Bool[np.ndarray, " states"]]:
+def cells_of(mdp: MDP) -> tuple[Int[np.ndarray, "states 2"], Bool[np.ndarray, " states"]]:
     """Each state's row and column, counted from the top left of the map, and whether it is on the map."""
     if mdp.layout is None:
         raise InputError("a map needs a world with a layout: a row and a column for each state")

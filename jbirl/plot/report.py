@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from jbirl.analysis.choices import mean_choices
 from jbirl.analysis.decisions import mean_policy, optimal_action_probabilities
-from jbirl.analysis.evaluation import mean_bits
+from jbirl.analysis.evaluation import MIN_DRAWS, mean_bits
 from jbirl.analysis.misfit import check_fit
 from jbirl.analysis.prior_checks import check_priors
 from jbirl.analysis.risk import Risk, Start, assess_risk, check_share
+from jbirl.analysis.tasks import in_few_worlds
 from jbirl.errors import InputError
 from jbirl.inference.diagnostics import MAX_R_HAT, MIN_TAIL_ESS
 from jbirl.inference.posterior import Posterior
@@ -27,6 +29,7 @@ from jbirl.plot.maps import draw_map, draw_policy
 from jbirl.plot.markup import code, facts, image, page, paragraph, table
 from jbirl.plot.provenance import describe_run, python_settings
 from jbirl.plot.sheet import MapSheet
+from jbirl.tasks.problem import TaskProblem
 
 MAX_ROWS = 2000
 MISFITS_SHOWN = 8
@@ -34,14 +37,22 @@ MISFITS_SHOWN = 8
 PerPair = Float[np.ndarray, "states actions"]
 
 
-def report_html(posterior: Posterior, *, policy: Policy | None = None, level: float = 0.95, start: Start = None) -> str:
+def report_html(
+    posterior: Posterior, *, policy: Policy | None = None, level: float = 0.95, start: Start = None, task: Any = None
+) -> str:
     """A self-contained page on a converged run.
 
-    It shows `policy`, by default that of `mean_policy`, with its risk as `assess_risk` gives it.
+    It shows `policy`, by default that of `mean_policy`, with its risk as `assess_risk` gives it. Where there
+    are tasks, that is in `task`, by default the one with the most decisions.
     """
     posterior.require_converged()
     # First, so that a bad policy or level is refused before the rest is computed.
-    decision = _policy(posterior, policy, level, start)
+    problem, decision = posterior.require_problem(), []
+    if isinstance(problem, TaskProblem) and problem.mdp.are_named:
+        busiest = np.bincount(problem.demos.task, problem.demos.order.decisions_by_row(), 1).argmax()
+        task = problem.mdp.names[busiest] if task is None else task
+        decision.append(paragraph(f"In task {str(task)!r}. For another, use jbirl decide with that task."))
+    decision += _policy(posterior.in_task(task), policy, level, start)
     sections = {
         "What was fitted": [facts(describe_run(posterior))],
         "Rewards": _rewards(posterior),
@@ -61,8 +72,8 @@ def _banner(posterior: Posterior) -> str:
 
 def _rewards(posterior: Posterior) -> list[str]:
     pieces = [paragraph(message, "caution") for message in check_priors(posterior).messages()]
-    if posterior.require_problem().mdp.layout is not None:
-        pieces.append(image(plot_world(posterior), "Maps of the demonstrations, the reward and its policy"))
+    if posterior.require_problem().has_map:
+        pieces.append(image(plot_world(posterior), "Maps of the demonstrations and of what was inferred"))
     pieces.append(image(plot_intervals(posterior), "Each parameter's posterior interval beside its prior's"))
     intervals, (bulk, tail, r_hat) = Intervals.of(posterior), posterior.diagnostics
     listed, note = _longest_list(np.abs(posterior.mean) / posterior.sd, "parameters that are most surely not 0")
@@ -98,10 +109,18 @@ def _convergence(posterior: Posterior) -> list[str]:
 
 
 def _choices(posterior: Posterior) -> list[str]:
+    if not posterior.require_problem().demos.n_decisions:
+        return [paragraph("There were no demonstrations, so the posterior is the prior.")]
+    (narrow, _), *others = in_few_worlds(posterior, least_draws=MIN_DRAWS)
+    pieces = _choices_in_one_world(narrow)
+    for wide, _ in others:
+        pieces += [paragraph("The same for the states with very many actions."), *_choices_in_one_world(wide)]
+    return pieces
+
+
+def _choices_in_one_world(posterior: Posterior) -> list[str]:
     problem = posterior.require_problem()
     mdp, demos = problem.mdp.unrolled, problem.decisions
-    if not demos.n_decisions:
-        return [paragraph("There were no demonstrations, so the posterior is the prior.")]
     log_policy = mean_choices(posterior).log_policy
     bits = mean_bits(demos, log_policy, demos, leave_one_out=True)
     predicted, (model, counting, uniform) = np.exp(log_policy), map(_number, bits.values())

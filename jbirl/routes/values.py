@@ -92,6 +92,15 @@ class RouteValues:
 
         return Sums(values, pull_back)
 
+    def best(self, rewards: Vector) -> Vector:
+        """The hard optimum's values, for rewards under which no cycle pays."""
+        values = np.full(len(self.at_end), -np.inf)
+        values[self.at_end] = np.append(rewards, 0)[self.end_rows]
+        for task in self.used.tolist():
+            one = self.kept.get(task) or self._alone(task)
+            values[one.answered] = one.best(rewards)
+        return values
+
     def _pull_back_alone(self, task: int, paid: Vector, by_value: Vector) -> Vector:
         sums = (self.kept.get(task) or self._alone(task))(paid)
         assert sums is not None
@@ -195,8 +204,7 @@ class _OneTask:
         if not network.nodes:
             return Sums(np.zeros(0), lambda _: np.zeros(len(paid)))
         tail, head, size = network.tail, network.head, network.nodes + 1
-        costs = sparse.csr_array((np.maximum(-log_weights, 1e-9), (head, tail)), (size, size))
-        guess, swept = -dijkstra(costs, indices=network.nodes), 0
+        guess, swept = self._lower_bound(log_weights), 0
         while True:
             scaled = log_weights + guess[head] - guess[tail]
             if scaled.max() <= LARGEST_LOG_WEIGHT:
@@ -217,6 +225,22 @@ class _OneTask:
             return self.arcs.by_row(sums.pull_back(by_value / sums.values) * weights, len(paid))
 
         return Sums(np.log(sums.values) + guess[self.node], pull_back)
+
+    def best(self, rewards: Vector) -> Vector:
+        network, paid = self.arcs.network, self.arcs.log_weights(rewards)
+        values = self._lower_bound(paid)
+        for _ in range(network.nodes):
+            before = values.copy()
+            np.maximum.at(values, network.tail, paid + before[network.head])
+            if (values == before).all():
+                break
+        return values[self.node]
+
+    def _lower_bound(self, paid: Vector) -> Vector:
+        """The best path's total from each node, if no arc paid more than 0."""
+        network = self.arcs.network
+        costs = np.maximum(-paid, np.finfo(float).tiny), (network.head, network.tail)
+        return -dijkstra(sparse.csr_array(costs, (network.nodes + 1,) * 2), indices=network.nodes)
 
 
 def _goals(payments: Payments, among: Indices) -> Places:

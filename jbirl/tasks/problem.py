@@ -128,7 +128,7 @@ class TaskProblem(Problem):
     @functools.cached_property
     def trips(self) -> Trips | None:
         """None off the linear path."""
-        if not (takes_linear_path(self.mdp, self) and self.demos.n_decisions and self.demos.has_all_actions):
+        if not (self.mdp.are_routes and self.expert.soft and self.demos.n_decisions and self.demos.has_all_actions):
             return None
         from jbirl.routes.likelihood import Trips
 
@@ -154,6 +154,10 @@ class TaskProblem(Problem):
         from jbirl.routes.likelihood import RouteLikelihood
 
         return RouteLikelihood(None, self.space, self.reward_map, (), self.reward_on, True, trips=self.trips)  # type: ignore[arg-type]
+
+    @property
+    def has_map(self) -> bool:
+        return self.mdp.layout is not None
 
     @property
     def is_linear(self) -> bool:
@@ -204,15 +208,9 @@ def has_tasks(mdp: object, demos: object, reward: object) -> bool:
     return isinstance(mdp, Tasks) or isinstance(demos, TaskDemonstrations) or isinstance(reward, TaskTable)
 
 
-def takes_linear_path(tasks: Tasks, problem: Problem) -> bool:
-    is_undiscounted = tasks.discount == 1 and tasks.horizon is None and "discount" not in problem.space.inferred
-    return is_undiscounted and problem.expert.soft and tasks.are_certain
-
-
-def as_routes(problem: Problem) -> Problem | None:
-    """One world on the linear path, if it can take it."""
-    tasks = Tasks.of(problem.mdp)
-    if not (takes_linear_path(tasks, problem) and problem.demos.n_decisions and problem.demos.moves is None):
-        return None
-    model = {name: getattr(problem, name) for name in ("prior", "expert", "reward", "reward_on")}
-    return Problem(problem.mdp, TaskDemonstrations.of(tasks, {None: problem.demos}), **model)  # type: ignore[arg-type]
+def as_tasks(problem: Problem) -> TaskProblem:
+    """A problem in one world as one with a single task."""
+    if isinstance(problem, TaskProblem):
+        return problem
+    model = {name: getattr(problem, name) for name in ("prior", "expert", "reward", "reward_on", "discount")}
+    return TaskProblem(problem.mdp, problem.demos, **model)

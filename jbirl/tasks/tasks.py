@@ -173,8 +173,9 @@ class Tasks:
         return self.names != (UNNAMED,)
 
     @property
-    def are_certain(self) -> bool:
-        return len(self.outcomes.pair) == len(self.pairs.state)
+    def are_routes(self) -> bool:
+        """Whether a soft expert's values are linear in exp(α·V): every move is certain, and episodes must end."""
+        return self.discount == 1 and self.horizon is None and len(self.outcomes.pair) == len(self.pairs.state)
 
     @functools.cached_property
     def n_shared(self) -> int:

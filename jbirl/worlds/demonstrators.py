@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
+import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int, PRNGKeyArray
 
@@ -12,6 +16,8 @@ from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import as_probabilities, choice_policy, greedy_policy, start_distribution
 from jbirl.mdp.solvers import Policy, Reward, solve
 from jbirl.model.demonstrations import Demonstrations
+from jbirl.tasks.demonstrations import TaskDemonstrations
+from jbirl.tasks.tasks import Tasks
 from jbirl.tracing import AnyArray, key_words
 
 
@@ -27,17 +33,26 @@ def tutor_policy(
 
 def simulate(
     key: PRNGKeyArray,
-    mdp: MDP,
-    policy: Policy,
+    mdp: MDP | Tasks,
+    policy: Policy | Mapping[Any, Policy],
     *,
     episodes: int,
     steps: int,
     start: str | int | Float[ArrayLike, " states"] | None = None,
-) -> Demonstrations:
+) -> Any:
     """Episodes that end at a terminal state, at the world's horizon or after `steps` decisions.
 
     `start` is a state's label or a distribution; by default it is uniform over the non-terminal states.
+    For `Tasks`, `policy` maps the names of those to play to their policies, and each gets `episodes`.
     """
+    if isinstance(mdp, Tasks):
+        if not isinstance(policy, Mapping):
+            raise InputError("each task needs its own policy: give a mapping from the tasks' names to them")
+        keys, settings = jax.random.split(key, len(policy)), {"episodes": episodes, "steps": steps, "start": start}
+        played = {
+            name: simulate(one, mdp[name], policy[name], **settings) for one, name in zip(keys, policy, strict=True)
+        }
+        return TaskDemonstrations.of(mdp, played)
     if episodes < 0 or steps < 0:
         raise InputError(f"episodes and steps cannot be negative, got {episodes} and {steps}")
     limits.require_within(episodes * steps, limits.MAX_DECISIONS, "decisions", "the simulation")

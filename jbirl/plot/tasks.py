@@ -1,0 +1,107 @@
+"""Maps of a few tasks side by side."""
+
+from __future__ import annotations
+
+import numpy as np
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+
+from jbirl.analysis.scenarios import Scenarios
+from jbirl.errors import InputError
+from jbirl.inference.posterior import Posterior
+from jbirl.mdp.mdp import MDP
+from jbirl.plot.canvas import BEHIND_ARROWS, FONT_SIZE, INK, add_axes, new_figure, plain
+from jbirl.plot.figures import mean_choices_on_map, reward_on_map
+from jbirl.plot.maps import cells_of, draw_choices, draw_map, map_shape
+from jbirl.tasks.problem import TaskProblem
+
+TASKS_SHOWN = 4
+PANEL_INCHES, GAP_INCHES, LEFT_INCHES = 2.4, 0.15, 0.5
+# Colours reach this quantile of the sizes, if the largest is this many times further out.
+BULK, OUTLYING = 0.9, 2.5
+
+
+def plot_tasks(posterior: Posterior) -> Figure:
+    """A column for each of the tasks with the most decisions. Each row of maps has one colour scale."""
+    problem = posterior.require_problem()
+    assert isinstance(problem, TaskProblem)
+    tasks, demos = problem.mdp, problem.demos
+    decisions = np.bincount(demos.task, demos.order.decisions_by_row(), len(tasks))
+    busiest = (posterior.in_task(tasks.names[task]) for task in np.argsort(-decisions, kind="stable"))
+    shown = {}
+    for task, run in zip(np.argsort(-decisions, kind="stable"), busiest, strict=True):
+        if run.require_problem().mdp.layout is not None:
+            shown[task] = run
+        if len(shown) == TASKS_SHOWN:
+            break
+    if not shown:
+        raise InputError("a map needs a layout: a row and a column for the states of some task")
+    runs = [shown[task] for task in sorted(shown)]
+    problems, scenarios = [run.require_problem() for run in runs], [Scenarios.unchecked(run) for run in runs]
+    means, sds = zip(*(reward_on_map(one, posterior) for one in scenarios), strict=True)
+    policies = [mean_choices_on_map(one, posterior) for one in scenarios]
+    rows = (
+        (
+            "Decisions",
+            [one.demos.visits for one in problems],
+            BEHIND_ARROWS,
+            [one.demos.likely_counts() for one in problems],
+        ),
+        (f"Mean reward, and its policy{' at step 0' * bool(tasks.horizon)}", means, "RdBu", policies),
+        ("Posterior sd of the reward", sds, "Purples", None),
+    )
+
+    shapes = np.array([map_shape(one.mdp) for one in problems])
+    width = float(np.clip(0.16 * shapes[:, 1].max(), PANEL_INCHES, 2 * PANEL_INCHES))
+    height = float(np.clip(width * (shapes[:, 0] / shapes[:, 1]).max(), 1.9, 2 * PANEL_INCHES))
+    right, top = LEFT_INCHES + len(runs) * (width + GAP_INCHES), len(rows) * (height + GAP_INCHES)
+    figure = new_figure(max(right + 0.8, 4.5), top + 0.85, converged=posterior.converged)
+    for row, (title, values, colours, arrows) in enumerate(rows):
+        bottom, (limit, is_cut) = top - (row + 1) * (height + GAP_INCHES) + 0.2, _colour_limit(np.concatenate(values))
+        limits = -limit * (colours == "RdBu"), limit
+        for column, (task, one) in enumerate(zip(sorted(shown), problems, strict=True)):
+            ax = add_axes(figure, LEFT_INCHES + column * (width + GAP_INCHES), bottom, width, height)
+            name = f"{plain(tasks.names[task])}: " * tasks.are_named + f"{decisions[task]:,.0f} decisions"
+            image = draw_map(ax, one.mdp, values[column], title=None if row else name, limits=limits, cmap=colours)
+            if arrows is not None:
+                draw_choices(ax, one.mdp, arrows[column])
+            if colours == "RdBu":
+                # Pale enough for arrows to show on the darkest cells.
+                image.set_cmap(image.get_cmap().from_list("pale", image.get_cmap()(np.linspace(0.15, 0.85, 15))))
+            draw_walls(ax, one.mdp)
+            if not column:
+                ax.set_ylabel(title, fontsize=FONT_SIZE)
+        ends = ("both" if limits[0] else "max") if is_cut else "neither"
+        figure.colorbar(image, add_axes(figure, right, bottom, 0.12, height), extend=ends)
+    note = "Dark lines and grey cells are walls."
+    note += f" These are the {len(runs)} of {len(tasks):,} tasks with the most decisions." * (len(runs) < len(tasks))
+    figure.text(LEFT_INCHES / figure.get_figwidth(), (top + 0.5) / figure.get_figheight(), note, fontsize=FONT_SIZE)
+    return figure
+
+
+def draw_walls(ax: Axes, mdp: MDP) -> None:
+    """A line between neighbouring cells that no move joins."""
+    (cells, shown), (state, _, next_state, _) = cells_of(mdp), mdp.transitions
+    grid, size = np.full(map_shape(mdp), -1), np.int64(mdp.n_states)
+    grid[tuple(cells[shown].T)] = np.flatnonzero(shown)
+    joined, lines = np.minimum(state, next_state) * size + np.maximum(state, next_state), []
+    for one, other, along in ((grid[:, :-1], grid[:, 1:], (0, 1)), (grid[:-1], grid[1:], (1, 0))):
+        is_wall = ~np.isin(np.minimum(one, other) * size + np.maximum(one, other), joined) & (
+            np.maximum(one, other) >= 0
+        )
+        is_wall &= ~((np.minimum(one, other) >= 0) & mdp.terminal[one] & mdp.terminal[other])
+        corner = np.argwhere(is_wall)[:, ::-1] + 0.5
+        lines += list(np.stack([corner - along, corner], axis=1))
+    ax.add_collection(LineCollection(lines, colors=INK, linewidths=1.8, capstyle="projecting"), autolim=False)
+
+
+def _colour_limit(values: Float[np.ndarray, " cells"]) -> tuple[float, bool]:
+    """And whether some values lie beyond it. One large goal would otherwise leave all else white."""
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    if not len(sizes):
+        return 1.0, False
+    bulk = np.quantile(sizes, BULK, method="lower")
+    limit = sizes[sizes <= OUTLYING * bulk].max()
+    return float(limit), bool(limit < sizes.max())

@@ -1,0 +1,128 @@
+"""Values and choices in many tasks under one reward, a batch of tasks at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jbirl.errors import InputError
+from jbirl.labels import Labels
+from jbirl.mdp.kernel import RewardOn
+from jbirl.mdp.mdp import MDP
+from jbirl.mdp.solvers import Reward
+from jbirl.model.experts import Expert
+from jbirl.sparse import find
+from jbirl.tasks.glued import Glued
+from jbirl.tasks.rewards import Payments, shared_table
+from jbirl.tasks.table import Positions, TaskTable
+from jbirl.tasks.tasks import Places, Tasks
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+STATES_A_BATCH = 2**18
+
+
+class Solved(NamedTuple):
+    """Some tasks' values. With a horizon there is a layer for each step, and one for when time is up."""
+
+    payments: Payments
+    places: Places
+    values: Float[np.ndarray, "layers places"]
+    action: Positions | None
+    """The best at each layer and place, if the solver named it."""
+
+    def q(self, task: Positions, state: Positions, step: int) -> tuple[Positions, Positions, Float[np.ndarray, " n"]]:
+        """At these places: each option's place, its pair and its Q."""
+        tasks, rewards = self.payments.tasks, self.payments.table.values[:, 0]
+        place, pair = tasks.options(task, state)
+        option, outcome = tasks.outcomes_of(pair)
+        owner, next_state = place[option], tasks.outcomes.next_state[outcome]
+        paid = rewards[self.payments.for_moves(task[owner], state[owner], tasks.pairs.action[pair[option]], next_state)]
+        reached = find(tasks.key(*self.places), tasks.key(task[owner], next_state))
+        ahead = self.values[min(step + 1, len(self.values) - 1), reached]
+        return place, pair, np.bincount(option, tasks.outcomes.probability[outcome] * (paid + tasks.discount * ahead))
+
+
+def solved_batches(payments: Payments, expert: Expert, chosen: Positions) -> Iterator[Solved]:
+    """`payments` has the reward as its one column."""
+    tasks, sizes = payments.tasks, np.bincount(payments.tasks.named_places.task + 1, minlength=len(payments.tasks) + 1)
+    load = np.cumsum(sizes[0] + sizes[chosen + 1]) * ((tasks.horizon or 0) + 1)
+    for batch in np.split(chosen, np.flatnonzero(np.diff(load // STATES_A_BATCH)) + 1) if len(chosen) else ():
+        yield _linearly(payments, expert, batch) or _glued(payments, expert, batch)
+
+
+def _linearly(payments: Payments, expert: Expert, batch: Positions) -> Solved | None:
+    """None also where values are infinite, since the general solver names the cycle."""
+    if not (payments.tasks.are_routes and expert.soft and np.isfinite(payments.table.values).all()):
+        return None
+    from jbirl.routes.values import RouteValues
+
+    places, alpha = payments.tasks.places_of(batch), expert.number("alpha")
+    routes = RouteValues(payments, places, places, is_reused=False)
+    if not payments.tasks.is_terminal(*places).any() or (sums := routes(alpha * payments.table.values[:, 0])) is None:
+        return None
+    return Solved(payments, places, sums.values[None] / alpha, None)
+
+
+def _glued(payments: Payments, expert: Expert, batch: Positions) -> Solved:
+    glued = Glued.of(payments.tasks, batch)
+    mdp = glued.mdp.unrolled
+    solution = expert.solve(mdp, payments.values_in(glued)[..., 0], reward_on=payments.on)
+    if not solution.converged:
+        raise InputError(f"the tasks could not be solved: the values may be {solution.error_bound:.3g} out")
+    action = mdp.action_at(np.arange(mdp.n_states), solution.policy).reshape(-1, glued.mdp.n_states)
+    return Solved(payments, glued.places, np.reshape(solution.values, action.shape), action)
+
+
+def solve_tasks(
+    world: MDP | Tasks,
+    reward: TaskTable | Reward,
+    expert: Expert,
+    *,
+    reward_on: RewardOn = "occupying",
+    task: Any = None,
+) -> pd.DataFrame:
+    """`task, state, value, action`, and with a horizon `step`, for every task or for one.
+
+    Where tasks share rows, the reward may name more of them.
+    """
+    import pandas as pd
+
+    tasks = Tasks.of(world)
+    if not isinstance(reward, TaskTable):
+        reward = shared_table(world, np.asarray(reward, float)[..., None], Labels(["reward"]))
+    elif tasks.n_shared and not tasks.by_goal:
+        tasks = tasks.with_names(reward.tasks)
+    payments = Payments.of(tasks, reward, reward_on, "rewards", may_forbid=True)
+    chosen, tables = np.arange(len(tasks)) if task is None else np.array([tasks.position(task)]), []
+    for solved in solved_batches(payments, expert, chosen):
+        steps = tasks.horizon or 1
+        action = _best_actions(solved) if solved.action is None else solved.action[:steps].ravel()
+        columns = {"task": (np.tile(solved.places.task, steps), tasks.names)}
+        columns |= {"state": (np.tile(solved.places.state, steps), tasks.states), "action": (action, tasks.actions)}
+        table = pd.DataFrame(
+            {name: pd.Categorical.from_codes(codes, list(labels)) for name, (codes, labels) in columns.items()}
+        )
+        table.insert(2, "value", solved.values[:steps].ravel())
+        tables.append(table.assign(step=np.arange(steps).repeat(len(solved.places.task))) if tasks.horizon else table)
+    return pd.concat(tables, ignore_index=True).drop(columns=[] if tasks.are_named else ["task"])
+
+
+def _best_actions(solved: Solved) -> Positions:
+    place, pair, q = solved.q(*solved.places, 0)
+    best, action = np.full(len(solved.places.task), -np.inf), np.full(len(solved.places.task), -1)
+    np.maximum.at(best, place, q)
+    is_best = np.flatnonzero((q == best[place]) & (q > -np.inf))
+    first = is_best[np.diff(place[is_best], prepend=-1) != 0]
+    action[place[first]] = solved.payments.tasks.pairs.action[pair[first]]
+    return action
+
+
+def with_rewards(payments: Payments, rewards: Float[np.ndarray, " rows"], discount: float) -> Payments:
+    table = dataclasses.replace(payments.table, columns=Labels(["reward"]), values=rewards[:, None])
+    return Payments(dataclasses.replace(payments.tasks, discount=discount), table, payments.on)
