@@ -71,7 +71,8 @@ class ActionTally(Tally):
         return 1.0 * (np.nonzero(self.counts)[1][:, None] == np.arange(self.mdp.n_actions))
 
     def outcome(self, row: int, column: int) -> str:
-        return f"action {self.mdp.action_label(self.state[row], column)!r}"
+        label = self.mdp.actions[column] if self.has_totals else self.mdp.action_label(self.state[row], column)
+        return f"action {label!r}"
 
     def codes(self) -> Counts:
         return self.mdp.action_at(self.state[:, None], np.indices(self.counts.shape)[1])
