@@ -45,9 +45,8 @@ class Warmup:
     def place(self, target: Target, theta: Float[np.ndarray, "chains parameters"] | None = None) -> None:
         """Put untuned chains at `theta`, or at draws from the prior, wherever the likelihood is above 0."""
         self.counters.target, self.untuned = target.name, target
-        theta = feasible_starts(
-            target, self.names, self.seed, self.chains.count if theta is None else len(theta), theta
-        )
+        theta = target.starts(self.seed, self.chains.count) if theta is None else theta
+        theta = feasible_starts(target, self.names, self.seed, len(theta), theta)
         self.ensemble = self.sampler.start(target, unvisited(target, theta))
 
     @property

@@ -20,10 +20,11 @@ from jbirl.io.delimited import DelimitedFile
 from jbirl.io.lost_rows import check_titles, data_test, without_swallowed_rows
 from jbirl.labels import Labels, as_label
 from jbirl.mdp.mdp import MDP
+from jbirl.tasks.tasks import Tasks
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 EMPTY = -1
-LABEL_COLUMNS = ("subject", "episode", "state", "action", "next_state")
+LABEL_COLUMNS = ("subject", "task", "episode", "state", "action", "next_state")
 
 
 class Schema(NamedTuple):
@@ -33,10 +34,14 @@ class Schema(NamedTuple):
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
     open_ended: bool = False
+    renamed: tuple[tuple[str, str], ...] = ()
+    """Headings, and the names under which their columns are read."""
     dispensable: tuple[str, ...] = ()
     """Those of `required` that the reader can sometimes do without."""
 
     def column(self, heading: str) -> str | None:
+        if name := dict(self.renamed).get(heading):
+            return name
         squeezed = re.sub(r"[\s_.-]", "", cells.as_shown(heading)).casefold()
         return next((name for name in self.required + self.optional if name.replace("_", "") == squeezed), None)
 
@@ -68,6 +73,7 @@ class Table:
     """The number that a spreadsheet shows beside each row."""
     labels: dict[str, LabelColumn]
     numbers: dict[str, Float[np.ndarray, " rows"]]
+    headings: tuple[str, ...] = ()
 
     @property
     def origin(self) -> Origin:
@@ -101,11 +107,26 @@ class Table:
                 self.refuse(column.codes == code, known.unknown(column.texts[code], name.removeprefix("next_")))
         return column.recode(found)
 
-    def define(self, *names: str) -> tuple[Labels, list[Int[np.ndarray, " rows"]]]:
+    @staticmethod
+    def are_among(texts: Iterable[str], known: Labels) -> list[bool]:
+        """Whether `positions` would find each."""
+        spellings = _by_plain_spelling(known)
+        return [text in known.positions or spellings.get(cells.plain_spelling(text), EMPTY) != EMPTY for text in texts]
+
+    def require(self, schema: Schema, *names: str) -> None:
+        """Refuse a table without these columns, which `schema` leaves optional."""
+        _find_columns(list(self.headings), schema._replace(required=names, optional=(), open_ended=False), self.name)
+        for name in names:
+            self.refuse(np.full(len(self.rows), name not in self), f"the {name} is missing")
+
+    def define(self, *names: str, allow_empty: tuple[str, ...] = ()) -> tuple[Labels, list[Int[np.ndarray, " rows"]]]:
         """The labels that these columns introduce, and each column as positions among them.
 
         They come in order of first appearance, or in numeric order if all are integers.
         """
+        for name in names:
+            if name not in allow_empty:
+                self.refuse(self.labels[name].codes == EMPTY, f"the {name} is missing")
         spelling_of: dict[str, str] = {}
         plain = {name: self._plain_spellings(name) for name in names}
         for name in names:
@@ -119,7 +140,6 @@ class Table:
 
     def _plain_spellings(self, name: str) -> list[str]:
         column = self.labels[name]
-        self.refuse(column.codes == EMPTY, f"the {name} is missing")
         for mark in cells.DITTO_MARKS.intersection(column.texts):
             self.refuse(column.codes == column.texts.index(mark), f"the {name} is a ditto mark; write the label out")
         keys = list(map(cells.plain_spelling, column.texts))
@@ -147,7 +167,7 @@ def ambiguous(kind: str, label: str, twin: str) -> str:
     )
 
 
-def read_table(source: Source, schema: Schema, most_rows: int, mdp: MDP | None = None) -> Table:
+def read_table(source: Source, schema: Schema, most_rows: int, mdp: MDP | Tasks | None = None) -> Table:
     """An optional column with nothing in it counts as absent. The labels of `mdp` help to tell data from prose."""
     if isinstance(source, pd.DataFrame):
         limits.require_within(len(source), most_rows, "rows", schema.kind)
@@ -178,6 +198,7 @@ class _Columns(NamedTuple):
     nameless: list[int]
     """In an open-ended table these must be empty, since they would be read if they had a name."""
     ignored: list[str]
+    headings: tuple[str, ...]
 
 
 def _find_columns(headings: list[str], schema: Schema, source: str) -> _Columns:
@@ -200,7 +221,7 @@ def _find_columns(headings: list[str], schema: Schema, source: str) -> _Columns:
             f"{source}: the column {missing[0]!r} is missing "
             f"(the {schema.kind} must have {', '.join(schema.required)}; found {found})"
         )
-    return _Columns(places, nameless, ignored)
+    return _Columns(places, nameless, ignored, tuple(headings))
 
 
 def _collect(
@@ -214,7 +235,7 @@ def _collect(
     escaped: bool,
 ) -> Table:
     """Python sees each distinct text of a block once; the rows themselves stay in NumPy."""
-    places, nameless, ignored = columns
+    places, nameless, ignored, headings = columns
     seen: dict[str, dict[str, int]] = {name: {} for name in places if schema.holds_labels(name)}
     # Allocated once: pieces joined at the end would leave their memory behind in the heap.
     whole = {name: np.empty(len(rows), np.int32 if name in seen else float) for name in places}
@@ -275,6 +296,7 @@ def _collect(
         np.arange(rows.start, rows.start + count, dtype=np.int32)[kept],
         {name: LabelColumn(list(seen[name]), values[kept]) for name, values in present.items() if name in seen},
         {name: values[kept] for name, values in present.items() if name not in seen},
+        headings,
     )
 
 

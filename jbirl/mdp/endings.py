@@ -17,7 +17,7 @@ def paying_cycle(mdp: MDP, action: Int[np.ndarray, " states"], *, soft: bool) ->
     state, taken, next_state, _ = mdp.transitions
     on = taken == action[state]
     members = closed_class(state[on], next_state[on], mdp.n_states)
-    moves = [f"{mdp.states[one]!r} (action {mdp.actions[action[one]]!r})" for one in members[:MOVES_NAMED]]
+    moves = [f"{mdp.states[one]!r} (action {mdp.action_label(one, action[one])!r})" for one in members[:MOVES_NAMED]]
     if len(members) > MOVES_NAMED:
         moves.append(f"{len(members) - MOVES_NAMED:,} more states")
     pays = "pays, or loses nothing once the entropy of the choices is counted" if soft else "pays"

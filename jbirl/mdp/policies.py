@@ -81,7 +81,7 @@ def as_probabilities(
     ):
         if faulty.any():
             state, action = np.argwhere(faulty)[0]
-            raise origin.error(f"action {mdp.actions[action]!r} at state {mdp.states[state]!r} {cause}")
+            raise origin.error(f"action {mdp.action_label(state, action)!r} at state {mdp.states[state]!r} {cause}")
     total = np.where(mdp.deciding | table.any(axis=1), table.sum(axis=1), 1.0)
     if (off := np.abs(total - 1) > SUM_TOLERANCE + 1e-12).any():
         state = np.argmax(off)

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Int
 
 from jbirl.labels import Labels
 from jbirl.mdp.kernel import Kernel
-from jbirl.mdp.mdp import MDP, Transitions
+from jbirl.mdp.mdp import MDP, Packing, Transitions
 from jbirl.mdp.stages import staged_kernel
 from jbirl.tracing import namespace
 
@@ -38,6 +38,11 @@ class Unrolled(MDP):
     @functools.cached_property
     def transitions(self) -> Transitions:  # type: ignore[override]
         return self.transitions_from(np.arange(self.n_states))
+
+    @functools.cached_property
+    def packing(self) -> Packing | None:  # type: ignore[override]
+        packing = self.rolled.packing
+        return None if packing is None else packing._replace(action=self.at_every_step(packing.action))
 
     @property
     def n_states(self) -> int:

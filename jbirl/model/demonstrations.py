@@ -131,7 +131,8 @@ class Demonstrations:
         state = mdp.states.locate(states, "state", origin)
         given = [None] * len(state) if actions is None else list(actions)
         action, seen = np.full(len(given), UNSEEN), np.flatnonzero([one is not None for one in given])
-        action[seen] = mdp.actions.locate([given[row] for row in seen], "action", Origin(origin.name, seen + 1))
+        action[seen] = mdp.action_names.locate([given[row] for row in seen], "action", Origin(origin.name, seen + 1))
+        action = _in_columns(mdp, state, action, origin)
         next_state = None if next_states is None else mdp.states.locate(next_states, "state", origin)
         names: dict[str, int] = {}
         subject = None
@@ -255,7 +256,8 @@ class Demonstrations:
         """Refuse a world in which these counts would mean something else."""
         if mdp is self.mdp:
             return
-        if (mdp.states, mdp.actions) != (self.mdp.states, self.mdp.actions):
+        is_packed_alike = all(map(np.array_equal, mdp.packing or (), self.mdp.packing or ()))
+        if (mdp.states, mdp.actions) != (self.mdp.states, self.mdp.actions) or not is_packed_alike:
             raise InputError("the demonstrations were read for a world with other states or actions")
         origin = Origin("demonstrations")
         _check_legal(mdp, self.counts, Origin("counts"))
@@ -433,10 +435,24 @@ def _episode_positions(mdp: MDP, episode: Iterable[Sequence[Any]]) -> list[tuple
         _, action, next_state = (*step, None, None)[:3]
         reached = states[time + 1] if next_state is None else mdp.states.position(next_state, "state")
         if action is not None:
-            rows.append((states[time], mdp.actions.position(action, "action"), reached))
+            position = np.array([mdp.action_names.position(action, "action")])
+            rows.append((states[time], _in_columns(mdp, np.array([states[time]]), position, None)[0], reached))
         elif reached != UNSEEN and not (mdp.terminal[reached] and reached == states[time]):
             rows.append((states[time], UNSEEN, reached))
     return rows
+
+
+def _in_columns(
+    mdp: MDP, state: np.ndarray, action: np.ndarray, origin: Origin | None
+) -> Int[np.ndarray, " decisions"]:
+    """From positions in `mdp.action_names`."""
+    if len(state) != len(action):
+        return action
+    column = mdp.column_of(state, action)
+    for row in np.flatnonzero((column < 0) & (action != UNSEEN)):
+        cause = f"action {mdp.action_names[action[row]]!r} is illegal at state {mdp.states[state[row]]!r}"
+        raise InputError(cause) if origin is None else origin.error(cause, row)
+    return column
 
 
 def _check_legal(mdp: MDP, counts: Int[np.ndarray, "states actions"], origin: Origin) -> None:
@@ -451,8 +467,10 @@ def _why_illegal(mdp: MDP, state: int, action: int) -> str:
         return f"state {mdp.states[state]!r} is terminal, so action {mdp.actions[action]!r} cannot be taken there"
     if mdp.hopeless[state]:
         return f"at discount 1 there is no decision at state {mdp.states[state]!r}: no policy is sure to end from there"
-    legal = ", ".join(repr(mdp.actions[a]) for a in np.flatnonzero(mdp.legal[state])[:8])
-    return f"action {mdp.actions[action]!r} is illegal at state {mdp.states[state]!r} (legal there: {legal})"
+    legal = ", ".join(repr(mdp.action_label(state, a)) for a in np.flatnonzero(mdp.legal[state])[:8])
+    return (
+        f"action {mdp.action_label(state, action)!r} is illegal at state {mdp.states[state]!r} (legal there: {legal})"
+    )
 
 
 def _check_possible(mdp: MDP, steps: Steps, taken: Bool[np.ndarray, " decisions"], origin: Origin) -> None:
@@ -475,7 +493,8 @@ def _check_possible(mdp: MDP, steps: Steps, taken: Bool[np.ndarray, " decisions"
     if len(impossible := seen[mdp.probability(state[seen], action[seen], next_state[seen]) == 0]):
         first = impossible[0]
         raise origin.error(
-            f"the transition from state {mdp.states[state[first]]!r} by action {mdp.actions[action[first]]!r} "
+            f"the transition from state {mdp.states[state[first]]!r} by action "
+            f"{mdp.action_label(state[first], action[first])!r} "
             f"to state {mdp.states[next_state[first]]!r} has probability 0",
             first,
         )

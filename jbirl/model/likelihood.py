@@ -48,6 +48,15 @@ class Likelihood:
     def observations(self) -> Float[Array | np.ndarray, ""]:
         return sum(kind.counts.sum() for kind in self.evidence)  # type: ignore[return-value]
 
+    @property
+    def unknowns(self) -> int:
+        """The length of a guess."""
+        return self.kernel.states
+
+    @property
+    def may_be_zero(self) -> bool:
+        return self.reached is not None
+
     def behaviour(self, theta: Theta) -> Behaviour:
         def reward_of(weights: Float[Array, " weights"]) -> Array:
             reward = jnp.asarray(self.reward_map(weights), theta.dtype)

@@ -23,6 +23,8 @@ REWARDS_SURVEYED = 2**20
 
 def float32_error(problem: Problem) -> float:
     """Roughly how far float32 could put the log density out, for a reward that the prior expects."""
+    if (problem := problem.fastest_form).is_linear:
+        return math.inf
     draws, decisions = problem.joint_prior.survey().draws, float(problem.likelihood.observations)
     some = problem.space.split(draws[: max(16, REWARDS_SURVEYED // problem.mdp.legal.size)])
     rewards = rewards_on_host(problem.reward_map, some["reward"])

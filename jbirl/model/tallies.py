@@ -52,7 +52,9 @@ class Tally:
 
 
 class ActionTally(Tally):
-    has_totals = True
+    @property
+    def has_totals(self) -> bool:  # type: ignore[override]
+        return self.mdp.packing is None
 
     @staticmethod
     def of(mdp: MDP, counts: Int[np.ndarray, "states actions"]) -> ActionTally:
@@ -69,10 +71,11 @@ class ActionTally(Tally):
         return 1.0 * (np.nonzero(self.counts)[1][:, None] == np.arange(self.mdp.n_actions))
 
     def outcome(self, row: int, column: int) -> str:
-        return f"action {self.mdp.actions[column]!r}"
+        label = self.mdp.actions[column] if self.has_totals else self.mdp.action_label(self.state[row], column)
+        return f"action {label!r}"
 
     def codes(self) -> Counts:
-        return np.indices(self.counts.shape)[1]
+        return self.mdp.action_at(self.state[:, None], np.indices(self.counts.shape)[1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +132,7 @@ class MoveTally(Tally):
 
     def codes(self) -> Counts:
         codes = np.zeros_like(self.counts)
-        codes[self.possible] = self.mdp.n_actions + self.keys % self.mdp.rolled.n_states
+        codes[self.possible] = len(self.mdp.action_names) + self.keys % self.mdp.rolled.n_states
         return codes
 
     def observation_of(self, state: Indices, next_state: Indices) -> Indices:

@@ -23,18 +23,21 @@ from jbirl.targets.walls import WalledBeta
 SOLVE_ERROR = 0.01
 # Below this many transitions a solve costs about as little as the steps of a fitted force.
 MIN_FITTED_TRANSITIONS = 1000
-DIRECT_SOLVE_SWEEPS = 10_000
+DIRECT_SOLVE_SWEEPS, ONE_PASS_SWEEPS = 10_000.0, 4.0
 # The metric over values is dense, and a soft expert's Jacobian is a dense determinant.
 MAX_VALUE_STATES = {"boltzmann": 1100, "maxent": 300}
 
 
 def smooth_target(problem: Problem) -> Target:
     """In unbounded coordinates, for methods that know nothing of walls."""
-    return _in_rewards(problem, walled=False)
+    problem = problem.fastest_form
+    return (_on_routes if problem.is_linear else _in_rewards)(problem, walled=False)
 
 
 def fast_targets(problem: Problem) -> list[Target]:
     """For a sampler that reflects at walls, the most promising first."""
+    if (problem := problem.fastest_form).is_linear:
+        return [_on_routes(problem, walled=True)]
     general = _in_rewards(problem, walled=True)
     return [ValueTarget.of(problem, _likelihood(problem)), general] if _suits_values(problem) else [general]
 
@@ -43,11 +46,15 @@ def _likelihood(problem: Problem) -> Likelihood:
     return dataclasses.replace(problem.likelihood, error=SOLVE_ERROR)
 
 
+def _on_routes(problem: Problem, *, walled: bool) -> RewardTarget:
+    from jbirl.targets.routes import RouteTarget
+
+    return RouteTarget.of(problem, with_force=walled)
+
+
 def _in_rewards(problem: Problem, *, walled: bool) -> RewardTarget:
-    directly, transitions = (
-        problem.kernel.solves_directly,
-        len(problem.mdp.transitions.state) * (problem.mdp.horizon or 1),
-    )
+    directly = problem.kernel.solves_directly
+    transitions = len(problem.mdp.transitions.state) * (problem.mdp.horizon or 1)
     force = TruncatedForce.of(problem) if problem.kernel.sweeps else Force()
     if problem.space.size <= fitted.MAX_PARAMETERS and (directly or transitions >= MIN_FITTED_TRANSITIONS):
         is_scaled = "alpha" in problem.space.inferred and not isinstance(problem.reward, RewardFunction)

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, ScalarLike
 
 from jbirl.model.priors import Beta, Draws, Lanes, PerLane, Prior, Vector, quartile_sd
 from jbirl.model.problem import Problem
-from jbirl.model.rewards import Features, RewardFunction
+from jbirl.model.rewards import RewardFunction
 from jbirl.targets.walls import Box, WalledBeta
 from jbirl.tracing import pytree, static
 
@@ -111,10 +111,7 @@ class Coordinates:
 def _sharpness(problem: Problem) -> Float[np.ndarray, " parameters"]:
     """For each weight, about 1 / the sd that the choices would leave it at α = 1. For a setting it is 0."""
     weights = problem.space.weights
-    feature_sd = weights**-0.5
-    if isinstance(problem.reward, Features):
-        values = problem.reward.values
-        feature_sd = (values[problem.mdp.legal] if problem.reward_on == "pair" else values).std(axis=0)
+    feature_sd = weights**-0.5 if problem.feature_sd is None else problem.feature_sd
     sharpness = np.zeros(problem.space.size)
     sharpness[:weights] = INFORMATION_A_CHOICE * feature_sd * math.sqrt(problem.likelihood.observations)
     return sharpness

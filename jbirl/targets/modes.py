@@ -32,6 +32,7 @@ class ModeTarget(Target):
 
 
 def mode_target(problem: Problem, *, with_prior: bool = True) -> ModeTarget:
+    problem = problem.fastest_form
     return ModeTarget(
         problem.likelihood, Coordinates.of(problem, walled=False, scaled=False), 1.0, None, float(with_prior)
     )
