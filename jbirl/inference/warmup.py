@@ -107,7 +107,8 @@ class Warmup:
         if len(levels) >= MAX_APPROACH_WINDOWS:
             return WAIT_FOR_THE_REST
         # Where nearly all steps are accepted they are still too short for the level to mean anything.
-        if window.info.acceptance.mean() >= SATURATED_ACCEPTANCE and len(levels) < WAIT_FOR_THE_REST:
+        is_saturated = window.info.acceptance.mean() >= SATURATED_ACCEPTANCE and self.ensemble.target.warm_up_share == 1
+        if is_saturated and len(levels) < WAIT_FOR_THE_REST:
             return 0
         return approach.steady_windows(levels, self.ensemble.target.size)
 

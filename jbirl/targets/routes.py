@@ -1,6 +1,6 @@
 """The target of route choice, where one value costs a factorisation and most of the prior has infinite values.
 
-The likelihood is log-concave in α × the weights, so it has one mode. Newton's method finds it, the chains start spread
+The likelihood is log-concave in α × the weights, so it has one mode. BFGS finds it, the chains start spread
 about it, and a quadratic fitted there is the force from the first iteration on.
 """
 
@@ -27,14 +27,14 @@ from jbirl.targets.rewards import RewardTarget
 from jbirl.targets.target import Point, Points, Target, Window
 from jbirl.tracing import in_precision, pytree
 
-MULTIPLICATIONS_A_PAIR = 1000
-MAX_NEWTON_STEPS, MAX_HALVINGS = 50, 20
+SWEEPS_A_SOLVE = 5000.0
+MAX_STEPS, MAX_HALVINGS = 200, 20
 # In the prior's sds, and in nats.
 DIFFERENCE, SETTLED = 1e-6, 0.01
 STARTS_TRIED = 512
 # Starts are this many times as spread as the posterior, so that R-hat has something to see.
 OVERDISPERSION = 2.0
-SHORT_WARM_UP = 0.4
+SHORT_WARM_UP = 0.25
 
 Vector = Float[np.ndarray, " size"]
 Matrix = Float[np.ndarray, "size size"]
@@ -63,9 +63,10 @@ class RouteTarget(RewardTarget):
     @staticmethod
     def of(problem: Problem, *, with_force: bool) -> RouteTarget:
         size, is_linear = problem.space.size, not isinstance(problem.reward, RewardFunction)
-        cost = MULTIPLICATIONS_A_PAIR * float(len(problem.mdp.pairs.state))  # type: ignore[attr-defined]
+        pairs = float(len(problem.mdp.pairs.state))  # type: ignore[attr-defined]
         neighbours = None if size <= MAX_DENSE_PARAMETERS else np.full((size, 0), -1, np.int32)
-        target = RouteTarget(problem.likelihood, Coordinates.of(problem, walled=False), 1.0, neighbours, Force(), cost)
+        coordinates = Coordinates.of(problem, walled=False)
+        target = RouteTarget(problem.likelihood, coordinates, 1.0, neighbours, Force(), pairs, SWEEPS_A_SOLVE)
         if size > fitted.MAX_PARAMETERS:
             return target
         flat = fitted.FittedForce.around(Force(), size, is_scaled=is_linear and "alpha" in problem.space.inferred)
@@ -90,7 +91,7 @@ class RouteTarget(RewardTarget):
 
     def _with_quadratic(self) -> RouteTarget:
         seen = self._about_mode([0], 25 + math.ceil(1.3 * math.comb(self.size + 2, 2)), 1.0)
-        window = Window(seen.theta[None], seen.log_likelihood[None], seen.guess, 1.0, True)
+        window = Window(seen.theta[None], seen.log_likelihood[None], seen.guess, 1.0, True, lambda: self.first_scale)
         pull = self.pull.adapted(self.likelihood, window, None)
         return dataclasses.replace(self, pull=pull, share=SHORT_WARM_UP if pull.step_range else 1.0)
 
@@ -108,7 +109,7 @@ class RouteTarget(RewardTarget):
 
     @property
     def numbers_a_chain(self) -> int:
-        return 8 * int(self.cost / MULTIPLICATIONS_A_PAIR)
+        return 8 * int(self.sweep_cost)
 
 
 class _Climber:
@@ -116,7 +117,7 @@ class _Climber:
 
     def __init__(self, target: RouteTarget) -> None:
         self.target = target
-        bare = RewardTarget(target.likelihood, target.coordinates, 1.0, None, Force(), 0.0)
+        bare = RewardTarget(target.likelihood, target.coordinates, 1.0, None, Force(), 0.0, 0.0)
         self.density = jax.device_put(in_precision(bare))
 
     def at(self, position: Vector) -> Point:
@@ -132,27 +133,39 @@ class _Climber:
         nearest = draws[np.argsort(np.square((draws - np.median(draws, axis=0)) / unit).sum(axis=1))]
         if (position := next((one for one in nearest if np.isfinite(self.at(one).log_density)), None)) is None:
             return None
-        level = self.at(position).log_density
-        for _ in range(MAX_NEWTON_STEPS):
-            slope = unit * self.gradient(position)
-            nearby = np.array([unit * self.gradient(position + step) for step in np.diag(DIFFERENCE * unit)])
-            curvature = (slope - nearby) / DIFFERENCE
+        level, slope = self.at(position).log_density, unit * self.gradient(position)
+        curvature, is_measured = self._curvature(position, slope), True
+        for _ in range(MAX_STEPS):
             if not np.isfinite(curvature).all():
                 return None
-            values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
+            values, vectors = np.linalg.eigh(curvature)
             root = vectors / np.sqrt(np.maximum(np.abs(values), 0.1))
             step = root @ (root.T @ slope)
-            if step @ slope < SETTLED:
+            if step @ slope < SETTLED and is_measured:
                 return position, unit[:, None] * root
-            step = unit * step / max(1.0, float(np.linalg.norm(step)))
+            if step @ slope < SETTLED / 4:
+                curvature, is_measured = self._curvature(position, slope), True
+                continue
+            step = step / max(1.0, float(np.linalg.norm(step)))
             for _ in range(MAX_HALVINGS):
-                if (higher := self.at(position + step).log_density) > level:
+                if (higher := self.at(position + unit * step).log_density) > level:
                     break
                 step = step / 2
             else:
                 return None
-            position, level = position + step, higher
+            position, level, before = position + unit * step, higher, slope
+            slope, is_measured = unit * self.gradient(position), False
+            # BFGS, since measuring the curvature costs a gradient for each parameter.
+            if (change := before - slope) @ step > 0:
+                expected = curvature @ step
+                curvature = curvature + np.outer(change, change) / (change @ step)
+                curvature -= np.outer(expected, expected) / (expected @ step)
         return None
+
+    def _curvature(self, position: Vector, slope: Vector) -> Matrix:
+        unit = self.target.spread
+        change = slope - np.array([unit * self.gradient(position + step) for step in np.diag(DIFFERENCE * unit)])
+        return (change + change.T) / (2 * DIFFERENCE)
 
 
 @jax.jit
