@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 import sys
+import time
 import timeit
 from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 
 import jbirl as jb
-from benchmarks import numpy_policywalk, tasks
+from benchmarks import numpy_policywalk, plain_routes, tasks
 from benchmarks.dense import read_dense
 
 TOLERANCE = 1e-6
@@ -92,6 +94,51 @@ def cost_of_a_horizon(size: int, horizon: int) -> dict[str, float]:
     return {
         "value ms": 1e3 * best_time(lambda: problem.log_likelihood(theta)),
         "with gradient ms": 1e3 * best_time(lambda: jax.block_until_ready(both(theta))),
+    }
+
+
+def routes_against_scipy(folder: str) -> dict[str, float]:
+    """One exact value, by jbirl and by SciPy's LU with a solve for every destination."""
+    world = jb.read_mdp(Path(folder, "transitions.csv"), 1)
+    demos = jb.read_demonstrations(Path(folder, "demos.csv"), world)
+    features = jb.read_features(Path(folder, "features.csv"), world)
+    problem = jb.Problem(world, demos, reward=features, prior="normal:0,5", expert=jb.MaxEnt())
+    plain, theta = plain_routes.read(Path(folder)), np.array([-2.5, -0.9, -0.4, -4.5])
+    return {
+        "jbirl ms": 1e3 * best_time(lambda: problem.log_likelihood(theta)),
+        "SciPy ms": 1e3 * best_time(lambda: plain(theta)),
+        "right": bool(abs(problem.log_likelihood(theta) - plain(theta)) < TOLERANCE),
+    }
+
+
+def cost_of_routes(size: int, destinations: int) -> dict[str, float]:
+    """One exact value, and one with its gradient, in a town with four trips to each destination."""
+    town = jb.random_town(0, size, trips=4 * destinations, destinations=destinations)
+    mdp, start = jb.read_mdp(town.network, 1), time.perf_counter()
+    trips, features = jb.read_demonstrations(town.trips, mdp, goal="last"), jb.read_features(town.features, mdp)
+    problem = jb.Problem(mdp, trips, reward=features, prior="normal:0,5", expert=jb.MaxEnt())
+    return {"links": mdp.n_states, "tasks": len(trips.mdp), **_one_evaluation(problem, town.truth, start)}
+
+
+def cost_of_tasks(size: int, count: int) -> dict[str, float]:
+    """The same off the linear path: a slippery grid with five features, and a goal for each task."""
+    mdp, generator = jb.grid_world(size), np.random.default_rng(0)
+    goals = generator.choice(mdp.n_states - size, count, replace=False)
+    steps = pd.DataFrame({"episode": goals, "state": goals + size, "action": "U", "next_state": goals})
+    start, features = time.perf_counter(), jb.Features(generator.normal(size=(mdp.n_states, 5)))
+    problem = jb.Problem(mdp, jb.read_demonstrations(steps, mdp, goal="last"), reward=features, prior="normal:0,1")
+    return {"states": mdp.n_states, "tasks": count, **_one_evaluation(problem, generator.normal(size=5), start)}
+
+
+def _one_evaluation(problem: jb.Problem, theta: np.ndarray, start: float) -> dict[str, float]:
+    jax.config.update("jax_enable_x64", True)
+    if not np.isfinite(problem.log_likelihood(theta)):
+        raise RuntimeError("the log likelihood is not finite")
+    first, both = time.perf_counter() - start, jax.value_and_grad(problem.log_likelihood)
+    return {
+        "seconds to the first value": first,
+        "value ms": 1e3 * min(timeit.repeat(lambda: problem.log_likelihood(theta), number=1, repeat=2)),
+        "with gradient ms": 1e3 * min(timeit.repeat(lambda: jax.block_until_ready(both(theta)), number=1, repeat=2)),
     }
 
 

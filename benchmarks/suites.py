@@ -140,6 +140,30 @@ def horizons(bench: Bench) -> None:
         bench.record("horizons", {"states": 40**2, "horizon": horizon, **process.result, "peak GB": process.peak_gb})
 
 
+def roads(bench: Bench) -> None:
+    task = bench.reference("roads")
+    ours, nuts = bench.fit(task, repeat=False), bench.plain_nuts(bench.reference("grid10"))
+    ratio(bench, "roads with defaults: time ÷ plain NUTS's on grid10", ours, nuts, "total", high=3)
+    bench.target("roads: peak GB", ours["peak GB"], high=2, counts=ours["counts"])
+    found = bench.job("routes_against_scipy", task).result
+    bench.record("one value of roads", found)
+    work = "one exact value of roads: speed ÷ SciPy's LU with a solve for every destination"
+    bench.target(work, found["SciPy ms"] / found["jbirl ms"], low=2, counts=found["right"])
+
+
+def routes(bench: Bench) -> None:
+    """From about the size of roads to ten times its tasks, and ten times its links."""
+    for size, destinations in ((43, 466), (43, 4660), (135, 466)):
+        process = bench.job("cost_of_routes", size, destinations)
+        bench.record("routes", process.result | {"peak GB": process.peak_gb})
+
+
+def many_tasks(bench: Bench) -> None:
+    for size, count in ((10, 25), (32, 25), (32, 250), (100, 250)):
+        process = bench.job("cost_of_tasks", size, count)
+        bench.record("tasks", process.result | {"peak GB": process.peak_gb})
+
+
 def device(bench: Bench) -> None:
     """JAX's default devices, a GPU if there is one, against one CPU core."""
     name = bench.run("benchmarks.jobs", "devices", "[]", cores=None).result
@@ -150,5 +174,5 @@ def device(bench: Bench) -> None:
 
 
 USUAL = (grid10, two_cores, other_grids, wide12, policywalk, solvers, grid32, real_data, large, scale, a_reward_a_cell)
-USUAL += (stopping, horizons)
+USUAL += (stopping, horizons, roads, routes, many_tasks)
 SUITES = {suite.__name__: suite for suite in (*USUAL, device)}

@@ -1,17 +1,21 @@
 """The linear path against plain sweeps, the general path and dense algebra."""
 
+import dataclasses
 import os
+import tracemalloc
 from pathlib import Path
 
 import jax
 import numpy as np
 import pandas as pd
+import posteriors
 import pytest
+import towns
+from scipy.special import softmax
 
 import jbirl as jb
 from jbirl.routes import elimination
 from jbirl.routes.network import Factorisation, Network
-from tests import towns
 
 STREETS = towns.streets()
 GOALS = "c0_0", "c1_1", "c2_1"
@@ -48,12 +52,6 @@ def problem_and_answer(kind, edges=STREETS, **expert):
     return jb.Problem(tasks, jb.read_demonstrations(demos, tasks), **model), answer
 
 
-def slope(function, theta, step=1e-5):
-    return np.array([function(theta + move) - function(theta - move) for move in step * np.eye(len(theta))]) / (
-        2 * step
-    )
-
-
 @pytest.mark.parametrize("kind", ["stop", "goal", "mixed"])
 @pytest.mark.parametrize("edges", [STREETS, pd.concat([STREETS, DEAD_END])], ids=["streets", "dead end"])
 def test_the_linear_path_is_exact(kind, edges):
@@ -64,7 +62,7 @@ def test_the_linear_path_is_exact(kind, edges):
         assert problem.log_likelihood(theta) == pytest.approx(answer(theta), rel=1e-10)
         with jax.enable_x64(True):
             np.testing.assert_allclose(
-                jax.grad(problem.log_likelihood)(theta), slope(problem.log_likelihood, theta), rtol=1e-5
+                jax.grad(problem.log_likelihood)(theta), towns.slope(problem.log_likelihood, theta), rtol=1e-5
             )
     assert problem.log_likelihood(0 * THETA) == -np.inf
 
@@ -86,7 +84,7 @@ def test_lapses_alpha_and_second_derivatives_agree_with_the_general_path():
         value, gradient = jax.value_and_grad(problem.log_likelihood)(theta)
         np.testing.assert_allclose(value, general(theta)[0], rtol=1e-10)
         np.testing.assert_allclose(gradient, general(theta)[1], rtol=1e-8)
-        curvature = slope(lambda at: np.asarray(general(at)[1]), theta)
+        curvature = towns.slope(lambda at: np.asarray(general(at)[1]), theta)
         np.testing.assert_allclose(jax.jacrev(jax.grad(problem.log_likelihood))(theta), curvature, rtol=1e-5, atol=1e-6)
 
 
@@ -144,3 +142,68 @@ def test_the_log_likelihood_of_roads():
     )
     problem = jb.Problem(tasks, demos, reward=features, prior="normal:0,5", expert=jb.MaxEnt())
     assert problem.log_likelihood([-2.5, -0.9, -0.4, -4.5]) == pytest.approx(-23910.2875, abs=1e-4)
+
+
+def test_routes_agree_with_quadrature_and_resume(tmp_path):
+    town = jb.random_town(0, 3, trips=60, destinations=4)
+    mdp = jb.read_mdp(town.network, 1)
+    trips, features = jb.read_demonstrations(town.trips, mdp, goal="last"), town.features.drop(columns="junction")
+    problem = jb.Problem(mdp, trips, reward=jb.read_features(features, mdp), prior="normal:0,3", expert=jb.MaxEnt())
+    settings = {"chains": 4, "ess": 400, "progress": False}
+    broken = jb.sample(jax.random.key(0), problem, max_draws=20, allow_unconverged=True, **settings)
+    jb.save_run(broken, tmp_path)
+    loaded = jb.load_run(tmp_path, allow_unconverged=True)
+    assert loaded.problem.fingerprint == problem.fingerprint
+    posterior = jb.sample(jax.random.key(0), problem, resume=loaded, **settings)
+    np.testing.assert_array_equal(posterior.draws[:, :20], broken.draws)
+
+    grid = posterior.mean + posterior.sd * np.stack(np.meshgrid(*[np.linspace(-6, 6, 19)] * 2), axis=-1).reshape(-1, 2)
+    with jax.enable_x64(True):
+        weights = softmax(jax.vmap(problem.log_density)(grid))
+    assert (
+        np.abs(weights @ grid - posterior.mean) < 4.5 * posterior.sd / np.sqrt(posterior.diagnostics.ess_bulk)
+    ).all()
+    np.testing.assert_allclose(np.sqrt(weights @ np.square(grid - weights @ grid)), posterior.sd, rtol=0.15)
+
+
+def test_analyses_of_routes_equal_those_of_the_tasks_glued():
+    problem, _ = problem_and_answer("mixed", lapse=0.05)
+    draws = THETA + 0.05 * np.random.default_rng(0).normal(size=(2, 8, 2))
+    routes = posteriors.posterior_of(problem, draws)
+    glued = dataclasses.replace(routes, problem=problem.general_form)
+    assert jb.evaluate(routes, problem.demos) == pytest.approx(jb.evaluate(glued, glued.problem.demos))
+    ours, theirs = (jb.to_arviz(run)["log_likelihood"]["action"].values for run in (routes, glued))
+    np.testing.assert_allclose(ours, theirs, atol=1e-9)
+
+
+def test_routes_are_solved():
+    transitions, features = study("stop")
+    tasks, rewards = jb.read_mdp(transitions, 1), features.assign(reward=features[["length", "toll"]] @ THETA)
+    paid = rewards.set_index(["state", "action"])["reward"].to_dict()
+    table = jb.solve_tasks(tasks, jb.read_rewards(rewards[["state", "action", "reward"]], tasks), jb.MaxEnt(2.0))
+    for task, rows in table.groupby("task"):
+        world = towns.world_of(transitions, task)
+        policy, values = towns.log_policy(world, lambda s, a, _: 2 * paid[s, a], lambda _: 0.0, 1, soft=True)
+        assert dict(zip(rows["state"], 2 * rows["value"], strict=True)) == pytest.approx(values)
+        for row in rows.dropna().itertuples():
+            assert policy[row.state, row.action] == max(p for (state, _), p in policy.items() if state == row.state)
+
+
+def test_a_state_with_thousands_of_actions_pads_no_other():
+    count = 3000
+    ring = pd.DataFrame({"state": np.arange(count), "next_state": (np.arange(count) + 1) % count})
+    edges = pd.concat([ring, ring.assign(next_state="end"), ring.assign(state="hub")]).astype(str)
+    world = jb.read_mdp(edges, 1)
+    rows = [("hub", str(state)) for state in range(0, count, 10)] + [(str(state), "end") for state in range(count)]
+    demos = jb.read_demonstrations(pd.DataFrame(rows, columns=["state", "action"]), world)
+    features = jb.read_features(edges.assign(step=1.0), world)
+    problem = jb.Problem(world, demos, reward=features, prior="normal:-1,1", expert=jb.MaxEnt())
+    # On the ring z = w·(1 + z), so ending has the probability w / z = 1 − w.
+    expected = count * np.log(1 - np.exp(-1)) - count / 10 * np.log(count)
+    tracemalloc.start()
+    assert problem.log_likelihood([-1.0]) == pytest.approx(expected)
+    bits = jb.check_fit(posteriors.posterior_of(problem, np.full((2, 2, 1), -1.0))).model_bits
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert bits == pytest.approx(expected / np.log(2) / len(rows))
+    assert peak < 8 * count**2 / 2

@@ -1,13 +1,18 @@
 """Tasks against the same worlds solved one by one."""
 
+import functools
 import pickle
 
+import jax
 import numpy as np
 import pandas as pd
+import posteriors
 import pytest
+import towns
 
 import jbirl as jb
-from tests import towns
+import jbirl.tasks.tasks
+from jbirl.tasks import turns
 
 TRANSITIONS = pd.DataFrame(
     [
@@ -169,3 +174,105 @@ def test_a_clash_names_the_column_that_separates_the_rows():
         jb.read_features(both, mdp)
     with pytest.raises(jb.InputError, match=r"listed twice$"):
         jb.read_features(both.assign(maze=1), mdp)
+
+
+@pytest.mark.parametrize("on", ["arrival", "moves", "states"])
+def test_tasks_in_turns_equal_tasks_glued(monkeypatch, on):
+    monkeypatch.setattr(turns, "MAX_GLUED_PAIRS", 0)
+    monkeypatch.setattr(turns, "LEAST_SAVING", 0)
+    moves = TRANSITIONS.dropna(subset="action").drop(columns="probability")
+    by_move = moves.assign(wet=np.arange(len(moves)) / 5, dark=np.arange(len(moves)) % 3)
+    by_move.loc[99] = "plain", "a", "go", "a", 7.0, 1
+    features = {"moves": by_move, "states": None}.get(on, FEATURES)
+    problem = problem_of(features, reward_on="arrival" if on == "arrival" else "occupying", expert=jb.MaxEnt(lapse=0.1))
+    theta = np.linspace(-1, 0.5, len(problem.parameters))
+    assert problem.likelihood.kernel.states == 5
+    assert problem.log_likelihood(theta) == pytest.approx(problem.general_form.log_likelihood(theta), rel=1e-9)
+    if on == "states":
+        with jax.enable_x64(True):
+            gradient = jax.grad(problem.log_likelihood)(theta)
+        np.testing.assert_allclose(gradient, towns.slope(problem.log_likelihood, theta), rtol=1e-5, atol=1e-7)
+
+
+def test_every_task_is_solved():
+    world = jb.read_mdp(TRANSITIONS, 0.8)
+    rewards = FEATURES.assign(reward=FEATURES[["wet", "dark"]] @ THETA).drop(columns=["wet", "dark"])
+    table = jb.solve_tasks(world, jb.read_rewards(rewards, world), jb.Boltzmann())
+    assert list(table["task"].unique()) == ["icy", "annex", "short", "unseen"]
+    for task, rows in table.groupby("task"):
+        reward = feature_reward(task)
+        policy, values = towns.log_policy(
+            towns.world_of(TRANSITIONS, task),
+            lambda state, *_, reward=reward: reward[state],
+            reward.get,
+            0.8,
+            soft=False,
+        )
+        assert rows.set_index("state")["value"][list(values)].to_dict() == pytest.approx(values)
+        for row in rows.dropna().itertuples():
+            assert policy[row.state, row.action] == max(p for (state, _), p in policy.items() if state == row.state)
+
+
+@functools.cache
+def uncertain():
+    draws = THETA + 0.2 * np.random.default_rng(0).normal(size=(2, 8, 2))
+    policies = [by_hand(functools.partial(feature_reward, theta=theta)) for theta in draws.reshape(-1, 2)]
+    terms = np.array([[one[row.task][row.state, row.action] for row in DEMOS.itertuples()] for one in policies])
+    return posteriors.posterior_of(problem_of(), draws), terms
+
+
+def test_decisions_are_scored_in_their_tasks(monkeypatch):
+    monkeypatch.setattr(jbirl.tasks.tasks, "STATES_A_BATCH", 14)
+    posterior, terms = uncertain()
+    bits = np.log2(np.exp(terms).mean(axis=0))
+    assert jb.check_fit(posterior).model_bits == pytest.approx(bits.mean(), abs=1e-3)
+    is_held_out = DEMOS["task"].isin(["annex", "plain"])
+    held_out = jb.read_demonstrations(DEMOS[is_held_out], posterior.problem.mdp)
+    assert jb.evaluate(posterior, held_out)["model_bits"] == pytest.approx(bits[is_held_out].mean())
+
+
+def test_the_same_choice_in_two_tasks_is_two_observations():
+    posterior, terms = uncertain()
+    tree = jb.to_arviz(posterior)
+    np.testing.assert_allclose(tree["log_likelihood"]["action"].sum("decision").values.ravel(), terms.sum(axis=1))
+    moved = DEMOS.replace({"task": {"plain": "also plain", "also plain": "plain"}})
+    with pytest.raises(jb.InputError, match=r"different observations: .* in task .*plain"):
+        jb.compare([posterior, posteriors.posterior_of(problem_of(demos=moved), posterior.draws)])
+
+
+def test_a_decision_needs_a_task():
+    posterior, _ = uncertain()
+    with pytest.raises(jb.InputError, match=r"posterior.in_task\('icy'\)"):
+        jb.mean_policy(posterior)
+    annex = posterior.in_task("annex")
+    policy = by_hand(functools.partial(feature_reward, theta=posterior.mean))["annex"]
+    for row in jb.policy_table(annex.problem.mdp, jb.mean_policy(annex)).itertuples():
+        assert policy[row.state, row.action] == max(p for (state, _), p in policy.items() if state == row.state)
+    assert "shed" in jb.best_queries(annex)
+
+
+def test_episodes_are_played_again_by_each_task_s_policy():
+    problem = problem_of(expert=jb.Boltzmann(lapse=0.2))
+    played = jb.demonstrations_table(jb.replay(jax.random.key(0), problem, THETA, times=300))
+    assert jb.read_demonstrations(played, problem.mdp).n_episodes == 300 * problem.demos.n_episodes
+    policies = by_hand(feature_reward)
+    for (task, state), rows in played.groupby(["task", "state"]):
+        for action, count in rows["action"].astype(str).value_counts().items():
+            chance = 0.8 * np.exp(policies[task][state, action]) + 0.2 / len(WORLDS[task][state])
+            assert abs(count - chance * len(rows)) <= 4.5 * np.sqrt(len(rows) * chance * (1 - chance)) + 1e-6
+
+
+def test_maps_have_walls_and_a_scale_that_a_goal_does_not_wash_out():
+    streets = towns.streets(4)
+    cells = streets[["state"]].drop_duplicates()
+    cells = cells.assign(row=cells["state"].str[1].astype(int), column=cells["state"].str[3].astype(int))
+    walled = streets[streets["state"].str.cat(streets["next_state"]).map(lambda both: both not in "c0_0c0_1c0_0")]
+    world = jb.read_mdp(
+        pd.concat([towns.as_moves(streets, "open"), towns.as_moves(walled, "walled")]), 0.5, layout=cells
+    )
+    draws = np.random.default_rng(0).normal(size=(2, 5, 16)) + 100 * (np.arange(16) == 5)
+    figure = jb.plot_world(posteriors.posterior_of(jb.Problem(world), draws))
+    maps = [ax for ax in figure.axes if ax.images]
+    walls = [[line.tolist() for line in ax.collections[-1].get_segments()] for ax in maps]
+    assert walls == [[], [[[0.5, -0.5], [0.5, 0.5]]]] * 3
+    assert maps[2].images[0].get_clim()[1] < 2

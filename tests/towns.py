@@ -64,3 +64,9 @@ def walks(worlds, count, seed=0, steps=6):
 
 def total(demos, policies):
     return sum(policies[row.task][row.state, row.action] for row in demos.itertuples())
+
+
+def slope(function, theta, step=1e-5):
+    return np.array([function(theta + move) - function(theta - move) for move in step * np.eye(len(theta))]) / (
+        2 * step
+    )

@@ -39,7 +39,7 @@ def evaluate(posterior: Posterior, demos: Demonstrations) -> dict[str, float]:
     if demos is None:
         raise InputError("there are no decisions to score")
     parts = in_few_worlds(posterior, demos, least_draws=MIN_DRAWS)
-    scores, weights = [_scores(*part) for part in parts], [seen.n_decisions for _, seen in parts]
+    scores, weights = zip(*((_scores(part, seen), seen.n_decisions) for part, seen in parts), strict=True)
     return {name: float(np.average([one[name] for one in scores], weights=weights)) for name in scores[0]}
 
 

@@ -75,9 +75,9 @@ def check_fit(posterior: Posterior, demos: Demonstrations | None = None) -> FitC
     posterior.require_converged()
     is_fitted = demos is None or demos is posterior.require_problem().demos
     parts = in_few_worlds(posterior, demos, least_draws=MIN_DRAWS_IF_LARGE if is_fitted else MIN_DRAWS, work=8 * WORK)
-    checks, weights = [_check(*part) for part in parts], [seen.n_decisions for _, seen in parts]
+    checks, weights = zip(*((_check(part, seen), seen.n_decisions) for part, seen in parts), strict=True)
     bits = np.average([dataclasses.astuple(check)[:3] for check in checks], axis=0, weights=weights).tolist()
-    return FitCheck(*bits, findings=sum((check.findings for check in checks), ()))  # type: ignore[misc]
+    return FitCheck(*bits, findings=max((check.findings for check in checks), key=len))  # type: ignore[misc]
 
 
 def _check(posterior: Posterior, demos: Demonstrations) -> FitCheck:

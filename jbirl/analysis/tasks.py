@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -20,10 +21,10 @@ from jbirl.inference.posterior import Posterior
 from jbirl.mdp.mdp import is_mostly_illegal
 from jbirl.model.demonstrations import Demonstrations
 from jbirl.model.problem import Problem
-from jbirl.model.rewards import rewards_on_host
+from jbirl.model.rewards import Gathered, rewards_on_host
 from jbirl.tasks.demonstrations import TaskDemonstrations
 from jbirl.tasks.glued import Glued
-from jbirl.tasks.problem import Gathered, TaskProblem, as_tasks, has_tasks, in_tasks
+from jbirl.tasks.problem import TaskProblem, as_tasks, has_tasks, in_tasks
 from jbirl.tasks.tasks import Places
 
 # Draws are thinned to about this many pairs × tasks × draws, which takes some tens of seconds.
@@ -34,16 +35,17 @@ NARROW_MENU = 16
 
 def in_one_world(posterior: Posterior, demos: Any = None, *, least_draws: int) -> tuple[Posterior, Demonstrations]:
     """The posterior, of at least `least_draws` draws, and `demos` or the fitted ones. Without tasks nothing changes."""
-    return in_few_worlds(posterior, demos, least_draws=least_draws, may_split=False)[0]
+    return next(in_few_worlds(posterior, demos, least_draws=least_draws, may_split=False))
 
 
 def in_few_worlds(
     posterior: Posterior, demos: Any = None, *, least_draws: int, work: float = WORK, may_split: bool = True
-) -> list[tuple[Posterior, Demonstrations]]:
-    """As `in_one_world`, with states of very many actions apart, so that they pad no others."""
+) -> Iterator[tuple[Posterior, Demonstrations]]:
+    """As `in_one_world`, in parts: large tasks a batch at a time, and states of very many actions on their own."""
     problem = posterior.require_problem()
     if not has_tasks(problem.mdp, demos, None):
-        return [(posterior, problem.demos if demos is None else demos)]
+        yield posterior, problem.demos if demos is None else demos
+        return
     if not isinstance(demos, Demonstrations | TaskDemonstrations | None):
         raise InputError("demos must come from `jbirl.read_demonstrations` or `jbirl.Demonstrations`")
     fitted = as_tasks(problem)
@@ -57,15 +59,19 @@ def in_few_worlds(
     cost = (sizes[0] + sizes[seen.used + 1]).sum() * (1 if scored.is_linear else GLUED_COST * (tasks.horizon or 1))
     thinned = _thinned(posterior, max(least_draws, int(work / max(cost, 1))))
     if not scored.is_linear:
-        glued = Glued.of(tasks, seen.used if seen.n_decisions else tasks.pairs.task[-1:].clip(0))
-        return [(dataclasses.replace(thinned, problem=scored.on(glued, before.on(glued))), seen.on(glued))]
+        used = seen.used if seen.n_decisions else tasks.pairs.task[-1:].clip(0)
+        for batch in tasks.batches(used) if may_split else [used]:
+            glued = Glued.of(tasks, batch)
+            yield dataclasses.replace(thinned, problem=scored.on(glued, before.on(glued))), seen.on(glued)
+        return
 
     visited = seen.visited
     widths = np.bincount(tasks.options(*visited)[0])
     is_apart = may_split and is_mostly_illegal(len(widths), widths.max(), widths.sum())
     bands = [widths <= NARROW_MENU, widths > NARROW_MENU] if is_apart else [widths > 0]
-    menus = [Glued.menus(tasks, Places(*(part[band] for part in visited))) for band in bands if band.any()]
-    return [(dataclasses.replace(thinned, problem=Menus(scored, one, before.on(one))), seen.on(one)) for one in menus]
+    for band in filter(np.any, bands):
+        menus = Glued.menus(tasks, Places(*(part[band] for part in visited)))
+        yield dataclasses.replace(thinned, problem=Menus(scored, menus, before.on(menus))), seen.on(menus)
 
 
 def _thinned(posterior: Posterior, most: int) -> Posterior:

@@ -57,6 +57,11 @@ class Likelihood:
     def may_be_zero(self) -> bool:
         return self.reached is not None
 
+    @property
+    def turns(self) -> int:
+        """How many times one evaluation solves the kernel's world."""
+        return 1
+
     def behaviour(self, theta: Theta) -> Behaviour:
         def reward_of(weights: Float[Array, " weights"]) -> Array:
             reward = jnp.asarray(self.reward_map(weights), theta.dtype)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jbirl.digest import digest, probes, rounded
 from jbirl.errors import InputError
@@ -100,6 +100,25 @@ class AtEveryStep:
 
     def __call__(self, weights: Float[Array, " weights"]) -> RewardArray:
         return repeated(jnp.asarray(self.reward_map(weights)), self.horizon + 1)
+
+
+@pytree
+class Gathered(RewardFunction):
+    """A reward whose every entry is one of another's."""
+
+    whole: RewardMap
+    index: Int[AnyArray, "*where"]
+    names: Labels = static()  # type: ignore[misc]
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.index.shape
+
+    def __call__(self, weights: Float[Array, " weights"]) -> Float[Array, "*where"]:
+        return jnp.ravel(self.whole(weights))[self.index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Gathered, (self.whole, self.index, self.names)
 
 
 def rewards_on_host(

@@ -111,11 +111,10 @@ def _convergence(posterior: Posterior) -> list[str]:
 def _choices(posterior: Posterior) -> list[str]:
     if not posterior.require_problem().demos.n_decisions:
         return [paragraph("There were no demonstrations, so the posterior is the prior.")]
-    (narrow, _), *others = in_few_worlds(posterior, least_draws=MIN_DRAWS)
-    pieces = _choices_in_one_world(narrow)
-    for wide, _ in others:
-        pieces += [paragraph("The same for the states with very many actions."), *_choices_in_one_world(wide)]
-    return pieces
+    part, seen = next(in_few_worlds(posterior, least_draws=MIN_DRAWS))
+    total = posterior.require_problem().demos.n_decisions
+    note = paragraph(f"The tasks are large, so this section covers {seen.n_decisions:,} of the {total:,} decisions.")
+    return [note] * (seen.n_decisions < total) + _choices_in_one_world(part)
 
 
 def _choices_in_one_world(posterior: Posterior) -> list[str]:

@@ -55,7 +55,8 @@ def _on_routes(problem: Problem, *, walled: bool) -> RewardTarget:
 def _in_rewards(problem: Problem, *, walled: bool) -> RewardTarget:
     directly = problem.kernel.solves_directly
     transitions = len(problem.mdp.transitions.state) * (problem.mdp.horizon or 1)
-    force = TruncatedForce.of(problem) if problem.kernel.sweeps else Force()
+    turns = problem.likelihood.turns
+    force = TruncatedForce.of(problem) if problem.kernel.sweeps and turns == 1 else Force()
     if problem.space.size <= fitted.MAX_PARAMETERS and (directly or transitions >= MIN_FITTED_TRANSITIONS):
         is_scaled = "alpha" in problem.space.inferred and not isinstance(problem.reward, RewardFunction)
         force = fitted.FittedForce.around(force, problem.space.size, is_scaled=is_scaled)
@@ -65,7 +66,7 @@ def _in_rewards(problem: Problem, *, walled: bool) -> RewardTarget:
     sweeps = DIRECT_SOLVE_SWEEPS if directly else ONE_PASS_SWEEPS
     if problem.kernel.sweeps:
         sweeps = 10 / (1 - problem.highest_discount)
-    sweep_cost = float(max(transitions, 3 * problem.mdp.unrolled.legal.sum()))
+    sweep_cost = float(turns * max(transitions, 3 * problem.mdp.unrolled.legal.sum()))
     return RewardTarget(_likelihood(problem), coordinates, 1.0, neighbours, force, sweep_cost, sweeps)
 
 

@@ -1,4 +1,4 @@
-"""A problem over tasks. It is solved on the linear path if it can be, and otherwise with its tasks glued."""
+"""A problem over tasks: on the linear path if it can be, and otherwise with its tasks glued or in turns."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float
 
 from jbirl.digest import digest
 from jbirl.errors import InputError
@@ -19,37 +18,18 @@ from jbirl.mdp.mdp import MDP
 from jbirl.model.demonstrations import Demonstrations
 from jbirl.model.likelihood import Likelihood
 from jbirl.model.problem import Parameters, Problem
-from jbirl.model.rewards import Features, Linear, OneAState, RewardFunction, RewardMap
+from jbirl.model.rewards import Features, Gathered, Linear, OneAState, RewardFunction
 from jbirl.tasks.demonstrations import TaskDemonstrations
 from jbirl.tasks.glued import Glued
 from jbirl.tasks.rewards import Payments, shared_table
-from jbirl.tasks.table import SHARED, TaskTable
+from jbirl.tasks.table import SHARED, Positions, TaskTable
 from jbirl.tasks.tasks import Tasks
-from jbirl.tracing import AnyArray, pytree, static
+from jbirl.tasks.turns import Turns
 
 if TYPE_CHECKING:
     import xarray as xr
 
     from jbirl.routes.likelihood import Trips
-
-
-@pytree
-class Gathered(RewardFunction):
-    """A reward whose every entry is one of another's."""
-
-    whole: RewardMap
-    index: Int[AnyArray, "*where"]
-    names: Labels = static()  # type: ignore[misc]
-
-    @property
-    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        return self.index.shape
-
-    def __call__(self, weights: Float[Array, " weights"]) -> Float[Array, "*where"]:
-        return jnp.ravel(self.whole(weights))[self.index]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Gathered, (self.whole, self.index, self.names)
 
 
 @jax.tree_util.register_static
@@ -136,16 +116,22 @@ class TaskProblem(Problem):
 
     @functools.cached_property
     def fastest_form(self) -> Problem:
-        return self.general_form if self.trips is None else self
+        return self if self.trips is not None else Turns.of(self, self._stand_in) or self.general_form
 
     @functools.cached_property
     def general_form(self) -> Problem:
-        """Only tasks with data are glued, and those with no rows of their own share one copy."""
-        tasks, used = self.mdp, self.demos.used
-        is_plain, stand_in = ~(tasks.has_own_rows(used) | self.payments.table.has_own_rows(used)), np.arange(len(tasks))
-        stand_in[used[is_plain]] = used[is_plain][:1]
-        glued = Glued.of(tasks, np.unique(stand_in[used]) if len(used) else tasks.pairs.task[-1:].clip(0))
-        return self.on(glued, self.demos.on(glued, stand_in))
+        """Only tasks with data are glued."""
+        used = np.unique(self._stand_in[self.demos.used])
+        glued = Glued.of(self.mdp, used if len(used) else self.mdp.pairs.task[-1:].clip(0))
+        return self.on(glued, self.demos.on(glued, self._stand_in))
+
+    @functools.cached_property
+    def _stand_in(self) -> Positions:
+        """Tasks with no rows of their own are solved once, as the first of them."""
+        used, stand_in = self.demos.used, np.arange(len(self.mdp))
+        plain = used[~(self.mdp.has_own_rows(used) | self.payments.table.has_own_rows(used))]
+        stand_in[plain] = plain[:1]
+        return stand_in
 
     @functools.cached_property
     def likelihood(self) -> Likelihood:

@@ -24,8 +24,6 @@ from jbirl.tasks.tasks import Places, Tasks
 if TYPE_CHECKING:
     import pandas as pd
 
-STATES_A_BATCH = 2**18
-
 
 class Solved(NamedTuple):
     """Some tasks' values. With a horizon there is a layer for each step, and one for when time is up."""
@@ -50,9 +48,7 @@ class Solved(NamedTuple):
 
 def solved_batches(payments: Payments, expert: Expert, chosen: Positions) -> Iterator[Solved]:
     """`payments` has the reward as its one column."""
-    tasks, sizes = payments.tasks, np.bincount(payments.tasks.named_places.task + 1, minlength=len(payments.tasks) + 1)
-    load = np.cumsum(sizes[0] + sizes[chosen + 1]) * ((tasks.horizon or 0) + 1)
-    for batch in np.split(chosen, np.flatnonzero(np.diff(load // STATES_A_BATCH)) + 1) if len(chosen) else ():
+    for batch in payments.tasks.batches(chosen):
         yield _linearly(payments, expert, batch) or _glued(payments, expert, batch)
 
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 # The name of the only task of a world that names none.
 UNNAMED = ""
 NO_ACTION = -1
+STATES_A_BATCH = 2**18
 GRID, POINTS = Labels(("row", "column")), Labels(("x", "y"))
 
 
@@ -242,6 +243,12 @@ class Tasks:
         task, state = self.named_places
         is_extra = np.isin(task, tasks) & ~np.isin(state, state[task == SHARED])
         return int(len(tasks) * (task == SHARED).sum() + is_extra.sum())
+
+    def batches(self, tasks: Positions) -> list[Positions]:
+        """These tasks, in groups that are small enough to solve together."""
+        sizes = np.bincount(self.named_places.task + 1, minlength=len(self) + 1)
+        load = np.cumsum(sizes[0] + sizes[tasks + 1]) * ((self.horizon or 0) + 1)
+        return np.split(tasks, np.flatnonzero(np.diff(load // STATES_A_BATCH)) + 1) if len(tasks) else []
 
     def places_of(self, tasks: Positions) -> Places:
         """All the states of these tasks, sorted. A task has the states that its own rows or the shared ones name."""
