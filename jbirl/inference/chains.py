@@ -22,6 +22,7 @@ from jbirl.targets.target import Target
 from jbirl.tracing import in_precision
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2
+MAX_SMALL_UNKNOWNS = 400
 BY_CHAIN, SHARED = PartitionSpec("chains"), PartitionSpec()
 
 
@@ -34,7 +35,7 @@ class Chains:
         self.count, self.block = count, block
         self._words = np.random.SeedSequence(list(seed)).generate_state(2)
         self._padded = -(-count // len(devices)) * len(devices)
-        self._program = _program(sampler, mesh)
+        self._sampler, self._mesh = sampler, mesh
         self._everywhere = NamedSharding(mesh, SHARED)
         self._uploaded: dict[int, tuple[Any, Array]] = {}
 
@@ -42,12 +43,12 @@ class Chains:
         """Run the iterations from number `first` on, no more than a block of them."""
         target, tuning = self._on_devices((ensemble.target, ensemble.tuning))
         state, shares = in_precision(ensemble.state), (first + np.arange(self.block)) * GOLDEN_RATIO % 1
-        turns = []
+        program, turns = _program(self._sampler, self._mesh, ensemble.target.unknowns <= MAX_SMALL_UNKNOWNS), []
         for lowest in range(0, len(state.point.position), self.count):
             chosen = lowest + np.arange(self._padded) % self.count
             words = (np.column_stack([chosen, np.full_like(chosen, first)]) + self._words).astype(np.uint32)
             some = jax.tree.map(lambda x, chosen=chosen: x[chosen], state)
-            after, trace = _on_host(self._program(target, tuning, some, words, shares, np.int32(iterations)))
+            after, trace = _on_host(program(target, tuning, some, words, shares, np.int32(iterations)))
             trace = jax.tree.map(lambda x: x[:iterations].swapaxes(0, 1), trace)
             turns.append(jax.tree.map(lambda x: x[: self.count], (after, trace)))
         return turns[0] if len(turns) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *turns)
@@ -79,7 +80,7 @@ def without_guesses(state: State) -> State:
 
 
 @functools.cache
-def _program(sampler: Sampler, mesh: Mesh) -> Callable[..., tuple[State, Trace]]:
+def _program(sampler: Sampler, mesh: Mesh, is_small: bool) -> Callable[..., tuple[State, Trace]]:
     def run_block(
         target: Target,
         tuning: Tuning,
@@ -105,7 +106,15 @@ def _program(sampler: Sampler, mesh: Mesh) -> Callable[..., tuple[State, Trace]]
 
     specs, out_specs = (SHARED, SHARED, BY_CHAIN, BY_CHAIN, SHARED, SHARED), (BY_CHAIN, PartitionSpec(None, "chains"))
     sharded = jax.shard_map(run_block, mesh=mesh, in_specs=specs, out_specs=out_specs, check_vma=False)
-    # XLA keeps to 256-bit vectors by default; where there are wider ones, sweeps gain a third.
-    on_cpu = mesh.devices.flat[0].platform == "cpu"
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512} if on_cpu else {}
+    options = _cpu_options(is_small) if mesh.devices.flat[0].platform == "cpu" else {}
     return jax.jit(sharded, in_shardings=NamedSharding(mesh, SHARED), compiler_options=options)
+
+
+def _cpu_options(is_small: bool) -> dict[str, Any]:
+    # XLA keeps to 256-bit vectors by default; where there are wider ones, sweeps gain a third.
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    if is_small and jax.__version_info__ < (0, 11):
+        # XLA's older code generator takes half as long, and its code is slower only on large arrays.
+        options["xla_cpu_use_fusion_emitters"] = False
+        options["xla_cpu_parallel_codegen_split_count"] = jax.local_device_count()
+    return options

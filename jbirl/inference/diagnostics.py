@@ -45,12 +45,10 @@ def diagnose(draws: Float[np.ndarray, "chains draws parameters"]) -> Diagnostics
     results = np.full((3, parameters), np.nan)
     if length < MIN_DRAWS:
         return Diagnostics(*results)
-    from scipy.special import ndtri
-
     half = length // 2
     size = 2 * chains * half
     # Indexed by twice the rank from 0, since ties share the mean of their ranks.
-    scores = ndtri((np.arange(2 * size - 1) / 2 + 0.625) / (size + 0.25)).astype(np.float32)
+    scores = _normal_quantiles((np.arange(2 * size - 1) / 2 + 0.625) / (size + 0.25)).astype(np.float32)
     batch = max(1, VALUES_A_BATCH // size)
     for group in range(0, parameters, 16 * batch):
         # Wider than a batch, to read whole cache lines.
@@ -81,6 +79,13 @@ def effective_sample_size(series: Float[np.ndarray, "chains draws"]) -> float:
     """The ESS of the mean of `series`. A constant one has nothing left to learn, so its ESS is its size."""
     centred = _split((series - series.mean())[None])
     return float(series.size if np.ptp(centred) == 0 else min(_ess(centred)[0], series.size))
+
+
+def _normal_quantiles(levels: Float[np.ndarray, " levels"]) -> Float[np.ndarray, " levels"]:
+    """To float32's precision, by interpolation: importing SciPy's takes longer than diagnosing a run."""
+    knots = np.linspace(-7, 7, 8001)
+    below = np.array([math.erfc(-z / math.sqrt(2)) for z in knots])
+    return np.interp(np.log(levels / (1 - levels)), np.log(below / below[::-1]), knots)
 
 
 def _split(series: Series) -> Series:

@@ -94,7 +94,7 @@ class Target:
     @property
     def is_walled(self) -> Bool[np.ndarray, " parameters"]:
         boxes = [box for box in (self.coordinates.walls, self.coordinates.soft_walls) if box is not None]
-        return np.isfinite(np.reshape(boxes, (-1, self.size))).any(axis=0)
+        return np.isfinite(np.reshape(boxes, (-1, self.size))).sum(axis=0) > 0
 
     @property
     def walls(self) -> Box | None:
