@@ -18,39 +18,55 @@ from matplotlib.figure import Figure
 import jbirl as jb
 
 DRAWS, ALPHA = 99, 2.0
-QUANTITIES = ("corner reward", "centre reward", "log likelihood")
+QUANTITIES = ("middle parameter", "last parameter", "log likelihood")
 # The ranks' ECDF is checked at every fifth of the 100 possible ranks.
 CUTS = np.arange(5, DRAWS + 1, 5)
 BAND_LEVEL = 0.99
 
 
 class Case(NamedTuple):
-    sampler: str
-    expert: str
-    size: int
     worlds: int
+    size: int
+    sampler: str = "hmc"
+    expert: str = "boltzmann"
+    slip: float = 0.2
+    prior: str = "normal:0,1"
+    features: int = 0
+    discount: float | str = 0.9
     fitted_alpha: float = ALPHA
 
 
 CASES = {
-    "hmc, boltzmann": Case("hmc", "boltzmann", 5, 500),
-    "hmc, maxent": Case("hmc", "maxent", 5, 500),
-    "nuts": Case("nuts", "boltzmann", 3, 100),
-    "policywalk": Case("policywalk", "boltzmann", 3, 100),
-    "hmc, wrong α": Case("hmc", "boltzmann", 5, 200, fitted_alpha=3 * ALPHA),
+    "boltzmann": Case(300, 5),
+    "maxent": Case(300, 5, expert="maxent"),
+    "nuts": Case(100, 3, "nuts"),
+    "policywalk": Case(100, 3, "policywalk"),
+    "wrong α": Case(100, 5, fitted_alpha=3 * ALPHA),
+    "in values, boltzmann": Case(200, 4, slip=0),
+    "in values, maxent": Case(200, 4, expert="maxent", slip=0),
+    "reflection": Case(200, 4, prior="uniform:-2,2"),
+    "fitted force": Case(200, 10, features=3),
+    "inferred discount": Case(200, 4, discount="uniform:0.5,0.95"),
 }
 
 
 def rank_world(experiment: Experiment, case: Case, path: tuple[int, int]) -> dict[str, float]:
-    kind = jb.EXPERTS[case.expert]
-    model = jb.Problem(jb.grid_world(case.size), expert=kind(case.fitted_alpha))
-    truth, problem = world_from_prior(experiment.key(0, *path), model, kind(ALPHA), episodes=2 * case.size, steps=5)
+    kind, mdp = jb.EXPERTS[case.expert], jb.grid_world(case.size, slip=case.slip)
+    features = (
+        jb.Features(np.random.default_rng(0).normal(size=(mdp.n_states, case.features))) if case.features else None
+    )
+    true, fitted = (
+        jb.Problem(mdp, prior=case.prior, expert=kind(alpha), reward=features, discount=case.discount)
+        for alpha in (ALPHA, case.fitted_alpha)
+    )
+    truth, observed = world_from_prior(experiment.key(0, *path), true, episodes=2 * case.size, steps=5)
+    problem = fitted.with_demos(observed.demos)
     sampler = jb.SAMPLERS[case.sampler]
     posterior = jb.sample(experiment.key(1, *path), problem, sampler, allow_unconverged=True, progress=False)
     # Spread over all chains, these few draws are as good as independent.
     draws = posterior.flat_draws[np.linspace(0, len(posterior.flat_draws) - 1, DRAWS).astype(int)]
     points = np.vstack([truth, draws])
-    values = points[:, 0], points[:, len(truth) // 2], log_densities(problem.log_likelihood, points)
+    values = points[:, len(truth) // 2], points[:, -1], log_densities(problem.log_likelihood, points)
     low, high = posterior.interval
     return {
         **{name: int((value[1:] < value[0]).sum()) for name, value in zip(QUANTITIES, values, strict=True)},
@@ -73,11 +89,13 @@ def simultaneous_band(worlds: int) -> Float[np.ndarray, "2 cuts"]:
 
 def main() -> None:
     experiment = Experiment.from_command_line(__file__, __doc__)
-    figure = Figure(figsize=(13, 3.2))
-    panels = figure.subplots(1, len(CASES))
+    figure = Figure(figsize=(13, 5.6))
+    panels = figure.subplots(2, len(CASES) // 2).ravel()
     share, runs, summary = CUTS / (DRAWS + 1), [], []
     for index, (axes, (name, case)) in enumerate(zip(panels, CASES.items(), strict=True)):
-        case = case._replace(size=3, worlds=4) if experiment.quick else case
+        if experiment.quick and index % 5:
+            continue
+        case = case._replace(worlds=2) if experiment.quick else case
         rows = pd.DataFrame([rank_world(experiment, case, (index, n)) for n in progress(range(case.worlds), name)])
         runs.append(rows.assign(case=name))
         low, high = simultaneous_band(case.worlds)
@@ -91,7 +109,7 @@ def main() -> None:
             row[f"{quantity} in band"] = bool(((low <= counts) & (counts <= high)).all())
         summary.append(row)
         axes.set(title=f"{name}: {case.worlds} worlds", xlabel="rank of the truth, as a share")
-    panels[0].set_ylabel("ECDF less uniform")
+    figure.supylabel("ECDF less uniform", fontsize="medium")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     experiment.save_table("ranks", pd.concat(runs), show=False)
     experiment.save_table("summary", pd.DataFrame(summary))

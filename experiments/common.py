@@ -125,10 +125,10 @@ def log_densities(function: Callable[[Array], Array], thetas: Float[np.ndarray, 
 
 
 def world_from_prior(
-    key: PRNGKeyArray, model: jb.Problem, expert: jb.Expert, episodes: int, steps: int
-) -> tuple[Float[np.ndarray, " states"], jb.Problem]:
-    """A reward drawn from the model's prior, and the model with `expert`'s demonstrations under that reward."""
-    reward_key, demos_key = jax.random.split(key)
-    reward = model.sample_prior(reward_key, 1).draws[0]
-    demos = jb.simulate(demos_key, model.mdp, expert.policy(model.mdp, reward), episodes=episodes, steps=steps)
-    return reward, model.with_demos(demos)
+    key: PRNGKeyArray, model: jb.Problem, episodes: int, steps: int
+) -> tuple[Float[np.ndarray, " parameters"], jb.Problem]:
+    """θ drawn from the model's prior, and the model with its expert's demonstrations under that θ."""
+    theta_key, demos_key = jax.random.split(key)
+    theta = model.sample_prior(theta_key, 1).draws[0]
+    demos = jb.simulate(demos_key, model.mdp, model.expert_policy(theta), episodes=episodes, steps=steps)
+    return theta, model.with_demos(demos)

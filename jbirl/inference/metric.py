@@ -16,6 +16,8 @@ from jbirl.tracing import AnyArray, pytree
 
 # Whitened sds. Wide directions are stretched, unless one is so wide that it shows a curved ridge.
 WIDE, CURVED = 1.15, 2.0
+# A slow direction is spread over several columns of a sparse factor, so each shows only part of its width.
+SPARSE_WIDE, SPARSE_STRETCH = 1.05, 1.6
 
 Samples = Float[np.ndarray, "samples size"]
 Vector = Float[np.ndarray, " size"]
@@ -116,7 +118,20 @@ class SparseMetric:
             local = standard[columns[rows]]
             last = np.linalg.inv(local @ local.transpose(0, 2, 1) / count + ridge)[:, -1]
             weights[rows] = last / np.sqrt(last[:, -1:]) / force_sd[columns[rows]]
-        return SparseMetric.from_rows(parents, weights)
+        return SparseMetric.from_rows(parents, weights * _stretches(columns, weights, positions)[:, None])
+
+
+def _stretches(
+    columns: Int[np.ndarray, "size width"], weights: Float[np.ndarray, "size width"], positions: Samples
+) -> Vector:
+    """For each column of a sparse factor, a factor from how much wider the positions are along it than usual."""
+    from scipy.sparse import csr_array
+    from scipy.sparse.linalg import spsolve_triangular
+
+    row, place = np.nonzero(columns >= 0)
+    factor = csr_array((weights[row, place], (columns[row, place], row)), shape=(len(columns),) * 2)
+    widths = spsolve_triangular(factor, positions.T, lower=False).std(axis=1)
+    return np.clip(widths / (SPARSE_WIDE * np.median(widths) + 1e-300), 1, CURVED) ** SPARSE_STRETCH
 
 
 Metric = DenseMetric | SparseMetric

@@ -74,7 +74,11 @@ def log_softmax(q: PerSlot, alpha: PerLane) -> PerSlot:
 
 def odds(q: PerSlot, alpha: PerLane | float) -> PerSlot:
     """Each slot's softmax probability over the best one's."""
-    return jnp.exp(alpha * (q - slot_max(q)))
+    if q.shape[-1] != 16:
+        return jnp.exp(alpha * (q - slot_max(q)))
+    # LLVM unrolls a loop over just one vector's lanes instead of vectorising it, so each slot becomes one long row.
+    rows, sharpness = q.reshape(len(q), -1), jnp.broadcast_to(alpha, q.shape[1:]).ravel()
+    return jnp.exp(sharpness * (rows - slot_max(rows))).reshape(q.shape)
 
 
 def normalised(weights: PerSlot) -> PerSlot:
