@@ -15,7 +15,7 @@ from benchmarks.suites import SUITES, USUAL
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SUITES, help="by default, all but `device`")
+    parser.add_argument("--only", nargs="+", choices=SUITES, help="by default, all but `hardest` and `device`")
     parser.add_argument("--repeats", type=int, default=3, help="seeds for each short fit; the median counts")
     parser.add_argument("--out", type=Path, default=Path("results/benchmarks"), metavar="DIR")
     options = parser.parse_args()

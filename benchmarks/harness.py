@@ -90,12 +90,16 @@ class Bench:
         cache, rows = self.fresh_folder() if warm else None, []
         for seed in range(-warm, self.repeats if repeat else 1):
             out = self.fresh_folder()
-            command = "jbirl", "fit", *tasks.fit_options(task), *options, f"--seed={abs(seed)}", f"--out={out}"
+            command = "jbirl", "fit", *tasks.fit_options(task, *options), f"--seed={abs(seed)}", f"--out={out}"
             process = self.run(*command, cores=cores, cache=cache)
             posterior = jb.load_run(out, allow_unconverged=True)
             label = " ".join([task.name, *options]) + ", from the cache" * warm
             row = _split(label, cores, process, posterior.seconds, posterior.diagnostics)
-            agrees = tasks.agrees(task, posterior.mean, posterior.sd, posterior.diagnostics.ess_bulk)
+            # A reference is for the task's own model.
+            is_own = not any(option.startswith(("--prior", "--alpha")) for option in options)
+            agrees = (
+                tasks.agrees(task, posterior.mean, posterior.sd, posterior.diagnostics.ess_bulk) if is_own else None
+            )
             row |= {"converged": posterior.converged, "agrees": agrees}
             rows.append(row | {"coverage": tasks.coverage(task, posterior), "folder": out})
         rows = sorted(rows[warm:], key=lambda row: row["total"])

@@ -21,8 +21,8 @@ def ratio(bench: Bench, work: str, ours: Row, baseline: Row, measure: str, **bou
 def grid10(bench: Bench) -> None:
     task = bench.reference("grid10")
     nuts, long, default = bench.plain_nuts(task), bench.fit(task, LONG), bench.fit(task)
-    ratio(bench, "grid10 to ESS 20,000: whole-process ESS/s ÷ plain NUTS's", long, nuts, "ESS/s", low=80)
-    ratio(bench, "the same, while sampling", long, nuts, "ESS/s sampling", low=200)
+    ratio(bench, "grid10 to ESS 20,000: whole-process ESS/s ÷ plain NUTS's", long, nuts, "ESS/s", low=130)
+    ratio(bench, "the same, while sampling", long, nuts, "ESS/s sampling", low=350)
     ratio(bench, "grid10 with defaults: time ÷ plain NUTS's", default, nuts, "total", high=1 / 6)
     ratio(
         bench, "the same from the cache: time ÷ the first run's", bench.fit(task, warm=True), default, "total", high=1
@@ -81,7 +81,7 @@ def grid32(bench: Bench) -> None:
 
 def real_data(bench: Bench) -> None:
     bus, nuts = bench.fit(bench.reference("bus"), repeat=False), bench.plain_nuts(bench.reference("grid10"))
-    ratio(bench, "bus with defaults: time ÷ plain NUTS's on grid10", bus, nuts, "total", high=1)
+    ratio(bench, "bus with defaults: time ÷ plain NUTS's on grid10", bus, nuts, "total", high=0.15)
     mouse = bench.reference("mouse")
     bench.fit(mouse, repeat=False)
     tenfold = shutil.copytree(
@@ -94,8 +94,27 @@ def real_data(bench: Bench) -> None:
     bench.fit(tenfold, repeat=False)
 
 
+def hard(bench: Bench) -> None:
+    """Certain moves, bounded priors and separate modes."""
+    nuts = bench.plain_nuts(bench.reference("grid10"))
+    for name, options, most in (
+        ("cliff", [], 0.4),
+        ("field10", [], 0.5),
+        ("mouse", ["--prior=uniform:-5,5"], 1),
+        ("mouse", ["--prior=beta:2,2,-5,5"], 1),
+        ("bus", ["--alpha=uniform:0.1,10"], 1),
+        ("gates", [], 0.4),
+    ):
+        ours = bench.fit(bench.reference(name), *options, repeat=False)
+        ratio(bench, f"{ours['run']}: time ÷ plain NUTS's on grid10", ours, nuts, "total", high=most)
+        if name == "cliff":
+            ratio(bench, "cliff: ESS/s while sampling ÷ plain NUTS's on grid10", ours, nuts, "ESS/s sampling", low=150)
+
+
 def large(bench: Bench) -> None:
     ours = bench.fit(bench.grid("100×100, 20 features", 100, 4000, features=20), repeat=False)
+    nuts = bench.plain_nuts(bench.reference("grid10"))
+    ratio(bench, "100×100 with 20 features: time ÷ plain NUTS's on grid10", ours, nuts, "total", high=0.3)
     bench.target("100×100 with 20 features: peak GB", ours["peak GB"], high=2, counts=ours["counts"])
 
     mdp, folder = jb.grid_world(1000), bench.fresh_folder()
@@ -123,9 +142,16 @@ def scale(bench: Bench) -> None:
 
 
 def a_reward_a_cell(bench: Bench) -> None:
-    """The larger grid is cut short, to show how far a quarter of an hour gets."""
-    for size, options in ((64, []), (100, ["--max-draws=250"])):
-        bench.fit(bench.grid(f"{size}×{size}, a reward a cell", size, 4 * size * size), *options, repeat=False)
+    ours = bench.fit(bench.grid("64×64, a reward a cell", 64, 4 * 64**2), repeat=False)
+    nuts = bench.plain_nuts(bench.reference("grid10"))
+    ratio(bench, "64×64, a reward a cell: time ÷ plain NUTS's on grid10", ours, nuts, "total", high=5)
+    bench.target("64×64, a reward a cell: peak GB", ours["peak GB"], high=2, counts=ours["counts"])
+
+
+def hardest(bench: Bench) -> None:
+    """A reward for each state of Taxi, from 200 optimal episodes, and for each cell of a 100×100 grid."""
+    bench.fit(tasks.write_task(bench.fresh_folder() / "Taxi", tasks.taxi_problem()), "--max-draws=2000", repeat=False)
+    bench.fit(bench.grid("100×100, a reward a cell", 100, 4 * 100**2), repeat=False)
 
 
 def device(bench: Bench) -> None:
@@ -137,5 +163,18 @@ def device(bench: Bench) -> None:
         ratio(bench, f"{task.name}: ESS/s while sampling, {name} ÷ one core", ours, one_core, "ESS/s sampling", low=1)
 
 
-USUAL = (grid10, two_cores, other_grids, wide12, policywalk, solvers, grid32, real_data, large, scale, a_reward_a_cell)
-SUITES = {suite.__name__: suite for suite in (*USUAL, device)}
+USUAL = (
+    grid10,
+    two_cores,
+    other_grids,
+    wide12,
+    policywalk,
+    solvers,
+    grid32,
+    real_data,
+    hard,
+    large,
+    scale,
+    a_reward_a_cell,
+)
+SUITES = {suite.__name__: suite for suite in (*USUAL, hardest, device)}

@@ -28,12 +28,21 @@ def grid_problem(
     return jb.Problem(mdp, demos, prior="normal:0,1", expert=expert, reward=reward), truth
 
 
-def write_task(folder: Path, problem: jb.Problem, truth: Float[np.ndarray, " parameters"]) -> Path:
+def taxi_problem() -> jb.Problem:
+    taxi = jb.gym_world("Taxi-v4", 0.95)
+    tutor = jb.tutor_policy(taxi.mdp, taxi.reward, accuracy=1.0)
+    return jb.Problem(
+        taxi.mdp, jb.simulate(jax.random.key(0), taxi.mdp, tutor, episodes=200, steps=100, start=taxi.start)
+    )
+
+
+def write_task(folder: Path, problem: jb.Problem, truth: PerParameter | None = None) -> Path:
     folder.mkdir()
     mdp, expert = problem.mdp, problem.expert
     jb.write_table(jb.transitions_table(mdp), folder / "transitions.csv")
     jb.write_table(jb.demonstrations_table(problem.demos), folder / "demos.csv")
-    jb.write_table(pd.DataFrame({"parameter": problem.parameters, "value": truth}), folder / "truth.csv")
+    if truth is not None:
+        jb.write_table(pd.DataFrame({"parameter": problem.parameters, "value": truth}), folder / "truth.csv")
     if isinstance(problem.reward, jb.Features):
         features = pd.DataFrame(problem.reward.values, pd.Index(mdp.states, name="state"), list(problem.reward.names))
         jb.write_table(features, folder / "features.csv")
@@ -42,11 +51,13 @@ def write_task(folder: Path, problem: jb.Problem, truth: Float[np.ndarray, " par
     return folder
 
 
-def fit_options(folder: Path) -> list[str]:
+def fit_options(folder: Path, *changes: str) -> list[str]:
+    """The task's own options, but for those in `changes`."""
     settings = json.loads((folder / "task.json").read_text())
     files = {name: folder / f"{name}.csv" for name in ("transitions", "demos", "features")}
     settings |= {name: file for name, file in files.items() if file.exists()}
-    return [f"--{name}={value}" for name, value in settings.items()]
+    changed = {change.removeprefix("--").partition("=")[0] for change in changes}
+    return [*(f"--{name}={value}" for name, value in settings.items() if name not in changed), *changes]
 
 
 def agrees(folder: Path, mean: PerParameter, sd: PerParameter, ess: PerParameter) -> bool | None:

@@ -15,7 +15,7 @@ LEVEL = 0.95
 
 
 def policies_in_world(experiment: Experiment, model: jb.Problem, number: int) -> Iterator[dict]:
-    truth, problem = world_from_prior(experiment.key(0, number), model, model.expert, episodes=6, steps=5)
+    truth, problem = world_from_prior(experiment.key(0, number), model, episodes=6, steps=5)
     posterior = jb.sample(experiment.key(1, number), problem, progress=False)
     policies = {
         "mean": jb.mean_policy(posterior),

@@ -28,7 +28,7 @@ def assert_is_the_clean_world(path):
 
 
 @given(
-    encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     delimiter=st.sampled_from(",;\t|"),
     ending=st.sampled_from(["\n", "\r\n", "\r"]),
     decimal=st.sampled_from(".,"),

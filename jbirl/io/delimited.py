@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import webencodings
 
 from jbirl.errors import InputError, Origin
 from jbirl.io.cells import unescape
@@ -142,7 +143,7 @@ def _as_utf8(name: str, most_rows: int) -> bytes:
     if Path(name).suffix.lower() in WORKBOOKS:
         raise InputError(f"{name}: this is a spreadsheet's own format; save the sheet as CSV")
     try:
-        text = _read(name, most_rows).decode("utf-8-sig")
+        text, _ = webencodings.decode(_read(name, most_rows), "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         line = len(error.object[: error.start + 1].splitlines())
         raise InputError(f"{name}, line {line}: the text is not UTF-8; save the file as CSV UTF-8") from None
