@@ -128,6 +128,8 @@ def test_an_unconverged_run_exits_3_is_refused_and_can_be_extended(jbirl):
         ("demos.csv", "shore,wait,1", "", "terminal"),
         ("demos.csv", "", "--transitions demos.csv", "next_state"),
         ("demos.csv", "", "--discount 1.5", "discount"),
+        ("transitions.csv", "shore,wait,quay,1", "--discount 1", "no way to end"),
+        ("demos.csv", "", "--horizon 3", "with a horizon each decision needs its time"),
         ("demos.csv", "", "--prior normal:1", "malformed prior"),
         ("demos.csv", "", "--prior pier=normal:0,1", "unknown parameter 'pier'"),
         ("demos.csv", "", "--lapse some", "--lapse takes a number or a prior"),

@@ -20,9 +20,11 @@ def paying_cycle(mdp: MDP, action: Int[np.ndarray, " states"], *, soft: bool) ->
     moves = [f"{mdp.states[one]!r} (action {mdp.action_label(one, action[one])!r})" for one in members[:MOVES_NAMED]]
     if len(members) > MOVES_NAMED:
         moves.append(f"{len(members) - MOVES_NAMED:,} more states")
-    pays = "pays, or loses nothing once the entropy of the choices is counted" if soft else "pays"
+    is_one_path = np.isin(state[on], members).sum() == len(members)
+    cycle = " -> ".join([*moves, repr(mdp.states[members[0]])]) if is_one_path else f"among {', '.join(moves)}"
+    counting = ", with the cycles that it joins and the entropy of the choices among them" if soft else ""
     return InputError(
-        f"at discount 1 the values are infinite: the cycle {' -> '.join(moves)} -> {mdp.states[members[0]]!r} {pays}. "
+        f"at discount 1 the values are infinite: the cycle {cycle} pays{counting}. "
         "Lower the rewards on it, or use a discount below 1 or a horizon"
     )
 
