@@ -38,6 +38,11 @@ def test_pages_reach_a_converged_posterior(run_python, page):
     assert run_python(page)["posterior"].converged
 
 
+def test_a_left_turn_is_worth_half_a_minute(run_python):
+    minutes = run_python("docs/routes.md")["minutes"]
+    assert abs(minutes.mean() - 0.5) < 4 * minutes.std() < 0.25
+
+
 def test_the_files_and_gymnasium_pages(run_python):
     assert run_python("docs/files.md")["mdp"].n_states == 9
     assert run_python("docs/gymnasium.md")["demos"].n_episodes == 50
