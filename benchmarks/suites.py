@@ -212,6 +212,8 @@ USUAL = (
     large,
     scale,
     a_reward_a_cell,
+    stopping,
+    horizons,
 )
 USUAL += (stopping, horizons, roads, routes, many_tasks)
 SUITES = {suite.__name__: suite for suite in (*USUAL, hardest, device)}
