@@ -78,13 +78,17 @@ def require_float64(reason: str) -> None:
         )
 
 
-def lanewise(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
+def lanewise(function: Callable[[Any, Any], T], like: Callable[[Any], T] | None = None) -> Callable[[Any, Any], T]:
     """`function(shared, lanes)`, whose `lanes` and results end in a batch axis, with `vmap` folded into that axis.
 
     A gather then moves whole SIMD vectors, which makes a sparse Bellman sweep several times faster than in `vmap`'s
     own layout, and a loop needs no mask for each lane. The result has no reverse-mode derivative.
+
+    JAX traces the function once for its shapes and again under `vmap`. For one that is only ever called under
+    `vmap`, `like(lanes)` can give arrays of those shapes, which spares the first trace.
     """
-    batched = jax.custom_batching.custom_vmap(function)
+    batched = jax.custom_batching.custom_vmap(function if like is None else lambda _, lanes: like(lanes))
+    folded = batched if like is None else function
 
     @batched.def_vmap
     def fold_into_lanes(size: int, is_mapped: Any, shared: Any, lanes: Any) -> tuple[Any, Any]:
@@ -99,7 +103,7 @@ def lanewise(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
             axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(is_mapped))
             results = jax.vmap(function, axes)(shared, lanes)
         else:
-            results = jax.tree.map(unfold, batched(shared, jax.tree.map(fold, lanes, is_mapped[1])))
+            results = jax.tree.map(unfold, folded(shared, jax.tree.map(fold, lanes, is_mapped[1])))
         return results, jax.tree.map(lambda _: True, results)
 
     def in_lanes(shared: Any, lanes: Any) -> T:
@@ -109,9 +113,9 @@ def lanewise(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
     return in_lanes
 
 
-def lanes_last(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
+def lanes_last(function: Callable[[Any, Any], T], like: Callable[[Any], T] | None = None) -> Callable[[Any, Any], T]:
     """`lanewise(function)` as a function of a single example, whose `vmap` fills the lanes."""
-    batched = lanewise(function)
+    batched = lanewise(function, like)
 
     def single(shared: Any, lanes: Any) -> T:
         results = batched(shared, jax.tree.map(lambda x: jnp.asarray(x)[..., None], lanes))

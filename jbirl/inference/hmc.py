@@ -6,6 +6,7 @@ force, and the Metropolis test uses its exact density.
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -119,7 +120,12 @@ def _refreshed(ensemble: Ensemble, step: StepOnce) -> HamiltonianState:
     return step(Ensemble(target, tuning._replace(leapfrogs=0.0), blank))
 
 
-@lanes_last
+def _like_a_transition(lanes: Any) -> tuple[HamiltonianState, Info]:
+    state = lanes[0]
+    return state, Info(state.step_size, state.step_size > 0, state.step_size)
+
+
+@functools.partial(lanes_last, like=_like_a_transition)
 def _transition(shared: tuple[Target, HMCTuning, Array], lanes: Any) -> tuple[HamiltonianState, Info]:
     (target, tuning, leapfrogs), (state, momentum, (jitter, uniform)) = shared, lanes
     metric, moving = tuning.metric, jnp.asarray(tuning.leapfrogs) > 0
