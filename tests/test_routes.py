@@ -14,8 +14,10 @@ import towns
 from scipy.special import softmax
 
 import jbirl as jb
+import jbirl.mdp.mdp
 from jbirl.routes import elimination
 from jbirl.routes.network import Factorisation, Network
+from jbirl.routes.optimum import RouteOptimum
 
 STREETS = towns.streets()
 GOALS = "c0_0", "c1_1", "c2_1"
@@ -207,3 +209,35 @@ def test_a_state_with_thousands_of_actions_pads_no_other():
     tracemalloc.stop()
     assert bits == pytest.approx(expected / np.log(2) / len(rows))
     assert peak < 8 * count**2 / 2
+
+
+@pytest.mark.parametrize("on", ["occupying", "arrival", "pair"])
+def test_one_large_network_takes_the_linear_path_too(monkeypatch, on):
+    monkeypatch.setattr(jbirl.mdp.mdp, "MIN_NETWORK_STATES", 1)
+    mdp = jb.read_mdp(pd.concat([STREETS, DEAD_END])[["state", "next_state"]], 1)
+    world, rng = towns.world_of(towns.as_moves(pd.concat([STREETS, DEAD_END])), None), np.random.default_rng(0)
+    reward = rng.uniform(-3, -1.5, mdp.legal.shape if on == "pair" else mdp.n_states)
+    reward[mdp.states.index("c0_0")] = 0.5
+
+    def pay(state, action, after):
+        here = reward[mdp.states.index(after if on == "arrival" else state)]
+        return here[mdp.actions.index(action)] if on == "pair" else here
+
+    def worth(state):
+        return pay(state, None, None) if on == "occupying" else 0.0
+
+    optimum, trips = RouteOptimum(mdp, on), towns.walks({"": world}, 3)
+    for alpha in (None, 1.0):
+        policy, values = towns.log_policy(world, pay, worth, 1, soft=alpha is not None, sweeps=3000)
+        expected = [
+            pay(state, action, action) + values[action]
+            for state in mdp.states[:-1]
+            for action in mdp.actions
+            if action in world[state]
+        ]
+        np.testing.assert_allclose(optimum(reward, alpha)[mdp.legal], expected)
+        assert optimum(reward + 3, alpha) is None
+    demos, features = jb.read_demonstrations(trips.drop(columns="task"), mdp), jb.Features(reward[..., None])
+    problem = jb.Problem(mdp, demos, reward=features, reward_on=on, prior="normal:1,1", expert=jb.MaxEnt())
+    assert problem.fastest_form.is_linear
+    assert problem.log_likelihood([1.0]) == pytest.approx(towns.total(trips, {"": policy}))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -18,6 +20,9 @@ from jbirl.model.problem import Problem
 from jbirl.model.rewards import Features, RewardFunction, RewardMap, reward_model
 from jbirl.tasks.tasks import Tasks
 from jbirl.tracing import in_precision
+
+if TYPE_CHECKING:
+    from jbirl.routes.optimum import RouteOptimum
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -134,12 +139,30 @@ class Scenarios:
         """Each draw's optimal Q: hard, or as the expert plans. Use it with float64 enabled."""
         named = self.split(chunk)
         softness = named["alpha"] if as_expert and self.problem.expert.soft else None
-        return solve_chunk(self.mdp, self.rewards(chunk), self.problem.reward_on, named["discount"], softness)
+        rewards = self.rewards(chunk)
+        if self._routes is not None:
+            found = [
+                self._routes(one, None if softness is None else float(softness[at])) for at, one in enumerate(rewards)
+            ]
+            if all(q is not None for q in found):
+                return np.array(found)
+        return solve_chunk(self.mdp, rewards, self.problem.reward_on, named["discount"], softness)
+
+    @functools.cached_property
+    def _routes(self) -> RouteOptimum | None:
+        if not self.mdp.is_large_network:
+            return None
+        from jbirl.routes.optimum import RouteOptimum
+
+        return RouteOptimum(self.mdp, self.problem.reward_on)
 
     def rough_optimum(self, chunk: Draws, tolerance: float) -> Float[np.ndarray, "chunk states actions"]:
-        """The expert's Q, with logits right to `tolerance`. It compiles nothing."""
+        """The expert's Q, with logits right to `tolerance`. It seldom compiles anything."""
         from jbirl.analysis.numpy_solver import solve_in_numpy
 
+        if self._routes is not None:
+            with jax.enable_x64(True):
+                return np.asarray(self.optimum(chunk, as_expert=True))
         named, on = self.split(chunk), self.problem.reward_on
         softness = named["alpha"] if self.problem.expert.soft else None
         return solve_in_numpy(

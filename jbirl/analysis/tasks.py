@@ -123,7 +123,9 @@ class RouteScenarios(Scenarios):
     def mean_optimum(self, draws: Draws) -> Float[np.ndarray, "states actions"]:
         (values, row, reached), reward = self._options, self._rewards(draws).mean(axis=0)
         q = np.full(self.mdp.legal.shape, -np.inf)
-        q[self.mdp.legal] = reward[row] + values.best(reward)[reached]
+        if (best := values.best(reward)) is None:
+            raise InputError("under the mean reward the values are infinite in these tasks: a cycle pays")
+        q[self.mdp.legal] = reward[row] + best[reached]
         return q
 
     def _rewards(self, draws: Draws) -> Float[np.ndarray, "draws rows"]:

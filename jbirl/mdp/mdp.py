@@ -31,6 +31,7 @@ SUM_ROUNDING = 1e-4
 SUMS_NAMED = 20
 # Tables [states, actions] with more cells than this, and this many for each legal pair, are not built from files.
 SMALL_TABLE, CELLS_A_PAIR = 2**20, 16
+MIN_NETWORK_STATES = 100
 AXES = ("state", "action", "next_state")
 
 
@@ -283,6 +284,12 @@ class MDP:
     def may_not_end(self) -> bool:
         """Whether episodes must end, since the discount is 1, and yet can go round a cycle."""
         return self.discount == 1 and self.horizon is None and self.levels is None
+
+    @property
+    def is_large_network(self) -> bool:
+        """Whether every move is certain, episodes must end, and the general solver would be slower than `routes`."""
+        is_large = self.n_states >= MIN_NETWORK_STATES and self.may_not_end
+        return is_large and len(self.transitions.state) == self.legal.sum()
 
     @property
     def hopeless(self) -> Bool[np.ndarray, " states"]:

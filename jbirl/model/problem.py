@@ -62,8 +62,6 @@ if TYPE_CHECKING:
     from jbirl.tasks.table import TaskTable
     from jbirl.tasks.tasks import Tasks
 
-# In a smaller world the general solver is as fast as the linear path.
-MIN_LINEAR_STATES = 257
 DEFAULT_PRIOR = "normal:0,1"
 
 Parameters = Float[ArrayLike, " parameters"]
@@ -154,13 +152,11 @@ class Problem:
     @functools.cached_property
     def fastest_form(self) -> Problem:
         """A problem with the same posterior: one world, or one that `is_linear`."""
-        mdp = self.mdp
-        if not (mdp.n_states >= MIN_LINEAR_STATES and self.expert.soft and mdp.may_not_end):
+        if not (self.expert.soft and self.mdp.is_large_network):
             return self
         from jbirl.tasks.problem import as_tasks
 
-        is_certain = len(mdp.transitions.state) == mdp.legal.sum()
-        return routes if is_certain and (routes := as_tasks(self)).is_linear else self
+        return routes if (routes := as_tasks(self)).is_linear else self
 
     @property
     def has_map(self) -> bool:

@@ -92,13 +92,15 @@ class RouteValues:
 
         return Sums(values, pull_back)
 
-    def best(self, rewards: Vector) -> Vector:
-        """The hard optimum's values, for rewards under which no cycle pays."""
+    def best(self, rewards: Vector) -> Vector | None:
+        """The hard optimum's values, or None if a cycle pays."""
         values = np.full(len(self.at_end), -np.inf)
         values[self.at_end] = np.append(rewards, 0)[self.end_rows]
         for task in self.used.tolist():
             one = self.kept.get(task) or self._alone(task)
-            values[one.answered] = one.best(rewards)
+            if (found := one.best(rewards)) is None:
+                return None
+            values[one.answered] = found
         return values
 
     def _pull_back_alone(self, task: int, paid: Vector, by_value: Vector) -> Vector:
@@ -226,15 +228,15 @@ class _OneTask:
 
         return Sums(np.log(sums.values) + guess[self.node], pull_back)
 
-    def best(self, rewards: Vector) -> Vector:
+    def best(self, rewards: Vector) -> Vector | None:
         network, paid = self.arcs.network, self.arcs.log_weights(rewards)
         values = self._lower_bound(paid)
-        for _ in range(network.nodes):
+        for _ in range(network.nodes + 1):
             before = values.copy()
             np.maximum.at(values, network.tail, paid + before[network.head])
             if (values == before).all():
-                break
-        return values[self.node]
+                return values[self.node]
+        return None
 
     def _lower_bound(self, paid: Vector) -> Vector:
         """The best path's total from each node, if no arc paid more than 0."""
