@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pickle
 import tracemalloc
 from pathlib import Path
 
@@ -157,6 +158,7 @@ def test_routes_agree_with_quadrature_and_resume(tmp_path):
     loaded = jb.load_run(tmp_path, allow_unconverged=True)
     assert loaded.problem.fingerprint == problem.fingerprint
     posterior = jb.sample(jax.random.key(0), problem, resume=loaded, **settings)
+    assert pickle.loads(pickle.dumps(problem)).log_likelihood(posterior.mean) == problem.log_likelihood(posterior.mean)
     np.testing.assert_array_equal(posterior.draws[:, :20], broken.draws)
 
     grid = posterior.mean + posterior.sd * np.stack(np.meshgrid(*[np.linspace(-6, 6, 19)] * 2), axis=-1).reshape(-1, 2)

@@ -55,8 +55,8 @@ def zero_one_loss(mdp: MDP, reward: Reward, demos: Demonstrations, *, reward_on:
 
     If only the move was seen, an action counts by its chance of making that move, over the likeliest action's.
     """
-    demos = checked_decisions(demos, mdp)
-    return _loss(np.asarray(solve(mdp.unrolled, reward, reward_on=reward_on).q), demos)
+    world, demos = mdp.unrolled, checked_decisions(demos, mdp)
+    return _loss(np.asarray(solve(world, reward, reward_on=reward_on).q), demos)
 
 
 def mean_bits(

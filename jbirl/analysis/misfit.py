@@ -107,7 +107,7 @@ def _check(posterior: Posterior, demos: Demonstrations) -> FitCheck:
 
 
 def _affordable_draws(posterior: Posterior, mdp: MDP, is_fitted: bool) -> Draws:
-    sweeps = WORK / len(mdp.rolled.transitions.state)
+    sweeps = WORK / max(len(mdp.rolled.transitions.state), mdp.rolled.legal.size / 4)
     least = np.clip(sweeps, MIN_DRAWS_IF_LARGE, MIN_DRAWS) if is_fitted else MIN_DRAWS
     affordable = sweeps / mdp.kernel.solver.steps(mdp.discount)
     return evenly_thinned(posterior.flat_draws, int(np.clip(affordable, least, MAX_DRAWS)))

@@ -49,7 +49,7 @@ def in_few_worlds(
     if not isinstance(demos, Demonstrations | TaskDemonstrations | None):
         raise InputError("demos must come from `jbirl.read_demonstrations` or `jbirl.Demonstrations`")
     fitted = as_tasks(problem)
-    if not fitted.mdp.are_named and demos is not None and has_tasks(None, demos, None) and demos.mdp.are_named:
+    if not fitted.mdp.are_named and isinstance(demos, TaskDemonstrations) and demos.mdp.are_named:
         raise InputError("these demonstrations have tasks, and the run was fitted without any")
     scored = fitted if demos is None or demos is problem.demos else fitted.with_demos(demos)
     assert isinstance(scored, TaskProblem)
@@ -67,7 +67,7 @@ def in_few_worlds(
 
     visited = seen.visited
     widths = np.bincount(tasks.options(*visited)[0])
-    is_apart = may_split and is_mostly_illegal(len(widths), widths.max(), widths.sum())
+    is_apart = may_split and is_mostly_illegal(len(widths), widths.max(), widths.sum(), 0)
     bands = [widths <= NARROW_MENU, widths > NARROW_MENU] if is_apart else [widths > 0]
     for band in filter(np.any, bands):
         menus = Glued.menus(tasks, Places(*(part[band] for part in visited)))

@@ -200,7 +200,7 @@ def _demonstrations(table: Table, mdp: MDP | Tasks, *, by_goal: bool) -> Demonst
     origin = Origin(table.name, table.rows[order])
     subject, count = (None if column is None else column[order] for column in (subject, count))
     del table, order, given
-    make = Demonstrations.from_positions if tasks is None else TaskDemonstrations.from_positions
+    make: Any = Demonstrations.from_positions if tasks is None else TaskDemonstrations.from_positions
     demos = make(
         *((mdp,) if tasks is None else (tasks, task[decided])),
         state[decided],

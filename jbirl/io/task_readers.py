@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Int
 
@@ -62,10 +64,8 @@ def tasks_of_goals(
     state, action, next_state = moves[:, last]
     pair = tasks.pair_of(0 * state + SHARED, state, action)
     owner, outcome = tasks.outcomes_of(pair)
-    is_certain, goal = (
-        np.bincount(owner, minlength=len(pair)) == 1,
-        np.where((action == EMPTY) & (next_state == EMPTY), state, next_state),
-    )
+    is_certain = np.bincount(owner, minlength=len(pair)) == 1
+    goal: Any = np.where((action == EMPTY) & (next_state == EMPTY), state, next_state)
     known = is_certain[owner] & (goal[owner] == EMPTY)
     goal[owner[known]] = tasks.outcomes.next_state[outcome[known]]
     if (goal == EMPTY).any():

@@ -445,8 +445,8 @@ def check_discount(discount: float) -> None:
         )
 
 
-def is_mostly_illegal(states: int, actions: int, pairs: int) -> bool:
-    return states * actions > max(SMALL_TABLE, CELLS_A_PAIR * pairs)
+def is_mostly_illegal(states: int, actions: int, pairs: int, small: int = SMALL_TABLE) -> bool:
+    return states * actions > max(small, CELLS_A_PAIR * pairs)
 
 
 def check_horizon(horizon: int | None, states: int, actions: int) -> None:

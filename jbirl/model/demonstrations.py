@@ -256,7 +256,7 @@ class Demonstrations:
         """Refuse a world in which these counts would mean something else."""
         if mdp is self.mdp:
             return
-        is_packed_alike = all(map(np.array_equal, mdp.packing or (), self.mdp.packing or ()))
+        is_packed_alike = digest(*(mdp.packing or ())) == digest(*(self.mdp.packing or ()))
         if (mdp.states, mdp.actions) != (self.mdp.states, self.mdp.actions) or not is_packed_alike:
             raise InputError("the demonstrations were read for a world with other states or actions")
         origin = Origin("demonstrations")

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 from jbirl.analysis.scenarios import Scenarios
@@ -21,6 +25,8 @@ TASKS_SHOWN = 4
 PANEL_INCHES, GAP_INCHES, LEFT_INCHES = 2.4, 0.15, 0.5
 # Colours reach this quantile of the sizes, if the largest is this many times further out.
 BULK, OUTLYING = 0.9, 2.5
+# Pale enough for arrows to show on the darkest cells.
+SIGNED = LinearSegmentedColormap.from_list("signed", colormaps["RdBu"](np.linspace(0.15, 0.85, 15)))
 
 
 def plot_tasks(posterior: Posterior) -> Figure:
@@ -29,10 +35,9 @@ def plot_tasks(posterior: Posterior) -> Figure:
     assert isinstance(problem, TaskProblem)
     tasks, demos = problem.mdp, problem.demos
     decisions = np.bincount(demos.task, demos.order.decisions_by_row(), len(tasks))
-    busiest = (posterior.in_task(tasks.names[task]) for task in np.argsort(-decisions, kind="stable"))
     shown = {}
-    for task, run in zip(np.argsort(-decisions, kind="stable"), busiest, strict=True):
-        if run.require_problem().mdp.layout is not None:
+    for task in np.argsort(-decisions, kind="stable"):
+        if (run := posterior.in_task(tasks.names[task])).require_problem().mdp.layout is not None:
             shown[task] = run
         if len(shown) == TASKS_SHOWN:
             break
@@ -42,14 +47,14 @@ def plot_tasks(posterior: Posterior) -> Figure:
     problems, scenarios = [run.require_problem() for run in runs], [Scenarios.unchecked(run) for run in runs]
     means, sds = zip(*(reward_on_map(one, posterior) for one in scenarios), strict=True)
     policies = [mean_choices_on_map(one, posterior) for one in scenarios]
-    rows = (
+    rows: Any = (
         (
             "Decisions",
             [one.demos.visits for one in problems],
             BEHIND_ARROWS,
             [one.demos.likely_counts() for one in problems],
         ),
-        (f"Mean reward, and its policy{' at step 0' * bool(tasks.horizon)}", means, "RdBu", policies),
+        (f"Mean reward, and its policy{' at step 0' * bool(tasks.horizon)}", means, SIGNED, policies),
         ("Posterior sd of the reward", sds, "Purples", None),
     )
 
@@ -60,16 +65,13 @@ def plot_tasks(posterior: Posterior) -> Figure:
     figure = new_figure(max(right + 0.8, 4.5), top + 0.85, converged=posterior.converged)
     for row, (title, values, colours, arrows) in enumerate(rows):
         bottom, (limit, is_cut) = top - (row + 1) * (height + GAP_INCHES) + 0.2, _colour_limit(np.concatenate(values))
-        limits = -limit * (colours == "RdBu"), limit
+        limits = -limit * (colours is SIGNED), limit
         for column, (task, one) in enumerate(zip(sorted(shown), problems, strict=True)):
             ax = add_axes(figure, LEFT_INCHES + column * (width + GAP_INCHES), bottom, width, height)
             name = f"{plain(tasks.names[task])}: " * tasks.are_named + f"{decisions[task]:,.0f} decisions"
             image = draw_map(ax, one.mdp, values[column], title=None if row else name, limits=limits, cmap=colours)
             if arrows is not None:
                 draw_choices(ax, one.mdp, arrows[column])
-            if colours == "RdBu":
-                # Pale enough for arrows to show on the darkest cells.
-                image.set_cmap(image.get_cmap().from_list("pale", image.get_cmap()(np.linspace(0.15, 0.85, 15))))
             draw_walls(ax, one.mdp)
             if not column:
                 ax.set_ylabel(title, fontsize=FONT_SIZE)

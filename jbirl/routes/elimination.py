@@ -121,14 +121,16 @@ class _Dense(NamedTuple):
     @staticmethod
     def of(weights: Float[np.ndarray, "size size"]) -> _Dense | None:
         system, ones = np.eye(len(weights)) - weights, np.ones((len(weights), 1))
-        plain = _Dense(*lapack.dgetrf(system.T)[:2], ones)
+        factors, swaps, _ = lapack.dgetrf(system.T)
+        plain = _Dense(factors, swaps, ones)
         if (plain.swaps == np.arange(len(weights))).all():
             return plain if (plain.factors.diagonal() > 0).all() else None
         # This is positive exactly when the sums are finite.
         scale = plain.solve(ones)
         if not (np.isfinite(scale) & (scale > 0)).all():
             return None
-        return _Dense(*lapack.dgetrf((system * scale.T).T)[:2], scale)
+        factors, swaps, _ = lapack.dgetrf((system * scale.T).T)
+        return _Dense(factors, swaps, scale)
 
     def solve(self, columns: Float[np.ndarray, "size n"]) -> Float[np.ndarray, "size n"]:
         return self.scale * lapack.dgetrs(self.factors, self.swaps, columns, trans=1)[0]

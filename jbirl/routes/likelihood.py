@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -145,7 +146,7 @@ def _with_gradient(trips: Trips, inputs: Inputs) -> tuple[PerLane, Inputs]:
 
 
 @_with_gradient.defjvp
-def _second_derivative(trips: Trips, primals: tuple[Inputs], tangents: tuple[Inputs]) -> tuple[tuple[Array, ...], ...]:
+def _second_derivative(trips: Trips, primals: tuple[Inputs], tangents: tuple[Inputs]) -> Any:
     (inputs,), (direction,) = primals, tangents
     total, gradient = _with_gradient(trips, inputs)
 

@@ -8,7 +8,6 @@ whose sums the shared network cannot give: they underflow, or only a cycle that 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +55,6 @@ class RouteValues:
         self.payments, self.asked, self.visited, tasks = payments, asked, visited, payments.tasks
         self.at_end = tasks.is_terminal(*asked)
         self.end_rows = payments.for_ends(*(part[self.at_end] for part in asked))
-        self._alone = functools.lru_cache(NETWORKS_KEPT)(lambda task: _OneTask(self, task))
         self.used = np.unique(visited.task)
         self.shared = _SharedTasks.of(self, is_reused=is_reused)
         self.others = self.used if self.shared is None else np.setdiff1d(self.used, self.shared.members)
@@ -78,7 +76,7 @@ class RouteValues:
                     values[self.shared.answered] = sums.values
                     pulls.append((self.shared.answered, sums.pull_back))
             for task in alone.tolist():
-                one = self.kept.get(task) or self._alone(task)
+                one = self._alone(task)
                 if (found := one(paid)) is None:
                     return None
                 values[one.answered] = found.values
@@ -92,19 +90,26 @@ class RouteValues:
 
         return Sums(values, pull_back)
 
+    def _alone(self, task: int) -> _OneTask:
+        """Of the tasks that usually share a network, the first few to need their own keep it."""
+        one = self.kept.get(task) or _OneTask(self, task)
+        if len(self.kept) < len(self.others) + NETWORKS_KEPT:
+            self.kept[task] = one
+        return one
+
     def best(self, rewards: Vector) -> Vector | None:
         """The hard optimum's values, or None if a cycle pays."""
         values = np.full(len(self.at_end), -np.inf)
         values[self.at_end] = np.append(rewards, 0)[self.end_rows]
         for task in self.used.tolist():
-            one = self.kept.get(task) or self._alone(task)
+            one = self._alone(task)
             if (found := one.best(rewards)) is None:
                 return None
             values[one.answered] = found
         return values
 
     def _pull_back_alone(self, task: int, paid: Vector, by_value: Vector) -> Vector:
-        sums = (self.kept.get(task) or self._alone(task))(paid)
+        sums = self._alone(task)(paid)
         assert sums is not None
         return sums.pull_back(by_value)
 
@@ -153,7 +158,7 @@ class _SharedTasks:
         node, sink = np.divmod(questions[exists], size)
         is_sparing = len(members) >= MIN_ELIMINATED_SINKS and len(node) <= MAX_ELIMINATED_QUESTIONS_A_NODE * states
         planned = Elimination.plan(network, node, sink) if is_reused and is_sparing and len(node) else None
-        self.sums: Callable[[Vector], Sums | None] = planned or Factorisation(network, node, sink)
+        self.sums = planned or Factorisation(network, node, sink)
 
     def __call__(self, paid: Vector) -> tuple[Sums | None, Indices]:
         """And the tasks for which these cannot be trusted."""

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 # Who decided when is kept as demonstrations in a world of one state and one action.
-_NOWHERE = MDP.from_sparse([0], [0], [0], [1.0], 0.0)
+_NOWHERE = MDP.from_dense(np.ones((1, 1, 1)), 0.0)
 _TIMED_NOWHERE = _NOWHERE.with_horizon(limits.MAX_PAIRS)
 
 
@@ -97,6 +97,7 @@ class TaskDemonstrations:
     @staticmethod
     def _in_one_task(tasks: Tasks, task: int, demos: Demonstrations) -> TaskDemonstrations:
         mdp, steps, origin = demos.mdp, demos.steps, Origin("demonstrations")
+        others: dict[str, Any]
         if steps is None:
             (state, column), others = np.nonzero(demos.counts), {"count": demos.counts[demos.counts > 0]}
             next_state = 0 * state + UNSEEN
@@ -214,7 +215,11 @@ class TaskDemonstrations:
             0 * saved["decision_task"],
         )
         total = int(saved.get("decision_count", blank + 1).sum())
-        nowhere = {"decision_state": blank, "decision_action": blank, "decision_next_state": blank + UNSEEN}
+        nowhere: dict[str, Any] = {
+            "decision_state": blank,
+            "decision_action": blank,
+            "decision_next_state": blank + UNSEEN,
+        }
         order = Demonstrations.from_dataset(
             saved.assign(**nowhere, counts=(("state", "action"), [[total]])), _nowhere(tasks)
         )

@@ -10,7 +10,7 @@ from jaxtyping import Int
 from jbirl import limits
 from jbirl.errors import InputError
 from jbirl.labels import Labels
-from jbirl.mdp.mdp import MDP, Packing, Transitions, is_mostly_illegal
+from jbirl.mdp.mdp import MDP, SMALL_TABLE, Packing, Transitions, is_mostly_illegal
 from jbirl.sparse import find, rank_in_group
 from jbirl.tasks.table import Positions
 from jbirl.tasks.tasks import GRID, Places, Tasks
@@ -27,7 +27,7 @@ class Glued:
     def alone(tasks: Tasks, task: int) -> Glued:
         """One task, with its own labels and its layout."""
         places = tasks.places_of(np.array([task]))
-        mdp = _world(tasks, places, Labels(tasks.states[state] for state in places.state))
+        mdp = _world(tasks, places, Labels(tasks.states[state] for state in places.state), SMALL_TABLE)
         if tasks.layout is not None and (row := tasks.layout.for_tasks(tasks).rows(*places)).max() >= 0:
             spots = np.where(row[:, None] >= 0, tasks.layout.values[row], np.nan)
             if tasks.layout.columns == GRID:
@@ -71,9 +71,11 @@ def _labels(tasks: Tasks, places: Places) -> Labels:
     return Labels(tasks.states[state] + suffixes[task] for task, state in np.column_stack(places).tolist())
 
 
-def _columns(tasks: Tasks, states: int, place: Positions, pair: Positions) -> tuple[Positions, Labels, Packing | None]:
-    """Each pair's column in tables, and the columns' labels."""
-    if not is_mostly_illegal(states, tasks.n_actions, len(pair)):
+def _columns(
+    tasks: Tasks, states: int, place: Positions, pair: Positions, small: int = 0
+) -> tuple[Positions, Labels, Packing | None]:
+    """Each pair's column in tables, and the columns' labels. Tables of up to `small` cells are never packed."""
+    if not is_mostly_illegal(states, tasks.n_actions, len(pair), small):
         return tasks.pairs.action[pair], tasks.actions, None
     column = rank_in_group(place)
     width, source = int(column.max()) + 1, "the states, each with room for the most actions that one has"
@@ -83,11 +85,11 @@ def _columns(tasks: Tasks, states: int, place: Positions, pair: Positions) -> tu
     return column, Labels(f"#{rank}" for rank in range(width)), Packing(tasks.actions, table)
 
 
-def _world(tasks: Tasks, places: Places, labels: Labels) -> MDP:
+def _world(tasks: Tasks, places: Places, labels: Labels, small: int = 0) -> MDP:
     place, pair = tasks.options(*places)
     if not len(pair):
         raise InputError(f"there is no decision to make{tasks.in_task(places.task[0])}: every state is terminal")
-    column, actions, packing = _columns(tasks, len(labels), place, pair)
+    column, actions, packing = _columns(tasks, len(labels), place, pair, small)
     option, outcome = tasks.outcomes_of(pair)
     reached = find(tasks.key(*places), tasks.key(places.task[place[option]], tasks.outcomes.next_state[outcome]))
     positions = (part.astype(np.int32) for part in (place[option], column[option], reached))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
@@ -46,7 +48,7 @@ def replay(key: PRNGKeyArray, problem: Problem, theta: Parameters, *, times: int
     )
     begins = 0 * first if order.times is None else order.times[first]
     starts = Places(task[copies], demos.decisions.state[first][copies])
-    who = (
+    who: dict[str, Any] = (
         {}
         if order.subjects is None
         else {"subject": order.subjects.of_episode[copies], "subjects": order.subjects.labels}

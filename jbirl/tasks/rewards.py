@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -78,7 +79,8 @@ def shared_table(world: MDP | Tasks, values: Float[np.ndarray, "states ... colum
     tasks, full = Tasks.of(world), (world.n_states, world.n_actions, world.n_states)
     if values.ndim < 2 or values.shape[:-1] != full[: values.ndim - 1]:
         raise InputError(f"the reward must have the shape {full[:1]} or {full[:2]}, got {values.shape[:-1]}")
-    keys = cells = [np.arange(world.n_states)]
+    keys: Any = [np.arange(world.n_states)]
+    cells = keys
     if values.ndim > 2:
         pair, next_state, _ = tasks.outcomes
         moves = tasks.pairs.state[pair], tasks.pairs.action[pair], next_state

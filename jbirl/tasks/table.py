@@ -108,7 +108,7 @@ class TaskTable:
     def __repr__(self) -> str:
         return f"TaskTable({len(self.state)} rows of {', '.join(self.columns)})"
 
-    def _place(self, state: Positions, action: Positions | None, next_state: Positions | None) -> Positions:
+    def _place(self, state: Positions, action: Any, next_state: Any) -> Positions:
         place = state.astype(np.int64)
         if self.action is not None:
             place = place * len(self.actions) + action

@@ -154,8 +154,8 @@ class Tasks:
         tasks = tasks.with_horizon(parts[0].horizon)
         if len(kinds := {part.layout.columns for part in parts if part.layout is not None}) != 1:
             return tasks
-        values, *keys = map(np.concatenate, zip(*spots, strict=True))
-        return dataclasses.replace(tasks, layout=TaskTable(kinds.pop(), values, names, states, actions, *keys))
+        values, owner, shown = map(np.concatenate, zip(*spots, strict=True))
+        return dataclasses.replace(tasks, layout=TaskTable(kinds.pop(), values, names, states, actions, owner, shown))
 
     @property
     def n_states(self) -> int:
@@ -201,8 +201,8 @@ class Tasks:
         return len(self.names)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("legal", "terminal", "transitions", "kernel", "kernel_for", "deciding", "unrolled", "may_not_end"):
-            raise InputError(f"this needs one world, not tasks: take one as tasks[{self.names[0]!r}]")
+        if not name.startswith("_") and (hasattr(MDP, name) or name in MDP.__dataclass_fields__):
+            raise InputError(f"this needs one world, not tasks: take one as tasks[{self.names[0] or None!r}]")
         raise AttributeError(name)
 
     def with_horizon(self, horizon: int | None) -> Tasks:
@@ -310,7 +310,7 @@ class Tasks:
     def to_dataset(self) -> xr.Dataset:
         import xarray as xr
 
-        parts = {"pair": self.pairs, "outcome": self.outcomes, "end": self.ends}
+        parts: dict[str, Any] = {"pair": self.pairs, "outcome": self.outcomes, "end": self.ends}
         variables = {
             f"{kind}_{name}": (kind, np.asarray(column, float if name == "probability" else np.int32))
             for kind, part in parts.items()

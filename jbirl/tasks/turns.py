@@ -94,10 +94,11 @@ class TurnLikelihood(Likelihood):
             barred = jnp.asarray(kernel.barred).at[:, changes.state].set(changes.barred.T, mode="drop")
             counts = jnp.zeros(barred.size, theta.dtype).at[changes.observed].add(changes.counts, mode="drop")
             choices = Choices(counts.reshape(barred.shape), jnp.zeros_like(barred), -jnp.log((barred == 0).sum(0)))
-            own = {name.name: getattr(self, name.name) for name in dataclasses.fields(Likelihood)}
+            own: dict[str, Any] = {field.name: getattr(self, field.name) for field in dataclasses.fields(Likelihood)}
             own |= {"kernel": dataclasses.replace(kernel, barred=barred), "evidence": (choices,)}
             own |= {"reward_map": dataclasses.replace(shared, terms=(*shared.terms, changes.rewards))}
-            return Likelihood(**own | {"error": self.error / self.turns})(theta)[0]
+            own["error"] = self.error / self.turns
+            return Likelihood(**own)(theta)[0]
 
         total = jax.lax.map(functools.partial(in_task, theta), self.changes).sum(axis=0)
         return total, jnp.zeros_like(total)[None]

@@ -48,11 +48,14 @@ def simulate(
     if isinstance(mdp, Tasks):
         if not isinstance(policy, Mapping):
             raise InputError("each task needs its own policy: give a mapping from the tasks' names to them")
-        keys, settings = jax.random.split(key, len(policy)), {"episodes": episodes, "steps": steps, "start": start}
+        keys = jax.random.split(key, len(policy))
+        settings: dict[str, Any] = {"episodes": episodes, "steps": steps, "start": start}
         played = {
             name: simulate(one, mdp[name], policy[name], **settings) for one, name in zip(keys, policy, strict=True)
         }
         return TaskDemonstrations.of(mdp, played)
+    if isinstance(policy, Mapping):
+        raise InputError("a policy for each task needs jbirl.Tasks, and this is one world")
     if episodes < 0 or steps < 0:
         raise InputError(f"episodes and steps cannot be negative, got {episodes} and {steps}")
     limits.require_within(episodes * steps, limits.MAX_DECISIONS, "decisions", "the simulation")
