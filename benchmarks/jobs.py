@@ -113,11 +113,25 @@ def routes_against_scipy(folder: str) -> dict[str, float]:
 
 def cost_of_routes(size: int, destinations: int) -> dict[str, float]:
     """One exact value, and one with its gradient, in a town with four trips to each destination."""
-    town = jb.random_town(0, size, trips=4 * destinations, destinations=destinations)
-    mdp, start = jb.read_mdp(town.network, 1), time.perf_counter()
-    trips, features = jb.read_demonstrations(town.trips, mdp, goal="last"), jb.read_features(town.features, mdp)
+    town = jb.random_town(0, size, trips=1, destinations=1)
+    walks, start = _walks_to_goals(town.network, destinations), time.perf_counter()
+    mdp = jb.read_mdp(town.network, 1)
+    trips, features = jb.read_demonstrations(walks, mdp, goal="last"), jb.read_features(town.features, mdp)
     problem = jb.Problem(mdp, trips, reward=features, prior="normal:0,5", expert=jb.MaxEnt())
     return {"links": mdp.n_states, "tasks": len(trips.mdp), **_one_evaluation(problem, town.truth, start)}
+
+
+def _walks_to_goals(network: pd.DataFrame, destinations: int, steps: int = 20) -> pd.DataFrame:
+    """Random walks, drawn backwards from their goals. Simulating the expert would take longer than what is timed."""
+    generator, rows = np.random.default_rng(0), []
+    before = network.groupby("next_state")["state"].agg(list).to_dict()
+    for episode, goal in enumerate(np.repeat(generator.choice(list(before), destinations, replace=False), 4)):
+        state = goal
+        for step in range(steps, -1, -1):
+            rows.append((episode, step, state))
+            if (state := before[state][generator.integers(len(before[state]))]) == goal:
+                break
+    return pd.DataFrame(rows, columns=["episode", "step", "state"])
 
 
 def cost_of_tasks(size: int, count: int) -> dict[str, float]:
