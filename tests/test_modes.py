@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import jbirl as jb
 from jbirl.inference import approach, tempering, warmup
+from jbirl.inference.checkpoint import Counters
 from jbirl.inference.diagnostics import has_several_modes
 from jbirl.inference.groups import groups_of
 from jbirl.inference.policywalk import WalkState
@@ -21,16 +22,16 @@ GATES = 4
 ENTERED, SKIPPED = 2400, 1000
 
 
-def gates(leads):
+def gates(leads, prior="normal:0,1"):
     """Behind each gate one exit pays w and the other −w. Entering tells |w|, and only the exits taken tell its sign."""
     p, features, counts = np.zeros((2 * GATES + 1, 2, 2 * GATES + 1)), np.zeros((2 * GATES + 1, 2, GATES)), []
     for gate, lead in enumerate(leads):
         p[2 * gate, 0, 2 * gate + 1] = p[2 * gate, 1, -1] = p[2 * gate + 1, :, -1] = 1
         features[2 * gate + 1, :, gate] = 1, -1
-        counts += [[ENTERED, SKIPPED], [lead, 0]]
+        counts += [[ENTERED, SKIPPED], [max(lead, 0), max(-lead, 0)]]
     mdp = jb.MDP.from_dense(p, 0.9)
     demos = jb.Demonstrations.from_counts(mdp, [*counts, [0, 0]])
-    return jb.Problem(mdp, demos, reward=jb.Features(features), prior="normal:0,1")
+    return jb.Problem(mdp, demos, reward=jb.Features(features), prior=prior)
 
 
 def gate_moments(lead):
@@ -80,9 +81,34 @@ def test_a_run_resumes_exactly_from_within_tempering(monkeypatch):
     np.testing.assert_array_equal(run(resume=within[len(within) // 2]).draws, unbroken.draws)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_two_chains_do_not_share_a_wrong_mode_by_chance(seed):
+    """Only the first gate is in doubt, so a quarter of all pairs of starts are both on its wrong side."""
+    prior = {None: "normal:1,0.1", "0": "normal:0,1"}
+    posterior = jb.sample(jax.random.key(seed), gates([60] * GATES, prior), chains=2, progress=False)
+    assert posterior.draws[..., 0].min() > 0
+
+
+def test_a_warm_start_leaves_a_mode_that_new_data_rule_out():
+    before = fit(jax.random.key(0), gates([-60, 60, 60, 60]))
+    assert before.mean[0] < 0
+    assert_agrees(fit(jax.random.key(1), gates([60] * GATES), warm_start=before), *gate_moments(60))
+
+
+@pytest.mark.parametrize("sign", [1, -1], ids=["right", "in a wrong mode"])
+def test_draws_without_their_chains_are_kept_only_if_new_chains_bear_them_out(sign):
+    right = fit(jax.random.key(0), gates([60] * GATES)).checkpoint
+    old = jb.Checkpoint(
+        right.settings, Counters(sampled=100, restarts=31), {}, right.draws[:, :100] * np.float32([sign, 1, 1, 1])
+    )
+    posterior = fit(jax.random.key(0), gates([60] * GATES), resume=old)
+    assert np.array_equal(posterior.draws[:, :100], old.draws) == (sign == 1)
+    assert_agrees(posterior, *gate_moments(60))
+
+
 def test_one_mode_is_neither_tempered_nor_copied():
     counters = fit(jax.random.key(0), ferry_problem()).checkpoint.counters
-    assert (counters.tempered, counters.restarts) == (False, 0)
+    assert (counters.temperings, counters.restarts) == (0, 0)
 
 
 def test_the_way_in_of_a_late_chain_is_not_kept(monkeypatch):

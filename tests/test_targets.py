@@ -73,8 +73,9 @@ def certain_world(successors, discount):
 @pytest.mark.parametrize("expert", [jb.Boltzmann, jb.MaxEnt])
 @pytest.mark.parametrize("on", ["occupying", "arrival"])
 def test_the_force_in_values_is_the_exact_gradient_where_cycles_are_short(expert, on):
-    mdp = certain_world([[0, 1, 1], [0, 1, 2], [3, 2, -1], [-1, -1, -1]], 0.9)
-    target = choice.fast_targets(with_counts(mdp, expert=expert(**INFERRED), reward_on=on))[0].at_power(0.7)
+    mdp = certain_world([[0, 1, 1], [0, 1, 2], [3, 2, -1], [-1, -1, -1], [0, 1, -1]], 0.9)
+    model = expert(**INFERRED | ({"alpha": 1.5} if expert.soft else {}))
+    target = choice.fast_targets(with_counts(mdp, expert=model, reward_on=on))[0].at_power(0.7)
     assert target.name == "values"
     np.testing.assert_allclose(*force_and_gradient(target), rtol=1e-5, atol=1e-5)
 
@@ -112,15 +113,21 @@ def test_moving_in_values_matches_quadrature(expert, on, prior):
     assert_agrees(posterior, *moments(points, log_likelihood - is_normal * (points**2).sum(1) / 2))
 
 
-def test_a_loop_that_no_choice_depends_on_keeps_its_prior():
+@pytest.mark.parametrize(
+    ("successors", "tried"),
+    [([[0, 1], [2, 3], [-1, -1], [-1, -1]], []), ([[0, 4], [2, 3], [0, -1], [0, -1], [-1, -1]], ["values", "rewards"])],
+    ids=["before the choice", "after either choice"],
+)
+def test_a_loop_that_no_choice_depends_on_keeps_its_prior(successors, tried):
     """Its value is 200 times as wide when it pays. Chains in values cannot cover that, and must give way."""
-    mdp = certain_world([[0, 1], [2, 3], [-1, -1], [-1, -1]], 0.995)
-    posterior = fit(jb.Problem(mdp, jb.Demonstrations.from_counts(mdp, [[0, 0], [10, 20], [0, 0], [0, 0]])))
+    mdp = certain_world(successors, 0.995)
+    counts = np.outer(np.arange(mdp.n_states) == 1, [10, 20])
+    posterior = fit(jb.Problem(mdp, jb.Demonstrations.from_counts(mdp, counts)))
     ends = lattice(*[midpoints(-5, 5, 200)] * 2)
-    gap = 0.995 * (ends[:, 1] - ends[:, 0])
-    mean, sd = moments(ends, 20 * gap - 30 * np.logaddexp(0, gap) - (ends**2).sum(1) / 2)
-    assert list(posterior.checkpoint.counters.forecasts) == ["values", "rewards"]
-    assert_agrees(posterior, [0, 0, *mean], [1, 1, *sd])
+    gap, mean, sd = 0.995 * (ends[:, 1] - ends[:, 0]), np.zeros(mdp.n_states), np.ones(mdp.n_states)
+    mean[2:4], sd[2:4] = moments(ends, 20 * gap - 30 * np.logaddexp(0, gap) - (ends**2).sum(1) / 2)
+    assert list(posterior.checkpoint.counters.forecasts) == tried
+    assert_agrees(posterior, mean, sd)
 
 
 def test_a_target_that_proves_slower_is_given_up():

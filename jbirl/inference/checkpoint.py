@@ -54,13 +54,15 @@ class Counters:
     """Each chain's log density at the end of each window of the present phase."""
     power: float = 1.0
     """Of the likelihood. It is below 1 only while tempering."""
-    tempered: bool = False
+    temperings: int = 0
     restarts: int = 0
     """The chains that were replaced by a copy of another, outside tempering."""
     floor: float | None = None
     """Set while some chain has yet to rise above this log density, as the others did in warm-up."""
     sampled: int = 0
     """The iterations that the draws stand for."""
+    inherited: int = 0
+    """Of those, the first that came without their chains' state, until new chains have confirmed them."""
     thinning: int = 1
     divergences: int = 0
     next_check: int = 0
@@ -74,7 +76,7 @@ class Checkpoint:
     settings: Settings
     counters: Counters
     arrays: dict[str, np.ndarray]
-    """The chains, their tuning and the unfinished window. Without them, a run warms up again from its last draws."""
+    """The chains, their tuning and the unfinished window. Without them, a run warms up new chains."""
     draws: Float[np.ndarray, "chains draws parameters"]
     stats: dict[str, Float[np.ndarray, "chains draws"]] = field(default_factory=dict)
     """Under ArviZ's names. They are NaN for draws that were saved without them."""

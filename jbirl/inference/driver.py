@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable
 
 import jax
@@ -51,6 +52,8 @@ def sample(
     demonstrations.
     """
     sampler, seed = sampler or HMC(), key_words(key).tolist()
+    if isinstance(sampler, type) or not hasattr(sampler, "step"):
+        raise InputError(f"the sampler must be one such as jbirl.NUTS(), got {sampler!r}")
     earlier = resume.checkpoint if isinstance(resume, Posterior) else resume
     warm = None if warm_start is None else warm_start.checkpoint
     _check_options(ess, chains, max_draws, max_seconds, draw_memory_mb)
@@ -61,7 +64,7 @@ def sample(
             chains = before.settings.chains
         elif chains is None:
             chains = resources.default_chains(targets[0], ess, jax.default_backend(), jax.device_count())
-        settings = Settings(sampler.name, seed, chains, precision, problem.fingerprint)
+        settings = Settings(sampler.name, seed, int(chains), precision, problem.fingerprint)
         if earlier is not None:
             earlier.settings.require_same(settings)
             settings = earlier.settings
@@ -91,6 +94,9 @@ def _check_options(
 ) -> None:
     if not 0 < ess < math.inf:
         raise InputError(f"the ESS to reach must be a positive number, got {ess}")
+    for name, count in (("chains", chains), ("max_draws", max_draws)):
+        if count is not None and not isinstance(count, numbers.Integral):
+            raise InputError(f"{name} must be a whole number, got {count!r}")
     if chains is not None and chains < 2:
         raise InputError(f"checking convergence takes at least 2 chains, got {chains}")
     if max_draws is not None and max_draws < 1:

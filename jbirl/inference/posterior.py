@@ -96,9 +96,12 @@ class Posterior:
         if self.checkpoint.counters.phases:
             return "NOT CONVERGED: the time ran out in warm-up, which resuming goes on with."
         if self.checkpoint.counters.several_modes:
+            worst, levels = np.nan_to_num(r_hat).argmax(), np.nanmean(self.checkpoint.stats["lp"], axis=1)
+            where, value = self.parameters[worst], self.draws[levels.argmax(), :, worst].mean()
             return (
-                f"NOT CONVERGED after {size}: the posterior has several modes. No chain crosses between them, so their "
-                f"weights are unknown. The chains differ most in {self.parameters[np.nan_to_num(r_hat).argmax()]!r}."
+                f"NOT CONVERGED after {size}: the posterior has several modes, and no chain crosses between them. "
+                f"They differ most in {where!r}, which is about {value:.3g} "
+                f"in the highest. Its log density is {np.ptp(levels):.1f} above that of the lowest."
             )
         if np.isnan(self.diagnostics).any():
             return f"NOT CONVERGED after {size}: there are too few draws to judge, or a chain never moved."
@@ -126,13 +129,15 @@ class Posterior:
                 f"{share:.1%} of the proposals diverged and were rejected: the posterior has sharp walls, "
                 "or places where the reward is not finite. Compare with another sampler."
             )
-        if counters.tempered and self.converged:
+        if counters.temperings and self.converged:
+            cautions.append("Tempering from the prior looked for separate modes, in groups that shared no chain.")
+        if counters.restarts and not self.checkpoint.arrays:
             cautions.append(
-                "The chains first settled in separate modes. Tempering from the prior, in groups that share no "
-                "chain, found that this one holds all the mass."
+                f"Version 0.1 replaced {counters.restarts} of these chains by copies of others, so their agreement is "
+                "weak evidence. Resume the run to check it with independent chains."
             )
-        if counters.restarts:
-            cautions.append(f"Chains stuck far below the others were restarted in warm-up: {counters.restarts}.")
+        elif counters.restarts:
+            cautions.append(f"Chains stuck far below their group were restarted in warm-up: {counters.restarts}.")
         return cautions
 
     def require_converged(self) -> None:

@@ -19,7 +19,7 @@ MAX_SHORTFALL = 100
 
 def after_check(counters: Counters, names: Sequence[str], shortfall: float, work_an_iteration: float) -> str:
     """The target to go on with, given how many times as many draws the present one needs."""
-    if counters.target in counters.forecasts or len(names) == 1:
+    if counters.target in counters.forecasts or len(names) == 1 or shortfall <= 1:
         return counters.target
     draws = min(shortfall, MAX_SHORTFALL) * counters.sampled
     forecast = draws * work_an_iteration + (SLOW if draws > MAX_DRAWS else 0)

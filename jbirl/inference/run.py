@@ -16,7 +16,7 @@ from jbirl.inference.chains import Chains, without_guesses
 from jbirl.inference.checkpoint import Checkpoint, Counters, Settings, named_arrays, restored
 from jbirl.inference.diagnostics import Diagnostics, diagnose, has_several_modes
 from jbirl.inference.progress import Progress
-from jbirl.inference.sampler import APPROACH, Ensemble, Info, Sampler, Trace
+from jbirl.inference.sampler import Ensemble, Info, Sampler, Trace
 from jbirl.inference.store import DrawStore
 from jbirl.inference.warmup import TEMPER, Warmup
 from jbirl.targets.target import Target
@@ -66,30 +66,26 @@ class Run:
             draws, stats = earlier.draws, earlier.stats
         self.store = DrawStore(counters, self.capacity, draws, stats)
         self.warmup = warmup = Warmup(self.sampler, self.chains, counters, self.settings.seed, self.names)
-        before = earlier or warm_start
-        target = self.targets.get(before.counters.target, self.first) if before else self.first
-        # Chains that were copied from one another in an unknown way could agree for that reason alone.
-        goes_on = (
-            before is not None and before.counters.sampled > 0 and not (before.counters.restarts and not before.arrays)
-        )
-        self.progress.update("Compiling")
-        with self._timed("compilation"):
-            warmup.place(target, before.draws[:, -1] if before and goes_on else None)
-            self.chains.advance(warmup.ensemble, 0, 0)
         self.deadline = time.perf_counter() + self.limits.seconds
+        before = earlier or warm_start
+        self._place(self.targets.get(before.counters.target, self.first) if before else self.first)
         with self._timed("warm-up"):
             if earlier is not None and earlier.arrays:
                 self._restore(earlier.arrays)
-            elif not goes_on:
-                warmup.begin_afresh()
-            elif before and (tuning := restored("tuning", warmup.ensemble.tuning, before.arrays)) is not None:
-                state = restored("state", warmup.ensemble.state, before.arrays)
-                warmup.ensemble = Ensemble(target, tuning, state._replace(point=warmup.ensemble.state.point))
-                warmup.begin([APPROACH, *warmup.tuning_phases[-2:]])
+            elif warm_start and warm_start.counters.target == counters.target and not warm_start.counters.phases:
+                warmup.begin_warm(warm_start)
             else:
-                warmup.begin(warmup.tuning_phases)
-        if earlier is not None and not earlier.arrays:
-            counters.iteration += counters.sampled
+                counters.inherited = counters.iteration = counters.sampled
+                counters.restarts = 0
+                warmup.begin_afresh()
+
+    def _place(self, target: Target, theta: np.ndarray | None = None) -> None:
+        self.progress.update("Compiling")
+        before = self.seconds["compilation"]
+        with self._timed("compilation"):
+            self.warmup.place(target, theta)
+            self.chains.advance(self.warmup.ensemble, 0, 0)
+        self.deadline += self.seconds["compilation"] - before
 
     def finish(self) -> tuple[Checkpoint, Diagnostics]:
         while True:
@@ -131,11 +127,14 @@ class Run:
                 self.progress.update(status, counters.iteration, left)
                 with self._timed("sampling"):
                     self._keep(self._advance(left))
+            if not self.store.confirm_inherited():
+                counters.next_check = self._expected_draws()
+                continue
             is_last = counters.sampled >= self.limits.draws or self._time_is_up()
             with self._timed("diagnostics"):
                 diagnostics = self._check(everything=is_last)
             shortfall = diagnostics.shortfall(ess)
-            if counters.several_modes and not counters.tempered and not is_last:
+            if counters.several_modes and not counters.temperings and not is_last:
                 with self._timed("warm-up"):
                     self.warmup.begin_tempering(self.store.log_density[:, -20:].mean(axis=1))
                 self.store.clear()
@@ -143,7 +142,9 @@ class Run:
                 return None
             if is_last or (counters.sampled >= DRAWS_TO_CROSS if counters.several_modes else shortfall <= 1):
                 return diagnose(self.store.draws) if len(diagnostics.r_hat) < self.first.size else diagnostics
-            if self._switches_to(race.after_check(counters, list(self.targets), shortfall, self._work())):
+            # A target is judged by what a default run needs, however high the ESS that is asked for.
+            usual = diagnostics.shortfall(min(ess, resources.MIN_ESS_PER_CHAIN * self.chains.count))
+            if self._switches_to(race.after_check(counters, list(self.targets), usual, self._work())):
                 return None
             # Far from convergence, the estimate of what is missing cannot be trusted far.
             most = 4 if diagnostics.r_hat.max() < 1.05 else 2
@@ -210,11 +211,10 @@ class Run:
             return False
         # An untried target starts where the chains are. One that was given up may have left them anywhere.
         theta = None if name in counters.forecasts else warmup.ensemble.state.point.theta
-        self.progress.update("Trying other coordinates, since the chains are slow")
+        self.store.clear()
+        counters.work, counters.power, counters.temperings, self.window, warmup.settled = 0.0, 1.0, 0, [], None
+        self._place(self.targets[name], theta)
         with self._timed("warm-up"):
-            self.store.clear()
-            counters.work, counters.power, counters.tempered, self.window, warmup.settled = 0.0, 1.0, False, [], None
-            warmup.place(self.targets[name], theta)
             warmup.begin_afresh()
         return True
 

@@ -9,6 +9,8 @@ from jbirl.inference.checkpoint import Counters
 from jbirl.inference.sampler import Trace
 
 STATS = "lp", "log_likelihood", "energy", "acceptance_rate", "diverging"
+# In posterior sds.
+MAX_INHERITED_GAP = 0.5
 
 Draws = Float[np.ndarray, "chains draws parameters"]
 Stats = dict[str, Float[np.ndarray, "chains draws"]]
@@ -36,7 +38,22 @@ class DrawStore:
 
     def clear(self) -> None:
         self._keep(slice(0))
-        self._counters.sampled, self._counters.thinning, self._counters.divergences = 0, 1, 0
+        counters = self._counters
+        counters.sampled, counters.inherited, counters.thinning, counters.divergences = 0, 0, 1, 0
+
+    def confirm_inherited(self) -> bool:
+        """Whether the new draws bear out any inherited ones. If not, all are discarded.
+
+        Those may come from chains that agreed only because they were copies, and enough new draws would hide them.
+        """
+        counters = self._counters
+        old, new = np.split(self.draws, [-(-counters.inherited // counters.thinning)], axis=1)
+        if not (old.size and new.size):
+            return True
+        counters.inherited, gap = 0, np.abs(old.mean(axis=(0, 1), dtype=float) - new.mean(axis=(0, 1), dtype=float))
+        if (gap > MAX_INHERITED_GAP * np.minimum(old.std(axis=(0, 1)), new.std(axis=(0, 1)))).any():
+            self.clear()
+        return counters.sampled > 0
 
     @property
     def draws(self) -> Draws:

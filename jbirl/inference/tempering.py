@@ -17,14 +17,14 @@ ITERATIONS_A_STAGE = 4
 KEPT = 0.7
 # The least factor by which the power rises, which bounds the stages in many dimensions.
 LEAST_RISE = 1.12
-MAX_PARTICLES, WORK_AN_ITERATION = 512, 1e8
+MAX_COPIES, MAX_PARTICLES, WORK_AN_ITERATION = 16, 512, 1e8
 # In nats, beyond the noise in a level.
 LEVEL_MARGIN = 4.0
 
 
 def copies(chains: int, cost: float) -> int:
     """The particles for each chain."""
-    return max(1, int(min(MAX_PARTICLES, WORK_AN_ITERATION / cost) // chains))
+    return max(1, int(min(MAX_COPIES * chains, MAX_PARTICLES, WORK_AN_ITERATION / cost) // chains))
 
 
 def next_power(power: float, log_likelihood: Float[np.ndarray, " particles"]) -> float:

@@ -17,8 +17,8 @@ from jaxtyping import Float
 from jbirl.errors import InputError
 from jbirl.inference import approach, tempering
 from jbirl.inference.chains import Chains
-from jbirl.inference.checkpoint import Counters
-from jbirl.inference.groups import chain_levels, copied, floor_of
+from jbirl.inference.checkpoint import Checkpoint, Counters, restored
+from jbirl.inference.groups import chain_levels, copied, floor_of, groups_of
 from jbirl.inference.sampler import APPROACH, SAMPLING, Ensemble, Phase, Sampler, State, Trace, unvisited
 from jbirl.inference.starts import feasible_starts
 from jbirl.targets.target import Target
@@ -28,6 +28,8 @@ MAX_APPROACH_WINDOWS = 60
 # Windows to wait, once the median chain has stopped climbing, for those that lag behind it.
 WAIT_FOR_THE_REST = 8
 SATURATED_ACCEPTANCE = 0.9
+MIN_CHAINS_TO_FIND_MODES = 8
+MAX_TEMPERINGS = 3
 
 
 class Warmup:
@@ -70,12 +72,22 @@ class Warmup:
         # Lapses can explain away any decision, which makes local modes that the likelihood without them lacks.
         self.begin([SCOUT] * self.ensemble.target.has_lapses + self.tuning_phases)
 
+    def begin_warm(self, earlier: Checkpoint) -> None:
+        """From a run on other data. One group starts from the prior, in case the best mode is now another."""
+        target, tuning, fresh = self.ensemble
+        tuning, state = restored("tuning", tuning, earlier.arrays), restored("state", fresh, earlier.arrays)
+        theta = earlier.draws[:, -1].astype(float)
+        theta[groups_of(len(theta))[-1]] = fresh.point.theta[groups_of(len(theta))[-1]]
+        self.place(target, theta)
+        self.ensemble = Ensemble(target, tuning, state._replace(point=self.ensemble.state.point))
+        self.begin([APPROACH, *self.tuning_phases[-2:]])
+
     def begin_tempering(self, levels: Float[np.ndarray, " chains"]) -> None:
         target, _, state = self.ensemble
         self.settled = state._replace(point=state.point._replace(log_density=levels))
         count = self.chains.count * tempering.copies(self.chains.count, target.cost)
         self.place(self.untuned, target.sample_prior([*self.seed, self.counters.iteration], count))
-        self.counters.power, self.counters.tempered = 0.0, True
+        self.counters.power, self.counters.temperings = 0.0, self.counters.temperings + 1
         self.begin([TEMPER, *self.tuning_phases])
 
     def finish(self, window: Trace) -> None:
@@ -127,21 +139,22 @@ class Warmup:
         counters, steady, (target, _, state) = self.counters, self._steady_windows(window), self.ensemble
         hopeless = approach.hopeless_chains(window, target.spread)
         # One that is still climbing may be on its way to a better mode than the others have.
-        has_given_up = approach.have_settled(counters.levels, target.size) | (
-            len(counters.levels) >= MAX_APPROACH_WINDOWS
+        is_late = len(counters.levels) >= MAX_APPROACH_WINDOWS
+        stuck = hopeless & (approach.have_settled(counters.levels, target.size) | is_late)
+        has_arrived = (
+            steady >= (1 if approach.are_together(window) else WAIT_FOR_THE_REST) and (hopeless == stuck).all()
         )
-        if steady >= approach.PATIENCE and (hopeless & has_given_up).any():
-            if not counters.tempered:
+        # A few chains can all miss a mode by chance.
+        if has_arrived and not counters.temperings and self.chains.count < MIN_CHAINS_TO_FIND_MODES:
+            return self.begin_tempering(chain_levels(window))
+        if steady >= approach.PATIENCE and stuck.any():
+            source = approach.replacements(window, stuck)
+            is_a_group_lost = (stuck & (source == np.arange(len(source)))).any()
+            if not counters.temperings or (is_a_group_lost and counters.temperings < MAX_TEMPERINGS):
                 return self.begin_tempering(chain_levels(window))
-            source = approach.replacements(window, hopeless & has_given_up)
             counters.restarts += int((source != np.arange(len(source))).sum())
             self.ensemble = self.ensemble._replace(state=copied(state, source))
-        if (
-            steady >= (1 if approach.are_together(window) else WAIT_FOR_THE_REST)
-            and not (hopeless & ~has_given_up).any()
-        ):
-            return self._go_on(window)
-        self._prepare()
+        return self._go_on(window) if has_arrived else self._prepare()
 
     def _temper(self, window: Trace) -> None:
         counters, state = self.counters, self.ensemble.state

@@ -140,6 +140,8 @@ def block_of(prior: OnePrior, size: int) -> Block:
         return NumPyroBlock(prior, size)
     if (shape := np.broadcast_shapes(*map(np.shape, form.numbers))) not in ((), (size,)):
         raise InputError(f"the prior {type(prior).__name__} has the shape {shape}, for {size} parameters")
+    if not all(np.isfinite(number).all() for number in form.numbers):
+        raise InputError(f"the prior {type(prior).__name__} is improper: its numbers must be finite")
     return _block_of_forms([form], [size])
 
 
@@ -181,7 +183,12 @@ class Prior:
             form_of(one)
             if name is not None:
                 if as_label(name) not in names.positions:
-                    raise InputError(f"a prior is given for an {names.unknown(as_label(name), 'parameter')}")
+                    own = (
+                        f"; {name} takes its prior in place of its number"
+                        if name in ("alpha", "lapse", "discount")
+                        else ""
+                    )
+                    raise InputError(f"a prior is given for an {names.unknown(as_label(name), 'parameter')}{own}")
                 named[names.positions[as_label(name)]] = one
         rest = [index for index in range(len(names)) if index not in named]
         if rest and None not in prior:

@@ -167,7 +167,9 @@ def reward_from_dataset(saved: xr.Dataset) -> tuple[Features | None, RewardOn]:
 
 def reward_fingerprint(reward_map: RewardMap, names: Labels, on: RewardOn) -> str:
     if isinstance(reward_map, RewardFunction):
-        return digest(names, on, *map(rounded, rewards_on_host(reward_map, probes(len(names)))))
+        # One operation at a time, which rounds alike on every machine.
+        with jax.enable_x64(True):
+            return digest(names, on, *(rounded(reward_map(jnp.asarray(probe))) for probe in probes(len(names))))
     return digest(names, on, *jax.tree.leaves(reward_map))
 
 

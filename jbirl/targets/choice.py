@@ -76,6 +76,9 @@ def _suits_values(problem: Problem) -> bool:
         return False
     if mdp.n_states > MAX_VALUE_STATES[problem.expert.name] or len(mdp.transitions.state) > mdp.legal.sum():
         return False
+    # Soft values hold an entropy bonus over α, a ridge that chains cannot follow as α falls.
+    if problem.expert.soft and "alpha" in problem.space.inferred:
+        return False
     # The reward must be its prior's own free coordinate.
     draws = prior.survey().draws
     walled, weights = Coordinates.of(problem, walled=True).prior, slice(problem.space.weights)

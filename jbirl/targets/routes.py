@@ -17,6 +17,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jbirl.model.likelihood import Likelihood
+from jbirl.model.priors import Beta, Normal
 from jbirl.model.problem import Problem
 from jbirl.model.rewards import RewardFunction
 from jbirl.targets import fitted
@@ -72,7 +73,7 @@ class RouteTarget(RewardTarget):
         flat = fitted.FittedForce.around(Force(), size, is_scaled=is_linear and "alpha" in problem.space.inferred)
         target = dataclasses.replace(target, pull=EarlyFittedForce(**vars(flat)))
         with jax.enable_x64(True):
-            if not is_linear or (found := _Climber(target).climb()) is None:
+            if not _has_one_mode(problem) or (found := _Climber(target).climb()) is None:
                 return target
             target = dataclasses.replace(target, mode=found[0], root=found[1])
             return target._with_quadratic() if with_force else target
@@ -110,6 +111,16 @@ class RouteTarget(RewardTarget):
     @property
     def numbers_a_chain(self) -> int:
         return 8 * int(self.sweep_cost)
+
+
+def _has_one_mode(problem: Problem) -> bool:
+    """Lapses, reward functions and priors that are not log-concave can each make more."""
+    prior = problem.joint_prior
+    weights = [block for block, at in zip(prior.blocks, prior.indices, strict=True) if at[0] < problem.space.weights]
+    is_concave = all(
+        isinstance(one, Normal) or (isinstance(one, Beta) and np.min([one.a, one.b]) >= 1) for one in weights
+    )
+    return is_concave and "lapse" not in problem.space and not isinstance(problem.reward, RewardFunction)
 
 
 class _Climber:

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jbirl.mdp.kernel import BARRED, best_slot, odds, slot_max, slot_sum, softmax
 from jbirl.mdp.moves import PerSlot, PerState
@@ -32,8 +32,13 @@ TIE_BLUR = 0.7
 
 @pytree
 class Successors:
-    """Where each slot leads. Of several slots that lead to one state, the first stands for all."""
+    """Where each slot leads. Of several slots that lead to one state, the first stands for all.
 
+    A state that no observed choice can lead to counts as terminal, and so keeps its reward as its coordinate.
+    Nothing holds its value, which is 1 / (1 − γ) times as wide wherever a loop pays.
+    """
+
+    matters: Bool[AnyArray, " states"]
     # The number of states where a slot leads nowhere.
     state: Int[AnyArray, "slots states"]
     # The log of the number of slots that this one stands for.
@@ -47,19 +52,28 @@ class Successors:
     def of(problem: Problem) -> Successors:
         mdp, states = problem.mdp, problem.mdp.n_states
         table = np.zeros(mdp.legal.shape, np.int32)
-        table[mdp.transitions.state, mdp.transitions.action] = mdp.transitions.next_state + 1
+        source, action, next_state, _ = mdp.transitions
+        chooses = (problem.demos.visits > 0) & (mdp.legal.sum(axis=1) > 1)
+        matters = mdp.reached_from(np.isin(np.arange(states), next_state[chooses[source]]))
+        table[source, action] = (next_state + 1) * matters[source]
         ahead = np.asarray(mdp.kernel.to_slots(table)) - 1
         slot, state = np.nonzero(ahead >= 0)
         target = ahead[slot, state].astype(np.int64)
         moves, first, count = np.unique(state * states + target, return_index=True, return_counts=True)
         slot, state, target = slot[first], state[first], target[first]
         log_count, stays, returns = np.full(ahead.shape, BARRED), np.zeros(ahead.shape), np.zeros(ahead.shape)
-        log_count[0, mdp.terminal], log_count[slot, state], stays[slot, state] = 0, np.log(count), state == target
-        reverse = np.minimum(np.searchsorted(moves, target * states + state), len(moves) - 1)
+        log_count[0, mdp.terminal | ~matters], log_count[slot, state], stays[slot, state] = (
+            0,
+            np.log(count),
+            state == target,
+        )
+        reverse = np.searchsorted(moves, target * states + state) % max(len(moves), 1)
         back = np.zeros(ahead.shape, np.int32)
         back[slot, state] = slot[reverse] * states + state[reverse]
         returns[slot, state] = (moves[reverse] == target * states + state) & (state != target)
-        return Successors(np.where(ahead >= 0, ahead, states).astype(np.int32), log_count, stays, back, returns)
+        return Successors(
+            matters, np.where(ahead >= 0, ahead, states).astype(np.int32), log_count, stays, back, returns
+        )
 
     def short_cycles_gradient(self, policy: PerSlot, discount: PerLane) -> PerSlot:
         """By the policy, of the log determinant as far as cycles of one and two moves make it up:
@@ -120,10 +134,7 @@ class ValueTarget(Target):
         by_q, direct = jax.tree.map(lambda x: self.power * x, self.likelihood.gradient(q, behaviour))
         by_policy = self._jacobian_power * self.successors.short_cycles_gradient(policy, behaviour.discount)
         by_logit = policy * (by_policy - slot_sum(policy * by_policy))
-        if soft:
-            by_alpha = slot_sum(by_logit * q) + by_onward * (slot_sum(policy * q) - onward) / sharpness
-            direct = direct._replace(alpha=direct.alpha + by_alpha.sum(0))
-        else:
+        if not soft:
             by_logit += by_onward * policy * (q - onward)
         by_q += by_onward * policy + sharpness * by_logit
         by_values = self.likelihood.kernel.moves.carrier(by_q)(jnp.ones_like(onward)) * self._factors(behaviour)[0]
@@ -144,7 +155,8 @@ class ValueTarget(Target):
         return q if kernel.barred is None else q + kernel.barred[..., None]
 
     def _with_rewards(self, free: Position, onward: PerState, behaviour: Behaviour) -> Position:
-        return free.at[: self.unknowns].add(-self._factors(behaviour)[1] * onward)
+        onward = self._factors(behaviour)[1] * onward
+        return free.at[: self.unknowns].add(jnp.where(self.successors.matters[:, None], -onward, 0))
 
     @property
     def _jacobian_power(self) -> Array:
@@ -155,7 +167,8 @@ class ValueTarget(Target):
         free = self.coordinates.prior.unconstrain(theta)
         theta = np.hstack([free[:, : self.unknowns], theta[:, self.unknowns :]])
         with jax.enable_x64(True):
-            free[:, : self.unknowns] = _values(in_precision(self.likelihood), theta.T).T
+            values = np.asarray(_values(in_precision(self.likelihood), theta.T)).T
+        free[:, : self.unknowns] = np.where(self.successors.matters, values, free[:, : self.unknowns])
         return self.coordinates.scaled(free, theta)
 
     @property
