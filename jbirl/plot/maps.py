@@ -140,7 +140,7 @@ def map_shape(mdp: MDP) -> tuple[int, int]:
 def cells_of(mdp: MDP) -> tuple[Int[np.ndarray, "states 2"], Bool[np.ndarray, " states"]]:
     """Each state's row and column, counted from the top left of the map, and whether it is on the map."""
     if not isinstance(mdp.layout, np.ndarray):
-        raise InputError("a map needs one world with a layout: a row and a column for each state")
+        raise InputError("a map needs a world with a layout, and no tasks: a row and a column for each state")
     shown = mdp.layout.min(axis=1) >= 0
     cells = np.zeros(mdp.layout.shape, int)
     if shown.any():
