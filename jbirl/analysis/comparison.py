@@ -34,6 +34,8 @@ MIN_DRAWS_OF_TASKS = 320
 VALUES_A_BLOCK = 2**25
 # Weights that all lie within this of each other, in logs, can do no harm whatever their tail's shape.
 EVEN_WEIGHTS = 0.01
+# With draws thinned to a few hundred, some of thousands of estimates of k are high by chance, so more count as even.
+EVEN_WEIGHTS_IF_THINNED = 1.0
 TIE_BREAK = 1e-9
 
 
@@ -75,7 +77,7 @@ class LeaveOneOut(NamedTuple):
 def compare(runs: Mapping[str, Posterior] | Sequence[Posterior], *, names: Sequence[str] | None = None) -> Comparison:
     """Rank runs on the same observations by `elpd`. They are named by their keys, by `names`, or from 0."""
     labels, posteriors = _named(runs, names)
-    posteriors = [in_one_world(posterior, least_draws=MIN_DRAWS_OF_TASKS)[0] for posterior in posteriors]
+    whole, posteriors = posteriors, [in_one_world(run, least_draws=MIN_DRAWS_OF_TASKS)[0] for run in posteriors]
     all_demos = [Scenarios.of(posterior).problem.decisions for posterior in posteriors]
     observations = [_observations(demos) for demos in all_demos]
     timed = [demos.mdp.rolled is not demos.mdp for demos in all_demos]
@@ -95,7 +97,10 @@ def compare(runs: Mapping[str, Posterior] | Sequence[Posterior], *, names: Seque
         [run[:2] for run in zip(all_demos, orders, timed, strict=True) if run[2] == timed[finest]]
     )
 
-    results = [leave_one_out(posterior) for posterior in posteriors]
+    results = [
+        leave_one_out(run, EVEN_WEIGHTS_IF_THINNED if run.draws.size < given.draws.size else EVEN_WEIGHTS)
+        for run, given in zip(posteriors, whole, strict=True)
+    ]
     elpd = np.array([result.elpd[order] for result, order in zip(results, orders, strict=True)])
     difference = elpd - elpd[np.argmax(elpd @ counts)]
     worst = np.array([result.pareto_k.max() for result in results])
@@ -116,7 +121,7 @@ def compare(runs: Mapping[str, Posterior] | Sequence[Posterior], *, names: Seque
     )
 
 
-def leave_one_out(posterior: Posterior) -> LeaveOneOut:
+def leave_one_out(posterior: Posterior, even: float = EVEN_WEIGHTS) -> LeaveOneOut:
     from arviz_stats.base import array_stats
 
     scenarios = Scenarios.of(posterior)
@@ -127,10 +132,13 @@ def leave_one_out(posterior: Posterior) -> LeaveOneOut:
     # Solving again for each block keeps the memory bounded.
     for block in np.array_split(np.arange(count), math.ceil(count * len(draws) / VALUES_A_BLOCK)):
         for index, terms in zip(block, pointwise_log_likelihood(scenarios, draws, block).T, strict=True):
+            if np.ptp(terms) < even:
+                elpd[index], pareto_k[index] = math.log(len(terms)) - log_sum(-terms), -np.inf
+                continue
             with np.errstate(all="ignore"):
                 log_weights, k = array_stats.psislw(np.ascontiguousarray(terms), r_eff=efficiency)
             elpd[index] = log_sum(log_weights + terms)
-            pareto_k[index] = -np.inf if np.ptp(terms) < EVEN_WEIGHTS else np.inf if np.isnan(k) else k
+            pareto_k[index] = np.inf if np.isnan(k) else k
     return LeaveOneOut(elpd, pareto_k, min(MAX_PARETO_K, 1 - 1 / math.log10(len(draws))))
 
 
