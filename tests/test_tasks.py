@@ -142,6 +142,17 @@ def test_a_demonstration_needs_a_world():
 
 
 @pytest.mark.parametrize(
+    ("task", "states", "message"),
+    [("C", "ab", "task 'C' has no world"), ("B", "bg", "no state 'b' in task 'B'"), ("B", "agh", "'g'.* is terminal")],
+)
+def test_positions_that_a_task_cannot_have_are_not_taken_for_padding(task, states, message):
+    moves = pd.DataFrame([[*row] for row in ("Aab", "Abg", "Bag", "Bah")], columns=["task", "state", "next_state"])
+    rows = [("A", 0, "a"), ("A", 0, "b"), *((task, 1, state) for state in states)]
+    with pytest.raises(jb.InputError, match=message):
+        jb.read_demonstrations(pd.DataFrame(rows, columns=["task", "episode", "state"]), jb.read_mdp(moves, 0.9))
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"features": FEATURES[FEATURES["state"] != "shed"]}, "task 'annex' lacks features: .* state 'shed'"),

@@ -63,4 +63,4 @@ def main() -> None:
 
 
 def _with_flags(error: Exception) -> str:
-    return re.sub(r"\b(overwrite|resume)=True\b", r"--\1", str(error))
+    return re.sub(r"\b(overwrite|resume)=True\b", r"--\1", str(error)).replace("goal='last'", "--goal last")

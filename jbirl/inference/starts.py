@@ -17,7 +17,7 @@ from jbirl.tracing import in_precision
 BATCH, MAX_BATCHES = 16, 128
 # Fewer distinct starts than this could not show that chains which began apart agree.
 MIN_FEASIBLE = 4
-SHIFTS_IN_SDS = (1, 2, 4, 16, 256)
+SHIFTS_IN_SDS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 MAX_SHIFTED_ALONE, WAYS_NAMED = 32, 4
 
 

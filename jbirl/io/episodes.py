@@ -24,14 +24,15 @@ def timeline(
     table: Table,
     subject: Int[np.ndarray, " rows"] | None,
     no_action: Bool[np.ndarray, " rows"],
-    at_terminal: Bool[np.ndarray, " rows"],
+    terminal_state: Int[np.ndarray, " rows"],
     has_next: Bool[np.ndarray, " rows"],
 ) -> Timeline:
-    """An episode is known by its subject and its label. Any number of rows may pad it at a terminal state.
+    """An episode is known by its subject and its label. Any number of rows may pad it at one terminal state.
 
+    `terminal_state` is −1 at the other states.
     Where actions are logged and episodes are not, a row with neither an action nor a next state ends one.
     """
-    labelled, padding = "episode" in table, no_action & at_terminal
+    labelled, padding = "episode" in table, no_action & (terminal_state >= 0)
     label = table.define("episode")[1][0] if labelled else np.zeros(len(no_action), np.int32)
     if subject is not None:
         label = subject.astype(np.int64) * (int(label.max()) + 1) + label
@@ -43,7 +44,7 @@ def timeline(
         table.refuse(~np.isfinite(step) & ~padding, "the step is missing")
         order, starts = _by_step(table, label, step, padding)
 
-    inside = no_action[order[:-1]] & ~starts[1:] & ~_again(padding[order])[1:]
+    inside = no_action[order[:-1]] & ~starts[1:] & ~(_again(padding[order]) & ~_changes(terminal_state[order]))[1:]
     if not labelled and not no_action.all():
         starts[1:] |= inside & ~has_next[order[:-1]]
     followed, moved = np.zeros((2, len(order)), bool)

@@ -175,12 +175,12 @@ def _demonstrations(table: Table, mdp: MDP | Tasks, *, by_goal: bool) -> Demonst
         tasks, task = (Tasks.of(mdp), task) if by_goal else tasks_of_rows(table, mdp)
         named = task_column(table)[1].astype(np.int64) + 1
         group = named if subject is None else subject * (named.max(initial=0) + 1) + named
-    at_terminal = mdp.terminal[state] if tasks is None else tasks.is_terminal(task, state)
+    at_terminal = mdp.terminal[state] if tasks is None else tasks.is_terminal(task, state) & tasks.has(task, state)
     has_next = (given != EMPTY) & ~((given == state) & at_terminal)
     if count is not None:
         table.refuse((action == EMPTY) & ~has_next & (count > 1), "the action is missing, though the row has a count")
     order, episode, followed, moved = timeline(
-        table, group if len(state) else None, action == EMPTY, at_terminal, has_next
+        table, group if len(state) else None, action == EMPTY, np.where(at_terminal, state, EMPTY), has_next
     )
     state, action, given, has_next = state[order], action[order], given[order], has_next[order]
     next_state = np.where(given != EMPTY, given, np.where(followed | moved, np.roll(state, -1), UNSEEN))

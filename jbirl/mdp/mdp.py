@@ -359,12 +359,13 @@ class MDP:
         state, action, _, _ = self.transitions
         exits = exits_of(self.transitions, self.terminal, None if allowed is None else allowed[state, action])
         if not exits.safe.any():
-            cause = "the world has no terminal state"
+            cause = f"the world of state {self.states[state[0]]!r} has no terminal state"
             if self.terminal.any():
                 cause = f"no policy is sure to reach a terminal state, from {self.states[state[0]]!r} or any other"
             raise InputError(
                 f"at discount 1 episodes must end, but there is no way to end: {cause}. "
-                "Add a terminal state (one with no rows of its own), or use a discount below 1 or a horizon"
+                "Add a terminal state (one with no rows of its own), let trips end where they do with goal='last', "
+                "or use a discount below 1 or a horizon"
             )
         return exits
 

@@ -24,7 +24,8 @@ from jbirl.tasks.problem import TaskProblem
 TASKS_SHOWN = 4
 PANEL_INCHES, GAP_INCHES, LEFT_INCHES = 2.4, 0.15, 0.5
 # Colours reach this quantile of the sizes, if the largest is this many times further out.
-BULK, OUTLYING = 0.9, 2.5
+# In medians. Few cells of a sparse reward are not 0, so goals can be a large share of them.
+OUTLYING = 4.0
 # Pale enough for arrows to show on the darkest cells.
 SIGNED = LinearSegmentedColormap.from_list("signed", colormaps["RdBu"](np.linspace(0.15, 0.85, 15)))
 
@@ -54,7 +55,7 @@ def plot_tasks(posterior: Posterior) -> Figure:
             BEHIND_ARROWS,
             [one.demos.likely_counts() for one in problems],
         ),
-        (f"Mean reward, and its policy{' at step 0' * bool(tasks.horizon)}", means, SIGNED, policies),
+        ("Mean reward, and its policy" + "\nat step 0" * bool(tasks.horizon), means, SIGNED, policies),
         ("Posterior sd of the reward", sds, "Purples", None),
     )
 
@@ -104,6 +105,5 @@ def _colour_limit(values: Float[np.ndarray, " cells"]) -> tuple[float, bool]:
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
     if not len(sizes):
         return 1.0, False
-    bulk = np.quantile(sizes, BULK, method="lower")
-    limit = sizes[sizes <= OUTLYING * bulk].max()
+    limit = sizes[sizes <= OUTLYING * np.quantile(sizes, 0.5, method="lower")].max()
     return float(limit), bool(limit < sizes.max())
