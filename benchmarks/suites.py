@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 import jbirl as jb
+from benchmarks import tasks
 from benchmarks.harness import Bench, Row
 
 LONG = "--ess=20000"
@@ -214,6 +215,8 @@ USUAL = (
     a_reward_a_cell,
     stopping,
     horizons,
+    roads,
+    routes,
+    many_tasks,
 )
-USUAL += (stopping, horizons, roads, routes, many_tasks)
 SUITES = {suite.__name__: suite for suite in (*USUAL, hardest, device)}

@@ -82,7 +82,7 @@ def _opened(file: Path) -> Iterator[Groups]:
         yield format_1.migrated(groups) if groups[""].attrs["format_version"] == 1 else groups
     except InputError:
         raise
-    except (OSError, KeyError, ValueError) as error:
+    except (OSError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{file} is damaged or was not written by jbirl ({error})") from None
 
 

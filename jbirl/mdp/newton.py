@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
-from jaxtyping import Array, UInt32
+from jaxtyping import Float, Int
 
+from jbirl.host import on_host
 from jbirl.mdp.fixed_point import FixedPoint, Solver, residual_limit
 from jbirl.mdp.moves import DenseMoves, Entries, PerLane, PerSlot, PerState
 from jbirl.tracing import pytree
@@ -63,36 +63,20 @@ def _solve_directly(system: DenseMoves | Entries, policy: PerSlot, target: PerSt
         # One lane at a time: jaxlib's batched LU waits on the thread pool that runs the devices, and can deadlock.
         return jax.lax.map(lambda one: jnp.linalg.solve(*one), systems).T
 
-    # The callback's thread does not inherit `enable_x64`, so float64 crosses as pairs of words.
-    def as_words(x: Array) -> UInt32[Array, "lanes n words"]:
-        return jax.lax.bitcast_convert_type(x.T.astype(target.dtype), jnp.uint32).reshape(*x.T.shape, -1)
-
     weight = policy[system.slot, system.state] * system.weight[:, None]
     row, column = (system.next_state, system.state) if transposed else (system.state, system.next_state)
-    words = as_words(target)
-    result, arguments = jax.ShapeDtypeStruct(words.shape, words.dtype), (row, column, as_words(weight), words)
-    if jax.default_backend() == "cpu":
-        # `pure_callback` copies its arguments on the thread pool that runs the devices, and can deadlock.
-        solution = buffer_callback(_solve_in_place, result, vmap_method="sequential")(*arguments)
-    else:
-        solution = jax.pure_callback(_solve_on_host, result, *arguments, vmap_method="sequential")
-    return jax.lax.bitcast_convert_type(solution, target.dtype).reshape(target.T.shape).T
-
-
-def _solve_in_place(_context: Any, out: Any, *buffers: Any) -> None:
-    np.asarray(out)[...] = _solve_on_host(*buffers)
+    return on_host(_solve_on_host, target.T.shape, target.T, weight.T.astype(target.dtype), row, column).T
 
 
 def _solve_on_host(
-    row: Array, column: Array, weight_words: Array, target_words: Array
-) -> UInt32[np.ndarray, "lanes states words"]:
+    targets: Float[np.ndarray, "lanes states"],
+    weights: Float[np.ndarray, "lanes entries"],
+    *edges: Int[np.ndarray, " entries"],
+) -> Float[np.ndarray, "lanes states"]:
     import scipy.sparse
     from scipy.sparse.linalg import bicgstab, splu
 
-    dtype = np.float64 if target_words.shape[-1] == 2 else np.float32
-    weights, targets = (np.ascontiguousarray(x).view(dtype)[..., 0].astype(float) for x in (weight_words, target_words))
     states = targets.shape[1]
-    edges = np.asarray(row), np.asarray(column)
     solutions = np.full(targets.shape, np.nan)
     for weight, target, solution in zip(weights, targets, solutions, strict=True):
         if not (np.isfinite(weight).all() and np.isfinite(target).all()):
@@ -107,4 +91,4 @@ def _solve_on_host(
             # At discount 1, a policy that never ends makes the matrix singular.
             with contextlib.suppress(RuntimeError):
                 solution[:] = splu(matrix).solve(target)
-    return solutions.astype(dtype)[..., None].view(np.uint32)
+    return solutions
