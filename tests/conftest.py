@@ -6,6 +6,10 @@ import pytest
 from hypothesis import settings
 
 jax.config.update("jax_platforms", "cpu")
+# Most of the suite's time is compilation, which XLA's older code generator shortens. Later JAX has only the new one.
+if jax.__version_info__ < (0, 11):
+    QUICK = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", f"{QUICK} --xla_llvm_disable_expensive_passes=true")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

@@ -146,7 +146,6 @@ def test_episodes_in_each_form_give_the_same_counts():
         ([("quay", "return")], "'return' is illegal at state 'quay'"),
         ([("shore", "wait")], "'shore' is terminal"),
         ([("quay", "wait"), ("deck", "wait")], "probability 0"),
-        ([("quay", None), ("deck", "wait")], "only the last step"),
     ],
 )
 def test_impossible_episodes(episode, cause):

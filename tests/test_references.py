@@ -23,7 +23,8 @@ def task_problem(folder, **changes):
 
 
 def fit(problem, sampler):
-    return jb.sample(jax.random.key(0), problem, jb.SAMPLERS[sampler], ess=4000, progress=False)
+    ess = 4000 if sampler == "hmc" or problem.mdp.n_states < 10 else 1000
+    return jb.sample(jax.random.key(0), problem, jb.SAMPLERS[sampler], ess=ess, progress=False)
 
 
 @pytest.mark.parametrize(

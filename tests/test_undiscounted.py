@@ -173,5 +173,5 @@ def test_chains_and_estimates_start_where_values_are_finite():
 
 
 def test_discount_1_needs_a_way_to_end():
-    with pytest.raises(jb.InputError, match="no way to end: the world has no terminal state"):
+    with pytest.raises(jb.InputError, match="no way to end: the world of state '0' has no terminal state"):
         jb.solve(dataclasses.replace(jb.grid_world(3), discount=1.0), np.zeros(9))
