@@ -65,11 +65,13 @@ from .mdp.solvers import q_values as q_values
 from .mdp.solvers import solve as solve
 from .mdp.solvers import value_iteration as value_iteration
 from .model.demonstrations import Demonstrations as Demonstrations
+from .model.dynamics import Beliefs as Beliefs
 from .model.experts import EXPERTS as EXPERTS
 from .model.experts import Boltzmann as Boltzmann
 from .model.experts import Expert as Expert
 from .model.experts import MaxEnt as MaxEnt
 from .model.numpyro_priors import parse_prior as parse_prior
+from .model.preferences import Preferences as Preferences
 from .model.problem import Problem as Problem
 from .model.rewards import Features as Features
 from .model.rewards import RewardFunction as RewardFunction
@@ -83,6 +85,7 @@ from .plot.maps import policy_as_text as policy_as_text
 from .plot.report import report_html as report_html
 from .process import use_all_cores as use_all_cores
 from .process import use_compilation_cache as use_compilation_cache
+from .subjects.covariates import Covariates as Covariates
 from .tasks.demonstrations import TaskDemonstrations as TaskDemonstrations
 from .tasks.playing import replay as replay
 from .tasks.solving import solve_tasks as solve_tasks

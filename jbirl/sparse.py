@@ -20,6 +20,11 @@ def take_rows(x: Float[Array, "rows lanes"], index: Int[AnyArray, "*index"]) -> 
     return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def by_lane(weights: AnyArray, axes: int) -> AnyArray:
+    """Weights of so many `axes` with one more for lanes, which they have already if each lane has its own."""
+    return weights if weights.ndim > axes else weights[..., None]
+
+
 def add_up(terms: Iterable[Array]) -> Array:
     """An unrolled sum, which XLA fuses into one loop where it would not fuse a reduction."""
     return functools.reduce(operator.add, terms)
@@ -82,12 +87,12 @@ class SparseMatrix:
     def __matmul__(self, x: Float[Array, "columns lanes"]) -> Float[Array, "rows lanes"]:
         width = len(self.columns)
         if width <= MAX_UNROLLED_WIDTH:
-            product = add_up(take_rows(x, self.columns[k]) * self.weights[k, :, None] for k in range(width))
+            product = add_up(take_rows(x, self.columns[k]) * by_lane(self.weights[k], 1) for k in range(width))
         else:
-            product = (take_rows(x, self.columns) * self.weights[..., None]).sum(0)
+            product = (take_rows(x, self.columns) * by_lane(self.weights, 2)).sum(0)
         if not len(self.overflow_rows):
             return product
-        extra = take_rows(x, self.overflow_columns) * self.overflow_weights[:, None]
+        extra = take_rows(x, self.overflow_columns) * by_lane(self.overflow_weights, 1)
         return product.at[self.overflow_rows].add(extra, mode="promise_in_bounds")
 
     def multiply_on_host(self, x: Float[np.ndarray, "columns lanes"]) -> Float[np.ndarray, "rows lanes"]:

@@ -92,7 +92,7 @@ class Menus(Problem):
 
     def __init__(self, routes: TaskProblem, menus: Glued, demos: Demonstrations) -> None:
         unused = Gathered(routes.reward_map, np.zeros(menus.mdp.n_states, int), routes.reward_parameters)
-        super().__init__(menus.mdp, demos, prior=routes.prior, expert=routes.expert, reward=unused)
+        super().__init__(menus.mdp, demos, prior=routes.prior, expert=routes.expert, reward=unused, vary="none")
         self.routes, self.menus = routes, menus
 
     @functools.cached_property

@@ -22,7 +22,6 @@ from jbirl.targets.target import Target
 from jbirl.tracing import in_precision
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2
-MAX_SMALL_UNKNOWNS = 400
 BY_CHAIN, SHARED = PartitionSpec("chains"), PartitionSpec()
 
 
@@ -43,7 +42,7 @@ class Chains:
         """Run the iterations from number `first` on, no more than a block of them."""
         target, tuning = self._on_devices((ensemble.target, ensemble.tuning))
         state, shares = in_precision(ensemble.state), (first + np.arange(self.block)) * GOLDEN_RATIO % 1
-        program, turns = _program(self._sampler, self._mesh, ensemble.target.unknowns <= MAX_SMALL_UNKNOWNS), []
+        program, turns = _program(self._sampler, self._mesh, ensemble.target.is_small), []
         for lowest in range(0, len(state.point.position), self.count):
             chosen = lowest + np.arange(self._padded) % self.count
             words = (np.column_stack([chosen, np.full_like(chosen, first)]) + self._words).astype(np.uint32)

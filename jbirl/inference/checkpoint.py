@@ -24,7 +24,11 @@ class Settings:
     fingerprint: dict[str, str]
 
     def changed_parts(self, fingerprint: dict[str, str]) -> list[str]:
-        return [f"the {part}" for part, digest in self.fingerprint.items() if fingerprint.get(part) != digest]
+        return [
+            f"the {part}"
+            for part in self.fingerprint | fingerprint
+            if fingerprint.get(part) != self.fingerprint.get(part)
+        ]
 
     def require_same(self, other: Settings) -> None:
         changed = self.changed_parts(other.fingerprint)

@@ -60,6 +60,10 @@ def sample(
     with progress_display(progress) as display:
         precision = "float64" if needs_float64(problem) else "float32"
         targets = fast_targets(problem) if sampler.uses_forces else [smooth_target(problem)]
+        if isinstance(sampler, HMC) and problem.sections.subjects:
+            from jbirl.inference.blockwise import Blockwise
+
+            sampler = Blockwise()
         if chains is None and (before := earlier or warm) is not None:
             chains = before.settings.chains
         elif chains is None:
@@ -81,9 +85,8 @@ def sample(
             run.begin(earlier, warm)
             checkpoint, diagnostics = run.finish()
     prior_sd = problem.joint_prior.survey().sd
-    posterior = Posterior(
-        problem.parameters, problem.expert_parameters, diagnostics, ess, prior_sd, checkpoint, problem, run.seconds
-    )
+    results = diagnostics, ess, prior_sd, checkpoint, problem, run.seconds
+    posterior = Posterior(problem.parameters, problem.expert_parameters, *results, sections=problem.sections)
     if not allow_unconverged:
         posterior.require_converged()
     return posterior

@@ -65,10 +65,10 @@ def learn(
     arrived = phase.name != APPROACH
     # Under a flat prior nothing else need hold a parameter, and its force need not vary at all.
     walls = target.is_walled / target.spread**2 / (target.size if arrived else 1) + _reflections(target, positions)
-    return state, metric.updated(_within_chains(positions), _within_chains(forces), walls, arrived=arrived)
+    return state, metric.updated(within_chains(positions), within_chains(forces), walls, arrived=arrived)
 
 
-def _within_chains(samples: Float[np.ndarray, "chains iterations size"]) -> Float[np.ndarray, "samples size"]:
+def within_chains(samples: Float[np.ndarray, "chains iterations size"]) -> Float[np.ndarray, "samples size"]:
     """Less each chain's own mean. A straggler's steady pull would pass for stiffness, and bar its way in."""
     return (samples - samples.mean(axis=1, keepdims=True, dtype=float)).reshape(-1, samples.shape[-1])
 

@@ -134,18 +134,49 @@ def _stretches(
     return np.clip(widths / (SPARSE_WIDE * np.median(widths) + 1e-300), 1, CURVED) ** SPARSE_STRETCH
 
 
-Metric = DenseMetric | SparseMetric
+@pytree
+class PartlyDenseMetric:
+    """Dense in the first coordinates, and diagonal in the rest."""
+
+    first: DenseMetric
+    scale: Float[AnyArray, " rest"]
+
+    def velocity(self, momentum: Lanes) -> Lanes:
+        rest = len(self.scale)
+        return jnp.concatenate([self.first.velocity(momentum[:-rest]), self.scale[:, None] * momentum[-rest:]])
+
+    def whiten(self, force: Lanes) -> Lanes:
+        rest = len(self.scale)
+        return jnp.concatenate([self.first.whiten(force[:-rest]), self.scale[:, None] * force[-rest:]])
+
+    def whiten_on_host(self, forces: Samples) -> Samples:
+        rest = len(self.scale)
+        return np.hstack([self.first.whiten_on_host(forces[:, :-rest]), self.scale * forces[:, -rest:]])
+
+    def updated(self, positions: Samples, forces: Samples, walls: Vector, *, arrived: bool) -> PartlyDenseMetric:
+        rest = len(self.scale)
+        first = self.first.updated(positions[:, :-rest], forces[:, :-rest], walls[:-rest], arrived=arrived)
+        whitened = positions[:, -rest:] / self.scale, forces[:, -rest:] * self.scale
+        return PartlyDenseMetric(first, self.scale * _diagonal_scale(*(part.var(axis=0) for part in whitened)))
+
+
+Metric = DenseMetric | SparseMetric | PartlyDenseMetric
+
+
+def dense_metric(scale: Vector, loose: int) -> DenseMetric | PartlyDenseMetric:
+    first = DenseMetric.of(np.diag(scale[: len(scale) - loose]))
+    return PartlyDenseMetric(first, scale[-loose:]) if loose else first
 
 
 def metric_width(target: Target) -> int:
     """How many other parameters the metric relates each one to."""
-    return target.size if target.neighbours is None else target.neighbours.shape[1]
+    return target.size - target.loose if target.neighbours is None else target.neighbours.shape[1]
 
 
 def diagonal_metric(target: Target) -> Metric:
     """A first metric, with the structure that suits the target."""
     if target.neighbours is None:
-        return DenseMetric.of(np.diag(target.first_scale))
+        return dense_metric(target.first_scale, target.loose)
     nearby = np.asarray(target.neighbours)
     parents = -np.sort(-np.where(nearby < np.arange(target.size)[:, None], nearby, -1), axis=1)
     return SparseMetric.diagonal(parents[:, : (parents >= 0).sum(axis=1).max()].astype(np.int32), target.first_scale)

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, ScalarLike
 
 from jbirl.inference import hamiltonian
-from jbirl.inference.hamiltonian import HamiltonianState
-from jbirl.inference.metric import Metric
+from jbirl.inference.hamiltonian import FINE_METRIC, STEP_SIZE, HamiltonianState
+from jbirl.inference.metric import Metric, diagonal_metric
 from jbirl.inference.sampler import Ensemble, Info, Phase, StepOnce, Trace
 from jbirl.targets.target import Point, Target
 from jbirl.tracing import lanes_last
@@ -69,6 +69,9 @@ class NUTS:
     def learn(self, phase: Phase, trace: Trace, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         target, tuning, state = ensemble
         state, metric = hamiltonian.learn(phase, trace, target, state, tuning.metric)
+        if phase.name not in (FINE_METRIC, STEP_SIZE) and (moved := target.recentred(trace.late(0.75).point)):
+            point = state.point._replace(position=moved.unconstrain(state.point.theta))
+            target, state, metric = moved, state._replace(point=point), diagonal_metric(moved)
         return Ensemble(target, tuning._replace(metric=metric), state)
 
     def prepare(self, phase: Phase, ensemble: Ensemble, step: StepOnce) -> Ensemble:

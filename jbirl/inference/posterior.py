@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jbirl.errors import InputError
 from jbirl.inference.checkpoint import Checkpoint
 from jbirl.inference.diagnostics import MAX_R_HAT, MIN_TAIL_ESS, Diagnostics
 from jbirl.labels import Labels
+from jbirl.model.dynamics import move_labels
+from jbirl.model.parameters import Sections
 from jbirl.model.problem import Problem
 
 if TYPE_CHECKING:
     import pandas as pd
 
 NOTABLE_DIVERGENCE = 0.01
+MAX_PROBABILITIES = 2**25
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,7 +31,7 @@ class Posterior:
     """Draws of θ, with the evidence on whether they converged."""
 
     parameters: Labels
-    """The reward's parameters, then those in `expert_parameters`."""
+    """The reward's parameters, those in `expert_parameters`, and then any `sections`."""
     expert_parameters: tuple[str, ...]
     diagnostics: Diagnostics
     target_ess: float
@@ -40,6 +44,21 @@ class Posterior:
     """The time that this call of `sample` spent on compilation, warm-up, sampling and diagnostics."""
     command: str | None = None
     """The command line that made the run, if one did."""
+    sections: Sections = field(default_factory=Sections)
+
+    def part(self, name: str) -> slice:
+        """Where the `reward`, `settings`, `beliefs`, `probabilities`, `population` or `subjects` are in a draw."""
+        return self.sections.slices(len(self.parameters), len(self.expert_parameters))[name]
+
+    @property
+    def summarised(self) -> Int[np.ndarray, " rows"]:
+        """The parameters that `summary` lists: all but the probabilities and each subject's own."""
+        return np.r_[: self.part("beliefs").stop, self.part("population")]
+
+    @property
+    def subject_draws(self) -> Float[np.ndarray, "chains draws subjects varying"]:
+        shape = len(self.sections.subjects), len(self.sections.varying)
+        return self.draws[..., self.part("subjects")].reshape(*self.draws.shape[:2], *shape)
 
     @property
     def draws(self) -> Float[np.ndarray, "chains draws parameters"]:
@@ -80,12 +99,40 @@ class Posterior:
         return self.quantiles(0.05, 0.95)
 
     def summary(self) -> pd.DataFrame:
-        """A row for each parameter. Every row of an unconverged run says so, in a last column."""
+        """A row for each parameter, or with subjects the population's. Every row of an unconverged run says so."""
+        import pandas as pd
+
+        return self._table(self.summarised, pd.Index(self.parameters.to_array()[self.summarised], name="parameter"))
+
+    def by_subject(self) -> pd.DataFrame:
+        """The columns of `summary` for each subject's own parameters."""
+        import pandas as pd
+
+        if not self.sections.subjects:
+            raise InputError("no parameter of this run differs by subject")
+        names = list(self.sections.subjects), list(self.sections.varying)
+        return self._table(self.part("subjects"), pd.MultiIndex.from_product(names, names=["subject", "parameter"]))
+
+    def inferred_transitions(self) -> pd.DataFrame:
+        """The mean, sd and 90% interval of each transition's probability. With subjects, the typical one's."""
+        import pandas as pd
+
+        problem = self.require_problem()
+        if problem.dynamics is None:
+            raise InputError("this run inferred no probabilities")
+        draws, table = problem.space.split(self.flat_draws)["world"], pd.DataFrame(move_labels(problem.mdp))
+        found = problem.dynamics.on_host(draws[:: math.ceil(len(draws) * len(table) / MAX_PROBABILITIES)])
+        q05, q95 = np.quantile(found, [0.05, 0.95], axis=0)
+        return self._marked(table.assign(mean=found.mean(axis=0), sd=found.std(axis=0), q05=q05, q95=q95))
+
+    def _table(self, rows: Any, index: pd.Index) -> pd.DataFrame:
         import pandas as pd
 
         columns = {"mean": self.mean, "sd": self.sd, "q05": self.interval[0], "q95": self.interval[1]}
         columns |= {"prior_sd": self.prior_sd, **self.diagnostics._asdict()}
-        table = pd.DataFrame(columns, index=pd.Index(list(self.parameters), name="parameter"))
+        return self._marked(pd.DataFrame({name: column[rows] for name, column in columns.items()}, index))
+
+    def _marked(self, table: pd.DataFrame) -> pd.DataFrame:
         return table if self.converged else table.assign(warning="NOT CONVERGED")
 
     def verdict(self) -> str:
@@ -155,6 +202,37 @@ class Posterior:
     def in_task(self, name: Any = None) -> Posterior:
         """The same draws with one task's world, in which to decide or to ask. An only task needs no name."""
         return dataclasses.replace(self, problem=self.require_problem().in_task(name))
+
+    def of_subject(self, name: Any = None) -> Posterior:
+        """One subject's draws and evidence, as a run of the pooled model. Without a name, the typical subject's draws."""
+        problem, (subjects, varying) = self.require_problem(), self.sections[3:]
+        own, columns = problem.pooled if name is None else problem.of_subject(name), np.arange(problem.space.size)
+        if not subjects:
+            return dataclasses.replace(self, problem=own)
+        self.require_converged()
+        if name is not None:
+            first = self.part("subjects").start + subjects.position(name, "subject") * len(varying)
+            columns[[own.parameters.positions[one] for one in varying]] = first + np.arange(len(varying))
+        return dataclasses.replace(
+            self,
+            parameters=own.parameters,
+            diagnostics=Diagnostics(*(part[columns] for part in self.diagnostics)),
+            prior_sd=self.prior_sd[columns],
+            checkpoint=dataclasses.replace(self.checkpoint, draws=self.draws[..., columns]),
+            problem=own,
+            sections=own.sections,
+        )
+
+    def of_new_subject(self, name: Any = None, *, seed: int = 0) -> Posterior:
+        """As `of_subject`, with a new member of the population drawn under each draw.
+
+        It has the covariates that are listed for `name`, or else those of a fitted subject chosen at random.
+        """
+        typical, problem = self.of_subject(), self.require_problem()
+        if not self.sections.subjects:
+            return typical
+        draws = problem.newcomers(self.flat_draws, name, seed).reshape(typical.draws.shape)  # type: ignore[attr-defined]
+        return dataclasses.replace(typical, checkpoint=dataclasses.replace(self.checkpoint, draws=draws))
 
     def __repr__(self) -> str:
         return f"Posterior({len(self.parameters)} parameters. {self.verdict()})"

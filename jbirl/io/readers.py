@@ -21,7 +21,6 @@ from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP, check_discount, is_mostly_illegal
 from jbirl.mdp.policies import as_probabilities
 from jbirl.model.demonstrations import UNSEEN, Demonstrations
-from jbirl.model.rewards import Features
 from jbirl.tasks.demonstrations import TaskDemonstrations
 from jbirl.tasks.glued import Glued
 from jbirl.tasks.rewards import Payments
@@ -230,7 +229,8 @@ def read_features(source: Source, mdp: MDP | Tasks) -> Any:
         rows = task_table(table, mdp)
         if isinstance(mdp, Tasks) or rows.tasks:
             return rows
-        return Features(_values(rows, mdp, "features"), rows.columns)
+        glued = Glued.itself(mdp)
+        return Payments.of(glued.tasks, rows, "occupying", "features").features_in(glued)
 
 
 def read_rewards(source: Source, mdp: MDP | Tasks) -> Any:

@@ -19,7 +19,8 @@ from jbirl.io.writers import write_table
 from jbirl.model.problem import Problem
 
 POSTERIOR, SUMMARY, CHECKPOINT = "posterior.nc", "summary.csv", "checkpoint.nc"
-FIGURES = ("intervals.png", "world.png", "traces.png")
+FIGURES = ("intervals.png", "world.png", "traces.png", "subjects.png")
+BY_SUBJECT, TRANSITIONS = "by_subject.csv", "inferred_transitions.csv"
 
 
 class RunFolder(OutputFolder):
@@ -34,7 +35,7 @@ class RunFolder(OutputFolder):
         *,
         resume: bool = False,
         overwrite: bool = False,
-        extras: Iterable[str] = FIGURES,
+        extras: Iterable[str] = FIGURES[:3],
         inputs: Iterable[PathLike | None] = (),
     ) -> None:
         super().__init__(path, overwrite=overwrite, inputs=inputs)
@@ -48,6 +49,14 @@ class RunFolder(OutputFolder):
         except BaseException:
             self.close()
             raise
+
+    @staticmethod
+    def extras_of(problem: Problem) -> list[str]:
+        """The figures and further tables that a fit of this problem has."""
+        has_subjects = bool(problem.sections.subjects)
+        present = {"world.png": problem.has_map, "subjects.png": has_subjects, BY_SUBJECT: has_subjects}
+        present[TRANSITIONS] = problem.dynamics is not None
+        return [name for name in (*FIGURES, BY_SUBJECT, TRANSITIONS) if present.get(name, True)]
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         self._lock = FolderLock.on(self.path)
@@ -67,8 +76,13 @@ class RunFolder(OutputFolder):
             with super().writing() as scratch:
                 write_posterior(scratch / POSTERIOR, posterior)
                 write_table(posterior.summary(), scratch / SUMMARY)
+                if posterior.sections.subjects:
+                    write_table(posterior.by_subject(), scratch / BY_SUBJECT)
+                if posterior.problem is not None and posterior.problem.dynamics is not None:
+                    write_table(posterior.inferred_transitions(), scratch / TRANSITIONS)
                 yield scratch
-                outdated = [name for name in (*FIGURES, CHECKPOINT) if not (scratch / name).exists()]
+                optional = *FIGURES, BY_SUBJECT, TRANSITIONS, CHECKPOINT
+                outdated = [name for name in optional if not (scratch / name).exists()]
             self._claim(POSTERIOR)
             for name in outdated:
                 if self._is_ours(name) and not self.is_input(name):

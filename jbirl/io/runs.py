@@ -15,11 +15,12 @@ import xarray as xr
 from jbirl.errors import InputError
 from jbirl.inference.checkpoint import Checkpoint, Counters, Settings
 from jbirl.inference.diagnostics import Diagnostics
+from jbirl.inference.named import LATER, named_draws
 from jbirl.inference.posterior import Posterior
 from jbirl.io import format_1
 from jbirl.io.netcdf import Groups, read_groups, write_groups
 from jbirl.labels import Labels
-from jbirl.model.parameters import SETTINGS
+from jbirl.model.parameters import SETTINGS, Sections
 from jbirl.model.problem import Problem
 
 FORMAT_VERSION = 2
@@ -39,7 +40,7 @@ def write_posterior(file: Path, posterior: Posterior) -> None:
     if posterior.command is not None:
         # File names need not be UTF-8, and netCDF's text must be.
         groups[""].attrs["command"] = posterior.command.encode(errors="backslashreplace").decode()
-    groups["posterior"] = _draws_group(posterior).assign_attrs(verdict)
+    groups["posterior"] = named_draws(posterior).assign_attrs(verdict)
     if "sample_stats" in groups:
         groups["sample_stats"] = groups["sample_stats"].assign_coords(
             {name: groups["posterior"][name] for name in DRAWS[:2]}
@@ -72,6 +73,7 @@ def read_posterior(file: Path, problem: Problem | None = None) -> Posterior:
             problem or Problem.from_datasets(groups),
             json.loads(facts["seconds"]),
             facts.get("command"),
+            _sections(groups["posterior"]),
         )
 
 
@@ -106,7 +108,10 @@ def _checkpoint_from(groups: Groups) -> Checkpoint:
     settings = {field.name: np.asarray(facts[field.name]).tolist() for field in dataclasses.fields(Settings)}
     settings["fingerprint"] = json.loads(facts["fingerprint"])
     if "posterior" in groups:
-        draws = np.dstack([groups["posterior"][name].values for name in ("reward", *_inferred(groups["posterior"]))])
+        parts = [
+            groups["posterior"][name].values for name in ("reward", *SETTINGS, *LATER) if name in groups["posterior"]
+        ]
+        draws = np.dstack([part.reshape(*part.shape[:2], -1) for part in parts])
     else:
         draws = sampler["draws"].values
     arrays = (
@@ -116,15 +121,10 @@ def _checkpoint_from(groups: Groups) -> Checkpoint:
     return Checkpoint(Settings(**settings), Counters(**json.loads(sampler.attrs["counters"])), arrays, draws, stats)
 
 
-def _draws_group(posterior: Posterior) -> xr.Dataset:
-    chains, length, size = posterior.draws.shape
-    weights = size - len(posterior.expert_parameters)
-    variables = {"reward": (DRAWS, posterior.draws[..., :weights])} | {
-        name: (DRAWS[:2], posterior.draws[..., index])
-        for index, name in enumerate(posterior.expert_parameters, weights)
-    }
-    names = posterior.parameters.to_array()[:weights]
-    return xr.Dataset(variables, {"chain": np.arange(chains), "draw": np.arange(length), "parameter": names})
+def _sections(draws: xr.Dataset) -> Sections:
+    subjects, varying = (Labels(draws[name].values.tolist() if name in draws else ()) for name in LATER["by_subject"])
+    sizes = (draws.sizes.get(LATER[name][0], 0) for name in Sections._fields[:3])
+    return Sections(*sizes, subjects, varying)  # type: ignore[call-arg, arg-type]
 
 
 def _inferred(draws: xr.Dataset) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from jbirl.mdp.fixed_point import FixedPoint, Solver, discounted_steps
 from jbirl.mdp.moves import Entries, Operator, PerLane, PerSlot, PerState, SparseMoves
-from jbirl.sparse import add_up, rank_in_group, take_rows
+from jbirl.sparse import add_up, by_lane, rank_in_group, take_rows
 from jbirl.tracing import AnyArray, pytree, static
 
 if TYPE_CHECKING:
@@ -65,8 +65,8 @@ class Pass:
 
     def added(self, sums: Rows, known: Rows, factor: PerLane | float = 1.0) -> Rows:
         """The sums with all rows added at once."""
-        width = range(self.source.shape[-2])
-        terms = (take_rows(known, self.source[..., k, :]) * self.weight[..., k, :, None] for k in width)
+        width, weight = range(self.source.shape[-2]), by_lane(self.weight, self.source.ndim)
+        terms = (take_rows(known, self.source[..., k, :]) * weight[..., k, :, :] for k in width)
         return sums.at[self.target].add(factor * add_up(terms), mode="promise_in_bounds")
 
     def run(self, sums: Rows, known: Rows, factor: PerLane, update: Callable[[Rows, Rows, Array], Rows]) -> Rows:

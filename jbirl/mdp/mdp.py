@@ -22,6 +22,7 @@ from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, Kernel, slot_of
 from jbirl.mdp.levels import levels_kernel
 from jbirl.mdp.moves import Entries
 from jbirl.sparse import find
+from jbirl.tracing import is_traced
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -44,6 +45,16 @@ class Transitions(NamedTuple):
     probability: Float[np.ndarray, " entries"]
 
 
+class ListedMoves(NamedTuple):
+    """A world's possible moves, pair by pair, as positions in its labels. A move of every task has the task −1."""
+
+    pair: Int[np.ndarray, " moves"]
+    task: Int[np.ndarray, " moves"]
+    state: Int[np.ndarray, " moves"]
+    action: Int[np.ndarray, " moves"]
+    next_state: Int[np.ndarray, " moves"]
+
+
 class Packing(NamedTuple):
     """The action that each column of a packed table stands for at each state, or −1."""
 
@@ -61,6 +72,7 @@ class MDP:
     `points` holds each state's x and y in a network, or NaN. Where tables [states, actions] would be large and nearly
     empty, a task has a `packing`: each state's actions fill the first columns, and `action_label` names them.
     With a `horizon`, an episode has at most that many decisions, and values and policies have a first axis of steps.
+    If the probabilities are `unknown`, those in `transitions` only mark the possible moves, and a fit infers them.
     """
 
     states: Labels
@@ -71,6 +83,7 @@ class MDP:
     points: Float[np.ndarray, "states 2"] | None = dataclasses.field(default=None, kw_only=True)
     packing: Packing | None = dataclasses.field(default=None, kw_only=True)
     horizon: int | None = dataclasses.field(default=None, kw_only=True)
+    unknown: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         check_discount(self.discount)
@@ -206,6 +219,44 @@ class MDP:
     def with_horizon(self, horizon: int | None) -> MDP:
         """The same world, in which an episode has at most this many decisions."""
         return self if horizon is None and self.horizon is None else dataclasses.replace(self, horizon=horizon)
+
+    def with_probabilities(self, probabilities: Float[ArrayLike, " transitions"]) -> MDP:
+        """The same moves with other probabilities, in the order of `transitions`. The solvers differentiate by them."""
+        if np.shape(probabilities) != (expected := self.transitions.state.shape):
+            raise InputError(f"expected {expected[0]} probabilities, one a transition, got {np.shape(probabilities)}")
+        if is_traced(probabilities):
+            from jbirl.mdp.reweighted import Reweighted
+
+            parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(MDP)}
+            parts |= {"transitions": self.transitions._replace(probability=probabilities), "unknown": False}  # type: ignore[arg-type]
+            return Reweighted(**parts, template=self.numbered)
+        given = self.transitions._replace(probability=np.asarray(probabilities, float))
+        transitions = _normalised(given, self.states, self.actions, Origin("probabilities"), cite_rows=False)
+        return dataclasses.replace(self, transitions=transitions, unknown=False)
+
+    @functools.cached_property
+    def numbered(self) -> MDP:
+        """With 1 + each transition's position in place of its probability."""
+        numbers = 1.0 + np.arange(len(self.transitions.state))
+        return dataclasses.replace(self, transitions=self.transitions._replace(probability=numbers), unknown=False)
+
+    @property
+    def is_uncertain(self) -> bool:
+        """Whether some pair has several successors with unknown probabilities."""
+        return self.rolled.unknown and len(self.rolled.transitions.state) > self.rolled.legal.sum()
+
+    def require_known(self) -> None:
+        if self.is_uncertain:
+            raise InputError(
+                "this world's probabilities are unknown, and only a fit infers them; give them in a column "
+                "'probability', or with `with_probabilities`"
+            )
+
+    @property
+    def listed_moves(self) -> ListedMoves:
+        state, column, next_state, _ = self.transitions
+        pair = np.cumsum(np.append(False, (np.diff(state) != 0) | (np.diff(column) != 0)), dtype=np.int32)
+        return ListedMoves(pair, np.full(len(pair), -1, np.int32), state, self.action_at(state, column), next_state)
 
     @property
     def unrolled(self) -> MDP:
@@ -373,17 +424,22 @@ class MDP:
         self, state: Int[np.ndarray, " n"], action: Int[np.ndarray, " n"], next_state: Int[np.ndarray, " n"]
     ) -> Float[np.ndarray, " n"]:
         """P(next_state | state, action) at the given positions."""
+        found = self.transition_of(state, action, next_state)
+        return np.where(found >= 0, self.transitions.probability[found], 0.0)
+
+    def transition_of(
+        self, state: Int[np.ndarray, "*n"], action: Int[np.ndarray, "*n"], next_state: Int[np.ndarray, "*n"]
+    ) -> Int[np.ndarray, "*n"]:
+        """Each move's position in `transitions`, or −1."""
         shape = (self.n_states, self.n_actions, self.n_states)
         known = np.ravel_multi_index(self.transitions[:3], shape)
-        wanted = np.ravel_multi_index((state, action, next_state), shape)
-        found = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
-        return np.where(known[found] == wanted, self.transitions.probability[found], 0.0)
+        return find(known, np.asarray(np.ravel_multi_index((state, action, next_state), shape)))
 
     @property
     def fingerprint(self) -> str:
         """Of the labels, the transitions and any horizon. The discount has its own."""
         moves = *self.transitions[:3], np.float32(self.transitions.probability)
-        others = *([] if self.horizon is None else [int(self.horizon)]), *(self.packing or ())
+        others = *([] if self.horizon is None else [int(self.horizon)]), *(self.packing or ()), *[True] * self.unknown
         return digest(self.states, self.actions, *moves, *others)
 
     def to_dense(self) -> Float[np.ndarray, "states actions states"]:
@@ -413,7 +469,8 @@ class MDP:
         if self.packing is not None:
             labels["action_name"] = self.packing.names.to_array()
             variables["packed_action"] = ("state", "action"), self.packing.action
-        return xr.Dataset(variables, labels, {"discount": self.discount, "horizon": self.horizon or 0})
+        facts = {"discount": self.discount, "horizon": self.horizon or 0, "unknown": int(self.unknown)}
+        return xr.Dataset(variables, labels, facts)
 
     @staticmethod
     def from_dataset(saved: xr.Dataset) -> MDP:
@@ -428,6 +485,7 @@ class MDP:
             if "packed_action" in saved
             else None,
             horizon=int(saved.attrs.get("horizon", 0)) or None,
+            unknown=bool(saved.attrs.get("unknown", 0)),
         )
 
     def __repr__(self) -> str:

@@ -4,6 +4,8 @@ Each gives the two products that all solvers are made of:
 
     expect(v)[a, s]       = Σ_t P(t | s, a) v[t]
     carrier(w)(mass)[t]   = Σ_{s,a} P(t | s, a) w[a, s] mass[s]
+
+Where probabilities are inferred, the weights have a last axis of lanes too.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jbirl.sparse import SparseMatrix, add_up, rank_in_group, take_rows
+from jbirl.sparse import SparseMatrix, add_up, by_lane, rank_in_group, take_rows
 from jbirl.tracing import AnyArray, pytree
 
 MAX_UNROLLED_SLOTS = 8
@@ -73,20 +75,19 @@ class LocalMoves:
         return LocalMoves(successors, weights, predecessors, incoming)
 
     def expect(self, values: PerState) -> PerSlot:
-        return add_up(
-            take_rows(values, self.successors[k]) * self.weights[:, k, :, None] for k in range(len(self.successors))
-        )
+        width = range(len(self.successors))
+        return add_up(take_rows(values, self.successors[k]) * by_lane(self.weights[:, k], 2) for k in width)
 
     def expect_by_slot(self, values: PerState) -> list[PerState]:
         """`expect` with no array of all slots, so that XLA fuses a whole sweep into one pass over the states."""
         ahead = [take_rows(values, self.successors[k]) for k in range(len(self.successors))]
         slots = range(len(self.weights))
-        return [add_up(value * self.weights[a, k, :, None] for k, value in enumerate(ahead)) for a in slots]
+        return [add_up(value * by_lane(self.weights[a, k], 1) for k, value in enumerate(ahead)) for a in slots]
 
     def carrier(self, policy: PerSlot) -> Operator:
         slots, weights = range(len(policy)), self.incoming_weights
         incoming = [
-            add_up(take_rows(policy[a], self.predecessors[j]) * weights[a, j, :, None] for a in slots)
+            add_up(take_rows(policy[a], self.predecessors[j]) * by_lane(weights[a, j], 1) for a in slots)
             for j in range(len(self.predecessors))
         ]
         return lambda mass: add_up(incoming[j] * take_rows(mass, self.predecessors[j]) for j in range(len(incoming)))
@@ -129,11 +130,15 @@ class DenseMoves:
         return DenseMoves(weights)
 
     def expect(self, values: PerState) -> PerSlot:
+        if self.weights.ndim > 3:
+            return (self.weights * values).sum(2)
         return jnp.einsum("ast,tl->asl", self.weights, values, precision="highest")
 
     expect_by_slot = expect
 
     def carrier(self, policy: PerSlot) -> Operator:
+        if self.weights.ndim > 3:
+            return lambda mass: (self.weights * (policy * mass)[:, :, None]).sum((0, 1))
         flat = jnp.asarray(self.weights).reshape(-1, self.weights.shape[-1]).T
         return lambda mass: jnp.matmul(flat, (policy * mass).reshape(-1, mass.shape[-1]), precision="highest")
 

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from jbirl.host import on_host
 from jbirl.mdp.fixed_point import FixedPoint, Solver, residual_limit
 from jbirl.mdp.moves import DenseMoves, Entries, PerLane, PerSlot, PerState
+from jbirl.sparse import by_lane
 from jbirl.tracing import pytree
 
 if TYPE_CHECKING:
@@ -54,16 +55,18 @@ class Newton(Solver):
 
 def _solve_directly(system: DenseMoves | Entries, policy: PerSlot, target: PerState, *, transposed: bool) -> PerState:
     if isinstance(system, DenseMoves):
-        chain = jnp.einsum(
-            "asl,ast->lts" if transposed else "asl,ast->lst", policy, system.weights, precision="highest"
-        )
+        if system.weights.ndim > 3:
+            chain = (policy[:, :, None] * system.weights).sum(0).transpose((2, 1, 0) if transposed else (2, 0, 1))
+        else:
+            product = "asl,ast->lts" if transposed else "asl,ast->lst"
+            chain = jnp.einsum(product, policy, system.weights, precision="highest")
         systems = jnp.eye(len(target)) - chain, target.T
         if jax.default_backend() != "cpu":
             return jax.vmap(jnp.linalg.solve)(*systems).T
         # One lane at a time: jaxlib's batched LU waits on the thread pool that runs the devices, and can deadlock.
         return jax.lax.map(lambda one: jnp.linalg.solve(*one), systems).T
 
-    weight = policy[system.slot, system.state] * system.weight[:, None]
+    weight = policy[system.slot, system.state] * by_lane(system.weight, 1)
     row, column = (system.next_state, system.state) if transposed else (system.state, system.next_state)
     return on_host(_solve_on_host, target.T.shape, target.T, weight.T.astype(target.dtype), row, column).T
 

@@ -49,7 +49,7 @@ def checked_reward(
 
 def _expected(mdp: MDP, reward: Float[AnyArray, "states actions states"]) -> Float[AnyArray, "states actions"]:
     state, action, next_state, probability = mdp.transitions
-    xp = np if isinstance(reward, np.ndarray) else jnp
+    xp = jnp if is_traced(reward, probability) else np
     # New arrays, since JAX fails on one that it has met in the other precision.
     terms = reward[state.copy(), action.copy(), next_state.copy()] * probability.copy()
     size = {"minlength" if xp is np else "length": mdp.legal.size}

@@ -121,6 +121,7 @@ def q_values(
     """One step of look-ahead from `values`, with −inf where the action is illegal. At `values` of 0 it is r(s, a)."""
     if np.shape(values) != (mdp.n_states,):
         raise InputError(f"expected {mdp.n_states} values, one a state, got the shape {np.shape(values)}")
+    mdp.require_known()
     checked, on = checked_reward(mdp, reward, reward_on)
     gamma = _checked_discount(mdp, discount)
     return _look_ahead(in_precision(mdp.kernel_for(0.0)), checked, gamma, jnp.asarray(values, float), on)
@@ -185,6 +186,7 @@ def _at_discount(mdp: MDP, discount: ScalarLike) -> MDP:
 
 
 def _kernel(mdp: MDP, discount: ScalarLike, reward: AnyArray | None = None) -> Kernel:
+    mdp.require_known()
     known = discount if isinstance(discount, float) else mdp.discount
     kernel = mdp.kernel_for(known)
     if mdp.may_not_end and isinstance(reward, np.ndarray) and reward.ndim == 2 and (reward == -np.inf)[mdp.legal].any():

@@ -25,14 +25,16 @@ class StagedMoves:
 
     moves: Moves
     horizon: int = static()
+    # Where each lane has its own probabilities, `moves` with them repeated for every layer.
+    tiled: Moves | None = None
 
     def expect(self, values: PerState) -> PerSlot:
-        return self._from_lanes(self.moves.expect(self._to_lanes(values, slice(1, None))), (0, 1))
+        return self._from_lanes((self.tiled or self.moves).expect(self._to_lanes(values, slice(1, None))), (0, 1))
 
     expect_by_slot = expect
 
     def carrier(self, policy: PerSlot) -> Operator:
-        carry = self.moves.carrier(self._to_lanes(policy, slice(-1)))
+        carry = (self.tiled or self.moves).carrier(self._to_lanes(policy, slice(-1)))
         return lambda mass: self._from_lanes(carry(self._to_lanes(mass, slice(-1))), (1, 0))
 
     def _to_lanes(self, x: Array, layers: slice) -> Array:

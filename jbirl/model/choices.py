@@ -25,7 +25,7 @@ class Choices(Evidence):
     def of(mdp: MDP, demos: Demonstrations) -> Choices:
         counts = np.asarray(mdp.kernel.to_slots(demos.counts.astype(float)))
         frequencies = np.where(counts > 0, counts / np.maximum(counts.sum(0), 1), 1.0)
-        return Choices(counts, np.log(frequencies), -np.log(np.maximum(mdp.legal.sum(axis=1), 1)))
+        return Choices(counts, np.log(frequencies), log_uniform_of(mdp))
 
     def log_probabilities(self, q: PerSlot, behaviour: Behaviour) -> PerSlot:
         return log_choices(q, behaviour, self.log_uniform)
@@ -40,7 +40,11 @@ class Choices(Evidence):
             by_lapse = (lapsed - deliberate / jnp.expm1(-log_lapse)).sum((0, 1))
         by_logit = deliberate - softmax(q, alpha) * slot_sum(deliberate)
         by_alpha = (by_logit * (q - slot_max(q))).sum((0, 1))
-        return alpha * by_logit, Behaviour(jnp.zeros_like(behaviour.reward), by_alpha, by_lapse, jnp.zeros_like(alpha))
+        return alpha * by_logit, jax.tree.map(jnp.zeros_like, behaviour)._replace(alpha=by_alpha, log_lapse=by_lapse)
+
+
+def log_uniform_of(mdp: MDP) -> Float[np.ndarray, " states"]:
+    return -np.log(np.maximum(mdp.legal.sum(axis=1), 1))
 
 
 def log_choices(q: PerSlot, behaviour: Behaviour, log_uniform: Float[AnyArray, " states"]) -> PerSlot:

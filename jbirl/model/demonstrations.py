@@ -91,7 +91,7 @@ class Demonstrations:
                 np.full(rows, UNSEEN) if next_state is None else next_state, UNSEEN, mdp.n_states, "state", origin
             ),
         )
-        repeats = None if count is None else _whole_counts(count, origin)
+        repeats = None if count is None else whole_counts(count, origin)
         taken = np.ones(rows, bool) if repeats is None else repeats > 0
         _check_possible(mdp, steps, taken, origin)
         steps = _with_evident_actions(mdp, steps, taken)
@@ -174,7 +174,7 @@ class Demonstrations:
         table, origin = np.asarray(counts), Origin("counts")
         if table.shape != mdp.legal.shape:
             raise origin.error(f"expected the shape {mdp.legal.shape}, got {table.shape}")
-        table = _whole_counts(table, origin)
+        table = whole_counts(table, origin)
         if mdp.horizon is not None:
             raise origin.error("with a horizon each decision needs its time, which counts do not have")
         _check_legal(mdp, table, origin)
@@ -227,6 +227,34 @@ class Demonstrations:
         counts = _counts(mdp.unrolled, steps, None)
         return Demonstrations(mdp.unrolled, counts, self.n_episodes, steps, subjects=self.subjects)
 
+    def of_subject(self, name: str) -> Demonstrations:
+        if self.steps is None or self.subjects is None:
+            return self
+        rows = self.rows_of_subject(name)
+        steps = Steps(_ranks(self.steps.episode[rows]), *(part[rows] for part in self.steps[1:]))
+        repeats, times = (None if part is None else part[rows] for part in (self.repeats, self.times))
+        episodes = int(steps.episode.max(initial=-1)) + 1
+        who = Subjects(Labels([name]), np.zeros(episodes, int))
+        return Demonstrations(self.mdp, _counts(self.mdp, steps, repeats), episodes, steps, repeats, who, times)
+
+    def rows_of_subject(self, name: str) -> Int[np.ndarray, " rows"]:
+        assert self.subjects is not None
+        order, ends = self._by_subject
+        at = self.subjects.labels.find(name)
+        return order[ends[at] : ends[at + 1]] if at >= 0 else order[:0]
+
+    @functools.cached_property
+    def _by_subject(self) -> tuple[Int[np.ndarray, " decisions"], Int[np.ndarray, " ends"]]:
+        assert self.steps is not None and self.subjects is not None
+        subject = self.subjects.of_episode[self.steps.episode]
+        sizes = np.bincount(subject, minlength=len(self.subjects.labels))
+        return np.argsort(subject, kind="stable"), np.append(0, np.cumsum(sizes))
+
+    @property
+    def has_moves(self) -> bool:
+        """Whether it is known where any decision led."""
+        return self.steps is not None and bool((self.steps.next_state != UNSEEN).any())
+
     def counts_by_unit(self) -> csr_array | None:
         """Counts [units, states × actions] by subject or, without two subjects, by episode.
 
@@ -251,6 +279,11 @@ class Demonstrations:
     def fingerprint(self) -> str:
         """Of the counts, which are all that the posterior depends on."""
         return digest(self.counts, *(() if self.moves is None else (self.moves.keys, self.moves.counts)))
+
+    @property
+    def sequence_fingerprint(self) -> str:
+        """Of the decisions in order, with where they led."""
+        return digest(*(self.steps or ()), self.repeats)
 
     def check_world(self, mdp: MDP) -> None:
         """Refuse a world in which these counts would mean something else."""
@@ -281,7 +314,7 @@ class Demonstrations:
     def describe(self) -> str:
         units = [counted(self.n_episodes, "episode")] if self.n_episodes else []
         if self.subjects is not None and len(self.subjects.labels) > 1:
-            units.insert(0, f"{counted(len(self.subjects.labels), 'subject')} (pooled as if they were one)")
+            units.insert(0, counted(len(self.subjects.labels), "subject"))
         visited = counted(int(np.count_nonzero(self.visits)), "state")
         unseen = "" if self.moves is None else f" ({self.moves.counts.sum():,} known only by where they led)"
         return ", ".join([*units, f"{counted(self.n_decisions, 'decision')} at {visited}{unseen}"])
@@ -387,7 +420,7 @@ def _require_one_length(origin: Origin, state: ArrayLike, *others: Any) -> None:
         raise origin.error("states, actions and all that goes with them must be flat and of one length")
 
 
-def _whole_counts(values: ArrayLike, origin: Origin) -> Int[np.ndarray, " *shape"]:
+def whole_counts(values: ArrayLike, origin: Origin) -> Int[np.ndarray, " *shape"]:
     counts = np.asarray(values, float)
     if (faulty := ~(np.isfinite(counts) & (counts >= 0) & (counts == np.round(counts)))).any():
         row = np.argmax(faulty) if counts.ndim == 1 else None

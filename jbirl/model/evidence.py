@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,16 @@ from jbirl.tracing import AnyArray, pytree
 
 
 class Behaviour(NamedTuple):
-    """What the expert's choices depend on, in each lane. `log_lapse` is None for an expert without lapses."""
+    """What the expert's choices depend on, in each lane. What a model does not have is None."""
 
     reward: PerState | PerSlot
     alpha: PerLane
     log_lapse: PerLane | None
     discount: PerLane
+    repeat: PerLane | None = None
+    judge_alpha: PerLane | None = None
+    probabilities: Float[Array, "transitions lanes"] | None = None
+    move_rewards: Float[Array, "transitions lanes"] | None = None
 
 
 @pytree
@@ -28,12 +32,19 @@ class Evidence:
     The `q` that it is given may be off by one number at each state.
     """
 
+    # Whose Q it needs: the expert's, that of the hard optimum, or none, in which case nothing is solved for it.
+    reads: ClassVar[Literal["expert", "optimum"] | None] = "expert"
+
     counts: Float[AnyArray, "*observations"]
     # Taken off each log probability, so that the sum stays small enough for float32 to resolve differences in it.
     baseline: Float[AnyArray, "*observations"]
 
     def log_probabilities(self, q: PerSlot, behaviour: Behaviour) -> Float[Array, "*observations lanes"]:
         raise NotImplementedError
+
+    def sharpness(self, behaviour: Behaviour) -> PerLane:
+        """Half the most that a log probability moves with an error in the values."""
+        return behaviour.alpha
 
     def total(self, q: PerSlot, behaviour: Behaviour) -> PerLane:
         """The log likelihood, less that of the baseline."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 from jaxtyping import Float
 
 from jbirl.digest import digest
@@ -23,13 +24,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Expert:
-    """`alpha` and `lapse` are each a number, or a prior under which they are inferred."""
+    """`alpha`, `lapse` and `repeat` are each a number, or a prior under which they are inferred.
+
+    `repeat` is added to the logit of the action that the episode took last. The expert does not plan for it.
+    """
 
     name: ClassVar[str]
     soft: ClassVar[bool]
 
     alpha: float | OnePrior = 1.0
     lapse: float | OnePrior = 0.0
+    repeat: float | OnePrior = 0.0
 
     def __post_init__(self) -> None:
         if not (hasattr(self, "name") and hasattr(self, "soft")):
@@ -42,7 +47,11 @@ class Expert:
 
     @property
     def settings(self) -> dict[str, float | OnePrior]:
-        return {"alpha": self.alpha, "lapse": self.lapse}
+        return {"alpha": self.alpha, "lapse": self.lapse} | ({"repeat": self.repeat} if self.has_habit else {})
+
+    @property
+    def has_habit(self) -> bool:
+        return is_prior(self.repeat) or is_traced(self.repeat) or bool(np.any(self.repeat != 0))
 
     @property
     def fingerprint(self) -> str:
@@ -64,7 +73,8 @@ class Expert:
 
     @staticmethod
     def from_dataset(saved: xr.Dataset) -> Expert:
-        return EXPERTS[saved.attrs["expert"]](*(loaded_setting(saved.attrs[name]) for name in ("alpha", "lapse")))
+        settings = (loaded_setting(saved.attrs.get(name, 0.0)) for name in ("alpha", "lapse", "repeat"))
+        return EXPERTS[saved.attrs["expert"]](*settings)
 
     def number(self, name: str) -> float:
         setting = getattr(self, name)
@@ -79,6 +89,7 @@ class Expert:
     def policy(
         self, mdp: MDP, reward: Reward, *, reward_on: RewardOn = "occupying"
     ) -> Float[AnyArray, "states actions"]:
+        """With a habit, that of an episode's first decision."""
         q = self.solve(mdp, reward, reward_on=reward_on).q
         return choice_policy(q, self.number("alpha"), self.number("lapse"), legal=mdp.legal & ~mdp.safe)
 

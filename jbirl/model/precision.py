@@ -23,21 +23,22 @@ REWARDS_SURVEYED = 2**20
 
 def float32_error(problem: Problem) -> float:
     """Roughly how far float32 could put the log density out, for a reward that the prior expects."""
-    if (problem := problem.fastest_form).is_linear:
+    if problem.sections.subjects or (problem := problem.fastest_form).is_linear:
         return math.inf
     draws, decisions = problem.joint_prior.survey().draws, float(problem.likelihood.observations)
     some = problem.space.split(draws[: max(16, REWARDS_SURVEYED // problem.mdp.legal.size)])
     rewards = rewards_on_host(problem.reward_map, some["reward"])
-    logit_sizes = some["alpha"] * np.abs(rewards).reshape(len(rewards), -1).max(axis=1)
+    logit_sizes = np.maximum(some["alpha"], some["judge_alpha"]) * np.abs(rewards).reshape(len(rewards), -1).max(axis=1)
     logit_size = float(np.median(np.where(np.isnan(logit_sizes), np.inf, logit_sizes)))
     if not math.isfinite(logit_size):
         raise InputError("the reward is not finite for most draws from the prior")
-    if problem.kernel.solves_directly:
+    if problem.kernel.solves_directly and problem.likelihood.plans:
         return math.inf
     # Values grow with the horizon, and a sweep's rounding adds up over it.
-    in_likelihood = (
-        (1 + logit_size) * math.sqrt(1 + decisions) * problem.kernel.solver.steps(problem.highest_discount) ** 2
-    )
+    steps = problem.kernel.solver.steps(problem.highest_discount)
+    if not problem.likelihood.plans:
+        steps = math.sqrt(max(float(np.max(getattr(kind, "lengths", 1))) for kind in problem.likelihood.evidence))
+    in_likelihood = (1 + logit_size) * math.sqrt(1 + decisions) * steps**2
     # A model that misfits leaves a sum as large as the number of decisions.
     in_likelihood += decisions
     with np.errstate(divide="ignore", invalid="ignore"):

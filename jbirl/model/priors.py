@@ -145,16 +145,16 @@ def block_of(prior: OnePrior, size: int) -> Block:
     return _block_of_forms([form], [size])
 
 
-def bounded_block(name: str, prior: OnePrior, high: float) -> Block:
-    """The block of one parameter that must lie between 0 and `high`. A normal in text is cut off there."""
-    if isinstance(prior, str) and parse_form(prior, 0.0, high).family != "normal":
+def bounded_block(name: str, prior: OnePrior, high: float, low: float = 0.0) -> Block:
+    """The block of one parameter that must lie between `low` and `high`. A normal in text is cut off there."""
+    if isinstance(prior, str) and parse_form(prior, low, high).family != "normal":
         return block_of(prior, 1)
     from jbirl.model.numpyro_priors import NumPyroBlock, parse_prior
 
-    distribution = parse_prior(prior, low=0.0, high=high) if isinstance(prior, str) else prior
+    distribution = parse_prior(prior, low=low, high=high) if isinstance(prior, str) else prior
     lowest, highest = NumPyroBlock(distribution, 1).bounds
-    if lowest[0] < 0 or highest[0] > high:
-        raise InputError(f"the prior of {name} must lie within [0, {high:g}]")
+    if lowest[0] < low or highest[0] > high:
+        raise InputError(f"the prior of {name} must lie within [{low:g}, {high:g}]")
     return block_of(distribution, 1)
 
 
@@ -185,7 +185,7 @@ class Prior:
                 if as_label(name) not in names.positions:
                     own = (
                         f"; {name} takes its prior in place of its number"
-                        if name in ("alpha", "lapse", "discount")
+                        if name in ("alpha", "lapse", "discount", "repeat", "judge_alpha")
                         else ""
                     )
                     raise InputError(f"a prior is given for an {names.unknown(as_label(name), 'parameter')}{own}")
@@ -207,15 +207,20 @@ class Prior:
         for members in families.values():
             blocks.append(_block_of_forms([form for form, _ in members], [len(covered) for _, covered in members]))
             indices.append([index for _, covered in members for index in covered])
-        return Prior(tuple(blocks), tuple(map(_compact, indices)))
+        return Prior(tuple(blocks), tuple(map(compact, indices)))
 
     @property
     def size(self) -> int:
         return sum(map(len, self.indices))
 
-    def extended(self, block: Block) -> Prior:
-        """This prior with one more parameter at the end."""
-        return Prior((*self.blocks, block), (*self.indices, range(self.size, self.size + 1)))
+    @staticmethod
+    def of(block: Block, size: int = 1) -> Prior:
+        return Prior((block,), (range(size),))
+
+    def extended(self, later: Prior) -> Prior:
+        """This prior's parameters, and then those of another."""
+        moved = (compact([self.size + index for index in covered]) for covered in later.indices)
+        return Prior((*self.blocks, *later.blocks), (*self.indices, *moved))
 
     def log_prob(self, theta: Lanes) -> PerLane:
         return add_up(block.log_prob(theta[rows]) for block, rows in self._rows())
@@ -257,10 +262,10 @@ class Prior:
         return [(block, _selector(covered)) for block, covered in zip(self.blocks, self.indices, strict=True)]
 
     def _order(self) -> Any:
-        return _selector(_compact(np.argsort(np.concatenate(self.indices)).tolist()))
+        return _selector(compact(np.argsort(np.concatenate(self.indices)).tolist()))
 
 
-def _compact(indices: list[int]) -> range | tuple[int, ...]:
+def compact(indices: list[int]) -> range | tuple[int, ...]:
     run = range(indices[0], indices[0] + len(indices))
     return run if indices == list(run) else tuple(indices)
 

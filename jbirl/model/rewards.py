@@ -33,17 +33,25 @@ RewardMap = Callable[[Float[Array, " weights"]], RewardArray]
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """A reward that is linear in named features, with one parameter for each."""
+    """A reward that is linear in named features, with one parameter for each.
+
+    Where they depend on the next state, `by_transition` has them for each of `mdp.transitions`, and `values` has
+    their expectations.
+    """
 
     values: Float[np.ndarray, "states features"] | Float[np.ndarray, "states actions features"]
     names: Labels
+    by_transition: Float[np.ndarray, "transitions features"] | None
 
-    def __init__(self, values: ArrayLike, names: Iterable[Any] | None = None) -> None:
+    def __init__(
+        self, values: ArrayLike, names: Iterable[Any] | None = None, by_transition: ArrayLike | None = None
+    ) -> None:
         table = np.array(values, float)
         if table.ndim not in (2, 3) or not table.shape[-1]:
             raise InputError(f"features: expected (states, features) or (states, actions, features), got {table.shape}")
         object.__setattr__(self, "values", table)
         object.__setattr__(self, "names", Labels.of(names, table.shape[-1], "feature"))
+        object.__setattr__(self, "by_transition", None if by_transition is None else np.array(by_transition, float))
 
 
 @jax.tree_util.register_static
@@ -59,7 +67,7 @@ class RewardFunction:
         self._function = function
         self._traced = jax.make_jaxpr(function)(np.zeros(len(listed)))
         if len(self._traced.out_avals) != 1:
-            raise InputError("a reward function must return one array")
+            raise InputError("the function must return one array")
         self.shape: tuple[int, ...] = self._traced.out_avals[0].shape
 
     def __call__(self, weights: Float[Array, " weights"]) -> RewardArray:
@@ -100,6 +108,31 @@ class AtEveryStep:
 
     def __call__(self, weights: Float[Array, " weights"]) -> RewardArray:
         return repeated(jnp.asarray(self.reward_map(weights)), self.horizon + 1)
+
+
+@pytree
+class MoveRewards:
+    """A reward on transitions, for what needs more than its expectation under the world's own probabilities."""
+
+    features: Float[AnyArray, "transitions features"]
+    cell: Int[AnyArray, " transitions"]
+    shape: tuple[int, ...] = static()
+    layers: int = static()
+
+    @staticmethod
+    def of(mdp: MDP, features: Float[np.ndarray, "transitions features"]) -> MoveRewards:
+        state, action, _, _ = mdp.transitions
+        if len(features) != len(state):
+            raise InputError(f"expected features by transition for {len(state)} transitions, got {len(features)}")
+        return MoveRewards(features, state * mdp.n_actions + action, mdp.legal.shape, (mdp.horizon or 0) + 1)
+
+    def __call__(self, weights: Float[Array, "weights lanes"]) -> Float[Array, "transitions lanes"]:
+        return jnp.matmul(self.features, weights, precision="highest")
+
+    def expected(self, terms: Float[Array, " transitions"]) -> Float[Array, "states actions"]:
+        """In the unrolled world, from each transition's probability × reward."""
+        table = jnp.zeros(np.prod(self.shape), terms.dtype).at[self.cell].add(terms)
+        return repeated(table.reshape(self.shape), self.layers)
 
 
 @pytree
@@ -154,15 +187,17 @@ def reward_to_dataset(reward: Features | RewardFunction | None, on: RewardOn) ->
     if reward is None:
         return xr.Dataset(attrs={"reward_on": on})
     dimensions = (*("state", "action")[: reward.values.ndim - 1], "feature")
-    return xr.Dataset(
-        {"features": (dimensions, reward.values)}, {"feature": reward.names.to_array()}, {"reward_on": on}
-    )
+    variables = {"features": (dimensions, reward.values)}
+    if reward.by_transition is not None:
+        variables["features_by_transition"] = ("transition", "feature"), reward.by_transition
+    return xr.Dataset(variables, {"feature": reward.names.to_array()}, {"reward_on": on})
 
 
 def reward_from_dataset(saved: xr.Dataset) -> tuple[Features | None, RewardOn]:
     if "features" not in saved:
         return None, saved.attrs["reward_on"]
-    return Features(saved["features"].values, Labels(saved["feature"].values.tolist())), saved.attrs["reward_on"]
+    names, by_transition = Labels(saved["feature"].values.tolist()), saved.get("features_by_transition")
+    return Features(saved["features"].values, names, by_transition), saved.attrs["reward_on"]
 
 
 def reward_fingerprint(reward_map: RewardMap, names: Labels, on: RewardOn) -> str:

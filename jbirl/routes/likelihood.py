@@ -117,10 +117,13 @@ class RouteLikelihood(Likelihood):
     def may_be_zero(self) -> bool:
         return True
 
-    def __call__(self, theta: Theta, guess: PerState | None = None) -> tuple[PerLane, PerState]:
+    def inputs(self, theta: Theta) -> Inputs:
         parts = self.space.split(theta, axis=0)
         paid = jax.vmap(self.reward_map, -1)(parts["reward"]).astype(theta.dtype) * parts["alpha"][:, None]
-        total = _total(self.trips, jnp.column_stack([paid, parts["lapse"] * self.lapse_scale]))
+        return jnp.column_stack([paid, parts["lapse"] * self.lapse_scale])
+
+    def __call__(self, theta: Theta, guess: PerState | None = None) -> tuple[PerLane, PerState]:
+        total = log_likelihoods(self.trips, self.inputs(theta))
         return total, jnp.zeros_like(total)[None]
 
 
@@ -129,11 +132,11 @@ def _each_lane(function: Callable[..., Vector | float], shape: tuple[int, ...], 
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _total(trips: Trips, inputs: Inputs) -> PerLane:
+def log_likelihoods(trips: Trips, inputs: Inputs) -> PerLane:
     return _each_lane(lambda one: trips(one)[0], inputs.shape[:1], inputs)
 
 
-@_total.defjvp
+@log_likelihoods.defjvp
 def _first_derivative(trips: Trips, primals: tuple[Inputs], tangents: tuple[Inputs]) -> tuple[PerLane, PerLane]:
     total, gradient = _with_gradient(trips, *primals)
     return total, (gradient * tangents[0]).sum(axis=1)

@@ -8,11 +8,10 @@ import numpy as np
 
 from jbirl.model.likelihood import Likelihood
 from jbirl.model.problem import Problem
-from jbirl.model.rewards import RewardFunction
 from jbirl.targets import fitted
 from jbirl.targets.coordinates import Coordinates
 from jbirl.targets.forces import Force
-from jbirl.targets.neighbours import neighbours_of
+from jbirl.targets.neighbours import loose_parameters, neighbours_of
 from jbirl.targets.rewards import RewardTarget
 from jbirl.targets.target import Target
 from jbirl.targets.truncated import TruncatedForce
@@ -23,19 +22,22 @@ from jbirl.targets.walls import WalledBeta
 SOLVE_ERROR = 0.01
 # Below this many transitions a solve costs about as little as the steps of a fitted force.
 MIN_FITTED_TRANSITIONS = 1000
-DIRECT_SOLVE_SWEEPS, ONE_PASS_SWEEPS = 10_000.0, 4.0
 # The metric over values is dense, and a soft expert's Jacobian is a dense determinant.
 MAX_VALUE_STATES = {"boltzmann": 1100, "maxent": 300}
 
 
 def smooth_target(problem: Problem) -> Target:
     """In unbounded coordinates, for methods that know nothing of walls."""
+    if problem.sections.subjects:
+        return _of_subjects(problem)
     problem = problem.fastest_form
     return (_on_routes if problem.is_linear else _in_rewards)(problem, walled=False)
 
 
 def fast_targets(problem: Problem) -> list[Target]:
     """For a sampler that reflects at walls, the most promising first."""
+    if problem.sections.subjects:
+        return [_of_subjects(problem)]
     if (problem := problem.fastest_form).is_linear:
         return [_on_routes(problem, walled=True)]
     general = _in_rewards(problem, walled=True)
@@ -46,6 +48,12 @@ def _likelihood(problem: Problem) -> Likelihood:
     return dataclasses.replace(problem.likelihood, error=SOLVE_ERROR)
 
 
+def _of_subjects(problem: Problem) -> Target:
+    from jbirl.targets.subjects import SubjectTarget
+
+    return SubjectTarget.of(problem, _likelihood(problem))
+
+
 def _on_routes(problem: Problem, *, walled: bool) -> RewardTarget:
     from jbirl.targets.routes import RouteTarget
 
@@ -53,26 +61,24 @@ def _on_routes(problem: Problem, *, walled: bool) -> RewardTarget:
 
 
 def _in_rewards(problem: Problem, *, walled: bool) -> RewardTarget:
-    directly = problem.kernel.solves_directly
+    likelihood, (sweep_cost, sweeps) = _likelihood(problem), problem.cost_of_solving
     transitions = len(problem.mdp.transitions.state) * (problem.mdp.horizon or 1)
-    turns = problem.likelihood.turns
-    force = TruncatedForce.of(problem) if problem.kernel.sweeps and turns == 1 else Force()
-    if problem.space.size <= fitted.MAX_PARAMETERS and (directly or transitions >= MIN_FITTED_TRANSITIONS):
-        is_scaled = "alpha" in problem.space.inferred and not isinstance(problem.reward, RewardFunction)
-        force = fitted.FittedForce.around(force, problem.space.size, is_scaled=is_scaled)
-    neighbours = neighbours_of(problem)
-    # A reflection needs a column of the covariance, which a sparse metric does not have.
-    coordinates = Coordinates.of(problem, walled=walled and neighbours is None)
-    sweeps = DIRECT_SOLVE_SWEEPS if directly else ONE_PASS_SWEEPS
-    if problem.kernel.sweeps:
-        sweeps = 10 / (1 - problem.highest_discount)
-    sweep_cost = float(turns * max(transitions, 3 * problem.mdp.unrolled.legal.sum()))
-    return RewardTarget(_likelihood(problem), coordinates, 1.0, neighbours, force, sweep_cost, sweeps)
+    is_swept = problem.kernel.sweeps and likelihood.turns == 1 and likelihood.plans == [likelihood.soft]
+    force = TruncatedForce.of(problem) if is_swept else Force()
+    is_costly = problem.kernel.solves_directly or max(transitions, likelihood.terms / 10) >= MIN_FITTED_TRANSITIONS
+    if problem.space.size <= fitted.MAX_PARAMETERS and is_costly:
+        force = fitted.FittedForce.around(force, problem.space.size, problem.scaled_by)
+    neighbours, loose = neighbours_of(problem), loose_parameters(problem)
+    # A reflection needs a column of the covariance, which only a dense metric has.
+    coordinates = Coordinates.of(problem, walled=walled and neighbours is None and not loose)
+    return RewardTarget(likelihood, coordinates, 1.0, neighbours, force, sweep_cost, sweeps, loose=loose)
 
 
 def _suits_values(problem: Problem) -> bool:
     mdp, prior = problem.mdp, problem.joint_prior
     if problem.reward is not None or "discount" in problem.space.inferred or mdp.discount == 1 or mdp.horizon:
+        return False
+    if problem.preferences is not None or problem.dynamics is not None:
         return False
     if mdp.n_states > MAX_VALUE_STATES[problem.expert.name] or len(mdp.transitions.state) > mdp.legal.sum():
         return False

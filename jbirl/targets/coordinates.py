@@ -11,7 +11,6 @@ from jaxtyping import Bool, Float, ScalarLike
 
 from jbirl.model.priors import Beta, Draws, Lanes, PerLane, Prior, Vector, quartile_sd
 from jbirl.model.problem import Problem
-from jbirl.model.rewards import RewardFunction
 from jbirl.targets.walls import Box, WalledBeta
 from jbirl.tracing import pytree, static
 
@@ -54,7 +53,10 @@ class Coordinates:
         """Bounded weights are logits unless `walled`. Walls are all soft unless `reflected`."""
         prior, space = problem.joint_prior, problem.space
         survey, sharpness = prior.survey(), _sharpness(problem)
-        widths, alpha = quartile_sd(survey.draws), float(np.median(space.split(survey.draws)["alpha"]))
+        widths, alpha = (
+            quartile_sd(survey.draws),
+            float(np.median(space.split(survey.draws)[problem.scaled_by or "alpha"])),
+        )
         widths = np.where(widths > 0.01 * survey.sd.clip(0, np.ptp(survey.draws, axis=0)), widths, survey.sd)
         blocks, boxes = [], []
         for block, indices in zip(prior.blocks, prior.indices, strict=True):
@@ -67,10 +69,10 @@ class Coordinates:
         prior, box = Prior(tuple(blocks), prior.indices), Box(*prior.joined(boxes))
 
         gain, index = np.zeros(space.size), None
-        if scaled and "alpha" in space.inferred and not isinstance(problem.reward, RewardFunction):
+        if scaled and problem.scaled_by is not None:
             # Scaling a logit scales its weight only if the bounds are symmetric about 0.
             gain = sharpness * widths * ((survey.low == -survey.high) | np.isfinite(box.low))
-            index = space.index("alpha")
+            index = space.index(problem.scaled_by)
         stays_low, stays_high = (reflected & ((gain == 0) | (wall == 0)) for wall in box)
         walls = box.where(stays_low, stays_high), box.where(~stays_low, ~stays_high)
         coordinates = Coordinates(prior, None if index is None else gain, *walls, widths, widths, index)

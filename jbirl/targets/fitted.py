@@ -65,13 +65,14 @@ class FittedForce(Force):
     fallback: Force
     quadratic: Quadratic
     is_used: Bool[ScalarLike, ""]
-    # Whether choices depend on the weights only through α × weight, in which the quadratic is then fitted.
-    is_scaled: bool = static()
+    # The rationality, if any, through whose product with the weights the evidence depends on them. The quadratic is
+    # then fitted in that product.
+    scaled_by: str | None = static()
 
     @staticmethod
-    def around(fallback: Force, size: int, *, is_scaled: bool) -> FittedForce:
+    def around(fallback: Force, size: int, scaled_by: str | None) -> FittedForce:
         flat = Quadratic(np.zeros(size), np.zeros(size), np.zeros((size, size)))
-        return FittedForce(fallback, flat, np.array(False), is_scaled)
+        return FittedForce(fallback, flat, np.array(False), scaled_by)
 
     def gradient(self, likelihood: Likelihood, theta: Theta, guess: Guess, step_size: PerLane) -> tuple[Theta, Guess]:
         def of_quadratic() -> tuple[Theta, Guess]:
@@ -112,7 +113,7 @@ class FittedForce(Force):
         return quadratic if misfit <= MAX_MISFIT else None
 
     def _arguments(self, space: ParameterSpace, theta: Any) -> Any:
-        if not self.is_scaled:
+        if self.scaled_by is None:
             return theta
         is_weight = (np.arange(space.size) < space.weights)[:, None]
-        return theta * (is_weight * (space.split(theta, axis=0)["alpha"] - 1) + 1)
+        return theta * (is_weight * (space.split(theta, axis=0)[self.scaled_by] - 1) + 1)

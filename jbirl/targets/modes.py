@@ -7,6 +7,7 @@ from typing import ClassVar
 import jax
 from jaxtyping import ScalarLike
 
+from jbirl.errors import InputError
 from jbirl.model.problem import Problem
 from jbirl.targets.coordinates import Coordinates
 from jbirl.targets.target import Guess, Point, Points, Position, Target
@@ -32,6 +33,11 @@ class ModeTarget(Target):
 
 
 def mode_target(problem: Problem, *, with_prior: bool = True) -> ModeTarget:
+    if problem.sections.subjects:
+        raise InputError(
+            "a hierarchy has no useful mode, since its density grows without bound as an sd goes to 0; "
+            'sample it, or pool the subjects with vary="none", or take one with `problem.of_subject(name)`'
+        )
     problem = problem.fastest_form
     return ModeTarget(
         problem.likelihood, Coordinates.of(problem, walled=False, scaled=False), 1.0, None, float(with_prior)

@@ -11,6 +11,7 @@ from jbirl.sparse import rank_in_group
 
 MAX_DENSE_STATES = 400
 MAX_DENSE_PARAMETERS = 2000
+MAX_DENSE_PROBABILITIES = 100
 NEIGHBOURS = 40
 ADJACENT = 8
 
@@ -18,12 +19,18 @@ ADJACENT = 8
 def neighbours_of(problem: Problem) -> Int[np.ndarray, "parameters neighbours"] | None:
     """None for all to all. Many states are each related to the nearest, and many other parameters to none."""
     size = problem.space.size
-    if size <= (MAX_DENSE_STATES if problem.reward is None else MAX_DENSE_PARAMETERS):
+    if size - loose_parameters(problem) <= (MAX_DENSE_STATES if problem.reward is None else MAX_DENSE_PARAMETERS):
         return None
     if problem.reward is not None:
         return np.full((size, 0), -1, np.int32)
     nearby = _nearest_states(problem.mdp, NEIGHBOURS)
     return np.pad(nearby, ((0, size - len(nearby)), (0, 0)), constant_values=-1)
+
+
+def loose_parameters(problem: Problem) -> int:
+    """How many of the last are related to none. Observed moves leave unknown probabilities nearly independent."""
+    count = problem.sections.probabilities
+    return count if count > MAX_DENSE_PROBABILITIES else 0
 
 
 def _nearest_states(mdp: MDP, count: int) -> Int[np.ndarray, "states count"]:

@@ -63,14 +63,14 @@ class RouteTarget(RewardTarget):
 
     @staticmethod
     def of(problem: Problem, *, with_force: bool) -> RouteTarget:
-        size, is_linear = problem.space.size, not isinstance(problem.reward, RewardFunction)
+        size = problem.space.size
         pairs = float(len(problem.mdp.pairs.state))  # type: ignore[attr-defined]
         neighbours = None if size <= MAX_DENSE_PARAMETERS else np.full((size, 0), -1, np.int32)
         coordinates = Coordinates.of(problem, walled=False)
         target = RouteTarget(problem.likelihood, coordinates, 1.0, neighbours, Force(), pairs, SWEEPS_A_SOLVE)
         if size > fitted.MAX_PARAMETERS:
             return target
-        flat = fitted.FittedForce.around(Force(), size, is_scaled=is_linear and "alpha" in problem.space.inferred)
+        flat = fitted.FittedForce.around(Force(), size, problem.scaled_by)
         target = dataclasses.replace(target, pull=EarlyFittedForce(**vars(flat)))
         with jax.enable_x64(True):
             if not _has_one_mode(problem) or (found := _Climber(target).climb()) is None:

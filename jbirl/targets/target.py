@@ -17,7 +17,9 @@ from jaxtyping import Array, Bool, Float, Int, ScalarLike
 from jbirl.model.likelihood import Likelihood
 from jbirl.targets.coordinates import Coordinates
 from jbirl.targets.walls import Box
-from jbirl.tracing import AnyArray, pytree
+from jbirl.tracing import AnyArray, pytree, static
+
+MAX_SMALL_UNKNOWNS = 400
 
 Position = Float[Array, "parameters lanes"]
 PerLane = Float[Array, " lanes"]
@@ -66,6 +68,8 @@ class Target:
     power: ScalarLike
     # For a sparse metric, the parameters that each one is most closely tied to, padded with −1. None for a dense one.
     neighbours: Int[AnyArray, "parameters neighbours"] | None
+    # How many of the last coordinates a dense metric leaves out, and only scales.
+    loose: int = static(default=0, kw_only=True)
 
     def evaluate(self, position: Position, guess: Guess) -> Point:
         """Exact, and differentiable where there are no `walls`."""
@@ -85,6 +89,10 @@ class Target:
         speeds, coordinates = window.speeds(), self.coordinates
         coordinates = dataclasses.replace(coordinates, speeds=np.where(speeds > 0, speeds, coordinates.speeds))
         return dataclasses.replace(self, coordinates=coordinates)
+
+    def recentred(self, seen: Point) -> Self | None:
+        """The same posterior in coordinates that suit these points [chains, iterations], if it has others."""
+        return None
 
     @property
     def is_blurred(self) -> bool:
@@ -117,6 +125,11 @@ class Target:
         return 32 if self.likelihood.kernel.states <= 256 else 16
 
     @property
+    def is_small(self) -> bool:
+        """Whether compiling it quickly matters more than the speed of its loops."""
+        return self.unknowns <= MAX_SMALL_UNKNOWNS
+
+    @property
     def cost(self) -> float:
         """Roughly the multiplications in one `evaluate` of one chain."""
         raise NotImplementedError
@@ -128,7 +141,7 @@ class Target:
     @property
     def numbers_a_chain(self) -> int:
         """Roughly the memory that one chain works in."""
-        return (12 * len(self.likelihood.evidence[0].counts) + 30) * self.likelihood.kernel.states
+        return 4 * self.likelihood.terms + 30 * self.likelihood.kernel.states + 10 * self.size
 
     @property
     def spread(self) -> Float[np.ndarray, " parameters"]:

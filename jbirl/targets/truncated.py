@@ -22,7 +22,6 @@ from jaxtyping import Float, Int
 from jbirl.mdp.fixed_point import best_momentum, sweep, sweeps_to_shrink, transposed_operator
 from jbirl.mdp.kernel import log_softmax, normalised, odds, slot_max
 from jbirl.mdp.moves import PerSlot
-from jbirl.model.evidence import Behaviour
 from jbirl.model.likelihood import Likelihood, Theta
 from jbirl.model.problem import Problem
 from jbirl.targets.forces import Force, TryOut
@@ -62,7 +61,7 @@ class TruncatedForce(Force):
     @staticmethod
     def of(problem: Problem) -> TruncatedForce:
         state, _, next_state, _ = problem.mdp.transitions
-        moves = np.flatnonzero((problem.demos.visits[state] > 0) & (state != next_state))
+        moves = np.flatnonzero(problem.visited[state] & (state != next_state))
         probed = np.zeros((2, PROBED_MOVES), np.int32)
         if len(moves):
             probed[:] = np.stack([state, next_state])[:, moves[np.arange(PROBED_MOVES) * len(moves) // PROBED_MOVES]]
@@ -71,8 +70,8 @@ class TruncatedForce(Force):
 
     def gradient(self, likelihood: Likelihood, theta: Theta, guess: Guess, step_size: PerLane) -> tuple[Theta, Guess]:
         behaviour, pull_back = jax.vjp(likelihood.behaviour, theta)
-        kernel, backup, alpha = likelihood.kernel, likelihood.backup(behaviour), behaviour.alpha
-        immediate = slot_max(backup.reward)
+        backup, alpha = likelihood.backup(behaviour), behaviour.alpha
+        kernel, immediate = backup.kernel, slot_max(backup.reward)
         start = immediate + self.anchor[:, None]
         values = sweep(backup, start, start, *self.forward)[0]
         # There is always a pair, but the branch makes XLA store Q instead of recomputing it for each use of each slot.
@@ -88,6 +87,9 @@ class TruncatedForce(Force):
 
         by_reward = by_q + policy * adjoint
         by_discount = (by_reward * kernel.moves.expect(values)).sum((0, 1))
+        if behaviour.probabilities is not None:
+            by_probabilities = jax.grad(lambda at: (likelihood.backup(at).q(values) * by_reward).sum())(behaviour)
+            direct = direct._replace(probabilities=direct.probabilities + by_probabilities.probabilities)
         if likelihood.on == "arrival":
             by_reward = kernel.arrival_transposed(by_reward)
         elif likelihood.on == "occupying":
@@ -97,7 +99,9 @@ class TruncatedForce(Force):
         if likelihood.soft:
             # ∂V/∂α is the policy's entropy over −α².
             by_alpha += (adjoint * jnp.where(policy > 0, policy * log_softmax(q, alpha), 0).sum(0)).sum(0) / alpha**2
-        through = Behaviour(by_reward + direct.reward, by_alpha, direct.log_lapse, by_discount + direct.discount)
+        through = direct._replace(
+            reward=by_reward + direct.reward, alpha=by_alpha, discount=by_discount + direct.discount
+        )
         return pull_back(through)[0], values - immediate
 
     def sweeps(self, of_a_solve: float) -> float:

@@ -147,6 +147,17 @@ class TaskDemonstrations:
     def has_all_actions(self) -> bool:
         return bool((self.decisions.action != UNSEEN).all())
 
+    @property
+    def has_moves(self) -> bool:
+        return bool((self.decisions.next_state != UNSEEN).any())
+
+    def of_subject(self, name: str) -> TaskDemonstrations:
+        if self.subjects is None:
+            return self
+        rows = self.order.rows_of_subject(name)
+        decisions = Decisions(*(part[rows] for part in self.decisions))
+        return TaskDemonstrations(self.mdp, decisions, self.order.of_subject(name), self.origin.among(rows))
+
     def __getitem__(self, name: Any) -> Demonstrations:
         return self.on(Glued.alone(self.mdp, self.mdp.position(name)))
 
@@ -197,6 +208,10 @@ class TaskDemonstrations:
         rows = np.column_stack([task, state, action, np.where(action == UNSEEN, next_state, 0), time])
         distinct, which = np.unique(rows, axis=0, return_inverse=True)
         return digest(distinct, np.bincount(which.ravel(), self.order.decisions_by_row()))
+
+    @property
+    def sequence_fingerprint(self) -> str:
+        return digest(*self.decisions, self.order.sequence_fingerprint)
 
     def describe(self) -> str:
         tasks = f" in {counted(len(self.used), 'task')}" * self.mdp.are_named

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -60,6 +61,11 @@ class Glued:
         """Among `mdp`'s states, or −1."""
         return np.where(state < 0, -1, find(self.tasks.key(*self.places), self.tasks.key(task, state)))
 
+    @property
+    def outcomes(self) -> Positions:
+        """The position among the tasks' outcomes of each of `mdp`'s transitions."""
+        return self.tasks.outcomes_of(self.tasks.options(*self.places)[1])[1]
+
     def moves(self) -> tuple[Int[np.ndarray, " transitions"], ...]:
         """The task, state, action and next state of each of `mdp`'s transitions, as positions in the tasks' labels."""
         (state, column, next_state, _), (task, original) = self.mdp.transitions, self.places
@@ -94,4 +100,5 @@ def _world(tasks: Tasks, places: Places, labels: Labels, small: int = 0) -> MDP:
     reached = find(tasks.key(*places), tasks.key(places.task[place[option]], tasks.outcomes.next_state[outcome]))
     positions = (part.astype(np.int32) for part in (place[option], column[option], reached))
     transitions = Transitions(*positions, tasks.outcomes.probability[outcome])  # type: ignore[call-arg]
-    return MDP(labels, actions, transitions, tasks.discount, packing=packing, horizon=tasks.horizon)
+    facts: dict[str, Any] = {"packing": packing, "horizon": tasks.horizon, "unknown": tasks.unknown}
+    return MDP(labels, actions, transitions, tasks.discount, **facts)

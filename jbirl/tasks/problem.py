@@ -21,7 +21,7 @@ from jbirl.model.problem import Parameters, Problem
 from jbirl.model.rewards import Features, Gathered, Linear, OneAState, RewardFunction
 from jbirl.tasks.demonstrations import TaskDemonstrations
 from jbirl.tasks.glued import Glued
-from jbirl.tasks.rewards import Payments, shared_table
+from jbirl.tasks.rewards import Payments, features_table, shared_table
 from jbirl.tasks.table import SHARED, Positions, TaskTable
 from jbirl.tasks.tasks import Tasks
 from jbirl.tasks.turns import Turns
@@ -48,12 +48,16 @@ class TaskProblem(Problem):
             self.mdp = demos.in_world(mdp)
         else:
             self.mdp = Tasks.of(mdp)
+        if self.preferences is not None:
+            named = self.preferences.tasks
+            self.mdp = self.mdp.with_goals(named) if self.mdp.by_goal else self.mdp.with_names(named)
+            self.preferences = self.preferences.in_tasks(self.mdp)
         self.demos = self.decisions = in_tasks(self.mdp, demos)  # type: ignore[assignment]
 
     def _take_reward(self, reward: Any, reward_on: RewardOn) -> None:
         tasks = self.mdp
         if isinstance(reward, Features):
-            reward = shared_table(self._given, reward.values, reward.names)
+            reward = features_table(self._given, reward)
         self.reward = reward
         if isinstance(reward, TaskTable):
             if not tasks.are_named and len(own := np.flatnonzero(reward.task != SHARED)):
@@ -80,10 +84,16 @@ class TaskProblem(Problem):
         # Each form refuses the decisions that it cannot explain.
         _ = self.trips or self.fastest_form
 
-    def with_demos(self, demos: Any) -> Problem:
-        """The same model with other demonstrations."""
-        world = self._given if isinstance(self.reward, RewardFunction) else self.mdp
-        return Problem(world, demos, **self._model, reward=self.reward)
+    @property
+    def _world(self) -> MDP | Tasks:
+        return self._given if isinstance(self.reward, RewardFunction) else self.mdp
+
+    @property
+    def used(self) -> Positions:
+        """The tasks that have a decision or a segment."""
+        return np.union1d(
+            self.demos.used, self.demos.used if self.preferences is None else self.preferences.segments.task
+        )
 
     def in_task(self, name: Any = None) -> Problem:
         """The same parameters in one task's world, with its demonstrations alone."""
@@ -93,22 +103,21 @@ class TaskProblem(Problem):
         glued = Glued.alone(tasks, tasks.position(name))
         return self.on(glued, self.demos.on(glued))
 
-    def on(self, glued: Glued, demos: Demonstrations) -> Problem:
+    def on(self, glued: Glued, demos: Demonstrations, stand_in: Positions | None = None) -> Problem:
         reward: Features | RewardFunction | None = None
         if isinstance(self.reward, TaskTable):
-            reward = Features(self.payments.values_in(glued), self.reward_parameters)
+            reward = self.payments.features_in(glued)
         elif self.reward is not None or glued.mdp.states != self.mdp.states:
             reward = Gathered(self.reward_map, self.payments.rows_in(glued), self.reward_parameters)
-        return Problem(glued.mdp, demos, **self._model, reward=reward)
-
-    @property
-    def _model(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("prior", "expert", "reward_on", "discount")}
+        model = self.model | {"beliefs": None if self.dynamics is None else self.dynamics.at(glued.outcomes)}
+        preferences = None if self.preferences is None else self.preferences.on(glued, stand_in)
+        return Problem(glued.mdp, demos, **model, reward=reward, preferences=preferences)
 
     @functools.cached_property
     def trips(self) -> Trips | None:
         """None off the linear path."""
-        if not (self.mdp.are_routes and self.expert.soft and self.demos.n_decisions and self.demos.has_all_actions):
+        suits = self.mdp.are_routes and self.expert.soft and self.has_choices_alone
+        if not (suits and self.demos.n_decisions and self.demos.has_all_actions):
             return None
         from jbirl.routes.likelihood import Trips
 
@@ -121,14 +130,14 @@ class TaskProblem(Problem):
     @functools.cached_property
     def general_form(self) -> Problem:
         """Only tasks with data are glued."""
-        used = np.unique(self._stand_in[self.demos.used])
+        used = np.unique(self._stand_in[self.used])
         glued = Glued.of(self.mdp, used if len(used) else self.mdp.pairs.task[-1:].clip(0))
-        return self.on(glued, self.demos.on(glued, self._stand_in))
+        return self.on(glued, self.demos.on(glued, self._stand_in), self._stand_in)
 
     @functools.cached_property
     def _stand_in(self) -> Positions:
         """Tasks with no rows of their own are solved once, as the first of them."""
-        used, stand_in = self.demos.used, np.arange(len(self.mdp))
+        used, stand_in = self.used, np.arange(len(self.mdp))
         plain = used[~(self.mdp.has_own_rows(used) | self.payments.table.has_own_rows(used))]
         stand_in[plain] = plain[:1]
         return stand_in
@@ -161,7 +170,7 @@ class TaskProblem(Problem):
 
     def pointwise_log_likelihood(self, theta: Parameters) -> Any:
         """The log probability of each distinct observation, by task, state and action."""
-        glued = Glued.of(self.mdp, self.demos.used)
+        glued = Glued.of(self.mdp, self.used)
         return self.on(glued, self.demos.on(glued)).pointwise_log_likelihood(theta)
 
     @property
@@ -196,7 +205,8 @@ def has_tasks(mdp: object, demos: object, reward: object) -> bool:
 
 def as_tasks(problem: Problem) -> TaskProblem:
     """A problem in one world as one with a single task."""
-    if isinstance(problem, TaskProblem):
+    if isinstance(problem := problem.pooled, TaskProblem):
         return problem
-    model = {name: getattr(problem, name) for name in ("prior", "expert", "reward", "reward_on", "discount")}
-    return TaskProblem(problem.mdp, problem.demos, **model)
+    return TaskProblem(
+        problem.mdp, problem.demos, reward=problem.reward, preferences=problem.preferences, **problem.model
+    )

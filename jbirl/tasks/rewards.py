@@ -13,6 +13,7 @@ from jbirl.labels import Labels
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.rewards import check_reward_on
+from jbirl.model.rewards import Features
 from jbirl.tasks.glued import Glued
 from jbirl.tasks.table import SHARED, Positions, TaskTable
 from jbirl.tasks.tasks import Tasks
@@ -65,6 +66,10 @@ class Payments:
         np.add.at(dense, (state, column), probability[:, None] * values[self.for_moves(*glued.moves())])
         return dense
 
+    def features_in(self, glued: Glued) -> Features:
+        by_transition = None if self.table.next_state is None else self.table.values[self.for_moves(*glued.moves())]
+        return Features(self.values_in(glued), self.table.columns, by_transition)
+
     def rows_in(self, glued: Glued) -> Positions:
         """The row of each state or pair of `glued`, for a table that does not depend on the next state."""
         if self.on != "pair":
@@ -72,6 +77,14 @@ class Payments:
         rows = np.zeros(glued.mdp.legal.shape, int)
         rows[glued.mdp.transitions[:2]] = self.for_moves(*glued.moves())
         return rows
+
+
+def features_table(world: MDP | Tasks, features: Features) -> TaskTable:
+    if features.by_transition is None:
+        return shared_table(world, features.values, features.names)
+    return TaskTable(
+        features.names, features.by_transition, Labels(), world.states, world.action_names, *world.listed_moves[1:]
+    )
 
 
 def shared_table(world: MDP | Tasks, values: Float[np.ndarray, "states ... columns"], columns: Labels) -> TaskTable:

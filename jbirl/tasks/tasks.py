@@ -15,7 +15,7 @@ from jbirl import limits
 from jbirl.digest import digest
 from jbirl.errors import InputError, Origin
 from jbirl.labels import Labels, as_label, counted
-from jbirl.mdp.mdp import MDP, check_discount, check_horizon, normalised_outcomes
+from jbirl.mdp.mdp import MDP, ListedMoves, check_discount, check_horizon, normalised_outcomes
 from jbirl.sparse import find, spans
 from jbirl.tasks.table import SHARED, Positions, TaskTable
 
@@ -69,6 +69,7 @@ class Tasks:
     layout: TaskTable | None = None
     by_goal: bool = False
     horizon: int | None = None
+    unknown: bool = False
 
     def __post_init__(self) -> None:
         check_discount(self.discount)
@@ -114,18 +115,13 @@ class Tasks:
         """A single world, as rows that any number of tasks can share."""
         if isinstance(world, Tasks):
             return world
-        state, column, next_state, probability = world.transitions
-        is_first = np.append(True, (np.diff(state) != 0) | (np.diff(column) != 0))
-        pairs = Pairs(
-            np.full(is_first.sum(), SHARED, np.int32), state[is_first], world.action_at(state, column)[is_first]
-        )
-        terminal = np.flatnonzero(world.terminal)
-        ends, outcomes = (
-            Places(0 * terminal + SHARED, terminal),
-            Outcomes(is_first.cumsum(dtype=np.int32) - 1, next_state, probability),
-        )
+        moves, terminal = world.listed_moves, np.flatnonzero(world.terminal)
+        is_first = np.diff(moves.pair, prepend=-1) > 0
+        pairs = Pairs(moves.task[is_first], moves.state[is_first], moves.action[is_first])
+        outcomes = Outcomes(moves.pair, moves.next_state, world.transitions.probability)
+        rows = pairs, outcomes, Places(0 * terminal + SHARED, terminal)
         labels = Labels([UNNAMED]), world.states, world.action_names
-        return Tasks(*labels, pairs, outcomes, ends, world.discount, _layout_of(world), horizon=world.horizon)
+        return Tasks(*labels, *rows, world.discount, _layout_of(world), False, world.horizon, world.unknown)
 
     @staticmethod
     def from_worlds(worlds: Mapping[Any, MDP]) -> Tasks:
@@ -133,8 +129,8 @@ class Tasks:
         if not (isinstance(worlds, Mapping) and worlds and all(isinstance(one, MDP) for one in worlds.values())):
             raise InputError("expected a mapping from the tasks' names to their worlds, each a jbirl.MDP")
         names, parts = Labels.of(worlds, len(worlds), "task"), [Tasks.of(one) for one in worlds.values()]
-        if len({(part.discount, part.horizon) for part in parts}) > 1:
-            raise InputError("tasks share their discount and their horizon, and these worlds differ")
+        if len({(part.discount, part.horizon, part.unknown) for part in parts}) > 1:
+            raise InputError("these worlds differ in their discount, their horizon, or whether probabilities are known")
         states = Labels(dict.fromkeys(label for part in parts for label in part.states))
         actions = Labels(dict.fromkeys(label for part in parts for label in part.actions))
         rows, spots = [], []
@@ -151,7 +147,7 @@ class Tasks:
         tasks = Tasks.from_rows(
             names, states, actions, Pairs(*keys), next_state, probability, parts[0].discount, origin
         )
-        tasks = tasks.with_horizon(parts[0].horizon)
+        tasks = dataclasses.replace(tasks, horizon=parts[0].horizon, unknown=parts[0].unknown)
         if len(kinds := {part.layout.columns for part in parts if part.layout is not None}) != 1:
             return tasks
         values, owner, shown = map(np.concatenate, zip(*spots, strict=True))
@@ -177,6 +173,15 @@ class Tasks:
     def are_routes(self) -> bool:
         """Whether a soft expert's values are linear in exp(α·V): every move is certain, and episodes must end."""
         return self.discount == 1 and self.horizon is None and len(self.outcomes.pair) == len(self.pairs.state)
+
+    @property
+    def is_uncertain(self) -> bool:
+        return self.unknown and len(self.outcomes.pair) > len(self.pairs.state)
+
+    @property
+    def listed_moves(self) -> ListedMoves:
+        pair, next_state, _ = self.outcomes
+        return ListedMoves(pair, *(part[pair] for part in self.pairs), next_state)  # type: ignore[call-arg]
 
     @functools.cached_property
     def n_shared(self) -> int:
@@ -298,7 +303,7 @@ class Tasks:
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.names, self._rows_digest, *self.ends, int(self.horizon or 0))
+        return digest(self.names, self._rows_digest, *self.ends, int(self.horizon or 0), *[True] * self.unknown)
 
     def describe(self) -> str:
         parts = [counted(self.n_states, "state"), counted(len(self.pairs.state), "legal pair")]
@@ -317,9 +322,8 @@ class Tasks:
             for name, column in part._asdict().items()
         }
         labels = {"task": self.names.to_array(), "state": self.states.to_array(), "action": self.actions.to_array()}
-        saved = xr.Dataset(
-            variables, labels, {"discount": self.discount, "by_goal": int(self.by_goal), "horizon": self.horizon or 0}
-        )
+        facts = {"discount": self.discount, "by_goal": int(self.by_goal), "horizon": self.horizon or 0}
+        saved = xr.Dataset(variables, labels, facts | {"unknown": int(self.unknown)})
         return saved if self.layout is None else saved.merge(self.layout.to_dataset("layout"))
 
     @staticmethod
@@ -331,7 +335,7 @@ class Tasks:
         )
         layout, facts = TaskTable.from_dataset(saved, "layout", states, actions), saved.attrs
         settings = float(facts["discount"]), layout, bool(facts["by_goal"]), int(facts["horizon"]) or None
-        return Tasks(names, states, actions, pairs, outcomes, ends, *settings)  # type: ignore[arg-type]
+        return Tasks(names, states, actions, pairs, outcomes, ends, *settings, bool(facts["unknown"]))  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         return f"Tasks({self.describe()}, discount {self.discount})"

@@ -116,7 +116,9 @@ class Turns(Problem):
         """None if the tasks are better glued, or need what only gluing offers."""
         tasks, used = problem.mdp, np.unique(stand_in[problem.demos.used])
         glued_pairs = len(used) * tasks.n_shared
-        if glued_pairs <= MAX_GLUED_PAIRS or tasks.discount == 1 or tasks.horizon or not problem.demos.has_all_actions:
+        if glued_pairs <= MAX_GLUED_PAIRS or tasks.discount == 1 or tasks.horizon:
+            return None
+        if not (problem.demos.has_all_actions and problem.has_choices_alone):
             return None
         slots = _Slots(tasks, used)
         return Turns(problem, slots, stand_in) if LEAST_SAVING * slots.width * tasks.n_states <= glued_pairs else None
@@ -128,6 +130,10 @@ class Turns(Problem):
         reward = Gathered(problem.reward_map, typical, problem.reward_parameters)
         super().__init__(world, prior=problem.prior, expert=problem.expert, reward=reward, discount=problem.discount)
         self.whole, self.slots, self.stand_in = problem, slots, stand_in
+
+    @property
+    def scaled_by(self) -> str | None:
+        return self.whole.scaled_by
 
     @property
     def feature_sd(self) -> Float[np.ndarray, " weights"] | None:

@@ -1,0 +1,1 @@
+"""Subjects whose parameters differ within a population."""

@@ -1,0 +1,97 @@
+"""A quadratic for each subject that stands in for its log likelihood, fitted to gradients seen in warm-up.
+
+Its arguments are on the scale of g: the subject's own parameters, and then the shared ones.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jbirl.subjects.matrices import MAX_UNROLLED, inverse_root, times
+from jbirl.subjects.population import BySubject, Spread
+from jbirl.tracing import AnyArray, namespace, pytree
+
+# A point this many nats below its subject's best, and as many again for each argument, is no part of the posterior.
+HOPELESS, HOPELESS_AN_ARGUMENT = 10.0, 2.0
+RIDGE = 0.25
+
+Samples = Float[np.ndarray, "arguments subjects samples"]
+
+
+class Root(NamedTuple):
+    """matrix · diag(scale): a square root of each subject's covariance, under its stand-in and the population."""
+
+    matrix: Any
+    scale: Any
+    log_determinant: Float[Any, "subjects lanes"]
+
+    def placed(self, pull: BySubject, standard: BySubject) -> BySubject:
+        """The point that is `standard` from the mean, which the stand-in's `pull` moves from 0."""
+        return times(self.matrix, self.scale * (self.scale * times(self.matrix.swapaxes(0, 1), pull) + standard))
+
+    def standardised(self, pull: BySubject, point: BySubject) -> BySubject:
+        """The inverse of `placed`, on the host."""
+        inverse = np.moveaxis(np.linalg.inv(np.moveaxis(self.matrix, (0, 1), (-2, -1))), (-2, -1), (0, 1))
+        return times(inverse, point) / self.scale - self.scale * times(self.matrix.swapaxes(0, 1), pull)
+
+
+@pytree
+class StandIns:
+    centre: Float[AnyArray, "arguments subjects"]
+    slope: Float[AnyArray, "arguments subjects"]
+    curvature: Float[AnyArray, "arguments arguments subjects"]
+    # With many varying parameters, the directions in which both the curvature and the usual sds are uncorrelated.
+    basis: Float[AnyArray, "varying varying subjects"] | None
+    stiffness: Float[AnyArray, "varying subjects"] | None
+
+    @staticmethod
+    def flat(arguments: int, varying: int, subjects: int) -> StandIns:
+        zeros = np.zeros((arguments, subjects))
+        return StandIns._of(zeros, zeros, np.zeros((subjects, arguments, arguments)), np.ones(varying))
+
+    def gradient(self, x: Float[Any, "arguments subjects lanes"]) -> Float[Any, "arguments subjects lanes"]:
+        return self.slope[..., None] - times(self.curvature, x - self.centre[..., None])
+
+    def root(self, spread: Spread) -> Root:
+        """Exact for few parameters, and for many that share one sd. Any other only makes chains slower."""
+        size = len(spread.sd)
+        if self.basis is None or self.stiffness is None:
+            root, log_determinant = inverse_root(self.curvature[:size, :size, :, None] + spread.precision[:, :, None])
+            return Root(root.swapaxes(0, 1), 1.0, log_determinant)
+        xp = namespace(spread.sd)
+        scale = (self.stiffness[..., None] + xp.tensordot(self.basis**2, spread.sd**-2, (0, 0))) ** -0.5
+        return Root(self.basis, scale, xp.log(scale).sum(0))
+
+    def refitted(
+        self, x: Samples, gradients: Samples, levels: Float[np.ndarray, "subjects samples"], sd: np.ndarray
+    ) -> StandIns:
+        """By least squares, with a symmetric curvature. What the samples cannot tell stays as it was."""
+        levels = np.where(np.isfinite(levels) & np.isfinite(gradients).all(axis=0), levels, -np.inf)
+        floor = np.minimum(np.median(levels, axis=1), levels.max(axis=1) - HOPELESS - HOPELESS_AN_ARGUMENT * len(x))
+        kept = ((levels >= floor[:, None]) & (levels > -np.inf))[..., None]
+        count = np.maximum(kept.sum(axis=1, keepdims=True), 1)
+        x, gradients = (np.where(kept, part.transpose(1, 2, 0), 0) for part in (x, gradients))
+        centre, slope = (part.sum(axis=1, keepdims=True) / count for part in (x, gradients))
+        before = np.asarray(self.curvature).transpose(2, 0, 1)
+        offsets = kept * (x - centre)
+        misses = kept * (gradients - slope) + offsets @ before
+        unit = np.sqrt(np.square(offsets).sum(axis=1, keepdims=True)) + 1e-12 * (1 + np.abs(centre))
+        offsets, misses = offsets / unit, misses * unit
+        spreads, axes = np.linalg.eigh(offsets.mT @ offsets)
+        together = (offsets @ axes).mT @ (misses @ axes)
+        ridge = RIDGE * len(self.centre) / count * np.median(spreads, axis=1)[:, None, None].clip(0.01)
+        change = axes @ ((together + together.mT) / (spreads[:, None] + spreads[..., None] + ridge)) @ axes.mT
+        return StandIns._of(centre[:, 0].T, slope[:, 0].T, before - change / (unit * unit.mT), sd)
+
+    @staticmethod
+    def _of(centre: np.ndarray, slope: np.ndarray, curvature: np.ndarray, sd: np.ndarray) -> StandIns:
+        size, units = len(sd), np.outer(sd, sd)
+        stiffness, axes = np.linalg.eigh(curvature[:, :size, :size] * units)
+        curvature[:, :size, :size] = (axes * stiffness.clip(0)[:, None]) @ axes.mT / units
+        spectrum = (
+            ((sd[:, None] * axes).transpose(1, 2, 0), stiffness.clip(0).T) if size > MAX_UNROLLED else (None, None)
+        )
+        return StandIns(centre, slope, curvature.transpose(1, 2, 0), *spectrum)

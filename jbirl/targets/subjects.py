@@ -1,0 +1,202 @@
+"""The target of a hierarchy, in coordinates in which the subjects hardly depend on the population.
+
+A position is the head's free coordinates, and then each subject's distance from its mean, in its sds, under its stand-in
+times the population. That is the centred form for a subject with much data, and the non-centred one for a subject with
+little or for an sd near 0. The density is exact whatever the stand-ins are.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jbirl.model.likelihood import Likelihood
+from jbirl.model.priors import quartile_sd
+from jbirl.subjects.likelihood import PerSubject, SubjectLikelihood
+from jbirl.subjects.population import Links, Population
+from jbirl.targets.coordinates import Coordinates
+from jbirl.targets.neighbours import MAX_DENSE_PARAMETERS, loose_parameters
+from jbirl.targets.stand_ins import StandIns
+from jbirl.targets.target import Guess, PerLane, Point, Points, Position, Target
+from jbirl.tracing import AnyArray, in_precision, namespace, pytree
+
+SAMPLES_AN_ARGUMENT = 16
+MAX_SMALL_COST = 1e6
+
+Arguments = Float[Any, "arguments subjects lanes"]
+
+
+class Visit(NamedTuple):
+    """What is known at a position. The log density is `log_prior` plus the sum of `levels`."""
+
+    theta: Position
+    log_prior: PerLane
+    levels: PerSubject
+    totals: PerSubject
+    """Log likelihoods."""
+    slopes: Arguments
+    """Their gradients, or the stand-ins'."""
+
+
+@pytree
+class SubjectTarget(Target):
+    name: ClassVar[str] = "subjects"
+
+    likelihood: SubjectLikelihood
+    stand_ins: StandIns
+    # Of the stand-ins' arguments: their places among the pooled parameters, and their links.
+    arguments: Int[AnyArray, " arguments"]
+    links: Links
+    # The posterior's sd in each coordinate, as far as it is known.
+    scale: Float[AnyArray, " parameters"]
+
+    @staticmethod
+    def of(problem: Any, likelihood: Likelihood) -> SubjectTarget:
+        population, modelled = problem.population, problem.space.size - problem.sections.probabilities
+        head, (varying, subjects) = population.head, population.shape
+        arguments = np.append(population.varying, np.setdiff1d(np.arange(modelled), population.varying)).astype(int)
+        survey = head.survey()
+        spread = np.append(quartile_sd(head.unconstrain(survey.draws)), np.ones(varying * subjects))
+        coordinates = Coordinates(head, None, None, None, spread, spread, None)
+        dense = (
+            min(head.size, MAX_DENSE_PARAMETERS)
+            if not loose_parameters(problem)
+            else min(modelled, MAX_DENSE_PARAMETERS)
+        )
+        parts = (
+            StandIns.flat(modelled, varying, subjects),
+            arguments,
+            Links.of(survey.low[arguments], survey.high[arguments]),
+        )
+        return SubjectTarget(likelihood, coordinates, 1.0, None, *parts, spread, loose=population.size - dense)  # type: ignore[arg-type]
+
+    @property
+    def population(self) -> Population:
+        return self.likelihood.population
+
+    def evaluate(self, position: Position, guess: Guess) -> Point:
+        visit, guess = self.visit(position, jax.lax.stop_gradient(guess))
+        return self.point(position, visit, guess)
+
+    def point(self, position: Position, visit: Visit, guess: Guess) -> Point:
+        return Point(position, visit.theta, visit.log_prior + visit.levels.sum(0), visit.totals.sum(0), guess)
+
+    def visit(self, position: Position, guess: Guess) -> tuple[Visit, Guess]:
+        (x, head, log_prior, members) = self._placed(position)
+        totals, guess = self._totals(x, head, guess)
+        return self._visit(x, head, log_prior, members, totals, jnp.zeros_like(x)), guess
+
+    def pull(self, position: Position, guess: Guess, is_exact: Bool[Array, ""]) -> tuple[Position, Visit, Guess]:
+        """The gradient of the log density, or unless it `is_exact` that under the stand-ins, whose totals are 0."""
+        (x, head, log_prior, members), pull_back = jax.vjp(self._placed, position)
+
+        def exactly() -> tuple[Any, ...]:
+            totals, by_totals, found = jax.vjp(lambda x, head: self._totals(x, head, guess), x, head, has_aux=True)
+            return totals, *(self.power * part for part in by_totals(jnp.ones_like(totals))), found
+
+        def roughly() -> tuple[Any, ...]:
+            return jnp.zeros_like(members), self.stand_ins.gradient(x), jnp.zeros_like(head), guess
+
+        totals, slopes, by_head, guess = jax.lax.cond(is_exact, exactly, roughly)
+        (force,) = pull_back((slopes, by_head, jnp.ones_like(log_prior), jnp.ones_like(members)))
+        return force, self._visit(x, head, log_prior, members, totals, slopes), guess
+
+    def _placed(self, position: Position) -> tuple[Arguments, Position, PerLane, PerSubject]:
+        """The stand-ins' arguments, the head, and the log prior densities of its coordinates and of each subject's."""
+        free, standard = self.population.split(position)
+        head, log_prior, log_jacobian = self.population.head.constrain(free)
+        expected, spread = self._expected(head), self.population.spread(head)
+        root, size = self.stand_ins.root(spread), len(standard)
+        deviations = root.placed(self.stand_ins.gradient(expected)[:size], standard)
+        x = jnp.concatenate([expected[:size] + deviations, expected[size:]])
+        return x, head, log_prior + log_jacobian, spread.log_density(deviations) + root.log_determinant
+
+    def _expected(self, head: Any) -> Arguments:
+        centres, xp = self.population.centres(head), namespace(head)
+        shared = self.links.linked(head[self.arguments])[len(centres) :, None]
+        return xp.concatenate([centres, xp.broadcast_to(shared, (len(shared), *centres.shape[1:]))])
+
+    def _totals(self, x: Arguments, head: Position, guess: Guess) -> tuple[PerSubject, Guess]:
+        theta = jnp.repeat(head[: self.population.pooled, None], x.shape[1], axis=1)
+        return self.likelihood.by_subject(theta.at[self.arguments].set(self.links.unlinked(x)), guess)
+
+    def _visit(
+        self,
+        x: Arguments,
+        head: Position,
+        log_prior: PerLane,
+        members: PerSubject,
+        totals: PerSubject,
+        slopes: Arguments,
+    ) -> Visit:
+        theta = self.population.joined(head, self.population.links.unlinked(x[: self.population.shape[0]]))
+        return Visit(theta, log_prior, members + self.power * totals, totals, slopes)
+
+    def unconstrain(self, theta: Points) -> Points:
+        population = self.population
+        head, own = population.split(theta.T.astype(float))
+        expected, size = self._expected(head), len(own)
+        root, deviations = self.stand_ins.root(population.spread(head)), population.links.linked(own) - expected[:size]
+        standard = root.standardised(self.stand_ins.gradient(expected)[:size], deviations)
+        return population.joined(population.head.unconstrain(head.T).T, standard).T
+
+    def refitted(self, theta: Points, slopes: Arguments, levels: Float[np.ndarray, "subjects points"]) -> Self:
+        """With stand-ins that suit these points, and so with other coordinates."""
+        head, own = self.population.split(theta.T)
+        x = np.concatenate([self.population.links.linked(own), self._expected(head)[len(own) :]])
+        sd = np.median(self.population.spread(head).sd, axis=1)
+        return dataclasses.replace(self, stand_ins=self.stand_ins.refitted(x, slopes, levels, sd))
+
+    def recentred(self, seen: Point) -> Self:
+        chains, length, _ = seen.position.shape
+        batches = seen.position[:, :: max(1, chains * length // (SAMPLES_AN_ARGUMENT * len(self.arguments) + 64))]
+        uploaded, guess = jax.device_put(in_precision(self)), np.zeros((self.unknowns, chains))
+        visits = [_exact_visit(uploaded, batch.T, guess) for batch in batches.swapaxes(0, 1)]
+        found = jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *visits)
+        scale, moved = np.array(self.scale), seen.position.std(axis=1).mean(axis=0)[: self.population.head.size]
+        scale[: len(moved)] = np.where(moved > 0, moved, scale[: len(moved)])
+        return dataclasses.replace(self.refitted(found.theta.T, found.slopes, found.levels), scale=scale)
+
+    def sample_prior(self, seed: Sequence[int], count: int) -> Points:
+        """With every subject at the typical one's values, so that all have finite values if that one does."""
+        population = self.population
+        head = population.head.sample(seed, count).draws.T
+        head[population.first_effect :] *= 0.01
+        return population.joined(head, np.repeat(head[population.varying, None], population.shape[1], axis=1)).T
+
+    @property
+    def size(self) -> int:
+        return self.population.size
+
+    @property
+    def first_scale(self) -> Float[np.ndarray, " parameters"]:
+        return np.asarray(self.scale)
+
+    @property
+    def lanes(self) -> int:
+        # The subjects fill the vector lanes.
+        return 4
+
+    @property
+    def cost(self) -> float:
+        return float(self.likelihood.cost)
+
+    @property
+    def is_small(self) -> bool:
+        return self.cost <= MAX_SMALL_COST
+
+    @property
+    def numbers_a_chain(self) -> int:
+        evidence = sum(map(np.size, jax.tree.leaves(self.likelihood.groups)))
+        return 10 * evidence + 30 * len(self.arguments) * self.population.shape[1]
+
+
+@jax.jit
+def _exact_visit(target: SubjectTarget, position: Position, guess: Guess) -> Visit:
+    return target.pull(position, guess, jnp.array(True))[1]
