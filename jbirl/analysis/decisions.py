@@ -2,7 +2,8 @@
 
 Each function plans in the fitted world, or in `mdp`: another whose states, and for a reward on pairs its
 actions, are matched by label. With its own `features`, matched by name, it may have any states.
-A discount that was inferred is each draw's own, in any world. With a horizon, policies have a first axis of steps.
+A discount that was inferred is each draw's own in any world, and so are inferred probabilities in the fitted one.
+With a horizon, policies have a first axis of steps.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jbirl.analysis.batches import ChunkQ, chunks, evenly_thinned
-from jbirl.analysis.policy_search import Objective, PolicySearch, Probabilities, lowest_mean_regret
+from jbirl.analysis.policy_search import Objective, PolicySearch, lowest_mean_regret
+from jbirl.analysis.policy_values import Probabilities
 from jbirl.analysis.risk import Risk, Start, check_share, pair_visits, regrets_of, split_chains
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.errors import InputError
@@ -42,7 +44,8 @@ def mean_policy(
 ) -> Probabilities:
     """The optimal policy of the posterior mean reward, which has the lowest mean regret from every start.
 
-    With an inferred discount, that policy at the mean discount is improved against the draws, for `start`.
+    With an inferred discount or probabilities, that policy in the mean world is improved against the draws,
+    for `start`.
     """
     scenarios = Scenarios.of(posterior, mdp, features)
     begin = start_distribution(scenarios.mdp, start)
@@ -60,8 +63,8 @@ def cvar_policy(
     """The policy [states, actions] with the lowest mean regret over the worst 1 − `level` of the draws.
 
     It is tuned to the first half of the chains, and `assess_risk` judges it by the others. At states that it
-    never reaches from `start` it takes the best action for their mean reward. With an inferred discount it is the best
-    policy at the mean discount, improved by a local search against the draws.
+    never reaches from `start` it takes the best action for their mean reward. With an inferred discount or
+    probabilities it is the best policy in the mean world, improved by a local search against the draws.
     """
     scenarios = Scenarios.of(posterior, mdp, features)
     return scenarios.mdp.by_step(_tuned_policies(posterior, scenarios, level, start, [0.0])[0])
@@ -116,15 +119,17 @@ def _tuned_policies(
     begin = start_distribution(scenarios.mdp, start)
     draws = split_chains(posterior.draws)[0].reshape(-1, len(posterior.parameters))
     draws = evenly_thinned(draws, max(MIN_TUNING_DRAWS, math.ceil(TAIL_DRAWS / (1 - level))))
-    fallback, fixed = np.asarray(greedy_policy(scenarios.mean_optimum(draws))), scenarios.at_mean_discount(draws)
-    visits, regrets = pair_visits(fixed.mdp, fallback, begin), regrets_of(fixed, draws, [fallback], begin)[0]
-    program = CvarProgram(fixed, begin, level, fixed.coefficients(draws), visits, regrets)
+    fallback, fixed = np.asarray(greedy_policy(scenarios.mean_optimum(draws))), scenarios.in_mean_world(draws)
+    visits, regrets = pair_visits(fixed.mdp, fallback, begin), regrets_of(scenarios, draws, [fallback], begin)[0]
+    # At discount 1 a draw's reward may have infinite values under other probabilities than its own.
+    in_program = regrets_of(fixed, draws, [fallback], begin)[0] if scenarios.discount_varies else regrets
+    program = CvarProgram(fixed, begin, level, fixed.coefficients(draws), visits, in_program)
     policies = []
     for weight in mean_weights:
         best = program.solve(weight)
         total = best.sum(axis=1, keepdims=True)
         policies.append(np.divide(best, total, out=fallback.copy(), where=total > 0))
-    if not scenarios.discount_varies:
+    if not scenarios.world_varies:
         return policies
-    search = PolicySearch(scenarios, draws, begin, fallback, regrets_of(scenarios, draws, [fallback], begin)[0])
+    search = PolicySearch(scenarios, draws, begin, fallback, regrets)
     return [search.improve(one, Objective(weight, level)) for one, weight in zip(policies, mean_weights, strict=True)]

@@ -17,8 +17,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 from scipy.special import bdtr
 
-from jbirl.analysis.batches import Draws, chunks, visits_at
-from jbirl.analysis.policy_search import Probabilities, lowest_mean_regret
+from jbirl.analysis.batches import Draws, chunks, visits_in
+from jbirl.analysis.policy_search import lowest_mean_regret
+from jbirl.analysis.policy_values import Probabilities
 from jbirl.analysis.scenarios import Scenarios, require_finite
 from jbirl.errors import InputError
 from jbirl.inference.diagnostics import MIN_DRAWS, effective_sample_size
@@ -93,7 +94,7 @@ class Risk:
         return dataclasses.asdict(self)
 
     def is_enough(self, max_regret: float) -> bool:
-        """Whether the demonstrations suffice to say that the regret is at most `max_regret`."""
+        """Whether the data suffice to say that the regret is at most `max_regret`."""
         if not (isinstance(max_regret, numbers.Real) and max_regret >= 0):
             raise InputError(f"the largest acceptable regret must be 0 or more, got {max_regret}")
         return self.regret_var_bound <= max_regret
@@ -103,7 +104,7 @@ class Risk:
         var = f"the {100 * self.level:g}% value at risk"
         if self.is_enough(max_regret):
             return (
-                f"These demonstrations are enough for a regret below {max_regret:g}: {var} is at most "
+                f"These data are enough for a regret below {max_regret:g}: {var} is at most "
                 f"{self.regret_var_bound:.4g}, with {100 * self.confidence:g}% confidence."
             )
         if self.regret_var <= max_regret:
@@ -113,8 +114,8 @@ class Risk:
                 "Extend the run to a higher ESS."
             )
         return (
-            f"These demonstrations are not enough to promise this policy a regret below {max_regret:g}: "
-            f"{var} is {self.regret_var:.4g}. `jbirl ask` ranks the states at which to demonstrate more."
+            f"These data are not enough to promise this policy a regret below {max_regret:g}: "
+            f"{var} is {self.regret_var:.4g}. `jbirl ask` ranks what to ask for next."
         )
 
 
@@ -196,12 +197,12 @@ def regrets_of(
     scenarios: Scenarios, draws: Draws, policies: Sequence[Probabilities], start: Float[np.ndarray, " states"]
 ) -> Float[np.ndarray, "policies draws"]:
     mdp, parts = scenarios.mdp, []
-    if not scenarios.discount_varies:
+    if not scenarios.world_varies:
         visits = np.stack([pair_visits(mdp, policy, start)[None] for policy in policies])
     for chunk, count in chunks(mdp, draws):
-        if scenarios.discount_varies:
-            discount = scenarios.split(chunk)["discount"]
-            visits = np.stack([visits_at(mdp, policy, start, discount)[..., None] * policy for policy in policies])
+        if scenarios.world_varies:
+            worlds = scenarios.worlds(chunk)
+            visits = np.stack([visits_in(mdp, policy, start, worlds)[..., None] * policy for policy in policies])
         with jax.enable_x64(True):
             require_finite(mdp, q := scenarios.optimum(chunk), start)
             parts.append(np.asarray(_regrets(q, visits))[:, :count])

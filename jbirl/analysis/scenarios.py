@@ -1,21 +1,22 @@
-"""The reward and discount of each draw, in the fitted world or in another that shares its states or features."""
+"""Each draw's reward and world: in the fitted world, or in another that shares its states or features."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jbirl import limits
-from jbirl.analysis.batches import ChunkQ, Draws, chunks, solve_chunk
+from jbirl.analysis.batches import ChunkQ, Draws, Worlds, chunk_rows, chunks, evenly_thinned, solve_chunk
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
 from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP
+from jbirl.model.dynamics import Dynamics
 from jbirl.model.problem import Problem
 from jbirl.model.rewards import Features, RewardFunction, RewardMap, reward_model
 from jbirl.tasks.tasks import Tasks
@@ -24,6 +25,14 @@ from jbirl.tracing import in_precision
 if TYPE_CHECKING:
     from jbirl.routes.optimum import RouteOptimum
 
+Rewards = Float[np.ndarray, "draws states *actions"]
+Coefficients = Float[np.ndarray, "draws coefficients"]
+ByTransition = Float[np.ndarray, "draws transitions"]
+
+# A listed move stays possible, however its probability was rounded.
+LEAST_PROBABILITY = 1e-12
+MAX_PROBABILITIES = 2**24
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scenarios:
@@ -31,12 +40,16 @@ class Scenarios:
 
     problem: Problem
     mdp: MDP
-    """Unrolled. Rewards are over the states of `mdp.rolled`."""
+    """Unrolled, and with the mean of any inferred probabilities. Rewards are over the states of `mdp.rolled`."""
     basis: Float[np.ndarray, "places coefficients"] | None
     places: Int[np.ndarray, " places"] | None
     """Without a basis, where each of `mdp`'s states or pairs is in the fitted world's flattened reward."""
     discount_varies: bool = False
     """Whether each draw has its own discount. That of `mdp` is then the highest, and only chooses the solver."""
+    dynamics: Dynamics | None = None
+    """Each draw's own probabilities: those that the expert plans with and, if they `are_true`, the world's."""
+    by_transition: Float[np.ndarray, "transitions coefficients"] | None = None
+    """Features on transitions. The `basis` is their expectation in `mdp`."""
 
     @staticmethod
     def of(posterior: Posterior, mdp: MDP | None = None, features: Features | None = None) -> Scenarios:
@@ -54,28 +67,77 @@ class Scenarios:
             raise InputError(f"this run has {len(problem.mdp):,} tasks, so choose one first, as in {example}")
         if isinstance(mdp, Tasks):
             raise InputError("the other world must be one world, with no tasks")
-        problem = problem.in_task()
-        mdp = problem.mdp if mdp is None else mdp
+        problem, draws = problem.in_task(), posterior.flat_draws
+        if mdp is None or (mdp is problem.mdp and mdp.is_uncertain):
+            mdp, dynamics = problem.mdp, problem.dynamics
+        elif mdp.is_uncertain:
+            raise InputError("the other world's probabilities are unknown; give them in a column 'probability'")
+        else:
+            dynamics = None
         if varies := "discount" in problem.space.inferred:
-            highest = np.nan_to_num(_split(problem, posterior.flat_draws)["discount"]).max()
+            highest = np.nan_to_num(_split(problem, draws)["discount"]).max()
             mdp = dataclasses.replace(mdp, discount=float(highest))
         if features is not None:
-            table = _own_features(problem, mdp, features)
+            features = _own_features(problem, mdp, features)
         elif isinstance(problem.reward, Features):
-            values = problem.reward.values
-            table = values.reshape(-1, values.shape[-1])[_places(problem, mdp)]
-        else:
-            return Scenarios(problem, mdp.unrolled, None, _places(problem, mdp), varies)
-        # Features need not be finite at illegal pairs.
-        basis = np.where(mdp.legal.reshape(-1, 1), table, 0.0) if problem.reward_on == "pair" else table
-        return Scenarios(problem, mdp.unrolled, basis, None, varies)
+            features = _fitted_features(problem, problem.reward, mdp)
+        basis, places = (None, _places(problem, mdp)) if features is None else (_basis(mdp, features), None)
+        on_moves = None if features is None else features.by_transition
+        found = Scenarios(problem, mdp.unrolled, basis, places, varies, dynamics, on_moves)
+        return found._with(found.mean_world(draws).probabilities) if found.probabilities_vary else found
+
+    @property
+    def probabilities_vary(self) -> bool:
+        return self.dynamics is not None and self.dynamics.are_true
+
+    @property
+    def world_varies(self) -> bool:
+        """Whether draws differ in more than their rewards, so that a policy's visits differ too."""
+        return self.discount_varies or self.probabilities_vary
+
+    def worlds(self, draws: Draws, *, as_expert: bool = False) -> Worlds:
+        """As they are, or as the expert believes them to be."""
+        named = self.split(draws)
+        if self.dynamics is None or not (as_expert or self.dynamics.are_true):
+            return Worlds(named["discount"])
+        return Worlds(named["discount"], self.normalised(self.dynamics.on_host(named["world"])))
+
+    def normalised(self, probabilities: ByTransition) -> ByTransition:
+        pair, positive = self.mdp.rolled.listed_moves.pair, np.maximum(probabilities, LEAST_PROBABILITY)
+        return positive / np.add.reduceat(positive, np.flatnonzero(np.diff(pair, prepend=-1)), axis=1)[:, pair]
+
+    def mean_world(self, draws: Draws, *, as_expert: bool = False) -> Worlds:
+        """One row."""
+        probabilities = None
+        if self.dynamics is not None and (as_expert or self.dynamics.are_true):
+            some = evenly_thinned(draws, max(1, MAX_PROBABILITIES // len(self.mdp.rolled.transitions.state)))
+            parts = ((self.worlds(chunk, as_expert=True), count) for chunk, count in chunks(self.mdp, some))
+            total = sum(worlds.probabilities[:count].sum(axis=0) for worlds, count in parts)  # type: ignore[index]
+            probabilities = np.atleast_2d(total) / len(some)
+        return Worlds(np.array([self.mean_discount(draws)]), probabilities)
+
+    def in_mean_world(self, draws: Draws) -> Scenarios:
+        """The draws' rewards, all at their mean discount and probabilities."""
+        if not self.world_varies:
+            return self
+        discount, probabilities = self.mean_world(draws)
+        fixed = self._with(probabilities, discount=float(discount[0]))
+        return dataclasses.replace(fixed, discount_varies=False, dynamics=None)
+
+    def _with(self, probabilities: Float[np.ndarray, "1 transitions"] | None, **changes: Any) -> Scenarios:
+        if probabilities is not None:
+            moves = self.mdp.rolled.transitions._replace(probability=probabilities[0])
+            changes |= {"transitions": moves, "unknown": False}
+        mdp = dataclasses.replace(self.mdp.rolled, **changes)
+        basis = self.basis if self.by_transition is None else _expected(mdp, self.by_transition)
+        return dataclasses.replace(self, mdp=mdp.unrolled, basis=basis)
 
     def split(self, draws: Draws) -> dict[str, Float[np.ndarray, "draws ..."]]:
         """The weights as `reward`, and `alpha`, `lapse` and `discount`, whether they were fixed or inferred."""
         named = _split(self.problem, draws)
         return named if self.discount_varies else named | {"discount": np.full(len(draws), self.mdp.discount)}
 
-    def coefficients(self, draws: Draws) -> Float[np.ndarray, "draws coefficients"]:
+    def coefficients(self, draws: Draws) -> Coefficients:
         weights = self.split(draws)["reward"].astype(float)
         if self.places is None:
             return weights
@@ -89,64 +151,74 @@ class Scenarios:
         flat = np.concatenate(parts).reshape(len(draws), -1)[:, self.places]
         return np.where(self.mdp.rolled.legal.ravel(), flat, 0.0) if self.problem.reward_on == "pair" else flat
 
-    def rewards(self, draws: Draws) -> Float[np.ndarray, "draws states *actions"]:
-        return self.rewards_of(self.coefficients(draws))
+    def rewards(self, draws: Draws) -> Rewards:
+        probabilities = None if self.by_transition is None else self.worlds(draws).probabilities
+        return self.rewards_of(self.coefficients(draws), probabilities)
 
-    def rewards_of(
-        self, coefficients: Float[np.ndarray, "draws coefficients"]
-    ) -> Float[np.ndarray, "draws states *actions"]:
-        flat = coefficients if self.basis is None else coefficients @ self.basis.T
+    def rewards_of(self, coefficients: Coefficients, probabilities: ByTransition | None = None) -> Rewards:
+        if self.by_transition is not None and probabilities is not None:
+            flat = _by_pair(self.mdp.rolled, probabilities.T * (self.by_transition @ coefficients.T)).T
+        else:
+            flat = coefficients if self.basis is None else coefficients @ self.basis.T
         return flat.reshape(-1, *self.mdp.rolled.legal.shape) if self.problem.reward_on == "pair" else flat
 
     def collected(
-        self, policy: Float[np.ndarray, "states actions"], visits: Float[np.ndarray, "rows states"]
+        self,
+        policy: Float[np.ndarray, "*rows states actions"],
+        visits: Float[np.ndarray, "rows states"],
+        probabilities: ByTransition | None = None,
     ) -> Float[np.ndarray, "rows coefficients"]:
         """What each coefficient is multiplied by in the value of a policy that makes these visits."""
-        if self.problem.reward_on == "pair":
-            visits = (visits[..., None] * policy).reshape(len(visits), -1)
-        elif self.problem.reward_on == "arrival":
-            state, action, next_state, probability = self.mdp.transitions
-            flows = (row[state] * policy[state, action] * probability for row in visits)
-            visits = np.stack([np.bincount(next_state, flow, self.mdp.n_states) for flow in flows])
-        visits = visits.reshape(len(visits), self.mdp.n_states // self.mdp.rolled.n_states, -1).sum(axis=1)
-        return visits if self.basis is None else visits @ self.basis
+        mdp, on = self.mdp.rolled, self.problem.reward_on
+        by_place = visits if on == "occupying" else visits[..., None] * policy
+        total = by_place.reshape(len(visits), self.mdp.n_states // mdp.n_states, -1).sum(axis=1)
+        if on == "arrival" or self.by_transition is not None:
+            state, action, next_state, known = mdp.transitions
+            flows = total[:, state * mdp.n_actions + action] * (known if probabilities is None else probabilities)
+            if self.by_transition is not None:
+                return flows @ self.by_transition
+            total = np.stack([np.bincount(next_state, flow, mdp.n_states) for flow in flows])
+        return total if self.basis is None else total @ self.basis
 
     def mean_reward(self, draws: Draws) -> Float[np.ndarray, "states *actions"]:
-        if not isinstance(self.problem.reward, RewardFunction):
+        is_product = self.by_transition is not None and self.probabilities_vary
+        if not (isinstance(self.problem.reward, RewardFunction) or is_product):
             return self.rewards(draws.mean(axis=0, dtype=float, keepdims=True))[0]
-        sums = (self.rewards(chunk[:count]).sum(axis=0) for chunk, count in chunks(self.mdp, draws))
+        sums = (self.rewards(chunk)[:count].sum(axis=0) for chunk, count in chunks(self.mdp, draws))
         return sum(sums, np.zeros(())) / len(draws)
 
     def mean_discount(self, draws: Draws) -> float:
         return float(self.split(draws)["discount"].mean()) if self.discount_varies else self.mdp.discount
 
-    def at_mean_discount(self, draws: Draws) -> Scenarios:
-        if not self.discount_varies:
-            return self
-        mdp = dataclasses.replace(self.mdp.rolled, discount=self.mean_discount(draws)).unrolled
-        return dataclasses.replace(self, mdp=mdp, discount_varies=False)
-
-    def mean_optimum(self, draws: Draws) -> Float[np.ndarray, "states actions"]:
-        """The mean reward's hard optimal Q, at the mean discount. Where it is infinite, all safe actions tie."""
+    def mean_optimum(self, draws: Draws, *, as_expert: bool = False) -> Float[np.ndarray, "states actions"]:
+        """The mean reward's hard optimal Q, in the mean world or in the one that the expert believes in."""
+        world, reward = self.mean_world(draws, as_expert=as_expert), self.mean_reward(draws)[None]
+        if as_expert and self.by_transition is not None and not self.probabilities_vary:
+            reward = self.rewards_of(self.coefficients(draws).mean(axis=0, keepdims=True), world.probabilities)
         # Filling a chunk with it is quicker than compiling a second solver.
-        rewards, _ = next(chunks(self.mdp, self.mean_reward(draws)[None]))
-        discount = np.full(len(rewards), self.mean_discount(draws))
+        rows, _ = next(chunk_rows(self.mdp, 1))
         with jax.enable_x64(True):
-            q = np.asarray(solve_chunk(self.mdp, rewards, self.problem.reward_on, discount))[0]
-        return np.where(self.mdp.safe & (q == np.inf).any(axis=1, keepdims=True), 0, q)
+            q = np.asarray(solve_chunk(self.mdp, reward[rows], self.problem.reward_on, world.take(rows)))[0]
+        return self.to_act_on(q)
+
+    def to_act_on(self, q: Float[np.ndarray, "*rows states actions"]) -> Float[np.ndarray, "*rows states actions"]:
+        """Where a value is infinite, all safe actions tie."""
+        return np.where(self.mdp.safe & (q == np.inf).any(axis=-1, keepdims=True), 0, q)
 
     def optimum(self, chunk: Draws, *, as_expert: bool = False) -> ChunkQ:
-        """Each draw's optimal Q: hard, or as the expert plans. Use it with float64 enabled."""
-        named = self.split(chunk)
-        softness = named["alpha"] if as_expert and self.problem.expert.soft else None
-        rewards = self.rewards(chunk)
+        """Each draw's optimal Q: hard and in its world, or as the expert plans. Use it with float64 enabled."""
+        softness = self.split(chunk)["alpha"] if as_expert and self.problem.expert.soft else None
+        return self.solve(self.coefficients(chunk), self.worlds(chunk, as_expert=as_expert), softness)
+
+    def solve(self, chunk: Coefficients, worlds: Worlds, softness: Float[np.ndarray, " chunk"] | None = None) -> ChunkQ:
+        rewards = self.rewards_of(chunk, worlds.probabilities)
         if self._routes is not None:
             found = [
                 self._routes(one, None if softness is None else float(softness[at])) for at, one in enumerate(rewards)
             ]
             if all(q is not None for q in found):
                 return np.array(found)
-        return solve_chunk(self.mdp, rewards, self.problem.reward_on, named["discount"], softness)
+        return solve_chunk(self.mdp, rewards, self.problem.reward_on, worlds, softness)
 
     @functools.cached_property
     def _routes(self) -> RouteOptimum | None:
@@ -163,11 +235,10 @@ class Scenarios:
         if self._routes is not None:
             with jax.enable_x64(True):
                 return np.asarray(self.optimum(chunk, as_expert=True))
-        named, on = self.split(chunk), self.problem.reward_on
-        softness = named["alpha"] if self.problem.expert.soft else None
-        return solve_in_numpy(
-            self.mdp, self.rewards(chunk), on, named["discount"], softness, tolerance / named["alpha"]
-        )
+        alpha, (discount, probabilities) = self.split(chunk)["alpha"], self.worlds(chunk, as_expert=True)
+        rewards, on = self.rewards_of(self.coefficients(chunk), probabilities), self.problem.reward_on
+        softness = alpha if self.problem.expert.soft else None
+        return solve_in_numpy(self.mdp, rewards, on, discount, softness, tolerance / alpha, probabilities)
 
 
 def require_finite(mdp: MDP, q: ChunkQ, start: Float[np.ndarray, " states"]) -> None:
@@ -189,14 +260,51 @@ def _rewards(reward: RewardMap, weights: Float[Array, "chunk weights"]) -> Float
     return jax.vmap(reward)(weights)
 
 
+def _by_pair(mdp: MDP, terms: Float[np.ndarray, "transitions columns"]) -> Float[np.ndarray, "pairs columns"]:
+    """Sums over each pair's transitions, with 0 at illegal pairs."""
+    table = np.zeros((mdp.legal.size, terms.shape[1]))
+    table[mdp.legal.ravel()] = np.add.reduceat(terms, np.flatnonzero(np.diff(mdp.listed_moves.pair, prepend=-1)))
+    return table
+
+
+def _expected(mdp: MDP, features: Float[np.ndarray, "transitions features"]) -> Float[np.ndarray, "pairs features"]:
+    return _by_pair(mdp, mdp.transitions.probability[:, None] * features)
+
+
+def _basis(mdp: MDP, features: Features) -> Float[np.ndarray, "places features"]:
+    if features.by_transition is not None:
+        return _expected(mdp, features.by_transition)
+    # Features need not be finite at illegal pairs.
+    values = features.values if features.values.ndim == 2 else np.where(mdp.legal[..., None], features.values, 0.0)
+    return values.reshape(-1, values.shape[-1])
+
+
+def _fitted_features(problem: Problem, fitted: Features, mdp: MDP) -> Features:
+    """At the states, pairs or transitions of `mdp`."""
+    places, width = _places(problem, mdp), len(fitted.names)
+    values = fitted.values.reshape(-1, width)[places].reshape(*mdp.legal.shape[: fitted.values.ndim - 1], width)
+    if fitted.by_transition is None:
+        return Features(values, fitted.names)
+    state, column, next_state, _ = mdp.transitions
+    pairs = np.divmod(places[state * mdp.n_actions + column], problem.mdp.n_actions)
+    moves = problem.mdp.transition_of(*pairs, _locate(mdp.states, problem.mdp.states)[next_state])
+    for at in np.flatnonzero(moves < 0):
+        raise InputError(
+            f"action {mdp.action_label(state[at], column[at])!r} at state {mdp.states[state[at]]!r} does not lead to "
+            f"{mdp.states[next_state[at]]!r} in the fitted world, so the reward of that move is unknown; "
+            "give the other world's own features"
+        )
+    return Features(values, fitted.names, fitted.by_transition[moves])
+
+
+def _locate(labels: Labels, known: Labels) -> Int[np.ndarray, " labels"]:
+    return np.array([known.positions.get(label, -1) for label in labels])
+
+
 def _places(problem: Problem, mdp: MDP) -> Int[np.ndarray, " places"]:
     fitted = problem.mdp
     remedy = "; give that world's own features" if isinstance(problem.reward, Features) else ""
-
-    def locate(labels: Labels, known: Labels) -> Int[np.ndarray, " labels"]:
-        return np.array([known.positions.get(label, -1) for label in labels])
-
-    states = locate(mdp.states, fitted.states)
+    states = _locate(mdp.states, fitted.states)
     if (states < 0).any():
         raise InputError(
             f"state {mdp.states[states.argmin()]!r} of the other world is not in the fitted world, "
@@ -205,7 +313,7 @@ def _places(problem: Problem, mdp: MDP) -> Int[np.ndarray, " places"]:
     if problem.reward_on != "pair":
         return states
     state, column = np.nonzero(mdp.legal)
-    action = locate(mdp.action_names, fitted.action_names)[mdp.action_at(state, column)]
+    action = _locate(mdp.action_names, fitted.action_names)[mdp.action_at(state, column)]
     there = fitted.column_of(states[state], action)
     for at in np.flatnonzero((there < 0) | ~fitted.legal[states[state], there]):
         raise InputError(
@@ -217,7 +325,8 @@ def _places(problem: Problem, mdp: MDP) -> Int[np.ndarray, " places"]:
     return places.ravel()
 
 
-def _own_features(problem: Problem, mdp: MDP, features: Features) -> Float[np.ndarray, "places features"]:
+def _own_features(problem: Problem, mdp: MDP, features: Features) -> Features:
+    """In the order of the fitted ones."""
     if not isinstance(features, Features):
         raise InputError("the other world's features must be jbirl.Features, with no tasks")
     if not isinstance(problem.reward, Features):
@@ -232,4 +341,7 @@ def _own_features(problem: Problem, mdp: MDP, features: Features) -> Float[np.nd
         raise InputError(f"the other world has an {names.unknown(extra[0], 'feature')}")
     # For its checks of the shape and the numbers.
     reward_model(mdp, features, problem.reward_on)
-    return features.values[..., [features.names.positions[name] for name in names]].reshape(-1, len(names))
+    order, on_moves = [features.names.positions[name] for name in names], features.by_transition
+    if on_moves is not None and len(on_moves) != len(mdp.transitions.state):
+        raise InputError(f"expected features for {len(mdp.transitions.state)} transitions, got {len(on_moves)}")
+    return Features(features.values[..., order], names, None if on_moves is None else on_moves[:, order])

@@ -71,6 +71,7 @@ def q_learning(
         raise InputError(f"ties go to a 'random' action or to the 'first', got {ties!r}")
     if not isinstance(key, jax.Array):
         raise InputError(f"expected a key such as jax.random.key(0), got {key!r}")
+    mdp.require_known()
     table, on = checked_reward(mdp, reward, reward_on)
     if mdp.horizon is not None:
         raise InputError("Q-learning keeps one table for every step, so it takes a world without a horizon")

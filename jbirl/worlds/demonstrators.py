@@ -56,6 +56,7 @@ def simulate(
         return TaskDemonstrations.of(mdp, played)
     if isinstance(policy, Mapping):
         raise InputError("a policy for each task needs jbirl.Tasks, and this is one world")
+    mdp.require_known()
     if episodes < 0 or steps < 0:
         raise InputError(f"episodes and steps cannot be negative, got {episodes} and {steps}")
     limits.require_within(episodes * steps, limits.MAX_DECISIONS, "decisions", "the simulation")
