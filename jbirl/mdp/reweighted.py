@@ -32,10 +32,15 @@ def numbered_kernel(mdp: MDP, discount: float) -> Kernel:
     return _with_weights(mdp.numbered.unrolled.kernel_for(discount), lambda numbers: numbers.astype(np.int32))
 
 
+# Compiled, since the analyses call it under `vmap` alone, where indexing costs more than a small world's solve.
+@functools.partial(jax.jit, inline=True)
+def _numbered(values: Float[Array, "transitions *lanes"], numbers: Int[Array, "*places"]) -> Array:
+    return take_rows(jnp.concatenate([jnp.zeros_like(values[:1]), values]), numbers)
+
+
 def with_probabilities(numbered: Kernel, probabilities: Float[Array, "transitions *lanes"]) -> Kernel:
     def filled(tree: T, values: Array) -> T:
-        padded = jnp.concatenate([jnp.zeros_like(values[:1]), values])
-        return _with_weights(tree, lambda numbers: take_rows(padded, numbers.astype(np.int32)))
+        return _with_weights(tree, lambda numbers: _numbered(values, numbers.astype(np.int32)))
 
     kernel = filled(numbered, probabilities)
     if isinstance(staged := numbered.moves, StagedMoves) and probabilities.ndim > 1:
