@@ -1,3 +1,4 @@
+from .analysis.active import ActiveLearner as ActiveLearner
 from .analysis.comparison import compare as compare
 from .analysis.decisions import cvar_frontier as cvar_frontier
 from .analysis.decisions import cvar_policy as cvar_policy
@@ -9,9 +10,9 @@ from .analysis.evaluation import zero_one_loss as zero_one_loss
 from .analysis.inference_data import to_arviz as to_arviz
 from .analysis.misfit import check_fit as check_fit
 from .analysis.prior_checks import check_priors as check_priors
-from .analysis.queries import ActiveLearner as ActiveLearner
 from .analysis.queries import best_queries as best_queries
 from .analysis.queries import information_scores as information_scores
+from .analysis.queries import queries_table as queries_table
 from .analysis.risk import Risk as Risk
 from .analysis.risk import assess_risk as assess_risk
 from .analysis.risk import regret as regret

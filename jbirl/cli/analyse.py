@@ -16,6 +16,11 @@ QUERIES_SHOWN = 10
 
 Run = Annotated[Path, Argument(metavar="RUN", help="A folder that `jbirl fit` wrote.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The folder to write into. By default, RUN.")]
+Subject = Annotated[str | None, Option(metavar="NAME", help="One of the subjects. By default, the typical one.")]
+Start = Annotated[
+    str | None,
+    Option(metavar="STATE", help="Where regret is measured from. By default, uniform over the non-terminal states."),
+]
 
 
 def evaluate(
@@ -40,22 +45,19 @@ def evaluate(
 def decide(
     run: Run,
     task: options.Task = None,
+    subject: Subject = None,
     objective: Annotated[
         Literal["mean", "cvar"] | None,
         Option(help="Minimise the mean regret (the default), or that of the worst draws."),
     ] = None,
     level: Annotated[float, Option(help="The level of the value at risk and the CVaR.")] = 0.95,
-    start: Annotated[
-        str | None, Option(metavar="STATE", help="By default, uniform over the non-terminal states.")
-    ] = None,
+    start: Start = None,
     policy: Annotated[Path | None, Option(metavar="FILE", help="Assess this policy instead of choosing one.")] = None,
     transitions: Annotated[
         Path | None, Option(metavar="FILE", help="Plan in another world with the same states or features.")
     ] = None,
     features: Annotated[Path | None, Option(metavar="FILE", help="The other world's features.")] = None,
-    max_regret: Annotated[
-        float | None, Option(help="Say whether the demonstrations are enough for this regret.")
-    ] = None,
+    max_regret: Annotated[float | None, Option(help="Say whether the data are enough for this regret.")] = None,
     overwrite: Overwrite = False,
     out: Out = None,
 ) -> None:
@@ -67,13 +69,14 @@ def decide(
     names = ["risk.csv"] if in_place else ["policy.csv", "risk.csv"]
     folder = _output(run, out, names, overwrite, policy, transitions, features)
     whole = load(run)
-    posterior = _in_task(whole, task, any_will_do=transitions is not None and features is not None)
+    is_other_world = transitions is not None and features is not None
+    posterior = _in_task(_of_subject(whole, subject), task, any_will_do=is_other_world)
     mdp = posterior.require_problem().mdp
     world: dict[str, Any] = {}
     if transitions is not None:
         mdp = world["mdp"] = jb.read_mdp(transitions, mdp.discount, horizon=mdp.horizon)
     if features is not None:
-        world |= {"mdp": mdp, "features": jb.read_features(features, mdp)}
+        world["features"] = jb.read_features(features, mdp)
 
     if policy is not None:
         chosen, name = jb.read_policy(policy, mdp), f"the policy in {policy}"
@@ -105,20 +108,46 @@ def decide(
 def ask(
     run: Run,
     task: options.Task = None,
-    count: Annotated[int | None, Option(help="How many states to list. By default, all.")] = None,
+    subject: Subject = None,
+    about: Annotated[
+        Literal["states", "pairs"] | None,
+        Option(help="States to demonstrate at, or pairs of segments to judge: the default if there are any segments."),
+    ] = None,
+    segments: Annotated[
+        Path | None, Option(metavar="FILE", help="The segments to choose pairs from. By default, the run's own.")
+    ] = None,
+    by: Annotated[
+        Literal["information", "regret"],
+        Option(help="Rank by the bits that one answer gives, or by how far it lowers the regret of `decide`'s policy."),
+    ] = "information",
+    start: Start = None,
+    count: Annotated[int | None, Option(help="How many to list. By default, all states or 100 pairs.")] = None,
     overwrite: Overwrite = False,
     out: Out = None,
 ) -> None:
-    """Rank the states by what one more decision there would tell about the reward."""
-    folder = _output(run, out, ["queries.csv"], overwrite)
-    queries = jb.best_queries(_in_task(load(run), task), count)
-    print("The best states to demonstrate at, with the bits that one decision there is expected to give:")
-    table = _table(queries, "state", "information_bits")
-    names = table["state"]
-    if isinstance(names[0], tuple):
-        table["state"], table["step"] = zip(*names, strict=True)
-        names = table["state"] + " at step " + table["step"].astype(str)
-    _print(dict(zip(names[:QUERIES_SHOWN], queries.values(), strict=False)))
+    """Rank states to demonstrate at, or pairs of segments to judge, by what one answer would be worth."""
+    folder = _output(run, out, ["queries.csv"], overwrite, segments)
+    whole = load(run)
+    posterior, problem = _in_task(_of_subject(whole, subject), task), whole.require_problem().pooled
+    if about == "pairs" and segments is None and problem.preferences is None:
+        raise jb.InputError("this run has no preferences, so give the segments to choose pairs from: --segments FILE")
+    if segments is not None:
+        problem = problem.with_demos(problem.demos, jb.read_preferences(None, segments, problem.mdp))
+    # A subject may be asked about segments that only others have judged.
+    pool = None if about == "states" and segments is None else problem.in_task(task).preferences
+    table = jb.queries_table(posterior, count, about=about, by=by, segments=pool, start=start)
+
+    if pool is None:
+        print(f"The best states to demonstrate at, for an expert that is {problem.expert.describe()}:")
+    else:
+        print(f"The best pairs to judge by {problem.judge}, among {len(pool.segments.labels):,} segments:")
+    shown = table.head(QUERIES_SHOWN).to_string(index=False, na_rep="", float_format="{:.4g}".format)
+    print("\n".join(f"  {line}" for line in shown.splitlines()))
+    print("information_bits is what one answer is expected to tell, and regret_fall how far it would lower the regret.")
+    if not table["regret_fall"].any():
+        print("None of these answers alone would change the policy for the better, though several together may.")
+    if pool is not None and about is None and problem.demos.n_decisions:
+        print("For states to demonstrate at, add --about states.")
     _write(folder, {"queries.csv": table})
 
 
@@ -137,6 +166,22 @@ def load(run: Path) -> jb.Posterior:
         return jb.load_run(run)
     except jb.NotConvergedError as error:
         raise jb.InputError(f"{run} cannot be used: {options.why_unconverged(error)}") from None
+
+
+def _of_subject(posterior: jb.Posterior, subject: str | None) -> jb.Posterior:
+    subjects = posterior.sections.subjects
+    if not subjects:
+        if subject is not None:
+            is_pooled = len(posterior.require_problem().subjects) > 1
+            cause = "it was fitted with --vary none" if is_pooled else "its data do not name two subjects"
+            raise jb.InputError(f"--subject needs a run in which subjects differ, and this one has none: {cause}")
+        return posterior
+    own = posterior.of_subject(subject)
+    if subject is None:
+        print(f"This is for the typical subject. To choose one of the {len(subjects):,}, add --subject {subjects[0]}.")
+    else:
+        print(f"This is for subject {subject}.")
+    return own
 
 
 def _in_task(posterior: jb.Posterior, task: str | None, *, any_will_do: bool = False) -> jb.Posterior:

@@ -5,6 +5,7 @@ A score is a discounted sum over a segment: of the rewards that it collects, or 
 
 from __future__ import annotations
 
+import dataclasses
 from typing import ClassVar, Literal, Self
 
 import jax
@@ -28,6 +29,7 @@ Paid = RewardOn | Literal["move"]
 MAX_WIDTH = 16
 # What a row of a segment's terms costs beyond them, in terms.
 ROW_COST = 3
+LEAST_ROOM = 32
 
 
 @pytree
@@ -62,6 +64,12 @@ class Judgements(Evidence):
         return cls(
             counts, 0 * counts, better, worse, is_tie > 0, table, segment[begins], time[begins], times, 1.0 * lengths
         )
+
+    def padded(self) -> Self:
+        """With judgements that count for nothing, so that a few more of them need no new program."""
+        step = max(LEAST_ROOM, 2 ** len(self.counts).bit_length() // 32)
+        names, extra = ("counts", "baseline", "better", "worse", "is_tie"), -(len(self.counts) + 1) % step + 1
+        return dataclasses.replace(self, **{name: np.pad(getattr(self, name), (0, extra)) for name in names})
 
     @staticmethod
     def _terms(mdp: MDP, visits: Segments, paid: Paid) -> tuple[Bool[np.ndarray, " visits"], Positions]:
@@ -147,6 +155,27 @@ class ByRegret(Judgements):
 
     def payments(self, q: PerSlot, behaviour: Behaviour) -> PerSlot:
         return q - slot_max(q)
+
+
+@pytree
+class Scores(Evidence):
+    """No observations. In place of their log probabilities it gives β × the score of each of a judge's segments."""
+
+    judge: Judgements
+
+    @staticmethod
+    def of(judge: Judgements) -> Scores:
+        return Scores(np.zeros(0), np.zeros(0), judge)
+
+    @property
+    def reads(self) -> Literal["expert", "optimum"] | None:  # type: ignore[override]
+        return self.judge.reads
+
+    def log_probabilities(self, q: PerSlot, behaviour: Behaviour) -> Float[Array, "segments lanes"]:
+        return behaviour.judge_alpha * self.judge.scores(q, behaviour)
+
+    def sharpness(self, behaviour: Behaviour) -> PerLane:
+        return self.judge.sharpness(behaviour)
 
 
 JUDGES: dict[str, type[Judgements]] = {"return": ByReturn, "regret": ByRegret}

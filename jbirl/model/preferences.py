@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -79,29 +80,11 @@ class Preferences:
         segments_origin: Origin | None = None,
     ) -> Preferences:
         """From positions in `segments.labels` and in `subjects`. A row stands for `count` judgements, or one."""
-        origin, names = origin or Origin("preferences"), [] if subject is None else list(subjects or ())
-        better, worse = np.asarray(better, np.int64), np.asarray(worse, np.int64)
-        limits.require_within(better.size, limits.MAX_DECISIONS, "preferences", origin.name)
-        ties, who = (0 * better if one is None else np.asarray(one) for one in (tie, subject))
-        counts = 0 * better + 1 if count is None else whole_counts(count, origin)
-        if {np.shape(one) for one in (better, worse, ties, who, counts)} != {(better.size,)}:
-            raise origin.error("better, worse and all that goes with them must be flat and of one length")
-        for faulty, cause in (
-            ((np.minimum(better, worse) < 0) | (np.maximum(better, worse) >= len(segments.labels)), "unknown segment"),
-            (~np.isin(ties, (0, 1)), "the tie must be 0 or 1"),
-            ((who < 0) | (who >= max(len(names), 1)), "the subject is missing"),
-        ):
-            if faulty.any():
-                raise origin.error(cause, np.argmax(faulty))
-        if (twice := better == worse).any():
-            label = segments.labels[better[twice.argmax()]]
-            raise origin.error(f"segment {label!r} is named twice, as the better and as the worse", twice.argmax())
-        judged = Judged(*(part[counts > 0] for part in (better, worse, ties.astype(bool), counts, who)))
-        present, who = np.unique(judged.subject, return_inverse=True)
-        labels = Labels.of([names[one] for one in present], len(present), "subject") if names else Labels()
+        origin = origin or Origin("preferences")
+        judged, labels = _judged(segments.labels, better, worse, tie, count, subject, subjects, origin)
         tasks = world.names if not isinstance(world, MDP) and world.are_named else Labels()
         checked = _checked(world, segments, segments_origin or Origin("segments"))
-        return Preferences(world.states, world.action_names, tasks, checked, judged._replace(subject=who), labels)
+        return Preferences(world.states, world.action_names, tasks, checked, judged, labels)
 
     @staticmethod
     def from_episodes(
@@ -115,17 +98,26 @@ class Preferences:
 
         A judgement is `(better, worse)`, or `(one, other, True)` for a tie. `subjects` names who made each.
         """
-        labels, origin = Labels.of(segments, len(segments), "segment"), Origin("preferences")
+        labels = Labels.of(segments, len(segments), "segment")
         rows = [(number, *step, None)[:3] for number, steps in enumerate(segments.values()) for step in steps]
         segment, blank = np.array([row[0] for row in rows], int), np.zeros(len(rows), int)
         state = mdp.states.locate([row[1] for row in rows], "state", Origin("segments"))
         action = np.array([UNSEEN if row[2] is None else mdp.action_names.position(row[2], "action") for row in rows])
-        listed, names = [(*one, False)[:3] for one in judgements], dict[str, int]()
-        better, worse = (labels.locate([one[side] for one in listed], "segment", origin) for side in (0, 1))
-        subject = None if subjects is None else [names.setdefault(as_label(one), len(names)) for one in subjects]
         visits = Segments(labels, segment, blank, state, action, blank + UNSEEN, blank)
-        ties = [one[2] for one in listed]
-        return Preferences.from_positions(mdp, visits, better, worse, tie=ties, subject=subject, subjects=names)
+        return Preferences.from_positions(mdp, visits, [], []).with_judgements(judgements, subjects=subjects)
+
+    def with_judgements(
+        self, judgements: Iterable[Sequence[Any]], *, subjects: Iterable[Any] | None = None
+    ) -> Preferences:
+        """The same segments, with these judgements alone. They are given as to `from_episodes`."""
+        listed, names, origin = [(*one, False)[:3] for one in judgements], dict[str, int](), Origin("preferences")
+        labels, uses = Labels(self.segments.labels), Counter(self.segments.labels if listed else ())
+        better, worse = (labels.locate([one[side] for one in listed], "segment", origin) for side in (0, 1))
+        for label in (labels[at] for at in (*better, *worse) if uses[labels[at]] > 1):
+            raise origin.error(f"{uses[label]} segments are called {label!r}, so that name picks none")
+        subject = None if subjects is None else [names.setdefault(as_label(one), len(names)) for one in subjects]
+        judged, who = _judged(labels, better, worse, [one[2] for one in listed], None, subject, names, origin)
+        return dataclasses.replace(self, judged=judged, subjects=who)
 
     @property
     def n_judgements(self) -> int:
@@ -184,13 +176,14 @@ class Preferences:
         tasks, task = _merged(self.tasks, other.tasks, other.segments.task)
         subjects, subject = _merged(self.subjects, other.subjects, other.judged.subject)
         segments, judged = self.segments, other.judged._replace(subject=subject)
-        if other.segments is not segments:
+        theirs = other.segments._replace(task=task)
+        if tuple(segments.labels) != tuple(theirs.labels) or not all(map(np.array_equal, segments[1:], theirs[1:])):
             before = len(segments.labels)
-            later = other.segments._replace(segment=other.segments.segment + before, task=task)
+            later = theirs._replace(segment=theirs.segment + before)
             segments = Segments([*segments.labels, *later.labels], *map(np.append, segments[1:], later[1:]))
             judged = judged._replace(better=judged.better + before, worse=judged.worse + before)
         judged = Judged(*map(np.append, self.judged, judged))
-        if not (self.subjects and other.subjects):
+        if any(one.n_judgements and not one.subjects for one in (self, other)):
             judged, subjects = judged._replace(subject=0 * judged.subject), Labels()
         return Preferences(self.states, self.actions, tasks, segments, judged, subjects)
 
@@ -223,6 +216,40 @@ class Preferences:
 
     def __repr__(self) -> str:
         return f"Preferences({self.describe()})"
+
+
+def _judged(
+    segments: Sequence[str],
+    better: ArrayLike,
+    worse: ArrayLike,
+    tie: ArrayLike | None,
+    count: ArrayLike | None,
+    subject: ArrayLike | None,
+    subjects: Iterable[Any] | None,
+    origin: Origin,
+) -> tuple[Judged, Labels]:
+    """The checked rows that count, and the subjects who made them."""
+    names = [] if subject is None else list(subjects or ())
+    better, worse = np.asarray(better, np.int64), np.asarray(worse, np.int64)
+    limits.require_within(better.size, limits.MAX_DECISIONS, "preferences", origin.name)
+    ties, who = (0 * better if one is None else np.asarray(one) for one in (tie, subject))
+    counts = 0 * better + 1 if count is None else whole_counts(count, origin)
+    if {np.shape(one) for one in (better, worse, ties, who, counts)} != {(better.size,)}:
+        raise origin.error("better, worse and all that goes with them must be flat and of one length")
+    for faulty, cause in (
+        ((np.minimum(better, worse) < 0) | (np.maximum(better, worse) >= len(segments)), "unknown segment"),
+        (~np.isin(ties, (0, 1)), "the tie must be 0 or 1"),
+        ((who < 0) | (who >= max(len(names), 1)), "the subject is missing"),
+    ):
+        if faulty.any():
+            raise origin.error(cause, np.argmax(faulty))
+    if (twice := better == worse).any():
+        label = segments[better[twice.argmax()]]
+        raise origin.error(f"segment {label!r} is named twice, as the better and as the worse", twice.argmax())
+    judged = Judged(*(part[counts > 0] for part in (better, worse, ties.astype(bool), counts, who)))
+    present, who = np.unique(judged.subject, return_inverse=True)
+    labels = Labels.of([names[one] for one in present], len(present), "subject") if names else Labels()
+    return judged._replace(subject=who), labels
 
 
 def _merged(first: Labels, later: Labels, positions: Positions) -> tuple[Labels, Positions]:

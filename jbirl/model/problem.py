@@ -25,7 +25,7 @@ from jbirl.model.dynamics import Beliefs, Dynamics, ObservedMoves
 from jbirl.model.evidence import Evidence
 from jbirl.model.experts import Boltzmann, Expert
 from jbirl.model.habits import habit_evidence, require_order
-from jbirl.model.judges import JUDGES, Judge
+from jbirl.model.judges import JUDGES, Judge, Judgements
 from jbirl.model.likelihood import Likelihood
 from jbirl.model.parameters import (
     ParameterSpace,
@@ -293,6 +293,7 @@ class Problem:
         mdp, dynamics, horizon = self.mdp, self.dynamics, self.mdp.horizon
         has_decisions = self.preferences is None or self.demos.n_decisions
         evidence = self.evidence_of(self.demos if has_decisions else None, self.preferences)
+        evidence = tuple(kind.padded() if isinstance(kind, Judgements) else kind for kind in evidence)
         return Likelihood(
             self.kernel if dynamics is None else numbered_kernel(mdp, self.highest_discount),
             self.space,
