@@ -14,7 +14,8 @@ import typer
 import jbirl as jb
 from jbirl.cli.analyse import ask, decide, evaluate, report
 from jbirl.cli.compare import compare
-from jbirl.cli.fit import demo, fit
+from jbirl.cli.demo import demo
+from jbirl.cli.fit import fit
 from jbirl.cli.options import BAD_INPUT
 from jbirl.cli.solve import solve
 

@@ -1,28 +1,18 @@
-"""`jbirl fit` and `jbirl demo`: from demonstrations to a saved posterior."""
+"""`jbirl fit`: from evidence to a saved posterior."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import shlex
-import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-import typer
 from typer import Option
 
 import jbirl as jb
 from jbirl.cli import options
+from jbirl.cli.fitting import FIGURES, fitted, set_up_jax
 
-ROWS_SHOWN = 12
 # A world needs a discount of its own, even where a prior takes its place.
 UNUSED_DISCOUNT = 0.9
-ANALYSES = ("evaluation.csv", "policy.csv", "risk.csv", "queries.csv", "report.html")
-FIGURES = ("intervals.png", "world.png", "traces.png")
-DEMO_INPUTS = ("transitions.csv", "demos.csv", "layout.csv", "rewards.csv")
-TOWN_INPUTS = {"transitions": "network.csv", "features": "features.csv", "layout": "layout.csv", "demos": "trips.csv"}
 
 
 def fit(
@@ -74,7 +64,7 @@ def fit(
 ) -> None:
     """Infer the posterior over the reward behind demonstrations."""
     options.require_one_world(transitions, gym, gym_option)
-    _set_up_jax()
+    set_up_jax()
     model = jb.EXPERTS[expert](options.number_or_prior(alpha, "--alpha"), options.number_or_prior(lapse, "--lapse"))
     priors = options.priors_by_name(prior)
     if features is not None and priors is None:
@@ -98,126 +88,7 @@ def fit(
     inputs = transitions, demos, features, layout
     folder = jb.RunFolder(out, resume=resume, overwrite=overwrite, extras=figures, inputs=inputs)
     settings = {"ess": ess, "chains": chains, "max_draws": max_draws, "draw_memory_mb": draw_memory}
-    with _fitted(problem, folder, seed, sampler=jb.SAMPLERS[sampler], **settings) as (posterior, scratch):
+    with fitted(problem, folder, seed, sampler=jb.SAMPLERS[sampler], **settings) as (posterior, scratch):
         jb.save_figures(posterior, scratch)
         for message in jb.check_priors(posterior).messages() if posterior.converged else ():
             print(message)
-
-
-def demo(
-    example: Annotated[
-        Literal["grid", "routes"], Option(help="A tutor in a random grid world, or drivers' trips through a town.")
-    ] = "grid",
-    size: Annotated[int, Option(min=3, max=32, help="The side of the grid, or the town's in junctions.")] = 8,
-    seed: options.Seed = 0,
-    overwrite: options.Overwrite = False,
-    out: options.Out = Path("jbirl-demo"),
-) -> None:
-    """Make a small study, write it as input files, and infer its reward."""
-    _set_up_jax()
-    {"grid": _grid_demo, "routes": _routes_demo}[example](size, seed, overwrite, out)
-
-
-def _routes_demo(size: int, seed: int, overwrite: bool, out: Path) -> None:
-    folder = jb.RunFolder(out, overwrite=overwrite, extras=[*FIGURES, *TOWN_INPUTS.values()])
-    town = jb.random_town(seed, size)
-    mdp = jb.read_mdp(town.network, 1, layout=town.layout)
-    trips, features = jb.read_demonstrations(town.trips, mdp, goal="last"), jb.read_features(town.features, mdp)
-    problem = jb.Problem(mdp, trips, reward=features, prior="normal:0,5", expert=jb.MaxEnt())
-    with _fitted(problem, folder, seed) as (posterior, scratch):
-        jb.save_figures(posterior, scratch, truth=town.truth)
-        for name, table in zip(TOWN_INPUTS.values(), town, strict=False):
-            jb.write_table(table, scratch / name)
-        print(
-            "The truth:", ", ".join(f"{name} {value:g}" for name, value in zip(features.names, town.truth, strict=True))
-        )
-    files = (f"--{option}={out / name}" for option, name in TOWN_INPUTS.items())
-    command = ["jbirl", "fit", *files, "--goal=last", "--discount=1", "--expert=maxent", f"--prior={problem.prior}"]
-    print(f"Open {out / 'world.png'} to see the flows. This fits the same files:\n  {shlex.join(command)}")
-
-
-def _grid_demo(size: int, seed: int, overwrite: bool, out: Path) -> None:
-    folder = jb.RunFolder(out, overwrite=overwrite, extras=[*FIGURES, *DEMO_INPUTS])
-    world, problem = jb.demo_problem(seed, size)
-    mdp = world.mdp
-    tables = (
-        jb.transitions_table(mdp),
-        jb.demonstrations_table(problem.demos),
-        jb.layout_table(mdp),
-        jb.rewards_table(mdp, world.reward),
-    )
-    with _fitted(problem, folder, seed) as (posterior, scratch):
-        jb.save_figures(posterior, scratch, truth=world.reward)
-        for name, table in zip(DEMO_INPUTS, tables, strict=True):
-            jb.write_table(table, scratch / name)
-        inferred, true = (jb.zero_one_loss(mdp, reward, problem.demos) for reward in (posterior.mean, world.reward))
-        print(f"0-1 policy loss on the demonstrations: {inferred:.3f} (the true reward's is {true:.3f})")
-    print(f"Open {out / 'world.png'} to see the world and what was inferred.")
-
-
-def _set_up_jax() -> None:
-    jb.use_all_cores()
-    jb.use_compilation_cache()
-
-
-@contextlib.contextmanager
-def _fitted(
-    problem: jb.Problem, folder: jb.RunFolder, seed: int, **settings: Any
-) -> Iterator[tuple[jb.Posterior, Path]]:
-    """Sample, yield the posterior and a folder for more of the run's files, save, and end on the verdict."""
-    import jax
-    import numpy as np
-
-    for title, description in problem.describe().items():
-        print(f"{title}: {description}", flush=True)
-    try:
-        posterior = jb.sample(
-            jax.random.key(seed),
-            problem,
-            resume=folder.checkpoint,
-            on_checkpoint=folder.write_checkpoint,
-            allow_unconverged=True,
-            **settings,
-        )
-    except jb.InputError as error:
-        folder.close()
-        if not folder.resumes_an_overwrite:
-            raise
-        raise jb.InputError(
-            f"{error}. {folder.path / 'checkpoint.nc'} is from an unfinished fit; "
-            "delete it to go on with the finished run beside it instead"
-        ) from None
-    except KeyboardInterrupt:
-        typer.echo(
-            "Interrupted. `jbirl fit` with the same options and --resume goes on from the last checkpoint.",
-            err=True,
-        )
-        raise typer.Exit(options.INTERRUPTED) from None
-    arguments = [argument for argument in sys.argv[1:] if argument not in ("--resume", "--overwrite")]
-    posterior = dataclasses.replace(posterior, command=shlex.join(["jbirl", *arguments]))
-    if posterior.converged:
-        _print_posterior(posterior)
-    with folder.writing(posterior) as scratch:
-        yield posterior, scratch
-        written = sorted(file.name for file in scratch.iterdir())
-    print(f"Wrote {', '.join(written)} to {folder.path}")
-    stale = [name for name in (*ANALYSES, *FIGURES) if name not in written and (folder.path / name).exists()]
-    if stale and (folder.checkpoint is None or not np.array_equal(folder.checkpoint.draws, posterior.draws)):
-        print(f"These are left from before, and do not describe the new draws: {', '.join(stale)}")
-    if not posterior.converged:
-        typer.echo(
-            f"{options.why_unconverged(jb.NotConvergedError(posterior))}\nThe saved draws are marked as not converged.",
-            err=True,
-        )
-        raise typer.Exit(options.NOT_CONVERGED)
-
-
-def _print_posterior(posterior: jb.Posterior) -> None:
-    print(posterior.verdict())
-    table = posterior.summary()[["mean", "sd", "q05", "q95"]]
-    if len(table) <= ROWS_SHOWN:
-        print(table.reset_index().to_string(index=False, float_format="{:.4g}".format))
-    for message in posterior.cautions():
-        print(message)
-    if posterior.require_problem().demos.n_decisions:
-        print(jb.check_fit(posterior))
