@@ -33,9 +33,12 @@ from .inference.optimisation import maximum_likelihood as maximum_likelihood
 from .inference.policywalk import PolicyWalk as PolicyWalk
 from .inference.posterior import NotConvergedError as NotConvergedError
 from .inference.posterior import Posterior as Posterior
+from .io.columns import Columns as Columns
+from .io.demonstrations import read_demonstrations as read_demonstrations
+from .io.logged_world import read_world_of_log as read_world_of_log
 from .io.output import OutputFolder as OutputFolder
 from .io.output import staged as staged
-from .io.readers import read_demonstrations as read_demonstrations
+from .io.preferences import read_preferences as read_preferences
 from .io.readers import read_features as read_features
 from .io.readers import read_layout as read_layout
 from .io.readers import read_mdp as read_mdp
@@ -44,6 +47,7 @@ from .io.readers import read_rewards as read_rewards
 from .io.run_folder import RunFolder as RunFolder
 from .io.run_folder import load_run as load_run
 from .io.run_folder import save_run as save_run
+from .io.subjects import read_subjects as read_subjects
 from .io.writers import demonstrations_table as demonstrations_table
 from .io.writers import layout_table as layout_table
 from .io.writers import policy_table as policy_table

@@ -70,9 +70,7 @@ class Labels(tuple[str, ...]):
         """The position of each value. An unknown one is refused."""
         labels = [as_label(value) for value in values]
         found = np.fromiter(map(self.find, labels), np.int32, len(labels))
-        if (found < 0).any():
-            first = int(np.argmax(found < 0))
-            raise origin.error(self.unknown(labels[first], kind), first)
+        origin.refuse(found < 0, lambda row: self.unknown(labels[row], kind))
         return found
 
     def position(self, value: Any, kind: str) -> int:

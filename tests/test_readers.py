@@ -91,7 +91,7 @@ def test_sources_that_are_not_tables(tmp_path):
     for source, message in [
         (tmp_path / "absent.csv", "absent.csv: cannot be read"),
         (tmp_path, "this is a folder"),
-        (tmp_path / "book.xlsx", "save the sheet as CSV"),
+        (tmp_path / "book.ods", "save the sheet as CSV"),
         ([1, 2], "expected a path or a pandas DataFrame"),
     ]:
         with refused(message):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import io
 import re
+import shlex
 import sys
 import warnings
 from typing import Any
@@ -15,7 +16,7 @@ import jbirl as jb
 from jbirl.cli.analyse import ask, decide, evaluate, report
 from jbirl.cli.compare import compare
 from jbirl.cli.demo import demo
-from jbirl.cli.fit import fit
+from jbirl.cli.fit import FitHelp, fit
 from jbirl.cli.options import BAD_INPUT
 from jbirl.cli.solve import solve
 
@@ -27,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (demo, fit, solve, evaluate, compare, decide, ask, report):
-    app.command()(command)
+    app.command(cls=FitHelp if command is fit else None)(command)
 
 
 def _print_input_warnings() -> None:
@@ -36,7 +37,7 @@ def _print_input_warnings() -> None:
 
     def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
         if issubclass(category, jb.InputWarning):
-            print(f"Note: {message}")
+            print(f"Note: {_with_flags(message)}")
         else:
             show_others(message, category, *place, **more)
 
@@ -63,5 +64,9 @@ def main() -> None:
         gc.freeze()
 
 
-def _with_flags(error: Exception) -> str:
-    return re.sub(r"\b(overwrite|resume)=True\b", r"--\1", str(error)).replace("goal='last'", "--goal last")
+def _with_flags(message: Exception | str) -> str:
+    """The library's arguments, as options."""
+    text = re.sub(r"\b(overwrite|resume)=True\b", r"--\1", str(message))
+    text = re.sub(r"""\b(goal|vary|judge|population)=(["'])(\w+)\2""", r"--\1 \3", text)
+    pair = r"""\bcolumns=\{(["'])(.*?)\1: (["'])(.*?)\3\}"""
+    return re.sub(pair, lambda found: f"--column {shlex.quote(f'{found[2]}={found[4]}')}", text)

@@ -3,45 +3,77 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from typer import Option
 
 import jbirl as jb
 from jbirl.cli import options
-from jbirl.cli.fitting import FIGURES, fitted, set_up_jax
+from jbirl.cli.fitting import FIGURES, INFERRED_WORLD, SKIPPED, fitted, set_up_jax
 
 # A world needs a discount of its own, even where a prior takes its place.
 UNUSED_DISCOUNT = 0.9
+SETTING = "NUMBER|PRIOR"
+
+
+class FitHelp(options.GroupedHelp):
+    first_options: ClassVar[dict[str, str]] = {
+        "discount": "World",
+        "demos": "Evidence",
+        "features": "Reward and prior",
+        "expert": "Expert",
+        "subjects": "Subjects",
+        "sampler": "Sampling",
+        "out": "Output",
+    }
 
 
 def fit(
-    demos: Annotated[
-        Path,
+    discount: Annotated[str, Option(metavar=SETTING, help="From 0 to 1. With a prior it is inferred.")],
+    transitions: Annotated[
+        Path | None,
         Option(
             metavar="FILE",
-            help="CSV of state, action (where seen), and optionally subject, task, episode, step, next_state, count.",
+            help="Table of state, action, next_state, probability, or an edge list; optionally task. Without "
+            "probabilities they are inferred. Without this file, the world is what the evidence shows.",
         ),
-    ],
-    discount: Annotated[str, Option(metavar="NUMBER|PRIOR", help="From 0 to 1. With a prior it is inferred.")],
-    transitions: options.Transitions = None,
+    ] = None,
     gym: options.Gym = None,
     gym_option: options.GymOptions = None,
     horizon: options.Horizon = None,
     goal: Annotated[
         Literal["last"] | None, Option(help="Make a task of each state that an episode ends at, terminal in it.")
     ] = None,
+    layout: Annotated[
+        Path | None, Option(metavar="FILE", help="Table of state and row, column or x, y, for maps.")
+    ] = None,
+    demos: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Table of state, action (where seen), and optionally subject, task, episode, step, next_state, count.",
+        ),
+    ] = None,
+    preferences: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Table of better, worse, which name segments, and optionally tie, subject, count."),
+    ] = None,
+    segments: Annotated[
+        Path | None, Option(metavar="FILE", help="The episodes that were judged, in the format of --demos.")
+    ] = None,
+    judge: Annotated[
+        Literal["return", "regret"] | None, Option(help="What a segment is judged by. The default is its return.")
+    ] = None,
+    judge_alpha: Annotated[
+        str | None, Option(metavar=SETTING, help="The judge's rationality, by default 1. With a prior it is inferred.")
+    ] = None,
+    column: options.Column = None,
+    skip_invalid: options.SkipInvalid = False,
     features: Annotated[
         Path | None,
-        Option(metavar="FILE", help="CSV of state, optionally task, action and next_state, and a column a feature."),
-    ] = None,
-    layout: Annotated[
-        Path | None, Option(metavar="FILE", help="CSV of state and row, column or x, y, for maps.")
+        Option(metavar="FILE", help="Table of state, optionally task, action and next_state, and a column a feature."),
     ] = None,
     reward_on: options.RewardOn = "occupying",
-    expert: options.ExpertName = "boltzmann",
-    alpha: Annotated[str, Option(metavar="NUMBER|PRIOR", help="Rationality. With a prior it is inferred.")] = "1",
-    lapse: Annotated[str, Option(metavar="NUMBER|PRIOR", help="The share of choices made at random.")] = "0",
     prior: Annotated[
         list[str] | None,
         Option(
@@ -49,6 +81,26 @@ def fit(
             help="normal:MEAN,SD, uniform:LOW,HIGH or beta:A,B,LOW,HIGH, for all parameters or for one. "
             "Repeatable. The default is normal:0,1, but --features needs a prior.",
         ),
+    ] = None,
+    expert: options.ExpertName = "boltzmann",
+    alpha: Annotated[str, Option(metavar=SETTING, help="Rationality. With a prior it is inferred.")] = "1",
+    lapse: Annotated[str, Option(metavar=SETTING, help="The share of choices made at random.")] = "0",
+    repeat: Annotated[
+        str, Option(metavar=SETTING, help="A habit, added to the logit of the action that the episode took last.")
+    ] = "0",
+    subjects: Annotated[
+        Path | None, Option(metavar="FILE", help="Table of subject and a column a covariate, of numbers or text.")
+    ] = None,
+    vary: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME|none",
+            help="A parameter that differs by subject. Repeatable. By default the reward's do; none pools the subjects.",
+        ),
+    ] = None,
+    population: Annotated[
+        Literal["correlated", "independent"] | None,
+        Option(help="How a subject's parameters go together. By default, correlated for up to 10."),
     ] = None,
     sampler: Annotated[Literal["hmc", "nuts", "policywalk"], Option(help="hmc is by far the fastest.")] = "hmc",
     chains: Annotated[int | None, Option(help="By default, as many as suit the machine.")] = None,
@@ -58,37 +110,82 @@ def fit(
         float | None, Option(metavar="MB", help="Thin the stored draws to stay within this.")
     ] = None,
     seed: options.Seed = 0,
+    out: options.Out = Path("jbirl-fit"),
     resume: Annotated[bool, Option("--resume", help="Go on with, or extend, the run that --out holds.")] = False,
     overwrite: options.Overwrite = False,
-    out: options.Out = Path("jbirl-fit"),
 ) -> None:
-    """Infer the posterior over the reward behind demonstrations."""
-    options.require_one_world(transitions, gym, gym_option)
+    """Infer the posterior over the reward behind demonstrations or preferences.
+
+    A table is a CSV file, which may be compressed, an .xlsx workbook or a Parquet file.
+    """
+    options.require_one_world(transitions, gym, gym_option, may_be_none=True)
+    if demos is None and preferences is None and segments is None:
+        raise jb.InputError("give the evidence with --demos FILE, or with --preferences FILE and --segments FILE")
+    _require("--segments FILE", segments, preferences=preferences)
+    _require("--preferences FILE", preferences, segments=segments, judge=judge, judge_alpha=judge_alpha)
+    _require("--demos FILE", demos, skip_invalid=skip_invalid, goal=goal)
+    if vary and "none" in vary and len(set(vary)) > 1:
+        raise jb.InputError("--vary none pools the subjects, so it cannot go with --vary NAME")
     set_up_jax()
-    model = jb.EXPERTS[expert](options.number_or_prior(alpha, "--alpha"), options.number_or_prior(lapse, "--lapse"))
-    priors = options.priors_by_name(prior)
-    if features is not None and priors is None:
+    behaviour = {"--alpha": alpha, "--lapse": lapse, "--repeat": repeat}
+    model: dict[str, Any] = {
+        "expert": jb.EXPERTS[expert](*(options.number_or_prior(text, flag) for flag, text in behaviour.items())),
+        "prior": options.priors_by_name(prior),
+        "discount": options.number_or_prior(discount, "--discount"),
+        "judge": judge,
+        "judge_alpha": None if judge_alpha is None else options.number_or_prior(judge_alpha, "--judge-alpha"),
+        "vary": "none" if vary and "none" in vary else vary or None,
+        "population": population,
+    }
+    if features is not None and model["prior"] is None:
         raise jb.InputError("--features needs a --prior, such as normal:0,10, since only you know their scale")
-    setting = options.number_or_prior(discount, "--discount")
-    own = UNUSED_DISCOUNT if isinstance(setting, str) else setting
-    mdp = options.gym_world(str(gym), own, gym_option).mdp if transitions is None else jb.read_mdp(transitions, own)
-    mdp = mdp.with_horizon(horizon)
+
+    own = UNUSED_DISCOUNT if isinstance(model["discount"], str) else model["discount"]
+    columns, tables = options.columns(column), {}
+    reading: dict[str, Any] = {"goal": goal, "columns": columns, "skip_invalid": skip_invalid}
+    if transitions is None and gym is None:
+        mdp, decisions, tables[INFERRED_WORLD] = jb.read_world_of_log(
+            demos, own, segments=segments, horizon=horizon, **reading
+        )
+    else:
+        mdp = (
+            options.gym_world(str(gym), own, gym_option).mdp
+            if transitions is None
+            else jb.read_mdp(transitions, own, columns=columns)
+        ).with_horizon(horizon)
+        decisions = None if demos is None else jb.read_demonstrations(demos, mdp, **reading)
+    if skip_invalid:
+        tables[SKIPPED] = decisions.skipped
     if layout is not None:
-        mdp = jb.read_layout(layout, mdp)
-    problem = jb.Problem(
-        mdp,
-        jb.read_demonstrations(demos, mdp, goal=goal),
-        prior=priors,
-        expert=model,
-        reward=None if features is None else jb.read_features(features, mdp),
-        reward_on=reward_on,
-        discount=setting,
-    )
-    figures = [name for name in FIGURES if name != "world.png" or problem.has_map]
-    inputs = transitions, demos, features, layout
-    folder = jb.RunFolder(out, resume=resume, overwrite=overwrite, extras=figures, inputs=inputs)
+        mdp = jb.read_layout(layout, mdp, columns=columns)
+    if preferences is not None and segments is not None:
+        world = decisions.mdp if isinstance(decisions, jb.TaskDemonstrations) else mdp
+        model["preferences"] = jb.read_preferences(preferences, segments, world, columns=columns)
+    if features is not None:
+        model["reward"] = jb.read_features(features, mdp, columns=columns)
+    if subjects is not None:
+        model["covariates"] = jb.read_subjects(subjects, columns=columns)
+    columns.require_used()
+    given = {name: value for name, value in model.items() if value is not None}
+    problem = jb.Problem(mdp, decisions, reward_on=reward_on, **given)
+
+    extras = [*(name for name in FIGURES if name != "world.png" or problem.has_map), *tables]
+    inputs = transitions, demos, preferences, segments, features, layout, subjects
+    folder = jb.RunFolder(out, resume=resume, overwrite=overwrite, extras=extras, inputs=inputs)
     settings = {"ess": ess, "chains": chains, "max_draws": max_draws, "draw_memory_mb": draw_memory}
     with fitted(problem, folder, seed, sampler=jb.SAMPLERS[sampler], **settings) as (posterior, scratch):
         jb.save_figures(posterior, scratch)
+        for name, table in tables.items():
+            jb.write_table(table, scratch / name)
         for message in jb.check_priors(posterior).messages() if posterior.converged else ():
             print(message)
+        if INFERRED_WORLD in tables:
+            print(f"The world was taken from the log. Check {out / INFERRED_WORLD}, mend it, and pass it as --transitions.")
+        if len(tables.get(SKIPPED, ())):
+            print(f"Rows skipped: {len(tables[SKIPPED]):,}. {out / SKIPPED} lists them with their causes.")
+
+
+def _require(needed: str, value: Path | None, **dependants: Any) -> None:
+    for name, given in dependants.items():
+        if value is None and given not in (None, False):
+            raise jb.InputError(f"--{name.replace('_', '-')} has no meaning without {needed}")

@@ -17,6 +17,7 @@ from jbirl.cli import options
 
 ROWS_SHOWN = 12
 ANALYSES = ("evaluation.csv", "policy.csv", "risk.csv", "queries.csv", "report.html")
+INFERRED_WORLD, SKIPPED = "inferred_world.csv", "skipped.csv"
 FIGURES = ("intervals.png", "world.png", "traces.png")
 
 
@@ -66,7 +67,8 @@ def fitted(
         yield posterior, scratch
         written = sorted(file.name for file in scratch.iterdir())
     print(f"Wrote {', '.join(written)} to {folder.path}")
-    stale = [name for name in (*ANALYSES, *FIGURES) if name not in written and (folder.path / name).exists()]
+    others = (name for name in (*ANALYSES, *FIGURES, INFERRED_WORLD, SKIPPED) if name not in written)
+    stale = [name for name in others if (folder.path / name).exists() and not folder.is_input(name)]
     if stale and (folder.checkpoint is None or not np.array_equal(folder.checkpoint.draws, posterior.draws)):
         print(f"These are left from before, and do not describe the new draws: {', '.join(stale)}")
     if not posterior.converged:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from typer import Option
+from typer.core import TyperCommand
 
 import jbirl as jb
 
@@ -14,7 +15,7 @@ BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 2, 3, 130
 
 Transitions = Annotated[
     Path | None,
-    Option(metavar="FILE", help="CSV of state, action, next_state, probability, or an edge list; optionally task."),
+    Option(metavar="FILE", help="Table of state, action, next_state, probability, or an edge list; optionally task."),
 ]
 Task = Annotated[str | None, Option(metavar="NAME", help="One of the tasks.")]
 Gym = Annotated[str | None, Option(metavar="ID", help="A Gymnasium environment, in place of --transitions.")]
@@ -30,6 +31,19 @@ RewardOn = Annotated[Literal["occupying", "arrival"], Option(help="When a reward
 ExpertName = Annotated[
     Literal["boltzmann", "maxent"], Option(help="Whether the expert plans with a hard or a soft maximum.")
 ]
+Column = Annotated[
+    list[str] | None,
+    Option(
+        "--column",
+        metavar="NAME=THEIRS",
+        help="Read a column under another name, in every file that has it. state=x,y joins two, and count= ignores "
+        "one. Repeatable.",
+    ),
+]
+SkipInvalid = Annotated[
+    bool,
+    Option("--skip-invalid", help="Drop the rows of --demos that would be refused, and list them in skipped.csv."),
+]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder to write into.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The same seed gives the same result.")]
 Overwrite = Annotated[
@@ -40,8 +54,39 @@ Overwrite = Annotated[
 ]
 
 
-def require_one_world(transitions: Path | None, gym: str | None, gym_options: list[str] | None) -> None:
-    if (transitions is None) == (gym is None):
+class GroupedHelp(TyperCommand):
+    """Lists the options under headings. Typer's own panels need Rich, which is slow to load."""
+
+    first_options: ClassVar[dict[str, str]] = {}
+    """The parameter that starts each group, and its heading."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        heading = "Options"
+        for parameter in self.get_params(ctx):
+            heading = self.first_options.get(str(parameter.name), heading)
+            if record := parameter.get_help_record(ctx):
+                groups.setdefault(heading, []).append(record)
+        for heading, records in groups.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
+
+
+def columns(texts: list[str] | None) -> jb.Columns:
+    """To give every reader. Once all files are read, `require_used` refuses a column that none has."""
+    pairs = []
+    for text in texts or []:
+        name, equals, theirs = text.partition("=")
+        if not (name.strip() and equals):
+            raise jb.InputError(f"--column {text!r}: expected NAME=THEIRS, such as task=maze, state=x,y or count=")
+        pairs.append((name, theirs))
+    return jb.Columns(pairs)
+
+
+def require_one_world(
+    transitions: Path | None, gym: str | None, gym_options: list[str] | None, *, may_be_none: bool = False
+) -> None:
+    if (transitions is None) == (gym is None) and not (may_be_none and gym is None):
         raise jb.InputError("give the world with either --transitions FILE or --gym ID")
     if gym_options and gym is None:
         raise jb.InputError("--gym-option goes with --gym")

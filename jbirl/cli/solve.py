@@ -16,7 +16,7 @@ def solve(
     discount: options.Discount,
     transitions: options.Transitions = None,
     rewards: Annotated[
-        Path | None, Option(metavar="FILE", help="CSV of state, optionally task, action and next_state, and reward.")
+        Path | None, Option(metavar="FILE", help="Table of state, optionally task, action and next_state, and reward.")
     ] = None,
     gym: options.Gym = None,
     gym_option: options.GymOptions = None,
@@ -25,6 +25,7 @@ def solve(
     reward_on: options.RewardOn = "occupying",
     expert: options.ExpertName = "boltzmann",
     alpha: Annotated[float, Option(help="The rationality of the maxent expert.")] = 1.0,
+    column: options.Column = None,
     overwrite: options.Overwrite = False,
     out: options.Out = Path("jbirl-solve"),
 ) -> None:
@@ -32,15 +33,21 @@ def solve(
     options.require_one_world(transitions, gym, gym_option)
     folder = jb.OutputFolder(out, ["values.csv"], overwrite=overwrite, inputs=[transitions, rewards])
     jb.use_compilation_cache()
-    planner, world = jb.EXPERTS[expert](alpha), None
+    planner, world, columns = jb.EXPERTS[expert](alpha), None, options.columns(column)
     if gym is not None:
         world = options.gym_world(gym, discount, gym_option)
-        mdp, reward = world.mdp, world.reward if rewards is None else jb.read_rewards(rewards, world.mdp)
+        mdp, reward = world.mdp, world.reward if rewards is None else jb.read_rewards(rewards, world.mdp, columns=columns)
     elif transitions is not None and rewards is not None:
-        mdp = jb.read_mdp(transitions, discount)
-        reward = jb.read_rewards(rewards, mdp)
+        mdp = jb.read_mdp(transitions, discount, columns=columns)
+        if mdp.unknown:
+            raise jb.InputError(
+                f"{transitions}: the column 'probability' is missing. `fit` can infer unknown probabilities from "
+                "observed moves, but `solve` needs them"
+            )
+        reward = jb.read_rewards(rewards, mdp, columns=columns)
     else:
         raise jb.InputError("--transitions needs --rewards FILE")
+    columns.require_used()
     mdp = mdp.with_horizon(horizon)
     print(f"World: {mdp.describe()}, discount {discount:.10g}")
     if isinstance(reward, jb.TaskTable):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -53,9 +53,16 @@ def as_shown(label: str) -> str:
 
 def plain_spelling(label: str) -> str:
     """What different programs' spellings of one label share: `3.0` is `3`, `1e+05` is `100000`, `TRUE` is `true`."""
-    if _WHOLE.fullmatch(label) and (value := Decimal(label)) == int(value):
-        return str(int(value))
-    return label.lower() if label.lower() in _TRUTH else as_shown(label)
+    return label.lower() if label.lower() in _TRUTH else as_shown(_as_integer(label))
+
+
+def joined(parts: Iterable[str]) -> str:
+    """One label from several cells. `3.0` and `4` give `3:4`."""
+    return ":".join(map(_as_integer, parts))
+
+
+def _as_integer(label: str) -> str:
+    return str(int(value)) if _WHOLE.fullmatch(label) and (value := Decimal(label)) == int(value) else label
 
 
 def numeric_value(label: str) -> Decimal | str:

@@ -1,4 +1,4 @@
-"""Rows that clash because the column that tells their tasks apart has another name."""
+"""Refusals that come of a column with another name, such as rows that clash because `task` is called `maze`."""
 
 from __future__ import annotations
 
@@ -10,39 +10,51 @@ import numpy as np
 import pandas as pd
 
 from jbirl.errors import InputError
-from jbirl.io.tables import Schema, Source, Table, read_table
+from jbirl.io.columns import Columns, Renamed, Rule
+from jbirl.io.parsing import Source, read_table
+from jbirl.io.schema import Schema
+from jbirl.io.tables import Table
 from jbirl.mdp.mdp import SUM_TOLERANCE
 
 COLUMNS_TRIED = 12
 
 
 @contextlib.contextmanager
-def explaining_clashes(source: Source, schema: Schema, most_rows: int) -> Iterator[None]:
-    """Add to an `InputError` the unread column, if there is one, under which no rows would clash."""
+def explaining_clashes(source: Source, schema: Schema, most_rows: int, renamed: Renamed) -> Iterator[Columns]:
+    """Add to an `InputError` any column that was asked for in vain, and any unread one that would end a clash."""
+    columns = Columns.of(renamed)
     try:
-        yield
+        yield columns
     except InputError as error:
         with warnings.catch_warnings(action="ignore"):
-            heading = _separating_column(source, schema, most_rows)
-        if heading is None:
+            heading = _separating_column(source, schema, most_rows, columns) if "state" in schema.names else None
+        hints = [
+            f"No file so far has the column of {rule}"
+            for rule in columns.rules
+            if rule not in columns.used and rule.headings and rule.name in schema.names
+        ]
+        if heading is not None:
+            hints.append(
+                f"Rows clash, and the column {heading!r} separates them; if it names their tasks, rename it 'task' "
+                f"or pass {Rule('task', (heading,))}"
+            )
+        if not hints:
             raise
-        raise InputError(
-            f"{error}. Rows clash, and the column {heading!r} separates them; if it names their tasks, rename it 'task'"
-        ) from None
+        raise InputError(". ".join([str(error), *hints])) from None
 
 
-def _separating_column(source: Source, schema: Schema, most_rows: int) -> str | None:
+def _separating_column(source: Source, schema: Schema, most_rows: int, columns: Columns) -> str | None:
     try:
-        table = read_table(source, schema, most_rows)
+        table = read_table(source, schema, most_rows, columns)
     except InputError:
         return None
-    others = [heading for heading in table.headings if heading and schema.column(heading) is None]
+    others = [*table.header.unread, *(name for name in table.header.places if name not in schema.names)]
     if "task" in table or not others or not _has_clash(table):
         return None
     tasks = {}
     for heading in others[:COLUMNS_TRIED]:
         with contextlib.suppress(InputError):
-            trial = read_table(source, schema._replace(renamed=((heading, "task"),)), most_rows)
+            trial = read_table(source, schema, most_rows, Columns([*columns.rules, ("task", [heading])]))
             # A column that numbers the rows separates anything.
             if "task" in trial and 2 * len(trial.labels["task"].texts) <= len(trial.rows) and not _has_clash(trial):
                 tasks[heading] = len(trial.labels["task"].texts)

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import csv
+import dataclasses
 import io
-import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import webencodings
 
-from jbirl.errors import InputError, Origin
+from jbirl.errors import InputError, Origin, RowError
 from jbirl.io.cells import unescape
+from jbirl.io.formats import HEADER_WITHIN
 
 DELIMITERS = ",;\t|"
-HEADER_WITHIN = 100
 BLOCK_CELLS = 500_000
-WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods", ".numbers"}
+
+
+class SurplusCells(InputError):
+    """Some row is longer than the header. `DelimitedFile.without_long_rows` finds them all."""
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,13 @@ class DelimitedFile:
     body_start: int
 
     @staticmethod
-    def open(path: str | os.PathLike[str], most_rows: int, score: Callable[[list[str]], int]) -> DelimitedFile:
+    def of(name: str, data: bytes, score: Callable[[list[str]], int], delimiters: str = DELIMITERS) -> DelimitedFile:
         """The header is the first of the top rows with the highest `score`, under any of the delimiters."""
-        name = os.fspath(path)
-        data = _as_utf8(name, most_rows)
+        data = _as_utf8(name, data)
         top = io.BytesIO(data)
         lines = [top.readline().decode() for _ in range(HEADER_WITHIN)]
         candidates = []
-        for delimiter in DELIMITERS:
+        for delimiter in delimiters:
             reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
             # A wrong delimiter can make a cell too long for `csv`. Real faults are met again in `blocks`.
             try:
@@ -66,16 +67,33 @@ class DelimitedFile:
 
     def rows_of_several_lines(self) -> Iterator[tuple[int, list[list[str]]]]:
         """The number of each row in which quotation marks span a line break, and its lines' cells without them."""
+        for row, (_, lines) in enumerate(self._records(), self.header_row + 1):
+            if len(lines) > 1:
+                yield row, [[cell.strip() for cell in line.split(self.delimiter)] for line in lines]
+
+    def without_long_rows(self) -> tuple[DelimitedFile, RowError | None]:
+        """The file with the rows that have more cells than the header left blank, and their fault."""
+        width, body, faulty = len(self.header), [], []
+        for cells, lines in self._records():
+            faulty.append(any(map(str.strip, cells[width:])))
+            body += [self.delimiter] if faulty[-1] else lines
+        cause = (
+            f"there are more cells than the header's {width}; "
+            f"put quotation marks around a cell that holds {self.delimiter!r}"
+        )
+        rest = dataclasses.replace(self, data=self.data[: self.body_start] + "\n".join(body).encode())
+        return rest, Origin(self.name, self.rows()).fault(np.array(faulty), cause)
+
+    def _records(self) -> Iterator[tuple[list[str], list[str]]]:
+        """The cells and the lines of each row under the header."""
         lines = self.data[self.body_start :].decode().split("\n")
-        reader, first, row = self._reader(lines), 0, self.header_row
+        reader, first, count = self._reader(lines), 0, 0
         try:
-            for row, _ in enumerate(reader, self.header_row + 1):
-                if reader.line_num > first + 1:
-                    spanned = lines[first : reader.line_num]
-                    yield row, [[cell.strip() for cell in line.split(self.delimiter)] for line in spanned]
-                first = reader.line_num
+            for cells in reader:
+                yield cells, lines[first : reader.line_num]
+                first, count = reader.line_num, count + 1
         except csv.Error:
-            raise self._error("a quotation mark opens here and is not closed in time", row - self.header_row) from None
+            raise self._error("a quotation mark opens here and is not closed in time", count) from None
 
     def rows(self) -> range:
         """The numbers of the rows under the header, and a few more if cells hold line breaks."""
@@ -119,11 +137,7 @@ class DelimitedFile:
         return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
 
     def _too_many_cells(self, index: int) -> InputError:
-        return self._error(
-            f"there are more cells than the header's {len(self.header)}; "
-            f"put quotation marks around a cell that holds {self.delimiter!r}",
-            index,
-        )
+        return SurplusCells(*self._error(f"there are more cells than the header's {len(self.header)}", index).args)
 
     def _error(self, cause: str, index: int) -> InputError:
         return Origin(self.name, self.rows()).error(cause, index)
@@ -139,33 +153,12 @@ def _padded(data: bytes, start: int, delimiter: str, width: int) -> bytes:
     return data[: start - 1] + re.sub(blank + quoted, lambda at: row if at[0] == b"\n" else at[0], data[start - 1 :])
 
 
-def _as_utf8(name: str, most_rows: int) -> bytes:
-    if Path(name).suffix.lower() in WORKBOOKS:
-        raise InputError(f"{name}: this is a spreadsheet's own format; save the sheet as CSV")
+def _as_utf8(name: str, content: bytes) -> bytes:
     try:
-        text, _ = webencodings.decode(_read(name, most_rows), "utf-8", errors="strict")
+        text, _ = webencodings.decode(content, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         line = len(error.object[: error.start + 1].splitlines())
         raise InputError(f"{name}, line {line}: the text is not UTF-8; save the file as CSV UTF-8") from None
     if "\0" in text:
         raise InputError(f"{name}: not a text file in UTF-8; save it as CSV UTF-8")
     return text.encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-
-
-def _read(name: str, most_rows: int) -> bytes:
-    """Stops at once when the file has too many lines."""
-    content, lines = io.BytesIO(), 0
-    if os.path.isdir(name):
-        raise InputError(f"{name}: this is a folder, not a file")
-    try:
-        with open(name, "rb") as file:
-            while piece := file.read(1 << 20):
-                lines += piece.count(b"\n")
-                if lines > most_rows + HEADER_WITHIN:
-                    raise InputError(f"{name}: there are more rows than the limit of {most_rows:,}")
-                content.write(piece)
-    except OSError as error:
-        raise InputError(f"{name}: cannot be read: {error.strerror}") from None
-    if not content.tell():
-        raise InputError(f"{name}: the file is empty")
-    return content.getvalue()

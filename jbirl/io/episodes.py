@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jbirl.io.tables import Table
+from jbirl.io.tables import OnFault, Table
 
 
 class Timeline(NamedTuple):
@@ -18,6 +18,8 @@ class Timeline(NamedTuple):
     """Whether the next row is known to be the very next step."""
     moved: Bool[np.ndarray, " rows"]
     """Whether the row has no action, and yet is a decision that led to the next row."""
+    shows_gaps: bool
+    """Whether whole steps show where a row was left out."""
 
 
 def timeline(
@@ -26,11 +28,15 @@ def timeline(
     no_action: Bool[np.ndarray, " rows"],
     terminal_state: Int[np.ndarray, " rows"],
     has_next: Bool[np.ndarray, " rows"],
+    on_gap: OnFault,
+    *,
+    consecutive: bool,
 ) -> Timeline:
     """An episode is known by its subject and its label. Any number of rows may pad it at one terminal state.
 
     `terminal_state` is −1 at the other states.
     Where actions are logged and episodes are not, a row with neither an action nor a next state ends one.
+    If rows are taken to be `consecutive`, each leads to its episode's next unless the steps show a gap.
     """
     labelled, padding = "episode" in table, no_action & (terminal_state >= 0)
     label = table.define("episode")[1][0] if labelled else np.zeros(len(no_action), np.int32)
@@ -50,14 +56,15 @@ def timeline(
     followed, moved = np.zeros((2, len(order)), bool)
     moved[:-1] = inside & ~starts[1:]
     # Steps with fractions are times, which do not show whether a row was left out.
-    if step is not None and ((step == np.round(step)) | padding).all():
+    shows_gaps = step is not None and bool(((step == np.round(step)) | padding).all())
+    if step is not None and shows_gaps:
         is_next = np.diff(step[order]) == 1
-        followed[:-1] = labelled & ~starts[1:] & is_next
-        if (skips := moved[:-1] & ~is_next & ~has_next[order[:-1]] & ~np.isnan(step[order[1:]])).any():
-            raise table.origin.error(
-                "the action is missing, and so is the episode's next step", order[np.argmax(skips)]
-            )
-    return Timeline(order, np.cumsum(starts, dtype=np.int32) - 1, followed, moved)
+        followed[:-1] = (labelled or consecutive) & ~starts[1:] & is_next
+        if (gaps := moved[:-1] & ~is_next & ~has_next[order[:-1]] & ~np.isnan(step[order[1:]])).any():
+            on_gap(table.origin.among(order).fault(gaps, "the action is missing, and so is the episode's next step"))
+    elif consecutive and (labelled or step is not None) and "count" not in table:
+        followed[:-1] = ~starts[1:]
+    return Timeline(order, np.cumsum(starts, dtype=np.int32) - 1, followed, moved, shows_gaps)
 
 
 def _by_step(
@@ -71,20 +78,24 @@ def _by_step(
         return order, starts
 
     # Numbers are used again, so only the file's order tells episodes apart.
-    row = order[np.argmax(repeated)]
+    row, is_shared = order[np.argmax(repeated)], np.zeros(len(step), bool)
+    is_shared[order] = repeated | np.roll(repeated, -1)
     order = np.arange(len(step)) if "episode" in table else np.argsort(label, kind="stable")
     in_order, starts = step[order], _changes(label[order])
     stalled = ~starts & ~_again(padding[order])
     starts[1:] |= stalled[1:] & (in_order[1:] <= in_order[:-1])
     if "episode" in table:
-        cause = f"episode {table.label('episode', row)!r} has step {step[row]:.15g} more than once"
-        if "task" in table:
-            cause = f"in task {table.label('task', row)!r}, {cause}"
+
+        def cause(at: int) -> str:
+            text = f"episode {table.label('episode', at)!r} has step {step[at]:.15g} more than once"
+            return f"in task {table.label('task', at)!r}, {text}" if "task" in table else text
+
         if "subject" in table:
-            raise table.origin.error(f"for subject {table.label('subject', row)!r}, {cause}", row)
+            table.origin.refuse(is_shared, lambda at: f"for subject {table.label('subject', at)!r}, {cause(at)}", row)
         if (stalled & ~_changes(step)).any() or (step[starts] != np.nanmin(step)).any():
-            raise table.origin.error(f"{cause}; if these are different subjects, name them in a column 'subject'", row)
-        table.origin.warn(f"{cause}, so a new episode begins wherever the steps start again", row)
+            advice = "if these are different subjects, name them in a column 'subject'"
+            table.origin.refuse(is_shared, lambda at: f"{cause(at)}; {advice}", row)
+        table.origin.warn(f"{cause(row)}, so a new episode begins wherever the steps start again", row)
     return order, starts
 
 

@@ -16,7 +16,9 @@ from jbirl.tasks.tasks import Tasks
 DataTest = Callable[[list[str]], bool]
 
 
-def data_test(places: dict[str, int], holds_labels: Callable[[str], bool], mdp: MDP | Tasks | None) -> DataTest:
+def data_test(
+    places: dict[str, tuple[int, ...]], holds_labels: Callable[[str], bool], mdp: MDP | Tasks | None
+) -> DataTest:
     """Whether a line's cells may be a row and not prose: they name the world's labels, or hold numbers."""
 
     @functools.cache
@@ -25,18 +27,21 @@ def data_test(places: dict[str, int], holds_labels: Callable[[str], bool], mdp: 
         return set(map(cells.plain_spelling, labels))
 
     def is_data(line: list[str]) -> bool:
-        row = {name: line[place] for name, place in places.items() if place < len(line) and line[place]}
+        filled = {place for place, cell in enumerate(line) if cell}
+        row = {name: cells.joined(line[at] for at in some) for name, some in places.items() if filled.issuperset(some)}
+        if "state" not in places:
+            return len(row) == len(places) > 1
         if "state" not in row or len(row) < 2:
             return False
         labels = (name for name in ("state", "action", "next_state") if name in row)
         return (
             any(cells.plain_spelling(cells.unescape(row[name].strip('"'))) in known(name) for name in labels)
             or any(not holds_labels(name) and cells.is_number(row[name].strip('"')) for name in row)
-            # Transitions bring the labels, so any line that names a move counts.
+            # Transitions and a log alone bring the labels, so any line that names a move counts.
             or (
                 mdp is None
                 and {"action", "next_state"} & places.keys() <= row.keys()
-                and "next_state" in row
+                and ("next_state" in row or len(row) == len(places))
                 and len(line) >= len(places)
             )
         )

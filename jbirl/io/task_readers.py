@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jbirl.errors import Origin
+from jbirl.io.seen import END
 from jbirl.io.tables import EMPTY, Table
 from jbirl.labels import Labels, counted
 from jbirl.mdp.mdp import MDP
@@ -33,10 +34,12 @@ def task_table(table: Table, world: MDP | Tasks) -> TaskTable:
     rows = TaskTable(
         Labels(table.numbers), values, names, world.states, actions, task, **positions, origin=table.origin
     )
-    if (row := rows.first_repeat()) is not None:
+
+    def repeated(row: int) -> str:
         place = rows.describe_place(**{name: column[row] for name, column in positions.items()})
-        within = f" in task {names[task[row]]!r}" if task[row] != SHARED else ""
-        raise table.origin.error(f"{place} is listed twice{within}", row)
+        return f"{place} is listed twice" + (f" in task {names[task[row]]!r}" if task[row] != SHARED else "")
+
+    table.refuse(rows.repeats(), repeated)
     return rows
 
 
@@ -44,7 +47,7 @@ def tasks_of_rows(table: Table, world: MDP | Tasks) -> tuple[Tasks, Positions]:
     """The world with every task that these demonstrations name, and each row's."""
     tasks, (names, task) = Tasks.of(world), task_column(table)
     if "task" not in table and len(tasks) > 1:
-        others = ", ".join(map(repr, table.headings[:12]))
+        others = ", ".join(map(repr, table.header.headings[:12]))
         raise table.origin.error(f"the column 'task' is missing, and there are {len(tasks):,} tasks (found {others})")
     if "task" not in table:
         return tasks, 0 * task
@@ -68,11 +71,14 @@ def tasks_of_goals(
     goal: Any = np.where((action == EMPTY) & (next_state == EMPTY), state, next_state)
     known = is_certain[owner] & (goal[owner] == EMPTY)
     goal[owner[known]] = tasks.outcomes.next_state[outcome[known]]
-    if (goal == EMPTY).any():
-        at = int(np.argmax(goal == EMPTY))
+
+    def unknown(at: int) -> str:
         move = f"action {tasks.actions[action[at]]!r} at state {tasks.states[state[at]]!r}"
-        cause = "is illegal" if pair[at] < 0 else "may lead to several states; end the episode with the one it reached"
-        raise origin.error(f"the episode's goal is unknown, since its last {move} {cause}", last[at])
+        leads = "may lead to several states" if goal[at] == EMPTY else "is never seen to lead anywhere"
+        cause = "is illegal" if pair[at] < 0 else f"{leads}; end the episode with the one it reached"
+        return f"the episode's goal is unknown, since its last {move} {cause}"
+
+    origin.among(last).refuse((goal == EMPTY) | ((goal == tasks.states.find(END)) & (next_state == EMPTY)), unknown)
 
     was_by_goal, (tasks, task) = tasks.by_goal, goals_as_tasks(tasks, goal)
     reached = np.unique(tasks.outcomes.next_state)
@@ -85,9 +91,9 @@ def tasks_of_goals(
     return tasks, np.repeat(task, np.diff(last, prepend=-1))
 
 
-def require_goals_as_tasks(table: Table, tasks: Tasks, task: Positions, order: Positions) -> None:
+def require_goals_as_tasks(table: Table, tasks: Tasks, task: Positions) -> None:
     if "task" not in table:
         return
     are_known = all(table.are_among(table.labels["task"].texts, tasks.names))
-    if not are_known or (table.positions("task", tasks.names)[order] != task).any():
+    if not are_known or (table.positions("task", tasks.names) != task).any():
         raise table.origin.error("goals make the tasks, so the column 'task' must name them or be left out")

@@ -30,6 +30,12 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
 
 
 def transitions_table(mdp: MDP | Tasks) -> pd.DataFrame:
+    """With no `probability` if they are unknown."""
+    table = _transitions(mdp)
+    return table.drop(columns="probability") if mdp.unknown else table
+
+
+def _transitions(mdp: MDP | Tasks) -> pd.DataFrame:
     if isinstance(mdp, Tasks):
         pair, next_state, probability = mdp.outcomes
         moves = _in_tasks(mdp, *(part[pair] for part in mdp.pairs), next_state).assign(probability=probability)

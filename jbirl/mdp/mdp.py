@@ -528,11 +528,11 @@ def normalised_outcomes(
     """Check the probabilities, divide out rounding, sort, add up repeats and drop zeros."""
 
     def refuse(faulty: Bool[np.ndarray, " entries"], cause: str, values: Float[np.ndarray, " entries"]) -> None:
+        def why(row: int) -> str:
+            return cause.format(pair=describe(int(pair[row])), value=values[row])
+
         if faulty.any():
-            first = np.argmax(faulty)
-            raise origin.error(
-                cause.format(pair=describe(int(pair[first])), value=values[first]), first if cite_rows else None
-            )
+            raise (cite_rows and origin.fault(faulty, why)) or origin.error(why(int(np.argmax(faulty))))
 
     refuse(np.isnan(probability), "a probability of {pair} is missing", probability)
     refuse(probability < 0, "a probability of {pair} is negative ({value:g})", probability)

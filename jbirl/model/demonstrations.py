@@ -20,6 +20,7 @@ from jbirl.model.tallies import ActionTally, MoveTally, Tally
 from jbirl.sparse import rank_in_group
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
     from scipy.sparse import csr_array
 
@@ -54,6 +55,8 @@ class Demonstrations:
     subjects: Subjects | None = None
     times: Int[np.ndarray, " decisions"] | None = None
     """In a world with a horizon, how many decisions of its episode came before each of `steps`."""
+    skipped: pd.DataFrame | None = dataclasses.field(default=None, kw_only=True)
+    """If they were read with `skip_invalid`, the rows that were left out, with their causes."""
 
     @staticmethod
     def none(mdp: MDP) -> Demonstrations:
@@ -353,15 +356,13 @@ def _checked_times(
     mdp: MDP, state: Int[np.ndarray, " decisions"], time: ArrayLike, origin: Origin
 ) -> Int[np.ndarray, " decisions"]:
     times = np.asarray(time, float)
-    if (faulty := ~(times >= 0) | (times != np.round(times))).any():
-        raise origin.error("with a horizon, steps must be whole numbers that count the decisions", np.argmax(faulty))
-    if (late := times >= (mdp.horizon or 0)).any():
-        row = np.argmax(late)
-        raise origin.error(
-            f"the decision at state {mdp.states[state[row]]!r} is past the horizon: it is number "
-            f"{times[row] + 1:,.0f} of its episode, which has at most {mdp.horizon:,}",
-            row,
-        )
+    faulty = ~(times >= 0) | (times != np.round(times))
+    origin.refuse(faulty, "with a horizon, steps must be whole numbers that count the decisions")
+    origin.refuse(
+        times >= (mdp.horizon or 0),
+        lambda row: f"the decision at state {mdp.states[state[row]]!r} is past the horizon: it is number "
+        f"{times[row] + 1:,.0f} of its episode, which has at most {mdp.horizon:,}",
+    )
     return times.astype(np.int32)
 
 
@@ -390,8 +391,8 @@ def _require_one_length(origin: Origin, state: ArrayLike, *others: Any) -> None:
 def _whole_counts(values: ArrayLike, origin: Origin) -> Int[np.ndarray, " *shape"]:
     counts = np.asarray(values, float)
     if (faulty := ~(np.isfinite(counts) & (counts >= 0) & (counts == np.round(counts)))).any():
-        row = np.argmax(faulty) if counts.ndim == 1 else None
-        raise origin.error("every count must be a whole number, 0 or more", row)
+        cause = "every count must be a whole number, 0 or more"
+        raise (counts.ndim == 1 and origin.fault(faulty, cause)) or origin.error(cause)
     limits.require_within(int(counts.sum()), limits.MAX_COUNTED_DECISIONS, "decisions", origin.name)
     return counts.astype(np.int64)
 
@@ -476,25 +477,23 @@ def _why_illegal(mdp: MDP, state: int, action: int) -> str:
 def _check_possible(mdp: MDP, steps: Steps, taken: Bool[np.ndarray, " decisions"], origin: Origin) -> None:
     _, state, action, next_state = steps
     unseen = action == UNSEEN
-    if (illegal := taken & ~((unseen | mdp.legal[state, action]) & mdp.deciding[state])).any():
-        first = np.argmax(illegal)
-        raise origin.error(_why_illegal(mdp, state[first], action[first]), first)
-    if (blank := taken & unseen & (next_state == UNSEEN)).any():
-        raise origin.error("the action is missing, and the next state is not known either", np.argmax(blank))
+    for illegal in (~mdp.deciding[state], ~(unseen | mdp.legal[state, action])):
+        origin.refuse(taken & illegal, lambda row: _why_illegal(mdp, state[row], action[row]))
+    blank = taken & unseen & (next_state == UNSEEN)
+    origin.refuse(blank, "the action is missing, and the next state is not known either")
+    impossible = np.zeros(len(state), bool)
     if len(rows := np.flatnonzero(taken & unseen)):
         size, known = np.int64(mdp.n_states), mdp.transitions
-        for row in rows[~np.isin(state[rows] * size + next_state[rows], known.state * size + known.next_state)]:
-            raise origin.error(
-                f"no action makes the move from state {mdp.states[state[row]]!r} "
-                f"to state {mdp.states[next_state[row]]!r}",
-                row,
-            )
-    seen = np.flatnonzero(taken & ~unseen & (next_state != UNSEEN))
-    if len(impossible := seen[mdp.probability(state[seen], action[seen], next_state[seen]) == 0]):
-        first = impossible[0]
-        raise origin.error(
-            f"the transition from state {mdp.states[state[first]]!r} by action "
-            f"{mdp.action_label(state[first], action[first])!r} "
-            f"to state {mdp.states[next_state[first]]!r} has probability 0",
-            first,
+        impossible[rows] = ~np.isin(state[rows] * size + next_state[rows], known.state * size + known.next_state)
+        origin.refuse(
+            impossible,
+            lambda row: f"no action makes the move from state {mdp.states[state[row]]!r} "
+            f"to state {mdp.states[next_state[row]]!r}",
         )
+    seen = np.flatnonzero(taken & ~unseen & (next_state != UNSEEN))
+    impossible[seen] = mdp.probability(state[seen], action[seen], next_state[seen]) == 0
+    origin.refuse(
+        impossible,
+        lambda row: f"the transition from state {mdp.states[state[row]]!r} by action "
+        f"{mdp.action_label(state[row], action[row])!r} to state {mdp.states[next_state[row]]!r} has probability 0",
+    )

@@ -22,6 +22,7 @@ from jbirl.tasks.table import Positions
 from jbirl.tasks.tasks import Places, Tasks
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
 
 
@@ -58,6 +59,8 @@ class TaskDemonstrations:
     order: Demonstrations
     """Each decision's episode, subject and count."""
     origin: Origin = dataclasses.field(default_factory=lambda: Origin("demonstrations"))
+    skipped: pd.DataFrame | None = dataclasses.field(default=None, kw_only=True)
+    """As in `Demonstrations`."""
 
     @staticmethod
     def from_positions(
@@ -232,11 +235,12 @@ class TaskDemonstrations:
         tasks, (task, state, action, next_state) = self.mdp, self.decisions
 
         def refuse(faulty: np.ndarray, cause: str) -> None:
-            if faulty.any():
-                row = int(np.argmax(faulty))
+            def why(row: int) -> str:
                 words = {"task": tasks.names[task[row]], "place": tasks.describe_place(task[row], state[row])}
                 words |= {"action": tasks.actions[action[row]], "next": tasks.states[next_state[row]]}
-                raise self.origin.error(cause.format(**words), row)
+                return cause.format(**words)
+
+            self.origin.refuse(faulty, why)
 
         if not tasks.n_shared:
             known = Labels(tasks.names[one] for one in np.unique(tasks.pairs.task))

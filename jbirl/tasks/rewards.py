@@ -35,9 +35,8 @@ class Payments:
         for name, numbers in zip(table.columns, table.values.T, strict=True):
             infinite = np.isposinf(numbers) if may_forbid and table.on_pairs else np.isinf(numbers)
             for faulty, cause in ((np.isnan(numbers), "is missing"), (infinite, "is not a finite number")):
-                if (faulty & used).any():
-                    row = int(np.argmax(faulty & used))
-                    raise table.origin.error(f"the value of {name!r}{tasks.in_task(table.task[row])} {cause}", row)
+                within = tasks.in_task(table.task[np.argmax(faulty & used)]) if faulty.any() else ""
+                table.origin.refuse(faulty & used, f"the value of {name!r}{within} {cause}")
         if gap is not None:
             raise table.origin.error(gap)
         values = np.where(used[:, None] | np.isfinite(table.values), table.values, 0.0)

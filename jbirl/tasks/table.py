@@ -67,10 +67,12 @@ class TaskTable:
         found = np.where(own >= 0, own, shared)
         return np.where((rank >= 0) & (found >= 0), order[found], -1)
 
-    def first_repeat(self) -> int | None:
+    def repeats(self) -> Bool[np.ndarray, " rows"]:
+        """The rows whose task and place an earlier row has."""
         _, keys, order = self._index
-        again = order[1:][keys[1:] == keys[:-1]]
-        return int(again.min()) if len(again) else None
+        again = np.zeros(len(order), bool)
+        again[order[1:]] = keys[1:] == keys[:-1]
+        return again
 
     def describe_place(self, state: int, action: int | None = None, next_state: int | None = None) -> str:
         parts = [f"state {self.states[state]!r}"]

@@ -93,10 +93,11 @@ class Tasks:
         if not len(moves):
             raise origin.error("there are no transitions")
         world = Tasks(names or Labels([UNNAMED]), states, actions, rows, *(None,) * 2, float(discount))  # type: ignore[arg-type]
-        if (clash := (rows.action == NO_ACTION) & np.isin(place, place[moves])).any():
-            row = int(np.argmax(clash))
-            where = world.describe_place(rows.task[row], rows.state[row])
-            raise origin.error(f"this row makes {where} terminal, but others give it actions", row)
+        origin.refuse(
+            (rows.action == NO_ACTION) & np.isin(place, place[moves]),
+            lambda row: f"this row makes {world.describe_place(rows.task[row], rows.state[row])} terminal, "
+            "but others give it actions",
+        )
         keys, first, pair = np.unique(place[moves] * len(actions) + rows.action[moves], True, True)
         limits.require_within(len(keys), limits.MAX_PAIRS, "pairs of a state and an action", origin.name)
         pairs = Pairs(*(part[moves[first]].astype(np.int32) for part in rows))
