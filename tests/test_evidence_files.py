@@ -169,10 +169,20 @@ def test_segments_add_to_the_world_of_a_log():
         ("subject,age a,20 b,3O c,40", "row 2: '3O' in the column 'age' is not a number"),
         ("subject,group a,x b, c,y", "row 2: the covariate 'group' is empty"),
         ("subject,age,group a,1, b,2,NA", "the covariate 'group' is empty"),
-        ("subject,age a,20 b,20", "constant"),
         ("subject a b", "there are no covariates"),
     ],
 )
 def test_bad_subjects(rows, message):
     with refused(message):
         jb.read_subjects(table(rows))
+
+
+def test_covariates_are_numbers_or_groups(tmp_path):
+    (tmp_path / "in.csv").write_text("Subject;dose;band;ill\n3;0,5;18-25;TRUE\n1;1,250;26+;FALSE\n2;2;18-25;TRUE\n")
+    covariates = jb.read_subjects(tmp_path / "in.csv")
+    assert covariates.subjects == ("3", "1", "2")
+    assert {name: cells.tolist() for name, cells in covariates.columns.items()} == {
+        "dose": [0.5, 1.25, 2],
+        "band": ["18-25", "26+", "18-25"],
+        "ill": ["TRUE", "FALSE", "TRUE"],
+    }

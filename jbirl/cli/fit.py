@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -9,7 +10,7 @@ from typer import Option
 
 import jbirl as jb
 from jbirl.cli import options
-from jbirl.cli.fitting import FIGURES, INFERRED_WORLD, SKIPPED, fitted, set_up_jax
+from jbirl.cli.fitting import INFERRED_WORLD, SKIPPED, fitted, set_up_jax
 
 # A world needs a discount of its own, even where a prior takes its place.
 UNUSED_DISCOUNT = 0.9
@@ -123,9 +124,7 @@ def fit(
         raise jb.InputError("give the evidence with --demos FILE, or with --preferences FILE and --segments FILE")
     _require("--segments FILE", segments, preferences=preferences)
     _require("--preferences FILE", preferences, segments=segments, judge=judge, judge_alpha=judge_alpha)
-    _require("--demos FILE", demos, skip_invalid=skip_invalid, goal=goal)
-    if vary and "none" in vary and len(set(vary)) > 1:
-        raise jb.InputError("--vary none pools the subjects, so it cannot go with --vary NAME")
+    _require("--demos FILE", demos, skip_invalid=skip_invalid)
     set_up_jax()
     behaviour = {"--alpha": alpha, "--lapse": lapse, "--repeat": repeat}
     model: dict[str, Any] = {
@@ -134,9 +133,11 @@ def fit(
         "discount": options.number_or_prior(discount, "--discount"),
         "judge": judge,
         "judge_alpha": None if judge_alpha is None else options.number_or_prior(judge_alpha, "--judge-alpha"),
-        "vary": "none" if vary and "none" in vary else vary or None,
+        "vary": vary or None,
         "population": population,
     }
+    if demos is None:
+        _require_no_expert(model["expert"])
     if features is not None and model["prior"] is None:
         raise jb.InputError("--features needs a --prior, such as normal:0,10, since only you know their scale")
 
@@ -159,6 +160,9 @@ def fit(
     if layout is not None:
         mdp = jb.read_layout(layout, mdp, columns=columns)
     if preferences is not None and segments is not None:
+        if goal is not None and demos is None:
+            # With no demonstrations to make the tasks, the segments do.
+            mdp = dataclasses.replace(jb.Tasks.of(mdp).with_goals([]), by_goal=True)
         world = decisions.mdp if isinstance(decisions, jb.TaskDemonstrations) else mdp
         model["preferences"] = jb.read_preferences(preferences, segments, world, columns=columns)
     if features is not None:
@@ -169,7 +173,7 @@ def fit(
     given = {name: value for name, value in model.items() if value is not None}
     problem = jb.Problem(mdp, decisions, reward_on=reward_on, **given)
 
-    extras = [*(name for name in FIGURES if name != "world.png" or problem.has_map), *tables]
+    extras = [*jb.RunFolder.extras_of(problem), *tables]
     inputs = transitions, demos, preferences, segments, features, layout, subjects
     folder = jb.RunFolder(out, resume=resume, overwrite=overwrite, extras=extras, inputs=inputs)
     settings = {"ess": ess, "chains": chains, "max_draws": max_draws, "draw_memory_mb": draw_memory}
@@ -183,6 +187,18 @@ def fit(
             print(f"The world was taken from the log. Check {out / INFERRED_WORLD}, mend it, and pass it as --transitions.")
         if len(tables.get(SKIPPED, ())):
             print(f"Rows skipped: {len(tables[SKIPPED]):,}. {out / SKIPPED} lists them with their causes.")
+
+
+def _require_no_expert(expert: jb.Expert) -> None:
+    """Preferences say nothing of how an expert chooses."""
+    settings = {"alpha": (expert.alpha, 1), "lapse": (expert.lapse, 0), "repeat": (expert.repeat, 0)}
+    for name, (value, default) in settings.items():
+        cause = f"--{name} is the demonstrator's, and there are no --demos"
+        advice = "; the judge has --judge-alpha" * (name == "alpha")
+        if isinstance(value, str) or (name == "repeat" and value != default):
+            raise jb.InputError(cause + advice)
+        if value != default:
+            print(f"Note: {cause}, so it does not affect the fit{advice}")
 
 
 def _require(needed: str, value: Path | None, **dependants: Any) -> None:

@@ -19,7 +19,6 @@ from jbirl.io.task_readers import task_table
 from jbirl.io.worlds import world_of
 from jbirl.mdp.mdp import MDP, check_discount
 from jbirl.mdp.policies import as_probabilities
-from jbirl.model.rewards import Features
 from jbirl.tasks.glued import Glued
 from jbirl.tasks.rewards import Payments
 from jbirl.tasks.table import TaskTable
@@ -96,7 +95,8 @@ def read_features(source: Source, mdp: MDP | Tasks, *, columns: Renamed = None) 
         rows = with_free_end(task_table(shown_by_log(table, mdp), mdp), mdp)
         if isinstance(mdp, Tasks) or rows.tasks:
             return rows
-        return Features(_values(rows, mdp, "features"), rows.columns)
+        glued = Glued.itself(mdp)
+        return Payments.of(glued.tasks, rows, "occupying", "features").features_in(glued)
 
 
 def read_rewards(source: Source, mdp: MDP | Tasks, *, columns: Renamed = None) -> Any:
@@ -109,7 +109,8 @@ def read_rewards(source: Source, mdp: MDP | Tasks, *, columns: Renamed = None) -
         rows = with_free_end(task_table(shown_by_log(table, mdp), mdp), mdp)
         if isinstance(mdp, Tasks) or rows.tasks:
             return rows
-        return _values(rows, mdp, "rewards", may_forbid=True)[..., 0]
+        glued = Glued.itself(mdp)
+        return Payments.of(glued.tasks, rows, "occupying", "rewards", may_forbid=True).values_in(glued)[..., 0]
 
 
 def read_policy(source: Source, mdp: MDP, *, columns: Renamed = None) -> Float[np.ndarray, "states actions"]:
@@ -136,11 +137,3 @@ def read_policy(source: Source, mdp: MDP, *, columns: Renamed = None) -> Float[n
     table.refuse((column < 0) & (probability != 0), "the action is illegal at this state")
     policy.flat[((step * mdp.n_states + state) * mdp.n_actions + column)[column >= 0]] = probability[column >= 0]
     return np.asarray(as_probabilities(mdp, policy, table.origin))
-
-
-def _values(
-    rows: TaskTable, mdp: MDP, kind: str, *, may_forbid: bool = False
-) -> Float[np.ndarray, "states columns"] | Float[np.ndarray, "states actions columns"]:
-    """The table's numbers at every state, or at every legal pair with 0 at the others."""
-    glued = Glued.itself(mdp)
-    return Payments.of(glued.tasks, rows, "occupying", kind, may_forbid=may_forbid).values_in(glued)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from jbirl import limits
-from jbirl.errors import InputError
 from jbirl.io import cells
 from jbirl.io.clashes import explaining_clashes
 from jbirl.io.columns import Renamed
@@ -25,15 +24,11 @@ def read_subjects(source: Source, *, columns: Renamed = None) -> Covariates:
         raise table.origin.error("there are no subjects")
     subjects, (subject,) = table.define("subject")
     table.refuse_repeats(subject, lambda row: f"the subject {subjects[subject[row]]!r} is listed twice")
-    if not (names := [name for name in table.labels if name != "subject"]):
-        raise table.origin.error("there are no covariates: add a named column for each")
+    names = [name for name in table.labels if name != "subject"]
     numeric = [name for name in names if _is_numeric(table, name)]
     notation = cells.Notation.of([text for name in numeric for text in table.labels[name].texts], table.usual_decimal)
     values = {name: _numbers(table, name, notation) if name in numeric else _levels(table, name) for name in names}
-    try:
-        return Covariates([subjects[one] for one in subject], values)
-    except InputError as error:
-        raise table.origin.error(str(error)) from None
+    return Covariates([subjects[one] for one in subject], values, table.origin)
 
 
 def _is_numeric(table: Table, name: str) -> bool:
