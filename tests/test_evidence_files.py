@@ -104,8 +104,16 @@ def test_features_may_name_more_than_a_log_shows_and_need_no_row_for_its_end():
     with pytest.warns(jb.InputWarning, match="left out 2 rows for pairs"):
         pairs = jb.read_features(table("state,action,x a,go,1 a,nap,2 b,go,3 b,nap,4 b,fly,5"), mdp)
     assert pairs.values[..., 0].tolist() == [[1, 2], [3, 0], [0, 0]]
-    assert jb.read_features(table("state,next_state,x a,b,4 b,(end),6"), mdp).by_transition.ravel().tolist() == [4, 0, 6]
-    assert jb.read_layout(table("state,row,column a,0,0 b,0,1 c,0,2"), mdp).layout.tolist() == [[0, 0], [0, 1], [-1, -1]]
+    assert jb.read_features(table("state,next_state,x a,b,4 b,(end),6"), mdp).by_transition.ravel().tolist() == [
+        4,
+        0,
+        6,
+    ]
+    assert jb.read_layout(table("state,row,column a,0,0 b,0,1 c,0,2"), mdp).layout.tolist() == [
+        [0, 0],
+        [0, 1],
+        [-1, -1],
+    ]
     with refused("no row for state 'b'"):
         jb.read_features(table("state,x a,1 B,2"), mdp)
 
@@ -145,7 +153,11 @@ def test_a_task_or_a_subject_settles_a_label_that_several_segments_have():
         ("better,worse far,near near,near", SEGMENTS, "preferences, row 2: segment 'near' is named twice"),
         ("better,worse,tie far,near,2", SEGMENTS, "preferences, row 1: the tie must be 0 or 1"),
         ("better,worse far,near", SEGMENTS + " near,shore,", "segments, row 5: the transition from state 'quay'"),
-        ("better,worse 1,2", "episode,step,state,action 1,0,quay,wait 1,2,quay, 2,0,deck,", "row 1: segment '1' has no"),
+        (
+            "better,worse 1,2",
+            "episode,step,state,action 1,0,quay,wait 1,2,quay, 2,0,deck,",
+            "row 1: segment '1' has no",
+        ),
         ("better,worse 1,2", "state,action quay,wait", "the column 'episode' is missing"),
     ],
 )

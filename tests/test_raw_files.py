@@ -163,18 +163,26 @@ def test_decisions_keep_their_times_when_others_are_skipped(file, rows, times):
 
 @pytest.mark.parametrize("last", ["b,9", ",3"])
 def test_skipping_an_episodes_end_invents_no_goal(file, last):
-    demos = jb.read_demonstrations(file(f"episode,state b,0 b,1 {last} a,2 a,4"), ring(), goal="last", skip_invalid=True)
+    demos = jb.read_demonstrations(
+        file(f"episode,state b,0 b,1 {last} a,2 a,4"), ring(), goal="last", skip_invalid=True
+    )
     assert (demos.mdp.names, demos.skipped["row"].tolist()) == (("4",), [2, 3, 4])
 
 
 def test_many_bad_rows_cost_a_pass_for_each_kind_of_fault(monkeypatch):
     passes, checked = [], jb.Demonstrations.from_positions
-    monkeypatch.setattr(jb.Demonstrations, "from_positions", lambda *some, **more: passes.append(1) or checked(*some, **more))
-    log = pd.DataFrame({"state": ["quay", "shore", "quay", "pier"] * 500, "action": ["return", "wait", "wait", "x"] * 500})
+    monkeypatch.setattr(
+        jb.Demonstrations, "from_positions", lambda *some, **more: passes.append(1) or checked(*some, **more)
+    )
+    log = pd.DataFrame(
+        {"state": ["quay", "shore", "quay", "pier"] * 500, "action": ["return", "wait", "wait", "x"] * 500}
+    )
     assert (jb.read_demonstrations(log, ferry(), skip_invalid=True).n_decisions, len(passes)) == (500, 3)
 
 
-WORLD = pd.DataFrame({"state": ["007", "7", "NA"], "action": [2**53 + 1, 2**53 + 1, 5], "next_state": ["7", "NA", "1.10"]})
+WORLD = pd.DataFrame(
+    {"state": ["007", "7", "NA"], "action": [2**53 + 1, 2**53 + 1, 5], "next_state": ["7", "NA", "1.10"]}
+)
 
 
 def workbook(path, **sheets):
@@ -220,7 +228,9 @@ def test_parquet_keeps_integers_beside_empty_cells_and_reads_tuples(tmp_path):
     big = 2**53 + 1
     log = {"state": [[0, 0], [0, 1]], "action": [big, None], "episode": pyarrow.array([0.1, 0.1], pyarrow.float32())}
     pyarrow.parquet.write_table(pyarrow.table(log), tmp_path / "in.parquet")
-    assert jb.read_world_of_log(tmp_path / "in.parquet", 0.9).table.values.tolist() == [["(0, 0)", str(big), "(0, 1)", 1]]
+    assert jb.read_world_of_log(tmp_path / "in.parquet", 0.9).table.values.tolist() == [
+        ["(0, 0)", str(big), "(0, 1)", 1]
+    ]
 
 
 def test_files_that_unpack_to_too_much_are_refused_unread(tmp_path, monkeypatch):
@@ -230,7 +240,10 @@ def test_files_that_unpack_to_too_much_are_refused_unread(tmp_path, monkeypatch)
     (tmp_path / "many.gz").write_bytes(gzip.compress(b"\n" * 1000))
     WORLD.to_parquet(tmp_path / "many.parquet")
     workbook(tmp_path / "many.xlsx", Sheet=[["x"]] * 200)
-    for name, message in [("long.gz", "unpacks to more"), *((f"many.{kind}", "limit of 2") for kind in ("gz", "parquet", "xlsx"))]:
+    for name, message in [
+        ("long.gz", "unpacks to more"),
+        *((f"many.{kind}", "limit of 2") for kind in ("gz", "parquet", "xlsx")),
+    ]:
         with refused(message):
             jb.read_mdp(tmp_path / name, 0.9)
     book = openpyxl.Workbook()
@@ -240,7 +253,9 @@ def test_files_that_unpack_to_too_much_are_refused_unread(tmp_path, monkeypatch)
         jb.read_demonstrations(tmp_path / "far.xlsx", ferry())
 
 
-@pytest.mark.parametrize(("name", "module", "extra"), [("a.xlsx", "openpyxl", "excel"), ("a.pq", "pyarrow.parquet", "parquet")])
+@pytest.mark.parametrize(
+    ("name", "module", "extra"), [("a.xlsx", "openpyxl", "excel"), ("a.pq", "pyarrow.parquet", "parquet")]
+)
 def test_a_missing_library_is_named(monkeypatch, name, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     with refused(f"jbirl[{extra}]"):

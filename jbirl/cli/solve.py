@@ -36,7 +36,10 @@ def solve(
     planner, world, columns = jb.EXPERTS[expert](alpha), None, options.columns(column)
     if gym is not None:
         world = options.gym_world(gym, discount, gym_option)
-        mdp, reward = world.mdp, world.reward if rewards is None else jb.read_rewards(rewards, world.mdp, columns=columns)
+        mdp, reward = (
+            world.mdp,
+            world.reward if rewards is None else jb.read_rewards(rewards, world.mdp, columns=columns),
+        )
     elif transitions is not None and rewards is not None:
         mdp = jb.read_mdp(transitions, discount, columns=columns)
         if mdp.unknown:

@@ -106,4 +106,6 @@ def _rule(name: str, theirs: Theirs) -> Rule:
 
 def _places(wanted: str, headings: Sequence[str]) -> list[int]:
     exact = [place for place, heading in enumerate(headings) if heading == wanted]
-    return exact or [place for place, heading in enumerate(headings) if heading and squeezed(heading) == squeezed(wanted)]
+    return exact or [
+        place for place, heading in enumerate(headings) if heading and squeezed(heading) == squeezed(wanted)
+    ]

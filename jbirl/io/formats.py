@@ -93,7 +93,9 @@ def parquet_frame(name: str, most_rows: int) -> pd.DataFrame:
 def _sheet(title: str, frame: pd.DataFrame) -> Sheet:
     dates = {}
     for place in frame:
-        for row in np.flatnonzero([isinstance(cell, datetime.date | datetime.time | datetime.timedelta) for cell in frame[place]]):
+        for row in np.flatnonzero(
+            [isinstance(cell, datetime.date | datetime.time | datetime.timedelta) for cell in frame[place]]
+        ):
             dates[place] = int(row) + 1, str(frame[place][row])
     # pandas reads a formula's error as NaN, and it must not pass for an empty cell.
     return Sheet(title, frame.to_csv(index=False, header=False, na_rep="#ERROR!", lineterminator="\n").encode(), dates)

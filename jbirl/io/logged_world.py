@@ -101,7 +101,12 @@ def _labels(logs: list[Table], by_goal: bool) -> dict[str, Labels]:
     if blanks := sorted(cells.NO_VALUE.intersection(states)):
         Origin(logs[0].name).warn(f"{blanks[0]!r} is taken to be a state; if it means that one is missing, clear it")
     states = Labels(dict.fromkeys([*states, END]))
-    return {"task": Labels() if by_goal else shown("task"), "state": states, "action": shown("action"), "next_state": states}
+    return {
+        "task": Labels() if by_goal else shown("task"),
+        "state": states,
+        "action": shown("action"),
+        "next_state": states,
+    }
 
 
 def _visits(table: Table, labels: dict[str, Labels], skips: Skips) -> pd.DataFrame:
@@ -156,7 +161,9 @@ def _moves(visits: pd.DataFrame, labels: dict[str, Labels], origin: Origin) -> p
     )[is_seen | (by_pair["next_state"].transform("max") == EMPTY)]
     # A state that no move starts or ends at, such as an episode of one row, needs a row of its own.
     named = pd.concat([moves[PLACE], moves[["task", "next_state"]].set_axis(PLACE, axis=1)])
-    alone = visits[~pd.MultiIndex.from_frame(visits[PLACE]).isin(pd.MultiIndex.from_frame(named))].drop_duplicates(PLACE)
+    alone = visits[~pd.MultiIndex.from_frame(visits[PLACE]).isin(pd.MultiIndex.from_frame(named))].drop_duplicates(
+        PLACE
+    )
     alone = alone.assign(action=EMPTY, next_state=EMPTY, count=0, decisions=0)
     return pd.concat([moves, alone]).sort_values(MOVE, ignore_index=True)
 
@@ -196,6 +203,6 @@ def _say_what_it_rests_on(rows: pd.DataFrame, labels: dict[str, Labels], origin:
     if len(cut := moves[(moves["next_state"] == end) & (moves["count"] == 0)]):
         first = f"action {labels['action'][cut['action'].iloc[0]]!r} at state {states[cut['state'].iloc[0]]!r}"
         origin.warn(
-            f"the log never shows what follows {counted(len(cut), 'pair')}, such as {first}, so each leads to the added "
-            f"terminal state {END!r}. That too is false where the log was merely cut off"
+            f"the log never shows what follows {counted(len(cut), 'pair')}, such as {first}, so each leads to the "
+            f"added terminal state {END!r}. That too is false where the log was merely cut off"
         )

@@ -19,7 +19,7 @@ from jbirl.io.columns import Columns
 from jbirl.io.delimited import DelimitedFile, SurplusCells
 from jbirl.io.lost_rows import check_titles, data_test, without_swallowed_rows
 from jbirl.io.schema import Header, Schema
-from jbirl.io.tables import EMPTY, LabelColumn, OnFault, Table, refuse
+from jbirl.io.tables import EMPTY, LabelColumn, OnFault, Table, refuse_any
 from jbirl.labels import as_label
 from jbirl.mdp.mdp import MDP
 from jbirl.tasks.tasks import Tasks
@@ -33,7 +33,7 @@ def read_table(
     most_rows: int,
     columns: Columns,
     mdp: MDP | Tasks | None = None,
-    on_fault: OnFault = refuse,
+    on_fault: OnFault = refuse_any,
 ) -> Table:
     """An optional column with nothing in it counts as absent. The labels of `mdp` help to tell data from prose."""
     if isinstance(source, pd.DataFrame):
@@ -156,7 +156,9 @@ def _collect(
                     column, causes = _joined([column, *others], name, parts_of[name])
                     bad[name].add(column, causes, rows.start + count)
                 known = seen[name]
-                whole[name][span] = column.recode(known.setdefault(one, len(known)) if one else EMPTY for one in column.texts)
+                whole[name][span] = column.recode(
+                    known.setdefault(one, len(known)) if one else EMPTY for one in column.texts
+                )
             elif pd.api.types.is_numeric_dtype(series):
                 whole[name][span] = series.to_numpy(float, na_value=np.nan)
             else:
@@ -242,7 +244,9 @@ def _joined(
         codes = pd.factorize(codes * (len(part.texts) + 1) + part.codes + 1)[0]
     first = np.unique(codes, return_index=True)[1]
     texts, causes = [], {}
-    for code, row in enumerate(zip(*(np.array([*part.texts, ""], object)[part.codes[first]] for part in parts), strict=True)):
+    for code, row in enumerate(
+        zip(*(np.array([*part.texts, ""], object)[part.codes[first]] for part in parts), strict=True)
+    ):
         label, plain = cells.joined(row), tuple(map(cells.plain_spelling, row))
         if cells.NO_VALUE.issuperset(row):
             label = ""

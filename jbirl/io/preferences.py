@@ -26,7 +26,9 @@ from jbirl.tasks.tasks import Tasks
 SETTLED_BY: tuple[list[str], ...] = ([], ["task"], ["subject"], ["task", "subject"])
 
 
-def read_preferences(preferences: Source, segments: Source, mdp: MDP | Tasks, *, columns: Renamed = None) -> Preferences:
+def read_preferences(
+    preferences: Source, segments: Source, mdp: MDP | Tasks, *, columns: Renamed = None
+) -> Preferences:
     """From `better, worse` and optionally `tie, subject, count, task`. They name episodes among the `segments`.
 
     Those are in the format of demonstrations, and an episode's rows are consecutive steps. Where tasks are goals, a
@@ -109,7 +111,9 @@ def _named_segments(table: Table, side: str, log: Log) -> Positions:
 
     def ambiguous(row: int) -> str:
         alike = first[label[first] == wanted[row]]
-        kinds = [name for name in ("task", "subject") if name in log.table and np.ptp(log.table.labels[name].codes[alike])]
+        kinds = [
+            name for name in ("task", "subject") if name in log.table and np.ptp(log.table.labels[name].codes[alike])
+        ]
         advice = f"name the {' and '.join(kinds)} of one in this row, or " if kinds else ""
         return (
             f"the segment {table.label(side, row)!r} is ambiguous, since {len(alike):,} in {log.table.name} have that "

@@ -13,8 +13,8 @@ from jbirl.io.clashes import explaining_clashes
 from jbirl.io.columns import Columns, Renamed
 from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import FEATURES, LAYOUT, POLICY, REWARDS, TRANSITIONS
-from jbirl.io.tables import Table
 from jbirl.io.seen import shown_by_log, with_free_end
+from jbirl.io.tables import Table
 from jbirl.io.task_readers import task_table
 from jbirl.io.worlds import world_of
 from jbirl.mdp.mdp import MDP, check_discount

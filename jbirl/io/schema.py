@@ -84,7 +84,8 @@ class Schema(NamedTuple):
             found = ", ".join(repr(heading[:40]) for heading in header.headings[:12]) or "no columns"
             raise InputError(
                 f"{source}: the column {missing[0]!r} is missing (the {self.kind} must have "
-                f"{', '.join(self.required)}; found {found}). If it has another name, pass {Rule(missing[0], ('THEIRS',))}"
+                f"{', '.join(self.required)}; found {found}). "
+                f"If it has another name, pass {Rule(missing[0], ('THEIRS',))}"
             )
 
     def _renamed(

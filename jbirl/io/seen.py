@@ -44,7 +44,9 @@ def shown_by_log(table: Table, world: MDP | Tasks) -> Table:
     first = ", ".join(f"{name} {table.label(name, int(np.argmin(is_shown)))!r}" for name in names)
     if not is_shown.any():
         raise table.origin.error(f"the log shows none of these {kind}, such as {first}; are they spelt alike?")
-    table.origin.warn(f"left out {counted((~is_shown).sum(), 'row')} for {kind} that the log never shows, such as {first}")
+    table.origin.warn(
+        f"left out {counted((~is_shown).sum(), 'row')} for {kind} that the log never shows, such as {first}"
+    )
     return table.among(is_shown)
 
 

@@ -17,7 +17,7 @@ from jbirl.subjects.covariates import Covariates
 
 
 def read_subjects(source: Source, *, columns: Renamed = None) -> Covariates:
-    """From `subject`, then a column for each covariate. One that holds mostly numbers is numeric, and others are text."""
+    """From `subject`, then a column for each covariate. One of mostly numbers is numeric, and others are text."""
     with explaining_clashes(source, SUBJECTS, limits.MAX_DECISIONS, columns) as renamed:
         table = read_table(source, SUBJECTS, limits.MAX_DECISIONS, renamed)
     if not len(table.rows):

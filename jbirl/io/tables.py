@@ -19,7 +19,7 @@ OnFault: TypeAlias = Callable[[RowError | None], None]
 """What becomes of faulty rows, if there are any: they are refused, or noted so as to be skipped."""
 
 
-def refuse(fault: RowError | None) -> None:
+def refuse_any(fault: RowError | None) -> None:
     if fault is not None:
         raise fault
 
@@ -76,7 +76,7 @@ class Table:
         self.origin.refuse(faulty, cause)
 
     def positions(
-        self, name: str, known: Labels, *, allow_empty: bool = False, on_fault: OnFault = refuse
+        self, name: str, known: Labels, *, allow_empty: bool = False, on_fault: OnFault = refuse_any
     ) -> Int[np.ndarray, " rows"]:
         """Each row's position in `known`. With `allow_empty`, `NA` and the like are `EMPTY` unless known."""
         column = self.labels[name]

@@ -11,8 +11,8 @@ from jaxtyping import Float, Int
 from jbirl.io import cells
 from jbirl.io.columns import Rule
 from jbirl.io.schema import TRANSITIONS
-from jbirl.io.tables import EMPTY, Table, ambiguous, twins
 from jbirl.io.seen import SeenStates
+from jbirl.io.tables import EMPTY, Table, ambiguous, twins
 from jbirl.io.task_readers import task_column
 from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP, is_mostly_illegal

@@ -393,8 +393,10 @@ def _checked_times(
     origin.refuse(faulty, "with a horizon, steps must be whole numbers that count the decisions")
     origin.refuse(
         times >= (mdp.horizon or 0),
-        lambda row: f"the decision at state {mdp.states[state[row]]!r} is past the horizon: it is number "
-        f"{times[row] + 1:,.0f} of its episode, which has at most {mdp.horizon:,}",
+        lambda row: (
+            f"the decision at state {mdp.states[state[row]]!r} is past the horizon: it is number "
+            f"{times[row] + 1:,.0f} of its episode, which has at most {mdp.horizon:,}"
+        ),
     )
     return times.astype(np.int32)
 
@@ -520,13 +522,17 @@ def _check_possible(mdp: MDP, steps: Steps, taken: Bool[np.ndarray, " decisions"
         impossible[rows] = ~np.isin(state[rows] * size + next_state[rows], known.state * size + known.next_state)
         origin.refuse(
             impossible,
-            lambda row: f"no action makes the move from state {mdp.states[state[row]]!r} "
-            f"to state {mdp.states[next_state[row]]!r}",
+            lambda row: (
+                f"no action makes the move from state {mdp.states[state[row]]!r} "
+                f"to state {mdp.states[next_state[row]]!r}"
+            ),
         )
     seen = np.flatnonzero(taken & ~unseen & (next_state != UNSEEN))
     impossible[seen] = mdp.probability(state[seen], action[seen], next_state[seen]) == 0
     origin.refuse(
         impossible,
-        lambda row: f"the transition from state {mdp.states[state[row]]!r} by action "
-        f"{mdp.action_label(state[row], action[row])!r} to state {mdp.states[next_state[row]]!r} has probability 0",
+        lambda row: (
+            f"the transition from state {mdp.states[state[row]]!r} by action "
+            f"{mdp.action_label(state[row], action[row])!r} to state {mdp.states[next_state[row]]!r} has probability 0"
+        ),
     )

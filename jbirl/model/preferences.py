@@ -91,11 +91,9 @@ class Preferences:
             (~np.isin(ties, (0, 1)), "the tie must be 0 or 1"),
             ((who < 0) | (who >= max(len(names), 1)), "the subject is missing"),
         ):
-            if faulty.any():
-                raise origin.error(cause, np.argmax(faulty))
-        if (twice := better == worse).any():
-            label = segments.labels[better[twice.argmax()]]
-            raise origin.error(f"segment {label!r} is named twice, as the better and as the worse", twice.argmax())
+            origin.refuse(faulty, cause)
+        twice = "is named twice, as the better and as the worse"
+        origin.refuse(better == worse, lambda row: f"segment {segments.labels[better[row]]!r} {twice}")
         judged = Judged(*(part[counts > 0] for part in (better, worse, ties.astype(bool), counts, who)))
         present, who = np.unique(judged.subject, return_inverse=True)
         labels = Labels.of([names[one] for one in present], len(present), "subject") if names else Labels()
@@ -242,14 +240,14 @@ def _checked(world: MDP | Tasks, segments: Segments, origin: Origin) -> Segments
         raise origin.error(f"segment {segments.labels[empty[0]]!r} is empty")
     goes_on, place = np.diff(segment, append=-1) == 0, rank_in_group(segment)
     next_state = np.where(goes_on, np.roll(state, -1), given)
-    for row in np.flatnonzero((given != UNSEEN) & (given != next_state)):
-        raise origin.error(
+    origin.refuse(
+        (given != UNSEEN) & (given != next_state),
+        lambda row: (
             f"segment {segments.labels[segment[row]]!r} is impossible: this row leads to state "
-            f"{tasks.states[given[row]]!r}, and its next row is at state {tasks.states[next_state[row]]!r}",
-            row,
-        )
-    for row in np.flatnonzero(~tasks.has(task, state)):
-        raise origin.error(f"there is no {tasks.describe_place(task[row], state[row])}", row)
+            f"{tasks.states[given[row]]!r}, and its next row is at state {tasks.states[next_state[row]]!r}"
+        ),
+    )
+    origin.refuse(~tasks.has(task, state), lambda row: f"there is no {tasks.describe_place(task[row], state[row])}")
     time = place + (time[place == 0][segment] if tasks.horizon else 0)
     moves = np.flatnonzero((action != UNSEEN) | (next_state != UNSEEN))
     action[moves] = TaskDemonstrations.from_positions(

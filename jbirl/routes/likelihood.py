@@ -52,9 +52,9 @@ class Trips:
             ),
         ):
             if faulty.any():
-                at = which[row := int(np.argmax(faulty[which]))]
+                at = which[np.argmax(faulty[which])]
                 words = {"place": tasks.describe_place(task[at], state[at]), "action": tasks.actions[action[at]]}
-                raise demos.origin.error(f"at discount 1 {cause.format(**words)}", row)
+                demos.origin.refuse(faulty[which], f"at discount 1 {cause.format(**words)}", np.argmax(faulty[which]))
         needed = (self.balance != 0) | has_lapses
         self.balance, self._question = self.balance[needed], (payments, tasks.places(keys[needed]), demos.visited)
 

@@ -96,8 +96,10 @@ class Tasks:
         world = Tasks(names or Labels([UNNAMED]), states, actions, rows, *(None,) * 2, float(discount))  # type: ignore[arg-type]
         origin.refuse(
             (rows.action == NO_ACTION) & np.isin(place, place[moves]),
-            lambda row: f"this row makes {world.describe_place(rows.task[row], rows.state[row])} terminal, "
-            "but others give it actions",
+            lambda row: (
+                f"this row makes {world.describe_place(rows.task[row], rows.state[row])} terminal, "
+                "but others give it actions"
+            ),
         )
         keys, first, pair = np.unique(place[moves] * len(actions) + rows.action[moves], True, True)
         limits.require_within(len(keys), limits.MAX_PAIRS, "pairs of a state and an action", origin.name)
