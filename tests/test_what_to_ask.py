@@ -193,7 +193,7 @@ def test_bad_requests_are_refused(options, cause):
 
 def test_the_commands_take_a_subject_in_a_run_of_preferences(jbirl, tmp_path):  # noqa: F811
     problem = jb.Problem(cases.ferry(), preferences=pool(subjects=["ann", "bo"]), population="independent")
-    draws = np.column_stack([-rewards(), np.ones((30, 3)), rewards()[::-1] / 2, rewards()])
+    draws = np.column_stack([-rewards(), np.ones(30), rewards()[::-1] / 2, rewards()])
     jb.save_run(as_run(twice(problem, draws)), "run")
     status, output = jbirl("ask run --subject bo --by regret")
     assert (status, "subject bo" in output) == (0, True)

@@ -58,6 +58,7 @@ def decide(
     ] = None,
     features: Annotated[Path | None, Option(metavar="FILE", help="The other world's features.")] = None,
     max_regret: Annotated[float | None, Option(help="Say whether the data are enough for this regret.")] = None,
+    column: options.Column = None,
     overwrite: Overwrite = False,
     out: Out = None,
 ) -> None:
@@ -73,13 +74,16 @@ def decide(
     posterior = _in_task(_of_subject(whole, subject), task, any_will_do=is_other_world)
     mdp = posterior.require_problem().mdp
     world: dict[str, Any] = {}
+    columns = options.columns(column)
     if transitions is not None:
-        mdp = world["mdp"] = jb.read_mdp(transitions, mdp.discount, horizon=mdp.horizon)
+        mdp = world["mdp"] = jb.read_mdp(transitions, mdp.discount, horizon=mdp.horizon, columns=columns)
     if features is not None:
-        world["features"] = jb.read_features(features, mdp)
+        world["features"] = jb.read_features(features, mdp, columns=columns)
+    given = None if policy is None else jb.read_policy(policy, mdp, columns=columns)
+    columns.require_used()
 
-    if policy is not None:
-        chosen, name = jb.read_policy(policy, mdp), f"the policy in {policy}"
+    if given is not None:
+        chosen, name = given, f"the policy in {policy}"
     elif objective == "cvar":
         chosen, name = (
             jb.cvar_policy(posterior, level=level, start=start, **world),
@@ -122,6 +126,7 @@ def ask(
     ] = "information",
     start: Start = None,
     count: Annotated[int | None, Option(help="How many to list. By default, all states or 100 pairs.")] = None,
+    column: options.Column = None,
     overwrite: Overwrite = False,
     out: Out = None,
 ) -> None:
@@ -131,8 +136,10 @@ def ask(
     posterior, problem = _in_task(_of_subject(whole, subject), task), whole.require_problem().pooled
     if about == "pairs" and segments is None and problem.preferences is None:
         raise jb.InputError("this run has no preferences, so give the segments to choose pairs from: --segments FILE")
+    columns = options.columns(column)
     if segments is not None:
-        problem = problem.with_demos(problem.demos, jb.read_preferences(None, segments, problem.mdp))
+        problem = problem.with_demos(problem.demos, jb.read_preferences(None, segments, problem.mdp, columns=columns))
+    columns.require_used()
     # A subject may be asked about segments that only others have judged.
     pool = None if about == "states" and segments is None else problem.in_task(task).preferences
     table = jb.queries_table(posterior, count, about=about, by=by, segments=pool, start=start)

@@ -27,17 +27,20 @@ SETTLED_BY: tuple[list[str], ...] = ([], ["task"], ["subject"], ["task", "subjec
 
 
 def read_preferences(
-    preferences: Source, segments: Source, mdp: MDP | Tasks, *, columns: Renamed = None
+    preferences: Source | None, segments: Source, mdp: MDP | Tasks, *, columns: Renamed = None
 ) -> Preferences:
     """From `better, worse` and optionally `tie, subject, count, task`. They name episodes among the `segments`.
 
     Those are in the format of demonstrations, and an episode's rows are consecutive steps. Where tasks are goals, a
-    segment's is the one that its `task` names, or else the state that it ends at.
+    segment's is the one that its `task` names, or else the state that it ends at. With None for the `preferences`,
+    the segments are yet to be judged.
     """
     columns = Columns.of(columns)
     with explaining_clashes(segments, SEGMENTS, limits.MAX_DECISIONS, columns):
         log, world, task = _placed(read_table(segments, SEGMENTS, limits.MAX_DECISIONS, columns, mdp), mdp)
         visits, rows = _visits(log, task, has_horizon=mdp.horizon is not None)
+    if preferences is None:
+        return Preferences.from_positions(world, visits, [], [], segments_origin=log.origin.among(rows))
     with explaining_clashes(preferences, PREFERENCES, limits.MAX_DECISIONS, columns):
         table = read_table(preferences, PREFERENCES, limits.MAX_DECISIONS, columns)
         if not len(table.rows):
