@@ -97,14 +97,17 @@ class Bench:
             row = _split(label, cores, process, posterior.seconds, posterior.diagnostics)
             # A reference is for the task's own model.
             is_own = not any(option.startswith(("--prior", "--alpha")) for option in options)
-            agrees = (
-                tasks.agrees(task, posterior.mean, posterior.sd, posterior.diagnostics.ess_bulk) if is_own else None
-            )
+            summary = posterior.summary()
+            agrees = tasks.agrees(task, *summary[["mean", "sd", "ess_bulk"]].to_numpy().T) if is_own else None
             row |= {"converged": posterior.converged, "agrees": agrees}
             rows.append(row | {"coverage": tasks.coverage(task, posterior), "folder": out})
+            rows[-1]["population ESS/s"] = summary["ess_bulk"].min() / posterior.seconds["sampling"]
         rows = sorted(rows[warm:], key=lambda row: row["total"])
         median = rows[len(rows) // 2] | {"counts": all(row["converged"] and row["agrees"] is not False for row in rows)}
-        self.record("runs", {name: value for name, value in median.items() if name not in ("folder", "counts")})
+        self.record(
+            "runs",
+            {name: value for name, value in median.items() if name not in ("folder", "counts", "population ESS/s")},
+        )
         return median
 
     @functools.cache  # noqa: B019 - a Bench lives as long as the process

@@ -156,6 +156,29 @@ def _one_evaluation(problem: jb.Problem, theta: np.ndarray, start: float) -> dic
     }
 
 
+def plain_hierarchy(folder: str) -> dict[str, float]:
+    from benchmarks.plain_hierarchy import sample
+
+    draws, seconds = sample(Path(folder))
+    ess = jb.diagnose(draws).ess_bulk
+    return {
+        "ESS/s sampling": ess.min() / seconds,
+        "right": tasks.agrees(Path(folder), draws.mean((0, 1)), draws.std((0, 1)), ess),
+    }
+
+
+def cost_of_subjects(subjects: int, tasks_each: int) -> dict[str, float]:
+    """One exact value, and one with its gradient, where no two subjects did the same 10×10 grids."""
+    generator, grid, start = np.random.default_rng(0), jb.grid_world(10), time.perf_counter()
+    task, goal = np.arange(subjects * tasks_each), generator.integers(1, 100, subjects * tasks_each)
+    world = jb.read_mdp(pd.concat([jb.transitions_table(grid), pd.DataFrame({"task": task, "state": goal})]), 0.9)
+    demos = pd.DataFrame({"subject": task // tasks_each, "task": task, "state": 0, "action": "R"})
+    features = jb.Features(generator.normal(size=(grid.n_states, 3)))
+    problem = jb.Problem(world, jb.read_demonstrations(demos, world), reward=features, prior="normal:0,1")
+    theta = problem.sample_prior(jax.random.key(0), 1).draws[0]
+    return {"subjects": subjects, "tasks": len(task), **_one_evaluation(problem, theta, start)}
+
+
 def devices() -> str:
     return ", ".join(device.device_kind for device in jax.devices())
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 
 import numpy as np
 import pandas as pd
@@ -85,10 +84,7 @@ def real_data(bench: Bench) -> None:
     ratio(bench, "bus with defaults: time ÷ plain NUTS's on grid10", bus, nuts, "total", high=0.15)
     mouse = bench.reference("mouse")
     bench.fit(mouse, repeat=False)
-    tenfold = shutil.copytree(
-        mouse, bench.fresh_folder() / "mouse × 10", ignore=shutil.ignore_patterns("reference.csv", "demos.csv")
-    )
-    tenfold.chmod(0o700)
+    tenfold = tasks.copy_of(mouse, bench.fresh_folder() / "mouse × 10", "demos.csv")
     demos = pd.read_csv(mouse / "demos.csv")
     copies = [demos.assign(episode=demos["episode"] + 1000 * copy) for copy in range(10)]
     jb.write_table(pd.concat(copies), tenfold / "demos.csv")
@@ -191,6 +187,54 @@ def many_tasks(bench: Bench) -> None:
         bench.record("tasks", process.result | {"peak GB": process.peak_gb})
 
 
+def subjects(bench: Bench) -> None:
+    nuts = bench.plain_nuts(bench.reference("grid10"))
+    for name, most, memory in (("balloons100", 0.5, 1), ("balloons1500", 3, 2), ("mazes", 4, 2)):
+        ours = bench.fit(bench.reference(name), repeat=False)
+        ratio(bench, f"{name}: time ÷ plain NUTS's on grid10", ours, nuts, "total", high=most)
+        bench.target(f"{name}: peak GB", ours["peak GB"], high=memory, counts=ours["counts"])
+        if name == "balloons100":
+            plain, work = (
+                bench.job("plain_hierarchy", bench.reference(name)).result,
+                "balloons100: the population's ESS/s",
+            )
+            bench.record(
+                "subjects", {"work": work, "jbirl": ours["population ESS/s"], "plain NUTS": plain["ESS/s sampling"]}
+            )
+            gain = ours["population ESS/s"] / plain["ESS/s sampling"]
+            bench.target(
+                f"{work} while sampling ÷ non-centred NUTS's", gain, low=20, counts=ours["counts"] and plain["right"]
+            )
+    bench.target("mazes: share of the truth in the 90% intervals", ours["coverage"], 0.82, 0.97, counts=ours["counts"])
+
+
+def own_tasks(bench: Bench) -> None:
+    for count in (20, 200):
+        process = bench.job("cost_of_subjects", count, 3)
+        bench.record("subjects with their own tasks", process.result | {"peak GB": process.peak_gb})
+
+
+def evidence(bench: Bench) -> None:
+    """Unknown probabilities, a log alone, and preferences."""
+    nuts, grid = bench.plain_nuts(bench.reference("grid10")), bench.reference("grid10")
+    unknown = tasks.copy_of(grid, bench.fresh_folder() / "grid10, probabilities unknown", "transitions.csv")
+    jb.write_table(pd.read_csv(grid / "transitions.csv").drop(columns="probability"), unknown / "transitions.csv")
+    log = tasks.copy_of(bench.reference("mouse"), bench.fresh_folder() / "mouse from its log", "transitions.csv")
+    judged = [
+        tasks.write_preferences(bench.fresh_folder() / f"10,000 preferences, {one}", one)
+        for one in ("return", "regret")
+    ]
+    for task, most in zip((unknown, log, *judged), (2, 1, 0.3, 0.6), strict=True):
+        ratio(
+            bench,
+            f"{task.name}: time ÷ plain NUTS's on grid10",
+            bench.fit(task, repeat=False),
+            nuts,
+            "total",
+            high=most,
+        )
+
+
 def device(bench: Bench) -> None:
     """JAX's default devices, a GPU if there is one, against one CPU core."""
     name = bench.run("benchmarks.jobs", "devices", "[]", cores=None).result
@@ -218,5 +262,8 @@ USUAL = (
     roads,
     routes,
     many_tasks,
+    subjects,
+    own_tasks,
+    evidence,
 )
 SUITES = {suite.__name__: suite for suite in (*USUAL, hardest, device)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 from pathlib import Path
 
 import jax
@@ -11,6 +12,8 @@ import pandas as pd
 from jaxtyping import Float
 
 import jbirl as jb
+
+FILES = ("transitions", "demos", "features", "subjects", "preferences", "segments")
 
 PerParameter = Float[np.ndarray, " parameters"]
 
@@ -51,13 +54,41 @@ def write_task(folder: Path, problem: jb.Problem, truth: PerParameter | None = N
     return folder
 
 
+def copy_of(task: Path, folder: Path, *left_out: str) -> Path:
+    """Without its reference, which is for other inputs."""
+    shutil.copytree(task, folder, ignore=shutil.ignore_patterns("reference.csv", *left_out)).chmod(0o700)
+    return folder
+
+
+def write_preferences(folder: Path, judge: str, count: int = 10_000, steps: int = 10) -> Path:
+    """Each judgement is of two random walks of its own, in a slippery 10×10 grid with six features."""
+    problem, truth = grid_problem(10, 10, features=6)
+    mdp, reward = problem.mdp, problem.reward.values @ truth
+    walks = jb.simulate(jax.random.key(0), mdp, jb.uniform_policy(mdp), episodes=2 * count, steps=steps)
+    _, state, action, next_state = (part.reshape(-1, steps) for part in walks.steps)
+    q, values = (getattr(jb.solve(mdp, reward), name) for name in ("q", "values"))
+    terms = q[state, action] - values[state] if judge == "regret" else reward[np.hstack([state, next_state[:, -1:]])]
+    scores, first = terms @ mdp.discount ** np.arange(terms.shape[1]), 2 * np.arange(count)
+    second_wins = np.random.default_rng(0).logistic(size=count) > scores[first] - scores[first + 1]
+    write_task(folder, problem, truth).joinpath("demos.csv").unlink()
+    jb.write_table(jb.demonstrations_table(walks), folder / "segments.csv")
+    jb.write_table(
+        pd.DataFrame({"better": first + second_wins, "worse": first + ~second_wins}), folder / "preferences.csv"
+    )
+    (folder / "task.json").write_text(json.dumps({"discount": mdp.discount, "prior": problem.prior, "judge": judge}))
+    return folder
+
+
 def fit_options(folder: Path, *changes: str) -> list[str]:
     """The task's own options, but for those in `changes`."""
     settings = json.loads((folder / "task.json").read_text())
-    files = {name: folder / f"{name}.csv" for name in ("transitions", "demos", "features")}
+    files = {name: folder / f"{name}.csv" for name in FILES}
     settings |= {name: file for name, file in files.items() if file.exists()}
     changed = {change.removeprefix("--").partition("=")[0] for change in changes}
-    return [*(f"--{name}={value}" for name, value in settings.items() if name not in changed), *changes]
+    own = {
+        name: value if isinstance(value, list) else [value] for name, value in settings.items() if name not in changed
+    }
+    return [*(f"--{name}={value}" for name, values in own.items() for value in values), *changes]
 
 
 def agrees(folder: Path, mean: PerParameter, sd: PerParameter, ess: PerParameter) -> bool | None:
@@ -74,4 +105,6 @@ def coverage(folder: Path, posterior: jb.Posterior) -> float | None:
     """The share of the true parameters within their 90% intervals."""
     if not (folder / "truth.csv").exists():
         return None
-    return float(pd.read_csv(folder / "truth.csv")["value"].between(*posterior.interval).mean())
+    truth = pd.read_csv(folder / "truth.csv", dtype={"subject": str, "parameter": str})
+    table = (posterior.by_subject() if "subject" in truth else posterior.summary()).reset_index().merge(truth)
+    return float(table["value"].between(table["q05"], table["q95"]).mean())

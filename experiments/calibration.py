@@ -6,6 +6,7 @@ so the log likelihood is ranked too, and a fit with a wrong α shows that the ch
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import pandas as pd
 import scipy.stats
 from common import Experiment, log_densities, progress, world_from_prior
 from jaxtyping import Float, Int
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import jbirl as jb
@@ -63,16 +65,23 @@ def rank_world(experiment: Experiment, case: Case, path: tuple[int, int]) -> dic
     problem = fitted.with_demos(observed.demos)
     sampler = jb.SAMPLERS[case.sampler]
     posterior = jb.sample(experiment.key(1, *path), problem, sampler, allow_unconverged=True, progress=False)
-    # Spread over all chains, these few draws are as good as independent.
-    draws = posterior.flat_draws[np.linspace(0, len(posterior.flat_draws) - 1, DRAWS).astype(int)]
-    points = np.vstack([truth, draws])
+    points = np.vstack([truth, few_draws(posterior)])
     values = points[:, len(truth) // 2], points[:, -1], log_densities(problem.log_likelihood, points)
     low, high = posterior.interval
     return {
-        **{name: int((value[1:] < value[0]).sum()) for name, value in zip(QUANTITIES, values, strict=True)},
+        **dict(zip(QUANTITIES, map(rank_of_first, values), strict=True)),
         "coverage": np.mean((low < truth) & (truth < high)),
         "converged": posterior.converged,
     }
+
+
+def few_draws(posterior: jb.Posterior) -> Float[np.ndarray, "draws parameters"]:
+    """Spread over all chains, they are as good as independent."""
+    return posterior.flat_draws[np.linspace(0, len(posterior.flat_draws) - 1, DRAWS).astype(int)]
+
+
+def rank_of_first(values: Float[np.ndarray, " points"]) -> int:
+    return int((values[1:] < values[0]).sum())
 
 
 def ecdf_counts(ranks: Int[np.ndarray, "*sets worlds"]) -> Int[np.ndarray, "*sets cuts"]:
@@ -87,28 +96,34 @@ def simultaneous_band(worlds: int) -> Float[np.ndarray, "2 cuts"]:
     return np.array([counts.ppf(pointwise), counts.ppf(1 - pointwise)])
 
 
+def draw_ranks(axes: Axes, name: str, rows: pd.DataFrame, quantities: Sequence[str]) -> dict[str, object]:
+    """From a row for each world. It gives a row of the summary."""
+    share, worlds = CUTS / (DRAWS + 1), len(rows)
+    low, high = simultaneous_band(worlds)
+    band = f"{BAND_LEVEL:.0%} simultaneous band"
+    axes.fill_between(share, low / worlds - share, high / worlds - share, color="0.88", label=band)
+    row = {"case": name, "worlds": worlds, "converged": rows["converged"].mean()}
+    row |= {"coverage": rows["coverage"].mean(), "coverage_se": rows["coverage"].sem()}
+    for quantity in quantities:
+        counts = ecdf_counts(rows[quantity].to_numpy())
+        axes.plot(share, counts / worlds - share, label=quantity)
+        row[f"{quantity} in band"] = bool(((low <= counts) & (counts <= high)).all())
+    axes.set(title=f"{name}: {worlds} worlds", xlabel="rank of the truth, as a share")
+    return row
+
+
 def main() -> None:
     experiment = Experiment.from_command_line(__file__, __doc__)
     figure = Figure(figsize=(13, 5.6))
     panels = figure.subplots(2, len(CASES) // 2).ravel()
-    share, runs, summary = CUTS / (DRAWS + 1), [], []
+    runs, summary = [], []
     for index, (axes, (name, case)) in enumerate(zip(panels, CASES.items(), strict=True)):
         if experiment.quick and index % 5:
             continue
         case = case._replace(worlds=2) if experiment.quick else case
         rows = pd.DataFrame([rank_world(experiment, case, (index, n)) for n in progress(range(case.worlds), name)])
         runs.append(rows.assign(case=name))
-        low, high = simultaneous_band(case.worlds)
-        band = f"{BAND_LEVEL:.0%} simultaneous band"
-        axes.fill_between(share, low / case.worlds - share, high / case.worlds - share, color="0.88", label=band)
-        row = {"case": name, "size": case.size, "worlds": case.worlds, "converged": rows["converged"].mean()}
-        row |= {"coverage": rows["coverage"].mean(), "coverage_se": rows["coverage"].sem()}
-        for quantity in QUANTITIES:
-            counts = ecdf_counts(rows[quantity].to_numpy())
-            axes.plot(share, counts / case.worlds - share, label=quantity)
-            row[f"{quantity} in band"] = bool(((low <= counts) & (counts <= high)).all())
-        summary.append(row)
-        axes.set(title=f"{name}: {case.worlds} worlds", xlabel="rank of the truth, as a share")
+        summary.append(draw_ranks(axes, name, rows, QUANTITIES) | {"size": case.size})
     figure.supylabel("ECDF less uniform", fontsize="medium")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     experiment.save_table("ranks", pd.concat(runs), show=False)

@@ -22,6 +22,7 @@ def posterior_of(problem, draws):
         problem=problem,
         parameters=problem.parameters,
         expert_parameters=problem.expert_parameters,
+        sections=problem.sections,
         checkpoint=dataclasses.replace(fitted.checkpoint, draws=draws, stats={}),
     )
 
