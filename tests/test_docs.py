@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from test_cli import jbirl  # noqa: F401
 
 import jbirl as jb
 
@@ -63,6 +64,17 @@ def test_fit_your_own_data(run_python, tmp_path):
     ours, saved = run_python("docs/your-data.md")["posterior"], jb.load_run("run")
     error = np.hypot(*(run.sd / np.sqrt(run.diagnostics.ess_bulk) for run in (ours, saved)))
     assert (np.abs(ours.mean - saved.mean) < 4.5 * error).all()
+
+
+def test_the_preferences_page(run_python, jbirl):  # noqa: F811
+    # The commands run in this process, which spares each its imports.
+    script, command = code("docs/preferences.md", "sh"), re.compile(r"^jbirl (.*)$", re.MULTILINE)
+    subprocess.run(["bash", "-ec", command.sub("", script)], check=True)
+    for line in command.findall(script):
+        status, output = jbirl(line)
+        assert status == 0, output
+    names = run_python("docs/preferences.md")
+    assert names["learner"].posterior.problem.preferences.n_judgements == 20 + 3
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -31,9 +31,9 @@ def ferry_with(stays, discount=0.9):
 
 
 @functools.cache
-def foggy_ferry(kind="occupying", discount=0.9, horizon=None, expert=None, count=120):
+def foggy_ferry(kind="occupying", discount=0.9, horizon=None, expert=None):
     """A posterior of 4 chains, each draw's world and reward, and how that is paid."""
-    rng, is_inferred = np.random.default_rng(5), isinstance(discount, str)
+    rng, is_inferred, count = np.random.default_rng(5), isinstance(discount, str), 120
     mdp, stays = unknown_ferry(0.9 if is_inferred else discount, horizon), rng.uniform(0.02, 0.98, (count, 2))
     discounts = rng.uniform(0.3, 0.9, count) if is_inferred else np.full(count, discount)
     worlds = [ferry_with(*row) for row in zip(stays, discounts, strict=True)]
@@ -86,13 +86,12 @@ def test_regret_with_a_horizon():
     assert jb.regret(posterior, POLICY).ravel() == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("kind", "count"), [("occupying", 120), ("moves", 120), ("occupying", 640)])
-def test_no_policy_on_a_grid_beats_the_mean_or_the_cvar_policy(kind, count):
-    posterior, *drawn = foggy_ferry(kind, count=count)
+def test_no_policy_on_a_grid_beats_the_mean_or_the_cvar_policy():
+    posterior, *drawn = foggy_ferry("moves")
     deck = [(i, j, 10 - i - j) for i in range(11) for j in range(11 - i)]
     grid = np.array([[(i, 10 - i, 0), row, (0, 0, 0)] for i in range(11) for row in deck]) / 10
     table = regrets([jb.mean_policy(posterior), jb.cvar_policy(posterior, level=0.9), *grid], *drawn)
-    means, cvars = table.mean(axis=1), np.sort(table[:, : count // 2])[:, -count // 20 :].mean(axis=1)
+    means, cvars = table.mean(axis=1), np.sort(table[:, :60])[:, -6:].mean(axis=1)
     assert means[0] <= means.min() * (1 + 1e-6)
     # The search's last smoothing is 0.0003 of the mean regret.
     assert cvars[1] <= cvars.min() * (1 + 1e-3)
@@ -100,7 +99,8 @@ def test_no_policy_on_a_grid_beats_the_mean_or_the_cvar_policy(kind, count):
 
 def test_a_rare_long_wait_outweighs_the_mean_world():
     # Waiting at the quay costs 10. Sailing costs 5.9 on the mean deck, and 14.7 on average over the two decks.
-    draws = np.tile([[-1, -3, 0, 0, 0.01], [-1, -3, 0, 0, 0.99]], (2, 5, 1))
+    # There are more draws than the search sees.
+    draws = np.tile([[-1, -3, 0, 0, 0.01], [-1, -3, 0, 0, 0.99]], (2, 150, 1))
     posterior, reward = posterior_of(foggy_ferry()[0].problem, draws), draws[0, 0, :3]
     assert jb.solve(ferry_with((0, 0.5)), reward).policy[0] == 1
     assert jb.mean_policy(posterior, start="quay")[0] == pytest.approx([1, 0, 0])

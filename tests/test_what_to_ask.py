@@ -131,6 +131,26 @@ def test_an_answer_about_the_world_lowers_the_regret():
     assert jb.best_queries(posterior, by="regret", start="quay")["quay"] == pytest.approx((sailing - 10) / 2)
 
 
+def test_pairs_in_one_task_with_a_horizon_are_those_of_its_world_alone(jbirl, tmp_path):  # noqa: F811
+    mdp = cases.ferry().with_horizon(3)
+    tasks = jb.Tasks.from_worlds({"calm": cases.random_mdp(0, 3).with_horizon(3), "ferry": mdp})
+    rows = [("ferry", name, *step, None)[:4] for name, walk in WALKS.items() for step in walk]
+    segments = pd.DataFrame(rows, columns=["task", "episode", "state", "action"])
+    segments.to_csv(tmp_path / "segments.csv", index=False)
+    features = pd.DataFrame(np.eye(6)[:, :3], columns=list("abc")).assign(state=[*mdp.states, "0", "1", "2"])
+    model = {"prior": "normal:0,1", "judge": "regret", "reward": jb.read_features(features, tasks)}
+    problem = jb.Problem(tasks, preferences=jb.read_preferences(None, segments, tasks), **model)
+    jb.save_run(as_run(twice(problem, rewards())), "run")
+    alone = jb.queries_table(twice(jb.Problem(mdp, preferences=pool([], mdp), judge="regret"), rewards()))
+    for option in ("", "--segments segments.csv"):
+        assert jbirl(f"ask run --task ferry {option}")[0] == 0
+        pd.testing.assert_frame_equal(pd.read_csv("run/queries.csv"), alone)
+    assert jbirl("ask run --task ferry --about states")[0] == 0
+    assert pd.read_csv("run/queries.csv")["step"].value_counts().to_dict() == {0: 2, 1: 2, 2: 2}
+    status, output = jbirl("ask run --task calm")
+    assert (status, "takes two segments" in output) == (2, True)
+
+
 def many_walks(count):
     """A posterior on a grid, random walks, and each draw's return on each."""
     mdp, rng = jb.grid_world(4), np.random.default_rng(0)
