@@ -77,7 +77,7 @@ class Sampler(Protocol):
     def __hash__(self) -> int: ...
 
     def phases(self, chains: int, target: Target) -> tuple[Phase, ...]:
-        """The first is `APPROACH`, which repeats until the chains have reached the posterior."""
+        """One of the first is `APPROACH`, which repeats until the chains have reached the posterior."""
 
     def start(self, target: Target, point: Point) -> Ensemble: ...
 

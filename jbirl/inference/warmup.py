@@ -70,7 +70,9 @@ class Warmup:
 
     def begin_afresh(self) -> None:
         # Lapses can explain away any decision, which makes local modes that the likelihood without them lacks.
-        self.begin([SCOUT] * self.ensemble.target.has_lapses + self.tuning_phases)
+        phases = self.tuning_phases
+        at = phases.index(APPROACH)
+        self.begin(phases[:at] + [SCOUT] * self.ensemble.target.has_lapses + phases[at:])
 
     def begin_warm(self, earlier: Checkpoint) -> None:
         """From a run on other data. One group starts from the prior, in case the best mode is now another."""
@@ -101,7 +103,7 @@ class Warmup:
     def set_density(self) -> None:
         """Give the target the density that the present phase calls for."""
         name = next(iter(self.counters.phases), SAMPLING.name)
-        target = self.ensemble.target.at_power(self.counters.power).with_lapses(name != SCOUT)
+        target = self.ensemble.target.at_power(self.counters.power).with_lapses(SCOUT not in self.counters.phases)
         self.ensemble = self.ensemble._replace(target=target.eased(name in (SCOUT, APPROACH)))
 
     def _prepare(self) -> None:

@@ -73,7 +73,14 @@ def best_slot(q: PerSlot) -> PerSlot:
 
 def log_softmax(q: PerSlot, alpha: PerLane) -> PerSlot:
     logits = alpha * (q - slot_max(q))
-    return logits - jnp.log(slot_sum(jnp.exp(logits)))
+    return logits - _log_sum(logits)
+
+
+def _log_sum(logits: BySlot) -> PerState:
+    """log Σ exp, where the largest is 0. With two slots that saves an exponential, which is slow in float64."""
+    if len(logits) == 2:
+        return jnp.log1p(jnp.exp(logits[0] + logits[1]))
+    return jnp.log(slot_sum(_each_slot(jnp.exp, logits)))
 
 
 def odds(q: PerSlot, alpha: PerLane | float) -> PerSlot:
@@ -116,6 +123,7 @@ class Kernel:
         next_state: Int[np.ndarray, " entries"],
         probability: Float[np.ndarray, " entries"],
         legal: Bool[np.ndarray, "states actions"],
+        layout: Callable[[Entries, int, int], Moves] = choose_moves,
     ) -> Kernel:
         """The kernel that solves by sweeps."""
         states, actions = legal.shape
@@ -126,7 +134,7 @@ class Kernel:
             slot_action, slot_used = np.zeros((slots, states), np.int32), np.zeros((slots, states), bool)
             slot_action[slot, state], slot_used[slot, state] = action, True
             barred = np.where(slot_used | (np.arange(slots) == 0)[:, None], 0.0, BARRED)
-        moves = choose_moves(Entries(slot, state, next_state, probability), slots, states)
+        moves = layout(Entries(slot, state, next_state, probability), slots, states)
         return Kernel(moves, Sweeps(), slot_action, slot_used, barred, states, actions)
 
     def with_newton(
@@ -228,7 +236,7 @@ class Backup:
         best, alpha = slot_max(q), self.alpha
         if alpha is None:
             return best
-        return best + jnp.log(slot_sum(_each_slot(lambda x: jnp.exp(alpha * (x - best)), q))) / alpha
+        return best + _log_sum(_each_slot(lambda x: alpha * (x - best), q)) / alpha
 
     def policy(self, q: PerSlot) -> PerSlot:
         """∂V/∂Q: the policy whose linear system is this operator's derivative."""

@@ -69,7 +69,9 @@ class Pass:
         terms = (take_rows(known, self.source[..., k, :]) * weight[..., k, :, :] for k in width)
         return sums.at[self.target].add(factor * add_up(terms), mode="promise_in_bounds")
 
-    def run(self, sums: Rows, known: Rows, factor: PerLane, update: Callable[[Rows, Rows, Array], Rows]) -> Rows:
+    def run(
+        self, sums: Rows, known: Rows, factor: PerLane, update: Callable[[Rows, Rows, Array], Rows]
+    ) -> tuple[Rows, Rows]:
         """Block by block. After each, `update(sums, known, states)` gives what is then known."""
 
         def advance(carry: tuple[Rows, Rows], block: Pass) -> tuple[tuple[Rows, Rows], None]:
@@ -77,7 +79,7 @@ class Pass:
             sums = block.added(sums, known, factor)
             return (sums, update(sums, known, jnp.asarray(block.state))), None
 
-        return jax.lax.scan(advance, (sums, known), self)[0][0]
+        return jax.lax.scan(advance, (sums, known), self)[0]
 
 
 @pytree
@@ -127,7 +129,7 @@ class Levels(Solver):
             pairs = _pairs(state, *policy.shape[:2])
             return flows.at[pairs].set(take_rows(shares, pairs) * take_rows(mass, state), mode="promise_in_bounds")
 
-        return self.forward.run(source, _flat(policy * source), discount, update)
+        return self.forward.run(source, _flat(policy * source), discount, update)[0]
 
     def _values(self, backup: Backup) -> PerState:
         immediate = backup.immediate()
@@ -138,8 +140,9 @@ class Levels(Solver):
             chosen = dataclasses.replace(backup, fixed=fixed).choose(take_rows(q, pairs))
             return values.at[state].set(chosen, mode="promise_in_bounds")
 
-        q = self.backward.run(_flat(immediate), backup.choose(immediate), backup.discount, update)
-        return backup.choose(q.reshape(immediate.shape))
+        # Only the terminal states keep these, and with one slot they need no soft maximum.
+        at_ends = dataclasses.replace(backup, alpha=None).choose(immediate)
+        return self.backward.run(_flat(immediate), at_ends, backup.discount, update)[1]
 
 
 def levels_kernel(kernel: Kernel, entries: Entries, levels: Int[np.ndarray, " states"]) -> Kernel:

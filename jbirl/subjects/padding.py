@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -10,11 +11,21 @@ import jax
 import numpy as np
 
 from jbirl.labels import Labels
+from jbirl.mdp.kernel import Kernel
 from jbirl.mdp.mdp import MDP, Transitions
+from jbirl.mdp.moves import SparseMoves
 from jbirl.model.problem import Problem
 from jbirl.model.rewards import Features, Gathered
 
 T = TypeVar("T")
+
+
+class PaddedWorld(MDP):
+    """Its moves always have one layout, since each layout would need a program of its own."""
+
+    @functools.cached_property
+    def swept_kernel(self) -> Kernel:
+        return Kernel.build(*self.transitions, self.legal, layout=SparseMoves.build)
 
 
 def grown(array: Any, shape: Sequence[int], filling: float = 0) -> np.ndarray:
@@ -69,4 +80,6 @@ def _padded_world(mdp: MDP, states: int, actions: int, slots: int) -> MDP:
     packing = mdp.packing and mdp.packing._replace(action=grown(mdp.packing.action, (states, actions), -1))
     labels = Labels([*mdp.states, *(f"padding {number}" for number in range(mdp.n_states, states))])
     columns = Labels([*mdp.actions, *(f"#{rank}" for rank in range(mdp.n_actions, actions))])
-    return dataclasses.replace(mdp, states=labels, actions=columns, transitions=transitions, packing=packing)
+    return PaddedWorld(
+        labels, columns, transitions, mdp.discount, packing=packing, horizon=mdp.horizon, unknown=mdp.unknown
+    )

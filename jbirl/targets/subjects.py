@@ -164,10 +164,14 @@ class SubjectTarget(Target):
         return dataclasses.replace(self.refitted(found.theta.T, found.slopes, found.levels), scale=scale)
 
     def sample_prior(self, seed: Sequence[int], count: int) -> Points:
-        """With every subject at the typical one's values, so that all have finite values if that one does."""
-        population = self.population
-        head = population.head.sample(seed, count).draws.T
-        head[population.first_effect :] *= 0.01
+        """With every subject at the typical one's values, so that all have finite values if that one does.
+
+        The population is wide and nearly uncorrelated, so that it does not hold them back.
+        """
+        population, sds = self.population, slice(self.population.pooled, self.population.pooled + self.population.sds)
+        head, middle = population.head.sample(seed, count).draws.T, np.median(population.head.survey().draws, axis=0)
+        head[sds] = np.maximum(head[sds], middle[sds, None])
+        head[sds.stop :] = 0.1 * head[sds.stop :] + 0.9 * middle[sds.stop :, None]
         return population.joined(head, np.repeat(head[population.varying, None], population.shape[1], axis=1)).T
 
     @property
