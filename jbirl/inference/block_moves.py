@@ -53,6 +53,8 @@ class BlockTuning(NamedTuple):
     longest: Float[AnyArray, " 3"]
     is_exact: Bool[AnyArray, " 3"]
     """Whether each move follows the exact gradient."""
+    is_climbing: Bool[ScalarLike, ""]
+    """Whether the population takes any higher point. Far from the posterior, the stand-ins promise too much."""
     gain: ScalarLike
 
 
@@ -91,7 +93,8 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning], lanes: Any) -> tuple[
         found, guess = jax.lax.cond(tuning.is_exact[kind], lambda: known, lambda: target.visit(position, known[1]))
 
         each = found.levels - state.visit.levels + jnp.where(kind == LEAP, correction, spent.sum(0))
-        joint = each.sum(0) + found.log_prior - state.visit.log_prior + spent_by_head.sum(0)
+        credit = jnp.where(tuning.is_climbing, spent_by_head.sum(0).clip(0), spent_by_head.sum(0))
+        joint = each.sum(0) + found.log_prior - state.visit.log_prior + credit
         is_finite = jnp.isfinite(jnp.where(is_joint, found.levels.sum(0) + found.log_prior, found.levels))
         log_ratio = jnp.where(is_joint, joint, each)
         log_ratio = jnp.where(is_finite & ~jnp.isnan(log_ratio), log_ratio, -jnp.inf)

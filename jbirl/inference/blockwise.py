@@ -53,7 +53,8 @@ class Blockwise:
         slopes, steps = each + np.zeros((len(target.arguments), 1)), each + np.array(FIRST_STEPS)[:, None]
         visit = Visit(point.theta, each[:, 0, 0], each[:, 0] - np.inf, each[:, 0], slopes)
         metric = dense_metric(target.first_scale[:size], size - metric_width(target))
-        tuning = BlockTuning(metric, np.array([LEAP, GLIDE]), np.zeros(3, int), np.ones(3), np.arange(3) == GLIDE, 0.0)
+        moves = np.array([LEAP, GLIDE]), np.zeros(3, int), np.ones(3), np.arange(3) == GLIDE
+        tuning = BlockTuning(metric, *moves, np.array(False), 0.0)
         return Ensemble(target, tuning, BlockState(point, visit, np.zeros((len(each), size)), steps))
 
     def step(
@@ -119,6 +120,5 @@ def _moves_for(
         longest = np.where([is_exact, False, True], np.maximum(longest, np.minimum(3 * longest, 1.2)), longest)
     longest[LEAP] = math.pi / 2
     moves = LEAP if phase.name == ALONE else POPULATION, GLIDE if glides or phase.name == STAND_INS else LEAP
-    return BlockTuning(
-        before.metric, np.array(moves), leapfrogs, longest, np.array([is_exact, False, True]), phase.gain
-    )
+    exact = np.array([is_exact, False, True])
+    return BlockTuning(before.metric, np.array(moves), leapfrogs, longest, exact, np.array(is_early), phase.gain)

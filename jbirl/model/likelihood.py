@@ -112,11 +112,11 @@ class Likelihood:
         """Of each kind of evidence. They are NaN where the solve failed, or a value is infinite."""
         tables: dict[bool | None, Any] = {None: None}
         for soft in self.plans:
-            q, _, infinite = dataclasses.replace(self, soft=soft)._solve(behaviour, None)
+            q, _, infinite = dataclasses.replace(self, soft=soft).solve(behaviour, None)
             tables[soft] = q if infinite is None else jnp.where(infinite, jnp.nan, q)
         return [kind.log_probabilities(tables[self._plan_of(kind)], behaviour) for kind in self.evidence]
 
-    def _solve(self, behaviour: Behaviour, guess: PerState | None) -> tuple[PerSlot, PerState, Array | None]:
+    def solve(self, behaviour: Behaviour, guess: PerState | None) -> tuple[PerSlot, PerState, Array | None]:
         """Q less a number at each state; a new guess; and the states whose values are infinite, if any can be."""
         backup = self.backup(behaviour)
         immediate = slot_max(backup.reward)
@@ -146,7 +146,7 @@ class Likelihood:
         lost, latest = [], jnp.zeros_like(behaviour.alpha)[None]
         for soft in self.plans:
             start = guess if soft == self.plans[-1] else None
-            tables[soft], latest, infinite = dataclasses.replace(self, soft=soft)._solve(behaviour, start)
+            tables[soft], latest, infinite = dataclasses.replace(self, soft=soft).solve(behaviour, start)
             if infinite is not None and self.reached is not None:
                 lost.append((infinite & by_lane(self.reached, 1)).any(0))
         total = add_up(kind.total(tables[self._plan_of(kind)], behaviour) for kind in self.evidence)
