@@ -217,6 +217,8 @@ def test_a_workbook_names_its_rows_its_other_sheets_and_its_dates(tmp_path):
     workbook(path, Ada=[header, ["quay", "wait"]], Bo=[header, ["quay", "sail"]])
     with refused("the sheets 'Ada', 'Bo' could each be the demonstrations"):
         jb.read_demonstrations(path, ferry())
+    workbook(path, Ada=[header, ["quay", "wait"]], Demos=[header, ["quay", "sail"]])
+    assert jb.read_demonstrations(path, ferry()).counts[0].tolist() == [0, 1, 0]
     workbook(path, Sheet=[["state", "next_state"], [1, 2.0], [2, datetime.time(3, 4)]])
     with noted("row 3: the next_state is a date or a time"):
         assert jb.read_mdp(path, 0.9).states == ("1", "2", "03:04:00")

@@ -183,7 +183,7 @@ def test_a_clash_names_the_column_that_separates_the_rows():
         jb.read_mdp(moves.assign(line=range(len(moves))), 0.9)
     with pytest.raises(jb.InputError, match=r"listed twice.*the column 'maze' separates them"):
         jb.read_features(both, mdp)
-    with pytest.raises(jb.InputError, match=r"listed twice$"):
+    with pytest.raises(jb.InputError, match=r"listed twice \(24 rows have this fault\)$"):
         jb.read_features(both.assign(maze=1), mdp)
 
 

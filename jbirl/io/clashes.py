@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from jbirl.errors import InputError
+from jbirl.errors import InputError, RowError
 from jbirl.io.columns import Columns, Renamed, Rule
 from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import Schema
@@ -26,8 +26,9 @@ def explaining_clashes(source: Source, schema: Schema, most_rows: int, renamed: 
     try:
         yield columns
     except InputError as error:
+        may_clash = isinstance(error, RowError) and "state" in schema.names
         with warnings.catch_warnings(action="ignore"):
-            heading = _separating_column(source, schema, most_rows, columns) if "state" in schema.names else None
+            heading = _separating_column(source, schema, most_rows, columns) if may_clash else None
         hints = [
             f"No file so far has the column of {rule}"
             for rule in columns.rules

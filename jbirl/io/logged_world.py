@@ -189,15 +189,15 @@ def _say_what_it_rests_on(rows: pd.DataFrame, labels: dict[str, Labels], origin:
     )
     reached = rows.assign(state=rows["next_state"].where(rows["action"] != EMPTY, rows["state"]))
     arrivals = reached[reached["state"] != end].groupby(PLACE)["count"].sum()
-    if len(terminal := arrivals[~arrivals.index.isin(menus.index)].sort_values(ascending=False, kind="stable")):
-        tasks = [*(f" in task {name!r}" for name in labels["task"]), ""]
+    ends = arrivals[~arrivals.index.isin(menus.index)].reset_index().groupby("state")
+    if len(terminal := ends.agg({"task": "size", "count": "sum"}).sort_values("count", ascending=False, kind="stable")):
         names = [
-            f"{states[state]!r}{tasks[task]} ({int(count):,})"
-            for (task, state), count in terminal[:STATES_NAMED].items()
+            repr(states[state]) + f" in {counted(tasks, 'task')}" * bool(labels["task"]) + f" ({int(count):,})"
+            for state, tasks, count in terminal[:STATES_NAMED].itertuples()
         ]
         more = f", and {len(terminal) - len(names):,} more" * (len(terminal) > len(names))
         origin.warn(
-            f"a state that is never left is terminal, which makes {len(terminal):,} (with the arrivals at each): "
+            f"these states are never left, and so are terminal (with the number of arrivals): "
             f"{', '.join(names)}{more}. A log that was merely cut off makes false terminal states"
         )
     if len(cut := moves[(moves["next_state"] == end) & (moves["count"] == 0)]):

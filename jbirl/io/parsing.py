@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from jbirl import limits
 from jbirl.errors import InputError, Origin, RowError
 from jbirl.io import cells, formats
-from jbirl.io.columns import Columns
+from jbirl.io.columns import Columns, squeezed
 from jbirl.io.delimited import DelimitedFile, SurplusCells
 from jbirl.io.lost_rows import check_titles, data_test, without_swallowed_rows
 from jbirl.io.schema import Header, Schema
@@ -84,19 +84,22 @@ def _of_frame(frame: pd.DataFrame, name: str, schema: Schema, columns: Columns, 
 def _one_sheet(
     name: str, sheets: list[formats.Sheet], schema: Schema, columns: Columns
 ) -> tuple[DelimitedFile, dict[int, tuple[int, str]]]:
-    """The sheet with the columns of this kind of table, and its dates."""
+    """The sheet with the columns of this kind of table, or among several the one named after it; and its dates."""
     if not sheets:
         raise InputError(f"{name}: the workbook is empty")
     score = functools.partial(schema.score, columns=columns)
     files = [DelimitedFile.of(name, sheet.text, score, ",") for sheet in sheets]
     found = [score(file.header) // 2 for file in files]
-    best, needed = int(np.argmax(found)), len(schema.required) - len(schema.dispensable)
-    if found[best] >= needed and found.count(found[best]) > 1:
-        rivals = ", ".join(repr(sheet.name) for sheet, one in zip(sheets, found, strict=True) if one == found[best])
+    needed = len(schema.required) - len(schema.dispensable)
+    fitting = [at for at, count in enumerate(found) if count >= needed]
+    titles = {schema.kind, "demos" if schema.kind == "demonstrations" else None}
+    fitting = [at for at in fitting if squeezed(sheets[at].name) in titles] or fitting
+    if len(fitting) > 1:
         raise InputError(
-            f"{name}: the sheets {rivals} could each be the {schema.kind}; put all their rows on one sheet, "
-            "or save the right one as a file of its own"
+            f"{name}: the sheets {', '.join(repr(sheets[at].name) for at in fitting)} could each be the {schema.kind}; "
+            f"put all their rows on one sheet, or name the right one {schema.kind!r}"
         )
+    best = fitting[0] if fitting else int(np.argmax(found))
     if others := ", ".join(repr(sheet.name) for sheet in sheets if sheet is not sheets[best]):
         Origin(name).warn(f"read the {schema.kind} from the sheet {sheets[best].name!r}, and ignored {others}")
     return files[best], sheets[best].dates
