@@ -82,7 +82,7 @@ def test_the_world_of_a_log_and_its_skipped_rows_are_written_and_protected(jbirl
     ("line", "cause"),
     [
         (f"{LOG} --column subject=who --column task=maze", "--column task=maze: no file has a column 'maze'"),
-        (f"{LOG} --column subject=who --column cost=pos,who", "--column cost=pos,who: no file"),
+        (f"{LOG} --column subject=who --column cost=pos,who", "--column cost=pos,who: no file that has"),
         (f"{LOG} --column task", "expected NAME=THEIRS"),
         (f"{LOG} --judge regret", "--judge has no meaning without --preferences"),
         (f"{LOG} --preferences preferences.csv", "--preferences has no meaning without --segments"),

@@ -80,7 +80,7 @@ def test_names_may_be_swapped_and_a_heading_may_hold_a_comma(file):
         ([("state", "a,b")], "a,b,next_state 1,2,3 1,,3 ,2,3", "row 3: a part of the state '1:' is missing (2 rows"),
         ([("state", "a,b")], "a,b,next_state 1:2,3,x 1,2:3,x", "row 3: the state '1:2:3' is ambiguous"),
         ([("probability", "a,b")], "state,action,next_state,a,b 1,2,3,4,5", "only labels"),
-        ([("state", "form")], "from,next_state 1,2", "No file so far has the column of columns={'state': 'form'}"),
+        ([("state", "form")], "from,next_state 1,2", "This file has no 'form' for columns={'state': 'form'}"),
     ],
 )
 def test_bad_columns(file, columns, rows, message):

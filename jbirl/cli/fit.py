@@ -184,9 +184,7 @@ def fit(
         for message in jb.check_priors(posterior).messages() if posterior.converged else ():
             print(message)
         if INFERRED_WORLD in tables:
-            print(
-                f"The world came from the log. Check {out / INFERRED_WORLD}, mend it, and pass it as --transitions."
-            )
+            print(f"The world came from the log. Check {out / INFERRED_WORLD}, mend it, and pass it as --transitions.")
         if len(tables.get(SKIPPED, ())):
             print(f"Rows skipped: {len(tables[SKIPPED]):,}. {out / SKIPPED} lists them with their causes.")
 

@@ -23,17 +23,15 @@ COLUMNS_TRIED = 12
 def explaining_clashes(source: Source, schema: Schema, most_rows: int, renamed: Renamed) -> Iterator[Columns]:
     """Add to an `InputError` any column that was asked for in vain, and any unread one that would end a clash."""
     columns = Columns.of(renamed)
+    columns.missed = set()
     try:
         yield columns
     except InputError as error:
         may_clash = isinstance(error, RowError) and "state" in schema.names
         with warnings.catch_warnings(action="ignore"):
             heading = _separating_column(source, schema, most_rows, columns) if may_clash else None
-        hints = [
-            f"No file so far has the column of {rule}"
-            for rule in columns.rules
-            if rule not in columns.used and rule.headings and rule.name in schema.names
-        ]
+        missed = [rule for rule in columns.rules if rule in columns.missed - columns.used]
+        hints = [f"This file has no {rule.theirs!r} for {rule}" for rule in missed]
         if heading is not None:
             hints.append(
                 f"Rows clash, and the column {heading!r} separates them; if it names their tasks, rename it 'task' "

@@ -69,6 +69,10 @@ class Columns:
             if len(rule.headings) == 1 and (other := readers.setdefault(rule.theirs, rule)) != rule:
                 raise InputError(f"{other} and {rule} clash: they read one column under two names")
         self.used: set[Rule] = set()
+        self.idle: set[Rule] = set()
+        """Those whose columns some file has, with no use for the name."""
+        self.missed: set[Rule] = set()
+        """Those for a column that the latest file takes, and has under neither name."""
         self.headings: dict[str, None] = {}
         """Of all the files read so far."""
 
@@ -82,8 +86,8 @@ class Columns:
         for rule in self.rules:
             if rule in self.used:
                 continue
-            if rule.places(headings) and len(rule.headings) == 1:
-                raise InputError(f"{rule}: no file that has the column {rule.theirs!r} has a use for {rule.name!r}")
+            if rule in self.idle:
+                raise InputError(f"{rule}: no file that has {rule.theirs!r} has a use for a column {rule.name!r}")
             what = f"all the columns {rule.theirs!r}" if len(rule.headings) > 1 else f"a column {rule.theirs!r}"
             found = ", ".join(repr(heading[:40]) for heading in headings[:24] if heading) or "none"
             raise InputError(f"{rule}: no file has {what} (the files' columns are {found})")

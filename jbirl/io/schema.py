@@ -95,8 +95,12 @@ class Schema(NamedTuple):
         columns.headings |= dict.fromkeys(headings)
         rules: dict[str, Rule] = {}
         own, unwanted = set(map(self.column, headings)), set[int]()
-        for rule in filter(self.takes, columns.rules):
+        columns.missed = {rule for rule in columns.rules if rule.headings and rule.name in set(self.names) - own}
+        for rule in columns.rules:
             if not (found := rule.places(headings)):
+                continue
+            if not self.takes(rule):
+                columns.idle.add(rule)
                 continue
             columns.used.add(rule)
             if not rule.headings:
