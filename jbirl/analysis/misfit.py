@@ -156,3 +156,13 @@ def _worst_outcome(tally: Tally, policies: Choices, allowance: float) -> list[st
     outcome, expected = tally.outcome(int(row), int(action)), trials[row, action] * mean[row, action]
     times = f"{expected:,.0f}" if expected >= 10 else f"{expected:.2g}"
     return [f"{place} it expects {outcome} {times} times, and the data have {taken[row, action]:,}."]
+
+
+def expected_counts(posterior: Posterior):  # -> pd.DataFrame
+    """A row for each possible outcome at each state with a fitted decision, summed over subjects and last actions.
+
+    `state` is in words that name any task and step. `outcome` is an action's label or, where only the next state
+    was seen, "a move to 'x'". Then come the `decisions` there, how many had this outcome (`observed`), how many the
+    model `expected` to, and the `sd` of that count. Rows with the same `place`, a number, share their decisions.
+    """
+    raise NotImplementedError
