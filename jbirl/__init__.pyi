@@ -3,6 +3,7 @@ from .analysis.decisions import cvar_frontier as cvar_frontier
 from .analysis.decisions import cvar_policy as cvar_policy
 from .analysis.decisions import mean_policy as mean_policy
 from .analysis.decisions import optimal_action_probabilities as optimal_action_probabilities
+from .analysis.evaluation import Evaluation as Evaluation
 from .analysis.evaluation import evaluate as evaluate
 from .analysis.evaluation import predictive_policy as predictive_policy
 from .analysis.evaluation import zero_one_loss as zero_one_loss

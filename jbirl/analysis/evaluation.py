@@ -1,53 +1,115 @@
-"""How well a posterior, or one reward, predicts decisions."""
+"""How well a posterior, or one reward, predicts decisions and judgements."""
 
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float
 
 from jbirl.analysis.choices import mean_choices
+from jbirl.analysis.forecasts import Forecast
+from jbirl.analysis.judgements import JudgementForecast
 from jbirl.analysis.scenarios import Scenarios
-from jbirl.analysis.tasks import in_few_worlds
+from jbirl.analysis.situations import Situations
+from jbirl.analysis.tasks import WORK, Decisions, in_rows
+from jbirl.analysis.units import Rows
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
+from jbirl.labels import counted
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import greedy_policy
 from jbirl.mdp.solvers import Reward, solve
 from jbirl.model.demonstrations import Demonstrations
-from jbirl.model.tallies import Tally
+from jbirl.model.preferences import Preferences
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from jbirl.tasks.demonstrations import TaskDemonstrations
 
 PSEUDOCOUNT = 0.5
-# Of a run with many large tasks, whose draws are thinned.
+# Of a run with many large tasks or many subjects, whose draws are thinned.
 MIN_DRAWS = 64
+# A judgement whose log probability is within this of a coin's is called neither way.
+UNDECIDED = 1e-9
 
-PerPair = Float[np.ndarray, "states actions"]
+ByRow = dict[str, Float[np.ndarray, " rows"]]
 
 
-def predictive_policy(posterior: Posterior) -> PerPair:
-    """The posterior probability of each of the expert's next choices."""
+class Evaluation(dict[str, float]):
+    """Each metric's mean by name. `standard_errors` has the same keys."""
+
+    standard_errors: dict[str, float]
+    lead: tuple[float, float] | None
+    """`model_bits` less `counting_bits`, and the standard error of that difference."""
+    units: list[str]
+    """What was scored, and what the standard errors treat as independent, in words."""
+    by_subject: pd.DataFrame | None
+    """Whether each was `fitted`, its numbers of `decisions` and `judgements`, and its scores. None without subjects."""
+
+    def metrics(self) -> dict[str, float]:
+        """The `metric, value` rows of `evaluation.csv`."""
+        lead = dict(zip(("lead_bits", "lead_bits_se"), self.lead or (), strict=False))
+        return self | {f"{name}_se": error for name, error in self.standard_errors.items()} | lead
+
+
+def predictive_policy(posterior: Posterior) -> Float[np.ndarray, "states actions"]:
+    """The posterior probability of each of the expert's next choices.
+
+    With subjects it is the typical one's, and with a habit that of an episode's first decision.
+    """
     return Scenarios.of(posterior).mdp.by_step(np.exp(mean_choices(posterior).log_policy))
 
 
-def evaluate(posterior: Posterior, demos: Demonstrations) -> dict[str, float]:
+def evaluate(
+    posterior: Posterior,
+    demos: Demonstrations | TaskDemonstrations | None = None,
+    preferences: Preferences | None = None,
+) -> Evaluation:
     """The mean log2 probability of a decision, beside two baselines, and the mean reward's 0-1 loss.
 
-    The counting baseline predicts from the fitted demonstrations' counts plus 0.5.
+    The counting baseline predicts from the fitted demonstrations' counts plus 0.5. Preferences get their bits, those
+    of chance, and the share judged right. Fitted subjects are scored by their own draws, and others by the population.
     """
-    if demos is None:
-        raise InputError("there are no decisions to score")
-    parts = in_few_worlds(posterior, demos, least_draws=MIN_DRAWS)
-    scores, weights = zip(*((_scores(part, seen), seen.n_decisions) for part, seen in parts), strict=True)
-    return {name: float(np.average([one[name] for one in scores], weights=weights)) for name in scores[0]}
+    import pandas as pd
 
+    if demos is None and preferences is None:
+        raise InputError("there are no decisions or preferences to score")
+    posterior.require_converged()
+    scores, problem, tables = Evaluation(), posterior.require_problem(), []
+    scores.standard_errors, scores.lead, scores.units = {}, None, []
 
-def _scores(posterior: Posterior, demos: Demonstrations) -> dict[str, float]:
-    scenarios = Scenarios.of(posterior)
-    demos = checked_decisions(demos, scenarios.mdp.rolled)
-    bits = mean_bits(demos, mean_choices(posterior).log_policy, scenarios.problem.decisions)
-    return bits | {"zero_one_loss": _loss(scenarios.mean_optimum(posterior.flat_draws), demos)}
+    def add(rows: Rows, by_row: ByRow, noun: str | None) -> None:
+        table = {} if noun is None else {f"{noun}s": _by_subject(rows, 1).astype(int)}
+        for name, terms in by_row.items():
+            scores[name], scores.standard_errors[name] = rows.mean(terms)
+            table[name] = _by_subject(rows, terms) / _by_subject(rows, 1)
+        tables.append(pd.DataFrame(table, pd.Index(rows.subjects, name="subject")))
+        if noun is not None:
+            scores.units.append(_units_in_words(rows, noun))
+
+    if demos is not None:
+        decisions = Decisions.of(posterior, demos).required()
+        add(decisions.rows, by_row := _decision_scores(posterior, decisions), "decision")
+        scores.lead = decisions.rows.mean(by_row["model_bits"] - by_row["counting_bits"])
+    if preferences is not None:
+        forecast = JudgementForecast(problem, preferences, posterior.flat_draws)
+        bits = forecast.thinned(MIN_DRAWS, len(forecast.draws), WORK).log_means()[forecast.observation] / math.log(2)
+        rows, strict = Rows.of_judgements(preferences), ~preferences.judged.tie
+        add(rows, {"preference_bits": bits, "chance_bits": np.full(len(bits), -1.0)}, "judgement")
+        if strict.any():
+            right = np.where(np.abs(bits + 1) < UNDECIDED, 0.5, bits > -1)
+            add(rows.among(strict), {"share_right": right[strict]}, None)
+    named = [table for table in tables if len(table)]
+    scores.by_subject = pd.concat(named, axis=1) if named else None
+    if scores.by_subject is not None:
+        counts = {name: int for name in ("decisions", "judgements") if name in scores.by_subject}
+        scores.by_subject = scores.by_subject.fillna(dict.fromkeys(counts, 0)).astype(counts)
+        scores.by_subject.insert(0, "fitted", [problem.subjects.find(name) >= 0 for name in scores.by_subject.index])
+    return scores
 
 
 def zero_one_loss(mdp: MDP, reward: Reward, demos: Demonstrations, *, reward_on: RewardOn = "occupying") -> float:
@@ -55,46 +117,43 @@ def zero_one_loss(mdp: MDP, reward: Reward, demos: Demonstrations, *, reward_on:
 
     If only the move was seen, an action counts by its chance of making that move, over the likeliest action's.
     """
-    world, demos = mdp.unrolled, checked_decisions(demos, mdp)
-    return _loss(np.asarray(solve(world, reward, reward_on=reward_on).q), demos)
-
-
-def mean_bits(
-    demos: Demonstrations, log_policy: PerPair, fitted: Demonstrations, *, leave_one_out: bool = False
-) -> dict[str, float]:
-    """The mean log2 probability of a decision under the model, counting in `fitted`, and uniform guessing."""
-    totals = np.zeros(3)
-    for tally in demos.tallies:
-        legal, seen = demos.mdp.legal[tally.state], tally.counts > 0
-        model = tally.log_probabilities(log_policy[tally.state])
-        uniform = tally.log_probabilities(np.broadcast_to(-np.log(legal.sum(axis=1, keepdims=True)), legal.shape))
-        counting = log_counting(tally, fitted, leave_one_out=leave_one_out)
-        totals += [tally.counts[seen] @ table[seen] for table in (model, counting, uniform)]
-    bits = totals / (demos.n_decisions * math.log(2))
-    return dict(zip(("model_bits", "counting_bits", "uniform_bits"), bits.tolist(), strict=True))
-
-
-def log_counting(tally: Tally, fitted: Demonstrations, *, leave_one_out: bool) -> Float[np.ndarray, "rows outcomes"]:
-    """The log probability of each outcome from smoothed counts, if asked with one decision for it left out."""
-    counts = tally.counts_in(fitted)
-    smoothed, left_out = counts + PSEUDOCOUNT, leave_one_out & (counts > 0)
-    return np.log((smoothed - left_out) / ((smoothed * tally.possible).sum(axis=1, keepdims=True) - left_out))
-
-
-def checked_decisions(demos: Demonstrations, mdp: MDP) -> Demonstrations:
-    """In `mdp.unrolled`."""
-    if not isinstance(demos, Demonstrations):
-        raise InputError("demos must come from `jbirl.read_demonstrations` or `jbirl.Demonstrations`")
-    decisions = demos.unrolled(mdp)
-    if not demos.n_decisions:
+    world, decisions = mdp.unrolled, in_rows(demos, mdp).unrolled(mdp)
+    if not decisions.n_decisions:
         raise InputError("there are no decisions to score")
-    return decisions
+    policy = np.asarray(greedy_policy(np.asarray(solve(world, reward, reward_on=reward_on).q)), float)
+    situations = Situations(decisions, 0 * decisions.decisions_by_row(), has_habit=False)
+    misses = situations.misses(situations.of_member(0)[1], policy, mdp.transitions.probability)
+    return float(situations.counts @ misses / decisions.n_decisions)
 
 
-def _loss(q: PerPair, demos: Demonstrations) -> float:
-    policy = greedy_policy(q)
-    misses = (demos.counts * (1 - policy)).sum()
-    if (moves := demos.moves) is not None:
-        chances, seen = moves.chances(), np.nonzero(moves.counts)
-        misses += moves.counts[seen] @ (1 - (policy[moves.state[seen[0]]] * chances).sum(axis=1) / chances.max(axis=1))
-    return float(misses / demos.n_decisions)
+def log_counting(
+    situations: Situations, fitted: Demonstrations, *, leave_one_out: bool
+) -> Float[np.ndarray, "places outcomes"]:
+    """The log probability of each outcome from smoothed counts, if asked with one decision for it left out."""
+    counts = situations.by_place(tally.counts_in(fitted) for tally in situations.decisions.tallies)
+    smoothed, left_out = counts + PSEUDOCOUNT, leave_one_out & (counts > 0)
+    return np.log((smoothed - left_out) / ((smoothed * situations.possible).sum(axis=1, keepdims=True) - left_out))
+
+
+def _decision_scores(posterior: Posterior, decisions: Decisions) -> ByRow:
+    by_row, draws = np.empty((4, len(decisions.rows.counts))), decisions.affordable(posterior.flat_draws, MIN_DRAWS)
+    for part in decisions.parts():
+        forecast, situations = Forecast(posterior, part, draws), part.situations
+        seen = situations.place[situations.situation], situations.column
+        counting = log_counting(situations, part.problem.decisions, leave_one_out=False)
+        nats = forecast.log_means(), counting[seen], situations.log_uniform(forecast.mean_probabilities)[seen]
+        by_row[:, part.rows] = np.vstack([np.array(nats) / math.log(2), forecast.misses()])[:, forecast.observation]
+    return dict(zip(("model_bits", "counting_bits", "uniform_bits", "zero_one_loss"), by_row, strict=True))
+
+
+def _by_subject(rows: Rows, terms: Any) -> Float[np.ndarray, " subjects"]:
+    return np.bincount(rows.subject + 1, rows.counts * terms, len(rows.subjects) + 1)[1:]
+
+
+def _units_in_words(rows: Rows, noun: str) -> str:
+    total = counted(int(rows.counts.sum()), noun)
+    if rows.are_by_subject:
+        return f"{total} by {rows.n_units:,} subjects, who are the independent units"
+    if (rows.episode >= 0).any():
+        return f"{total} in {rows.n_units:,} episodes, which are the independent units"
+    return f"{total}, taken as independent"

@@ -2,60 +2,59 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from jbirl.analysis.batches import Draws
-from jbirl.analysis.choices import log_policies
-from jbirl.analysis.comparison import pointwise_log_likelihood
-from jbirl.analysis.scenarios import Scenarios
-from jbirl.analysis.tasks import in_one_world
+from jbirl.analysis.forecasts import Forecast
+from jbirl.analysis.judgements import JudgementForecast
+from jbirl.analysis.pareto import TIE_BREAK
+from jbirl.analysis.pointwise import Pointwise
+from jbirl.analysis.tasks import Decisions
+from jbirl.analysis.units import Rows
 from jbirl.errors import InputError
+from jbirl.inference.named import BY_DRAW, named_draws
 from jbirl.inference.posterior import Posterior
-from jbirl.model.parameters import ParameterSpace
+from jbirl.model.demonstrations import Demonstrations
+from jbirl.model.preferences import Preferences
+from jbirl.model.problem import Problem
+from jbirl.model.tallies import Indices
 
 # Fewer than this would leave Pareto smoothing too short a tail.
 MIN_DRAWS = 1000
 SAMPLE_STATS = ("lp", "energy", "diverging", "acceptance_rate")
+POINTWISE = ("log_likelihood", "posterior_predictive", "observed_data")
 
 
 def to_arviz(posterior: Posterior, *, pointwise: bool = True, memory_mb: float = 1024) -> xr.DataTree:
-    """The groups `posterior` and `sample_stats` and, if `pointwise`, those that have a value for each decision.
+    """The groups `posterior` and `sample_stats` and, if `pointwise`, those that have a value for each observation.
 
-    Those are `log_likelihood`, `posterior_predictive` and `observed_data`, with the variable `action`, which where
-    only the move was seen is the number of actions plus the next state's position. The draws are thinned
+    Those are `log_likelihood`, `posterior_predictive` and `observed_data`. Their variable `action` is by `decision`,
+    and where only the move was seen it is the number of actions plus the next state's position. Their `preference` is
+    by `judgement`: 1 for the segment named better, 0 for the other, and 0.5 for an observed tie. The draws are thinned
     if these would not fit in `memory_mb`. Without them an unconverged run is taken too.
     """
     if not memory_mb > 0:
         raise InputError(f"memory_mb must be a positive number, got {memory_mb}")
-    length = posterior.draws.shape[1]
-    if pointwise:
-        posterior = in_one_world(posterior, least_draws=MIN_DRAWS)[0]
-    scenarios = Scenarios.of(posterior) if pointwise else None
-    step = 1 if scenarios is None else _thinning(posterior, scenarios, memory_mb)
-    draws, by_draw = posterior.draws[:, ::step], ("chain", "draw")
-    inferred = posterior.expert_parameters
-    # A run that was loaded without its problem still knows this much of the parameters.
-    space = ParameterSpace({}, len(posterior.parameters) - len(inferred), inferred)
-    named = space.split(draws)
-    variables = {
-        "reward": ((*by_draw, "parameter"), named["reward"]),
-        **{name: (by_draw, named[name]) for name in inferred},
-    }
-    stats = posterior.checkpoint.stats
+    decisions = Decisions.of(posterior) if pointwise else None
+    step = 1 if decisions is None else _thinning(posterior, decisions, memory_mb)
+    draws, stats = posterior.draws[:, ::step], posterior.checkpoint.stats
     groups = {
-        "posterior": xr.Dataset(variables, {"parameter": list(posterior.parameters[: space.weights])}),
-        "sample_stats": xr.Dataset({name: (by_draw, stats[name][:, ::step]) for name in SAMPLE_STATS if name in stats}),
+        "posterior": named_draws(posterior).isel(draw=slice(None, None, step)),
+        "sample_stats": xr.Dataset({name: (BY_DRAW, stats[name][:, ::step]) for name in SAMPLE_STATS if name in stats}),
     }
-    if scenarios is not None and scenarios.problem.demos.n_decisions:
-        groups |= _by_decision(scenarios, draws)
+    if decisions is not None:
+        flat, problem, kinds = draws.reshape(-1, draws.shape[-1]), posterior.require_problem(), []
+        if problem.demos.n_decisions:
+            kinds.append(_variables("action", "decision", draws, *_by_decision(posterior, decisions, flat)))
+        if problem.preferences is not None and problem.preferences.n_judgements:
+            kinds.append(_variables("preference", "judgement", draws, *_by_judgement(problem, problem.preferences, flat)))
+        groups |= {name: xr.merge([kind[at] for kind in kinds]) for at, name in enumerate(POINTWISE)}
     places = {"chain": np.arange(len(draws)), "draw": np.arange(draws.shape[1])}
-    facts = {
-        "inference_library": "jbirl",
-        "sample_dims": list(by_draw),
-        "thinning": step * round(length / posterior.draws.shape[1]),
-    }
+    facts = {"inference_library": "jbirl", "sample_dims": list(BY_DRAW), "thinning": step}
     return xr.DataTree.from_dict(
         {
             name: (group.assign_coords(places) if "chain" in group.dims else group).assign_attrs(facts)
@@ -65,65 +64,104 @@ def to_arviz(posterior: Posterior, *, pointwise: bool = True, memory_mb: float =
     )
 
 
-def _thinning(posterior: Posterior, scenarios: Scenarios, memory_mb: float) -> int:
-    (chains, length, _), decisions = posterior.draws.shape, scenarios.problem.demos.n_decisions
-    mb_a_draw = decisions * (8 + _action_type(scenarios).itemsize) / 2**20
+def _thinning(posterior: Posterior, decisions: Decisions, memory_mb: float) -> int:
+    (chains, length, _), preferences = posterior.draws.shape, decisions.pooled.preferences
+    count, judgements = decisions.demos.n_decisions, 0 if preferences is None else preferences.n_judgements
+    mb_a_draw = (count * (8 + _action_type(decisions).itemsize) + judgements * (8 + 1)) / 2**20
     least = min(length, -(-MIN_DRAWS // chains))
-    for step in range(1, length // least + 1):
+    affordable = len(decisions.affordable(posterior.flat_draws[:, :0], MIN_DRAWS))
+    for step in range(max(1, length // -(-affordable // chains)), length // least + 1):
         if (needed := chains * len(range(0, length, step)) * mb_a_draw) <= memory_mb:
             return step
     raise InputError(
-        f"ArviZ needs a value for each of {decisions:,} decisions and each draw, which takes {needed:,.0f} MB even "
-        f"after thinning, and memory_mb is {memory_mb:g}. Raise memory_mb, or pass pointwise=False for the draws and "
-        "the sampler's statistics alone. `jbirl.compare` does leave-one-out without this memory"
+        f"ArviZ needs a value for each of {count + judgements:,} observations and each draw, which takes {needed:,.0f} "
+        f"MB even after thinning, and memory_mb is {memory_mb:g}. Raise memory_mb, or pass pointwise=False for the "
+        "draws and the sampler's statistics alone. `jbirl.compare` does leave-one-out without this memory"
     )
 
 
-def _by_decision(scenarios: Scenarios, draws: np.ndarray) -> dict[str, xr.Dataset]:
-    mdp, tallies, flat = scenarios.mdp.rolled, scenarios.problem.decisions.tallies, draws.reshape(-1, draws.shape[-1])
-    repeats = [tally.counts[tally.counts > 0] for tally in tallies]
-    places = [np.repeat(np.nonzero(tally.counts), times, axis=1) for tally, times in zip(tallies, repeats, strict=True)]
-    observation = np.repeat(np.arange(sum(map(len, repeats))), np.concatenate(repeats))
-    kinds = [(tally, row, column) for tally, (row, column) in zip(tallies, places, strict=True)]
-    step, state = np.divmod(np.concatenate([tally.state[row] for tally, row, _ in kinds]), mdp.n_states)
-    action = np.concatenate([tally.codes()[row, column] for tally, row, column in kinds])
-    labels = {"decision": np.arange(len(state)), "state": ("decision", np.array(mdp.states, object)[state])}
-    if mdp.horizon is not None:
-        labels["step"] = "decision", step
-    names = [*mdp.action_names, *(f"to {state}" for state in mdp.states if scenarios.problem.demos.moves is not None)]
-
-    def group(values: np.ndarray) -> xr.Dataset:
-        shaped = values if values.ndim == 1 else values.reshape(*draws.shape[:2], -1)
-        dims = ("chain", "draw", "decision")[-shaped.ndim :]
-        return xr.Dataset({"action": (dims, shaped, {"labels": names})}, labels)
-
-    return {
-        "log_likelihood": group(pointwise_log_likelihood(scenarios, flat, observation)),
-        "posterior_predictive": group(_replicated(scenarios, flat, [row for _, row, _ in kinds])),
-        "observed_data": group(action.astype(_action_type(scenarios))),
-    }
+def _variables(
+    name: str, dimension: str, draws: np.ndarray, tables: list[np.ndarray], labels: dict[str, Any], facts: dict[str, Any]
+) -> list[xr.Dataset]:
+    """One for each of the `POINTWISE` groups."""
+    # ArviZ refuses a constant tail, which a forced move has.
+    tables[0] -= np.linspace(0, TIE_BREAK, len(tables[0]))[:, None]
+    coordinates = {dimension: np.arange(len(tables[-1]))} | {key: (dimension, own) for key, own in labels.items()}
+    shaped = [table if table.ndim == 1 else table.reshape(*draws.shape[:2], -1) for table in tables]
+    return [xr.Dataset({name: ((*BY_DRAW, dimension)[-one.ndim :], one, facts)}, coordinates) for one in shaped]
 
 
-def _replicated(
-    scenarios: Scenarios, draws: Draws, rows: list[Int[np.ndarray, " decisions"]]
+def _by_decision(posterior: Posterior, decisions: Decisions, draws: Draws) -> tuple[list[np.ndarray], Any, Any]:
+    world, count = decisions.pooled.mdp, decisions.demos.n_decisions
+    terms, replicated = np.empty((len(draws), count)), np.empty((len(draws), count), _action_type(decisions))
+    generator, done, observed, states, rows = np.random.default_rng(0), 0, [], [], []
+    for part in decisions.parts():
+        forecast, situations = Forecast(posterior, part, draws), part.situations
+        row, observation = _one_by_one(forecast, decisions.rows)
+        situation, actions = situations.situation[observation], len(world.action_names)
+        codes = np.append(np.arange(actions), actions + part.states)[situations.codes]
+        for member, some, log_outcomes in forecast.outcomes(forecast.members):
+            own = situations.of_member(member)[0]
+            begin, end = np.searchsorted(situation, [own.start, own.stop])
+            at, here = situation[begin:end] - own.start, slice(done + begin, done + end)
+            terms[some, here] = log_outcomes[:, at, situations.column[observation[begin:end]]]
+            replicated[some, here] = codes[situations.place[own][at], _drawn(generator, log_outcomes, at)]
+        observed.append(codes[situations.place[situation], situations.column[observation]])
+        states.append(part.problem.mdp.states.to_array()[situations.state[situation] % part.problem.mdp.n_states])
+        rows.append(row)
+        done += len(row)
+    row = np.concatenate(rows)
+    labels = {"state": np.concatenate(states)} | _who("decided_by", decisions.rows, row)
+    if world.horizon is not None and decisions.order.times is not None:
+        labels["step"] = decisions.order.times[row]
+    names = [*world.action_names, *(f"to {state}" for state in world.states if _has_unseen_actions(decisions))]
+    return [terms, replicated, np.concatenate(observed).astype(replicated.dtype)], labels, {"labels": names}
+
+
+def _by_judgement(problem: Problem, preferences: Preferences, draws: Draws) -> tuple[list[np.ndarray], Any, Any]:
+    rows, judged = Rows.of_judgements(preferences), preferences.judged
+    row = np.repeat(np.arange(len(rows.counts)), rows.counts)
+
+    def terms_of(these: Preferences) -> Float[np.ndarray, "draws judgements"]:
+        forecast = JudgementForecast(problem, these, draws)
+        return np.ascontiguousarray(forecast.terms(0, len(forecast)).T[:, forecast.observation[row]])
+
+    terms, generator = terms_of(preferences), np.random.default_rng(0)
+    wins = terms_of(preferences.with_judged(judged._replace(tie=judged.tie & False))) if judged.tie.any() else terms
+    replicated = np.array([generator.random(len(row)) < np.exp(one) for one in wins], np.int8)
+    segments = np.array(preferences.segments.labels, object)
+    labels = {"better": segments[judged.better[row]], "worse": segments[judged.worse[row]]}
+    return [terms, replicated, 1 - judged.tie[row] / 2], labels | _who("judged_by", rows, row), {}
+
+
+def _one_by_one(forecast: Pointwise, rows: Rows) -> tuple[Indices, Indices]:
+    """The row and the observation of each decision, in the order of the observations."""
+    order = np.argsort(forecast.observation, kind="stable")
+    order = np.repeat(order, rows.counts[forecast.rows[order]])
+    return forecast.rows[order], forecast.observation[order]
+
+
+def _who(name: str, rows: Rows, row: Indices) -> dict[str, np.ndarray]:
+    return {name: rows.subjects.to_array()[rows.subject[row]]} if rows.subjects else {}
+
+
+def _drawn(
+    generator: np.random.Generator, log_outcomes: Float[np.ndarray, "draws situations outcomes"], situation: Indices
 ) -> Int[np.ndarray, "draws decisions"]:
-    """An outcome at each of these rows of the tallies under each draw, from a fixed seed."""
-    rng, actions = np.random.default_rng(0), np.empty((len(draws), sum(map(len, rows))), _action_type(scenarios))
-    kinds = [
-        (tally, tally.codes().ravel(), row)
-        for tally, row in zip(scenarios.problem.decisions.tallies, rows, strict=True)
-    ]
-    for draw, log_policy in enumerate(one for chunk in log_policies(scenarios, draws) for one in chunk):
-        drawn = []
-        for tally, codes, row in kinds:
-            # One sorted list holds every row's cumulative probabilities, each raised by the row's position.
-            cumulative = np.exp(tally.log_probabilities(log_policy[tally.state])).cumsum(axis=1)
-            edges = cumulative / cumulative[:, -1:] + np.arange(len(cumulative))[:, None]
-            drawn.append(codes[np.searchsorted(edges.ravel(), row + rng.random(len(row)))])
-        actions[draw] = np.concatenate(drawn)
-    return actions
+    """An outcome in each of these situations under each draw."""
+    # One sorted list holds every situation's cumulative probabilities, each raised by the situation's position.
+    cumulative = np.exp(log_outcomes).cumsum(axis=-1)
+    edges = cumulative / cumulative[..., -1:] + np.arange(cumulative.shape[1])[:, None]
+    found = [np.searchsorted(one.ravel(), situation + generator.random(len(situation))) for one in edges]
+    return np.array(found) % cumulative.shape[-1]
 
 
-def _action_type(scenarios: Scenarios) -> np.dtype:
-    mdp, has_moves = scenarios.mdp.rolled, scenarios.problem.demos.moves is not None
-    return np.promote_types(np.int16, np.min_scalar_type(-len(mdp.action_names) - has_moves * mdp.n_states))
+def _has_unseen_actions(decisions: Decisions) -> bool:
+    demos = decisions.demos
+    return demos.moves is not None if isinstance(demos, Demonstrations) else not demos.has_all_actions
+
+
+def _action_type(decisions: Decisions) -> np.dtype:
+    world = decisions.pooled.mdp
+    codes = len(world.action_names) + _has_unseen_actions(decisions) * world.n_states
+    return np.promote_types(np.int16, np.min_scalar_type(-codes))

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 
 from jbirl.inference.posterior import Posterior
-from jbirl.model.priors import NORMAL_IQR
+from jbirl.labels import Labels
+from jbirl.model.parameters import SETTINGS
+from jbirl.model.priors import NORMAL_IQR, PriorDraws
 
 UNMOVED_SPREAD = 0.9
 UNMOVED_SHIFT = 0.3
@@ -37,33 +40,50 @@ class PriorChecks(NamedTuple):
 
 
 def check_priors(posterior: Posterior) -> PriorChecks:
-    problem = posterior.require_problem()
-    prior = problem.joint_prior.sample([0], max(MIN_PRIOR_DRAWS, min(4096, 2**18 // problem.space.size)))
+    """Of the parameters in `summary`, so not of probabilities or of each subject's own."""
+    problem, shown = posterior.require_problem(), posterior.summarised
+    # Of a hierarchy's prior only the head is needed, which leaves the subjects out.
+    whole = getattr(problem.joint_prior, "head", problem.joint_prior)
+    prior = whole.sample([0], max(MIN_PRIOR_DRAWS, min(4096, 2**18 // whole.size)))
+    prior = PriorDraws(*(part[..., shown] for part in prior))
+    checkpoint = dataclasses.replace(posterior.checkpoint, draws=posterior.draws[..., shown])
+    labels = Labels(posterior.parameters[index] for index in shown)
+    own = dataclasses.replace(posterior, parameters=labels, checkpoint=checkpoint)
     lowest, prior25, prior50, prior75, highest = np.quantile(prior.draws, [0.005, 0.25, 0.5, 0.75, 0.995], axis=0)
-    q05, q25, median, q75, q95 = posterior.quantiles(0.05, 0.25, 0.5, 0.75, 0.95)
+    q05, q25, median, q75, q95 = own.quantiles(0.05, 0.25, 0.5, 0.75, 0.95)
     # A heavy-tailed prior has no sd, so quartiles stand in.
     has_sd = np.isfinite(prior.sd)
     prior_spread = np.where(has_sd, prior.sd, (prior75 - prior25) / NORMAL_IQR)
-    spread = np.where(has_sd, posterior.sd, (q75 - q25) / NORMAL_IQR)
+    spread = np.where(has_sd, own.sd, (q75 - q25) / NORMAL_IQR)
     shift = np.abs(median - prior50) / prior_spread
 
     # A uniform prior touches its bounds itself, so the draws must also have moved towards one.
     at_low = (q05 - prior.low < TOUCHING * spread) & (median < prior25)
     at_high = (prior.high - q95 < TOUCHING * spread) & (median > prior75)
-    # No prior could let a setting go below 0, or the discount above 1.
-    for name in problem.space.inferred:
-        index = problem.space.index(name)
-        at_low[index] &= prior.low[index] > 0
-        at_high[index] &= name != "discount" or prior.high[index] < 1
+    floor, ceiling = _limits(problem, len(shown))
+    at_low, at_high = at_low & (prior.low > floor), at_high & (prior.high < ceiling)
 
     def names(chosen: Bool[np.ndarray, " parameters"]) -> tuple[str, ...]:
-        return tuple(posterior.parameters[index] for index in np.flatnonzero(chosen))
+        return tuple(labels[index] for index in np.flatnonzero(chosen))
 
     return PriorChecks(
         unmoved=names((spread > UNMOVED_SPREAD * prior_spread) & (shift < UNMOVED_SHIFT)),
         at_bounds=names(at_low | at_high),
         in_tail=names((shift > TAIL_SDS) & ((median < lowest) | (median > highest))),
     )
+
+
+def _limits(problem: Any, size: int) -> Float[np.ndarray, "2 summarised"]:
+    """What no prior could let each parameter go beyond. A lapse rate at 1 is still worth a word."""
+    limits = np.tile([[-np.inf], [np.inf]], size)
+    for name in problem.space.inferred:
+        if SETTINGS[name] is not None:
+            limits[:, problem.space.index(name)] = 0, 1 if name == "discount" else np.inf
+    if problem.sections.subjects:
+        population, first = problem.population, size - problem.sections.population
+        limits[0, first : first + population.sds] = 0
+        limits[:, first + population.sds : first + population.first_effect - population.pooled] = [[-1], [1]]
+    return limits
 
 
 def _listed(names: tuple[str, ...]) -> str:

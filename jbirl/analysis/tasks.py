@@ -1,6 +1,6 @@
-"""Decisions in tasks, as decisions in one world, so that the analyses of choices need know nothing of tasks.
+"""Decisions in tasks, as decisions in a few worlds, so that the analyses of choices need know nothing of tasks.
 
-That world is the tasks glued. On the linear path it is only the menus of options at the states that were visited.
+Such a world is some tasks glued. On the linear path it is only the menus of options at the states that were visited.
 """
 
 from __future__ import annotations
@@ -8,79 +8,167 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
-from jbirl.analysis.batches import Draws
+from jbirl.analysis.batches import Draws, evenly_thinned
+from jbirl.analysis.pointwise import Member, members_of
 from jbirl.analysis.scenarios import Scenarios
+from jbirl.analysis.situations import Situations
+from jbirl.analysis.units import Rows
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
-from jbirl.mdp.mdp import is_mostly_illegal
+from jbirl.mdp.mdp import MDP, is_mostly_illegal
 from jbirl.model.demonstrations import Demonstrations
+from jbirl.model.habits import require_order
 from jbirl.model.problem import Problem
 from jbirl.model.rewards import Gathered, rewards_on_host
+from jbirl.model.tallies import Indices
 from jbirl.tasks.demonstrations import TaskDemonstrations
 from jbirl.tasks.glued import Glued
 from jbirl.tasks.problem import TaskProblem, as_tasks, has_tasks, in_tasks
 from jbirl.tasks.tasks import Places
 
-# Draws are thinned to about this many pairs × tasks × draws, which takes some tens of seconds.
+# Draws are thinned to about this many pairs × tasks × members × draws, which takes some tens of seconds.
 WORK = 1e9
-GLUED_COST = 10
+SWEEPS_COST, ONE_PASS_COST = 10, 3
 NARROW_MENU = 16
+# Every member who did any task of a world solves them all. That may cost this many times the need, plus so many pairs.
+MAX_WASTE, FREE_PAIRS = 3, 2**14
+# More worlds than this are solved in NumPy, to this error in the logits, since each would cost a compilation.
+MAX_COMPILED, LOGIT_TOLERANCE = 4, 1e-8
 
 
-def in_one_world(posterior: Posterior, demos: Any = None, *, least_draws: int) -> tuple[Posterior, Demonstrations]:
-    """The posterior, of at least `least_draws` draws, and `demos` or the fitted ones. Without tasks nothing changes."""
-    return next(in_few_worlds(posterior, demos, least_draws=least_draws, may_split=False))
+class Part(NamedTuple):
+    """Some `rows` of the decisions. `problem` is the pooled model in their world, with the fitted ones there."""
+
+    problem: Problem
+    rows: Indices
+    members: list[Member]
+    situations: Situations
+    states: Indices
+    """The position of each of its world's states among those of the tasks."""
+    tolerance: float | None
 
 
-def in_few_worlds(
-    posterior: Posterior, demos: Any = None, *, least_draws: int, work: float = WORK, may_split: bool = True
-) -> Iterator[tuple[Posterior, Demonstrations]]:
-    """As `in_one_world`, in parts: large tasks a batch at a time, and states of very many actions on their own."""
-    problem = posterior.require_problem()
-    if not has_tasks(problem.mdp, demos, None):
-        yield posterior, problem.demos if demos is None else demos
-        return
-    if not isinstance(demos, Demonstrations | TaskDemonstrations | None):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Decisions:
+    """Those to be scored, and a `pooled` problem whose world has all their tasks."""
+
+    pooled: Problem
+    demos: Demonstrations | TaskDemonstrations
+    fitted: Demonstrations | TaskDemonstrations
+    members: list[Member]
+    member: Indices
+    """Of each row."""
+
+    @staticmethod
+    def of(posterior: Posterior, demos: Any = None) -> Decisions:
+        """`demos`, or the fitted ones."""
+        posterior.require_converged()
+        problem = posterior.require_problem()
+        pooled, demos = problem.pooled, problem.demos if demos is None else demos
+        if isinstance(demos, Demonstrations | TaskDemonstrations) and has_tasks(problem.mdp, demos, None):
+            fitted = as_tasks(problem)
+            if not fitted.mdp.are_named and isinstance(demos, TaskDemonstrations) and demos.mdp.are_named:
+                raise InputError("these demonstrations have tasks, and the run was fitted without any")
+            pooled = fitted if demos is problem.demos else fitted.with_demos(demos)
+            demos, before = pooled.demos, in_tasks(pooled.mdp, fitted.demos)  # type: ignore[arg-type]
+        else:
+            demos, before = in_rows(demos, pooled.mdp), pooled.demos
+        if "repeat" in pooled.space:
+            require_order(getattr(demos, "order", demos))
+        rows = Rows.of_decisions(getattr(demos, "order", demos))
+        members, of_subject = members_of(problem, rows.subjects)
+        return Decisions(pooled, demos, before, members, of_subject[rows.subject])
+
+    def required(self) -> Decisions:
+        if not self.demos.n_decisions:
+            raise InputError("there are no decisions to score")
+        return self
+
+    @property
+    def order(self) -> Demonstrations:
+        """Who decided when."""
+        return self.demos if isinstance(self.demos, Demonstrations) else self.demos.order
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        return Rows.of_decisions(self.order)
+
+    def affordable(self, draws: Draws, least: int, work: float = WORK) -> Draws:
+        """At least so many of the draws. One member in one world gets them all."""
+        mdp, members = self.pooled.mdp, len(np.unique(self.member))
+        if isinstance(mdp, MDP):
+            if members <= 1:
+                return draws
+            cost = members * mdp.legal.sum() * (SWEEPS_COST if mdp.levels is None else ONE_PASS_COST)
+        else:
+            cost = sum(cost for _, cost in self._batches) * (1 if self.pooled.is_linear else SWEEPS_COST)
+        return evenly_thinned(draws, max(least, int(work / max(cost * (mdp.horizon or 1), 1))))
+
+    def parts(self) -> Iterator[Part]:
+        """Large tasks come a batch at a time, and states of very many actions on their own."""
+        if isinstance(self.demos, Demonstrations):
+            if self.demos.n_decisions:
+                yield self._part(self.pooled, self.demos, np.arange(len(self.member)), np.arange(self.pooled.mdp.n_states))
+            return
+        pooled, seen, before = self.pooled, self.demos, self.fitted
+        assert isinstance(pooled, TaskProblem) and isinstance(before, TaskDemonstrations)
+        tolerance = LOGIT_TOLERANCE if len(self._batches) > MAX_COMPILED else None
+        for batch, _ in self._batches:
+            for glued in _menus(pooled, batch) if pooled.is_linear else [Glued.of(pooled.mdp, batch)]:
+                fitted = before.on(glued)
+                problem = Menus(pooled, glued, fitted) if pooled.is_linear else pooled.on(glued, fitted)
+                rows = np.flatnonzero(glued.position(seen.task, seen.decisions.state) >= 0)
+                yield self._part(problem, seen.on(glued), rows, glued.places.state)._replace(tolerance=tolerance)
+
+    def _part(self, problem: Problem, demos: Demonstrations, rows: Indices, states: Indices) -> Part:
+        present, member = np.unique(self.member[rows], return_inverse=True)
+        situations = Situations(demos.unrolled(problem.mdp), member, has_habit="repeat" in problem.space)
+        return Part(problem, rows, [self.members[one] for one in present], situations, states, None)
+
+    @functools.cached_property
+    def _batches(self) -> list[tuple[Indices, int]]:
+        """The tasks that are solved together, and their pairs × members."""
+        assert isinstance(self.demos, TaskDemonstrations)
+        tasks, used, count = self.demos.mdp, self.demos.used, np.int64(len(self.members))
+        sizes = np.bincount(tasks.pairs.task + 1, minlength=len(tasks) + 1)
+        sizes, batches = sizes[0] + sizes[1:], []
+        task, member = np.divmod(np.unique(self.demos.task * count + self.member), count)
+        who = dict(zip(used.tolist(), np.split(member, np.searchsorted(task, used[1:])), strict=False))
+        for large in [used] if self.pooled.is_linear and len(used) else tasks.batches(used):
+            batch, members, size, need = list[int](), set[int](), 0, 0
+            for one in sorted(large.tolist(), key=lambda one: who[one][0]):
+                more, own = members.union(who[one].tolist()), sizes[one] * len(who[one])
+                if len(more) * (size + sizes[one]) > MAX_WASTE * (need + own) + FREE_PAIRS:
+                    batches.append((np.sort(batch), len(members) * size))
+                    batch, more, size, need = [], set(who[one].tolist()), 0, 0
+                batch, members, size, need = [*batch, one], more, size + sizes[one], need + own
+            batches.append((np.sort(batch), len(members) * size))
+        return batches
+
+
+def in_rows(demos: Any, mdp: MDP) -> Demonstrations:
+    """Checked against `mdp`, and with counted rows if only their counts were known."""
+    if not isinstance(demos, Demonstrations):
         raise InputError("demos must come from `jbirl.read_demonstrations` or `jbirl.Demonstrations`")
-    fitted = as_tasks(problem)
-    if not fitted.mdp.are_named and isinstance(demos, TaskDemonstrations) and demos.mdp.are_named:
-        raise InputError("these demonstrations have tasks, and the run was fitted without any")
-    scored = fitted if demos is None or demos is problem.demos else fitted.with_demos(demos)
-    assert isinstance(scored, TaskProblem)
-    tasks, seen = scored.mdp, scored.demos
-    before = in_tasks(tasks, fitted.demos)
-    sizes = np.bincount(tasks.pairs.task + 1, minlength=len(tasks) + 1)
-    cost = (sizes[0] + sizes[seen.used + 1]).sum() * (1 if scored.is_linear else GLUED_COST * (tasks.horizon or 1))
-    thinned = _thinned(posterior, max(least_draws, int(work / max(cost, 1))))
-    if not scored.is_linear:
-        used = seen.used if seen.n_decisions else tasks.pairs.task[-1:].clip(0)
-        for batch in tasks.batches(used) if may_split else [used]:
-            glued = Glued.of(tasks, batch)
-            yield dataclasses.replace(thinned, problem=scored.on(glued, before.on(glued))), seen.on(glued)
-        return
+    demos.check_world(mdp)
+    if demos.steps is not None:
+        return demos
+    return Demonstrations.from_positions(mdp, *np.nonzero(demos.counts), count=demos.counts[demos.counts > 0])
 
-    visited = seen.visited
+
+def _menus(routes: TaskProblem, batch: Indices) -> Iterator[Glued]:
+    tasks, visited = routes.mdp, routes.demos.visited
+    visited = Places(*(part[np.isin(visited.task, batch)] for part in visited))
     widths = np.bincount(tasks.options(*visited)[0])
-    is_apart = may_split and is_mostly_illegal(len(widths), widths.max(), widths.sum(), 0)
-    bands = [widths <= NARROW_MENU, widths > NARROW_MENU] if is_apart else [widths > 0]
-    for band in filter(np.any, bands):
-        menus = Glued.menus(tasks, Places(*(part[band] for part in visited)))
-        yield dataclasses.replace(thinned, problem=Menus(scored, menus, before.on(menus))), seen.on(menus)
-
-
-def _thinned(posterior: Posterior, most: int) -> Posterior:
-    (chains, length, _), checkpoint = posterior.draws.shape, posterior.checkpoint
-    kept = slice(None, None, max(1, length // -(-most // chains)))
-    stats = {name: column[:, kept] for name, column in checkpoint.stats.items()}
-    return dataclasses.replace(
-        posterior, checkpoint=dataclasses.replace(checkpoint, draws=checkpoint.draws[:, kept], stats=stats)
-    )
+    is_apart = is_mostly_illegal(len(widths), widths.max(), widths.sum(), 0)
+    for band in filter(np.any, [widths <= NARROW_MENU, widths > NARROW_MENU] if is_apart else [widths > 0]):
+        yield Glued.menus(tasks, Places(*(part[band] for part in visited)))
 
 
 @jax.tree_util.register_static

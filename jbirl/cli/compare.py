@@ -1,4 +1,4 @@
-"""`jbirl compare`: which of several models predicts the decisions best."""
+"""`jbirl compare`: which of several models predicts the observations best."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from jbirl.cli.analyse import load, run_file
 
 
 def compare(
-    runs: Annotated[list[str], Argument(metavar="RUN RUN...", help="Folders of fits to the same demonstrations.")],
+    runs: Annotated[list[str], Argument(metavar="RUN RUN...", help="Folders of fits to the same observations.")],
     overwrite: options.Overwrite = False,
     out: options.Out = Path("jbirl-compare"),
 ) -> None:
-    """Rank runs by how well they predict each decision when it is left out."""
+    """Rank runs by how well they predict each decision or judgement when it is left out."""
     files = [run_file(Path(run)) for run in runs]
     folder = jb.OutputFolder(out, ["comparison.csv"], overwrite=overwrite, inputs=files)
     comparison = jb.compare([load(Path(run)) for run in runs], names=runs)
-    print("elpd is the log probability of the left-out decisions in nats, so higher is better.")
+    print("elpd is the log probability of the left-out observations in nats, so higher is better.")
     print(f"Independent units behind the standard errors: {comparison.units:,}.")
     print(comparison)
     with folder.writing() as scratch:

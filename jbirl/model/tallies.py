@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -9,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jbirl.mdp.mdp import MDP
-from jbirl.sparse import rank_in_group
+from jbirl.sparse import rank_in_group, spans
 
 if TYPE_CHECKING:
     from jbirl.model.demonstrations import Demonstrations
@@ -30,9 +31,13 @@ class Tally:
     counts: Counts
     possible: Bool[np.ndarray, "rows outcomes"]
 
-    def log_probabilities(
-        self, log_policy: Float[np.ndarray, "*draws rows actions"]
-    ) -> Float[np.ndarray, "*draws rows outcomes"]:
+    def log_outcomes(
+        self,
+        log_policy: Float[np.ndarray, "*draws n actions"],
+        rows: Indices,
+        probabilities: Float[np.ndarray, "*draws transitions"],
+    ) -> Float[np.ndarray, "*draws n outcomes"]:
+        """At these rows, which may repeat, given the `probabilities` of the rolled world's transitions."""
         raise NotImplementedError
 
     def counts_in(self, demos: Demonstrations) -> Counts:
@@ -61,7 +66,7 @@ class ActionTally(Tally):
         state = np.flatnonzero(counts.any(axis=1))
         return ActionTally(mdp, state, counts[state], mdp.legal[state])
 
-    def log_probabilities(self, log_policy: np.ndarray) -> np.ndarray:
+    def log_outcomes(self, log_policy: np.ndarray, rows: Indices, probabilities: np.ndarray) -> np.ndarray:
         return log_policy
 
     def counts_in(self, demos: Demonstrations) -> Counts:
@@ -106,14 +111,20 @@ class MoveTally(Tally):
         )
         return MoveTally(mdp, states, counts, possible, keys, *(x[order] for x in (row, action, probability, outcome)))
 
-    def log_probabilities(self, log_policy: np.ndarray) -> np.ndarray:
-        terms = log_policy[..., self.row, self.action] + np.log(self.probability)
-        firsts, table = (
-            np.flatnonzero(np.diff(self.outcome_of, prepend=-1)),
-            np.full((*terms.shape[:-1], *self.counts.shape), -np.inf),
-        )
-        table[..., self.possible] = np.logaddexp.reduceat(terms, firsts, axis=-1)
+    def log_outcomes(self, log_policy: np.ndarray, rows: Indices, probabilities: np.ndarray) -> np.ndarray:
+        at, entry = spans(np.searchsorted(self.row, rows), np.searchsorted(self.row, rows, "right"))
+        with np.errstate(divide="ignore"):
+            terms = log_policy[..., at, self.action[entry]] + np.log(probabilities[..., self._transition[entry]])
+        firsts = np.flatnonzero(np.diff(self.outcome_of[entry], prepend=-1) | np.diff(at, prepend=-1))
+        table = np.full((*terms.shape[:-1], len(rows), self.counts.shape[1]), -np.inf)
+        table[..., self.possible[rows]] = np.logaddexp.reduceat(terms, firsts, axis=-1)
         return table
+
+    @functools.cached_property
+    def _transition(self) -> Int[np.ndarray, " entries"]:
+        world = self.mdp.rolled
+        state, next_state = self.state[self.row] % world.n_states, self.keys[self.outcome_of] % world.n_states
+        return world.transition_of(state, self.action, next_state)
 
     def counts_in(self, demos: Demonstrations) -> Counts:
         if demos.steps is None:

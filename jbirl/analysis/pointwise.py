@@ -1,0 +1,81 @@
+"""The log probability of each distinct observation under each draw, whatever its kind and whoever made it.
+
+Observations are scored by a *member's* draws. Each fitted subject of a hierarchy is a member, and so is each new one
+whose covariates are listed. One more, named None, stands for anyone else, and in a pooled run for everyone.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jbirl.analysis.batches import Draws
+from jbirl.analysis.choices import log_sum
+from jbirl.labels import Labels
+from jbirl.model.problem import Problem
+from jbirl.model.tallies import Indices
+
+Member = str | None
+
+
+def members_of(problem: Problem, subjects: Labels) -> tuple[list[Member], Indices]:
+    """The members, and which of them each of `subjects` is, and last a row that names no subject."""
+    fitted, covariates = problem.sections.subjects, getattr(problem, "covariates", None)
+    apart = fitted if covariates is None else covariates.subjects
+    members: dict[Member, int] = {None: 0}
+    which = [members.setdefault(name if apart.find(name) >= 0 else None, len(members)) for name in subjects]
+    return list(members), np.array([*which, 0])
+
+
+def own_draws(problem: Any, draws: Draws, member: Member) -> Draws:
+    """From draws of the whole θ, the member's of the pooled model. A new one is drawn from each draw's population."""
+    if problem.pooled is problem:
+        return draws
+    if member is None or (subject := problem.subjects.find(member)) < 0:
+        return problem.newcomers(draws, member, 0)
+    theta = draws[:, : problem.space.size].copy()
+    theta[:, problem.population.varying] = problem.population.split(draws.T)[1][:, subject].T
+    return theta
+
+
+class Tile(NamedTuple):
+    observations: slice
+    draws: slice
+    terms: Float[np.ndarray, "draws observations"]
+
+
+class Pointwise:
+    """Some rows of the data, as distinct observations in the order of their members."""
+
+    draws: Draws
+    rows: Indices
+    observation: Indices
+    """Of each of the `rows`."""
+    edges: Int[np.ndarray, " members+1"]
+    """Where each member's observations begin, and the last one's end."""
+
+    def tiles(self, members: range) -> Iterator[Tile]:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return int(self.edges[-1])
+
+    def log_means(self) -> Float[np.ndarray, " observations"]:
+        """The log of each one's posterior predictive probability."""
+        totals = np.full(len(self), -np.inf)
+        for observations, _, terms in self.tiles(range(len(self.edges) - 1)):
+            totals[observations] = np.logaddexp(totals[observations], log_sum(terms))
+        return totals - math.log(len(self.draws))
+
+    def terms(self, begin: int, end: int) -> Float[np.ndarray, "observations draws"]:
+        """Of these observations. Only their members' worlds are solved."""
+        first, last = np.searchsorted(self.edges, [begin, end - 1], "right") - 1
+        table = np.empty((end - begin, len(self.draws)))
+        for observations, draws, terms in self.tiles(range(first, last + 1)):
+            low, high = max(begin, observations.start), min(end, observations.stop)
+            table[low - begin : high - begin, draws] = terms[:, low - observations.start : high - observations.start].T
+        return table
