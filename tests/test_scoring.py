@@ -316,7 +316,7 @@ def test_pareto_smoothing_is_that_of_arviz(draws, efficiency):
     elpd, shape = pareto.left_out(terms, efficiency, 0.0)
     for row, own in enumerate(terms):
         log_weights, k = array_stats.psislw(own, r_eff=efficiency)
-        assert (elpd[row], shape[row]) == pytest.approx((logsumexp(log_weights + own), k), abs=1e-6)
+        assert (elpd[row], shape[row]) == pytest.approx((logsumexp(log_weights + own), float(k)), abs=1e-6)
 
 
 def test_priors_are_checked_for_the_population_within_its_natural_limits():

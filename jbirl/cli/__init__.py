@@ -13,9 +13,10 @@ from typing import Any
 import typer
 
 import jbirl as jb
-from jbirl.cli.analyse import ask, decide, evaluate, report
+from jbirl.cli.analyse import ask, decide, report
 from jbirl.cli.compare import compare
 from jbirl.cli.demo import demo
+from jbirl.cli.evaluate import evaluate
 from jbirl.cli.fit import FitHelp, fit
 from jbirl.cli.options import BAD_INPUT
 from jbirl.cli.solve import solve

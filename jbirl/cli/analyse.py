@@ -1,4 +1,4 @@
-"""The commands that put a saved run to work: `evaluate`, `decide`, `ask` and `report`."""
+"""The commands that put a saved run to work: `decide`, `ask` and `report`."""
 
 from __future__ import annotations
 
@@ -16,25 +16,6 @@ QUERIES_SHOWN = 10
 
 Run = Annotated[Path, Argument(metavar="RUN", help="A folder that `jbirl fit` wrote.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The folder to write into. By default, RUN.")]
-
-
-def evaluate(
-    run: Run,
-    demos: Annotated[Path, Option(metavar="FILE", help="Held-out demonstrations.")],
-    overwrite: Overwrite = False,
-    out: Out = None,
-) -> None:
-    """Score the posterior's predictions of held-out decisions, beside two baselines."""
-    folder = _output(run, out, ["evaluation.csv"], overwrite, demos)
-    posterior = load(run)
-    held_out = jb.read_demonstrations(demos, posterior.require_problem().mdp)
-    if not held_out.n_decisions:
-        raise jb.InputError(f"{demos}: there are no decisions to score")
-    scores = jb.evaluate(posterior, held_out)
-    print(f"{held_out.n_decisions:,} decisions. Bits are the mean log2 probability of one, so higher is better.")
-    _print(scores)
-    _print_misfit(posterior, held_out)
-    _write(folder, {"evaluation.csv": _table(scores, "metric", "value")})
 
 
 def decide(
@@ -93,7 +74,7 @@ def decide(
     print(f"  {100 * level:g}% CVaR: {risk.regret_cvar:.4g} +/- {risk.regret_cvar_mcse:.2g}")
     if verdict is not None:
         print(verdict)
-    _print_misfit(whole)
+    print_misfit(whole)
 
     tables = {
         "policy.csv": jb.policy_table(mdp, chosen),
@@ -157,9 +138,11 @@ def _output(run: Path, out: Path | None, names: list[str], overwrite: bool, *inp
     return jb.OutputFolder(out or file.parent, names, overwrite=overwrite, inputs=[file, *inputs])
 
 
-def _print_misfit(posterior: jb.Posterior, held_out: jb.Demonstrations | None = None) -> None:
-    for demos in (posterior.require_problem().demos, held_out):
-        if demos is not None and demos.n_decisions and (check := jb.check_fit(posterior, demos)).misfits:
+def print_misfit(posterior: jb.Posterior, held_out: jb.Demonstrations | None = None) -> None:
+    problem = posterior.require_problem()
+    has_evidence = problem.demos.n_decisions or problem.preferences is not None
+    for demos in (problem.demos if has_evidence else None, held_out):
+        if demos is not None and (check := jb.check_fit(posterior, demos)).misfits:
             print(check.warning())
             return
 

@@ -86,5 +86,5 @@ def _print_posterior(posterior: jb.Posterior) -> None:
         print(table.reset_index().to_string(index=False, float_format="{:.4g}".format))
     for message in posterior.cautions():
         print(message)
-    if posterior.require_problem().demos.n_decisions:
+    if (problem := posterior.require_problem()).demos.n_decisions or problem.preferences is not None:
         print(jb.check_fit(posterior))
