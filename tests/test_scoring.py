@@ -168,6 +168,8 @@ def rivals():
     own = np.array(np.meshgrid(*[np.linspace(-5, 5, 41)] * 3))
     prior = -((own**2).sum(axis=0) - own.sum(axis=0) ** 2 / 4) / 2
     apart = exact(prior, log_terms(table, dict(zip(NAMES, own, strict=True))), [0, 1, *own])
+    # Draws fill their cells of so coarse a lattice, or the weights' tails would be steps.
+    apart[1][:, 2:] += np.random.default_rng(0).uniform(-0.125, 0.125, (8000, 3))
     models = {"pooled": (pooled, plain), "habit": (habitual, habit), "apart": (shoppers(VISITS)[0], apart)}
     return table, {name: (run_of(problem, draws), elpd) for name, (problem, (elpd, draws)) in models.items()}
 
