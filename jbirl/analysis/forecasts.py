@@ -66,7 +66,7 @@ class Forecast(Pointwise):
         """The 0-1 loss of each, under its member's mean reward."""
         found = []
         for member, own in zip(self.members, map(self.own, self.members), strict=True):
-            policy = np.asarray(greedy_policy(self.scenarios.mean_optimum(own)), float)
+            policy = np.asarray(greedy_policy(self.scenarios.mean_optimum(own, as_expert=True)), float)
             found.append(self.situations.misses(self.situations.of_member(member)[1], policy, self.mean_probabilities))
         return np.concatenate(found)
 

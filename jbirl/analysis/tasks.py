@@ -208,7 +208,7 @@ class RouteScenarios(Scenarios):
     def rough_optimum(self, chunk: Draws, tolerance: float) -> Float[np.ndarray, "chunk states actions"]:
         return self.optimum(chunk, as_expert=True)
 
-    def mean_optimum(self, draws: Draws) -> Float[np.ndarray, "states actions"]:
+    def mean_optimum(self, draws: Draws, *, as_expert: bool = False) -> Float[np.ndarray, "states actions"]:
         (values, row, reached), reward = self._options, self._rewards(draws).mean(axis=0)
         q = np.full(self.mdp.legal.shape, -np.inf)
         if (best := values.best(reward)) is None:
