@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jbirl.analysis.batches import Draws, chunks
+from jbirl.analysis.batches import Draws, chunk_rows, chunks
+from jbirl.analysis.numpy_solver import solve_in_numpy
 from jbirl.analysis.pointwise import Pointwise, Tile, own_draws
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.analysis.situations import Probabilities
@@ -64,10 +65,12 @@ class Forecast(Pointwise):
 
     def misses(self) -> Float[np.ndarray, " observations"]:
         """The 0-1 loss of each, under its member's mean reward."""
-        found = []
-        for member, own in zip(self.members, map(self.own, self.members), strict=True):
-            policy = np.asarray(greedy_policy(self.scenarios.mean_optimum(own, as_expert=True)), float)
-            found.append(self.situations.misses(self.situations.of_member(member)[1], policy, self.mean_probabilities))
+        found, situations = [], self.situations
+        for rows, count in chunk_rows(self.scenarios.mdp, len(self.members)):
+            q = self._mean_optima(members := range(rows[0], rows[0] + count))
+            policies = np.asarray(greedy_policy(q.reshape(-1, q.shape[-1])), float).reshape(q.shape)
+            for member, policy in zip(members, policies, strict=True):
+                found.append(situations.misses(situations.of_member(member)[1], policy, self.mean_probabilities))
         return np.concatenate(found)
 
     def probabilities(self, theta: Draws) -> Probabilities:
@@ -83,7 +86,7 @@ class Forecast(Pointwise):
 
     def _solved(self, members: range) -> Iterator[tuple[int, int, Draws, Float[np.ndarray, "draws states actions"]]]:
         mdp, count = self.scenarios.mdp, len(self.draws)
-        chunk = len(next(chunks(mdp, self.draws[:1]))[0])
+        chunk = len(next(chunk_rows(mdp, 1))[0])
         size = chunk * max(1, VALUES_AT_ONCE // (chunk * mdp.legal.size))
         together = max(1, size // count)
         for group in (members[at : at + together] for at in range(0, len(members), together)):
@@ -95,15 +98,22 @@ class Forecast(Pointwise):
                     yield member, first, some[at], q[at]
 
     def _optimum(self, lanes: Draws) -> Float[np.ndarray, "lanes states actions"]:
-        scenarios, mdp = self.scenarios, self.scenarios.mdp
-        if self.tolerance is None:
+        scenarios, mdp, tolerance = self.scenarios, self.scenarios.mdp, self.tolerance
+        if mdp.rolled.levels is not None or mdp.rolled.horizon is not None:
+            # One pass is exact, and in NumPy it takes many lanes for the price of a call into JAX.
+            return scenarios.rough_optimum(lanes, 0.0)
+        # A compiled solver needs chunks of one size, and sweeps are fastest within the processor's cache.
+        if tolerance is None or (mdp.may_not_end and not mdp.is_large_network):
             with jax.enable_x64(True):
                 parts = [np.asarray(scenarios.optimum(one, as_expert=True))[:n] for one, n in chunks(mdp, lanes)]
-        elif mdp.rolled.levels is not None:
-            # One pass over the levels is mostly overhead, whereas sweeps are fastest within the processor's cache.
-            return scenarios.rough_optimum(lanes, self.tolerance)
         else:
-            is_compiled = mdp.may_not_end and not mdp.is_large_network
-            batches = ((one if is_compiled else one[:n], n) for one, n in chunks(mdp, lanes))
-            parts = [scenarios.rough_optimum(one, self.tolerance)[:n] for one, n in batches]
+            parts = [scenarios.rough_optimum(one[:n], tolerance) for one, n in chunks(mdp, lanes)]
         return np.concatenate(parts)
+
+    def _mean_optima(self, members: range) -> Float[np.ndarray, "members states actions"]:
+        scenarios, draws = self.scenarios, list(map(self.own, members))
+        is_plain = type(scenarios) is Scenarios and scenarios.dynamics is None and not scenarios.mdp.may_not_end
+        if not is_plain or (len(self.members) == 1 and self.tolerance is None):
+            return np.array([scenarios.mean_optimum(own, as_expert=True) for own in draws])
+        rewards, discounts = (np.array(list(map(of, draws))) for of in (scenarios.mean_reward, scenarios.mean_discount))
+        return solve_in_numpy(scenarios.mdp, rewards, scenarios.problem.reward_on, discounts)
