@@ -6,20 +6,20 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
 from jbirl.analysis.batches import Draws, chunk_rows, chunks
 from jbirl.analysis.numpy_solver import solve_in_numpy
+from jbirl.analysis.planning import Planner
 from jbirl.analysis.pointwise import Pointwise, Tile, own_draws
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.analysis.situations import Probabilities
-from jbirl.analysis.tasks import Part
+from jbirl.analysis.tasks import Menus, Part
 from jbirl.inference.posterior import Posterior
 from jbirl.mdp.policies import greedy_policy
 
-VALUES_AT_ONCE = 2**19
+VALUES_AT_ONCE, NOT_WORTH_COMPILING = 2**19, 2**21
 
 LogOutcomes = Float[np.ndarray, "draws situations outcomes"]
 
@@ -99,20 +99,23 @@ class Forecast(Pointwise):
 
     def _optimum(self, lanes: Draws) -> Float[np.ndarray, "lanes states actions"]:
         scenarios, mdp, tolerance = self.scenarios, self.scenarios.mdp, self.tolerance
-        if mdp.rolled.levels is not None or mdp.rolled.horizon is not None:
-            # One pass is exact, and in NumPy it takes many lanes for the price of a call into JAX.
+        if isinstance(self.part.problem, Menus) or mdp.is_large_network:
             return scenarios.rough_optimum(lanes, 0.0)
-        # A compiled solver needs chunks of one size, and sweeps are fastest within the processor's cache.
-        if tolerance is None or (mdp.may_not_end and not mdp.is_large_network):
-            with jax.enable_x64(True):
-                parts = [np.asarray(scenarios.optimum(one, as_expert=True))[:n] for one, n in chunks(mdp, lanes)]
-        else:
-            parts = [scenarios.rough_optimum(one[:n], tolerance) for one, n in chunks(mdp, lanes)]
-        return np.concatenate(parts)
+        is_few = len(self.members) * len(self.draws) * mdp.legal.size <= NOT_WORTH_COMPILING
+        if (mdp.rolled.levels is not None or mdp.rolled.horizon is not None) and (is_few or tolerance is not None):
+            # One pass is exact, and mostly overhead, whereas sweeps are fastest within the processor's cache.
+            return scenarios.rough_optimum(lanes, 0.0)
+        if tolerance is None or mdp.may_not_end:
+            return np.concatenate([self._planner(chunk)[:count] for chunk, count in chunks(mdp, lanes)])
+        return np.concatenate([scenarios.rough_optimum(chunk[:count], tolerance) for chunk, count in chunks(mdp, lanes)])
+
+    @functools.cached_property
+    def _planner(self) -> Planner:
+        return Planner(self.part.problem, self.scenarios.mdp)
 
     def _mean_optima(self, members: range) -> Float[np.ndarray, "members states actions"]:
         scenarios, draws = self.scenarios, list(map(self.own, members))
-        is_plain = type(scenarios) is Scenarios and scenarios.dynamics is None and not scenarios.mdp.may_not_end
+        is_plain = not (isinstance(self.part.problem, Menus) or scenarios.dynamics or scenarios.mdp.may_not_end)
         if not is_plain or (len(self.members) == 1 and self.tolerance is None):
             return np.array([scenarios.mean_optimum(own, as_expert=True) for own in draws])
         rewards, discounts = (np.array(list(map(of, draws))) for of in (scenarios.mean_reward, scenarios.mean_discount))

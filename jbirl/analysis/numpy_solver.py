@@ -48,7 +48,7 @@ def solve_in_numpy(
     moves = sparse.csr_array(entries, (mdp.legal.size, mdp.n_states))
     expect = _expectation(moves, probability)
     reward = expect(rewards.T).reshape(shape) if reward_on == "arrival" else rewards.T
-    immediate = np.where(mdp.legal.T[..., None], reward, -np.inf)
+    immediate = np.ascontiguousarray(np.where(mdp.legal.T[..., None], reward, -np.inf))
     # A terminal state gets one action, which leads nowhere.
     values = np.array(reward, float, order="C") if reward_on == "occupying" else np.zeros(shape[1:])
     immediate[0, mdp.terminal] = values[mdp.terminal]
