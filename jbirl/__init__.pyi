@@ -3,11 +3,13 @@ from .analysis.decisions import cvar_frontier as cvar_frontier
 from .analysis.decisions import cvar_policy as cvar_policy
 from .analysis.decisions import mean_policy as mean_policy
 from .analysis.decisions import optimal_action_probabilities as optimal_action_probabilities
+from .analysis.episode_checks import check_episodes as check_episodes
 from .analysis.evaluation import evaluate as evaluate
 from .analysis.evaluation import predictive_policy as predictive_policy
 from .analysis.evaluation import zero_one_loss as zero_one_loss
 from .analysis.inference_data import to_arviz as to_arviz
 from .analysis.misfit import check_fit as check_fit
+from .analysis.playing import replay as replay
 from .analysis.prior_checks import check_priors as check_priors
 from .analysis.queries import ActiveLearner as ActiveLearner
 from .analysis.queries import best_queries as best_queries
@@ -16,6 +18,7 @@ from .analysis.risk import Risk as Risk
 from .analysis.risk import assess_risk as assess_risk
 from .analysis.risk import regret as regret
 from .analysis.risk import true_regret as true_regret
+from .analysis.simulation import simulate_study as simulate_study
 from .errors import InputError as InputError
 from .errors import InputWarning as InputWarning
 from .inference.annealing import CoolingPolicyWalk as CoolingPolicyWalk
@@ -51,6 +54,7 @@ from .io.subjects import read_subjects as read_subjects
 from .io.writers import demonstrations_table as demonstrations_table
 from .io.writers import layout_table as layout_table
 from .io.writers import policy_table as policy_table
+from .io.writers import preferences_table as preferences_table
 from .io.writers import rewards_table as rewards_table
 from .io.writers import transitions_table as transitions_table
 from .io.writers import values_table as values_table
@@ -87,14 +91,15 @@ from .plot.maps import draw_map as draw_map
 from .plot.maps import draw_policy as draw_policy
 from .plot.maps import policy_as_text as policy_as_text
 from .plot.report import report_html as report_html
+from .plot.subjects import plot_subjects as plot_subjects
 from .process import use_all_cores as use_all_cores
 from .process import use_compilation_cache as use_compilation_cache
 from .subjects.covariates import Covariates as Covariates
 from .tasks.demonstrations import TaskDemonstrations as TaskDemonstrations
-from .tasks.playing import replay as replay
 from .tasks.solving import solve_tasks as solve_tasks
 from .tasks.table import TaskTable as TaskTable
 from .tasks.tasks import Tasks as Tasks
+from .worlds.balloons import balloon_study as balloon_study
 from .worlds.demo import demo_problem as demo_problem
 from .worlds.demonstrators import simulate as simulate
 from .worlds.demonstrators import tutor_policy as tutor_policy

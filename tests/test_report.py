@@ -6,11 +6,12 @@ from html.parser import HTMLParser
 import cases
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import jbirl as jb
 from jbirl.labels import Labels
-from jbirl.plot import report
+from jbirl.plot import report_tables
 from jbirl.plot.choices import plot_choices
 from jbirl.plot.provenance import python_settings
 
@@ -87,7 +88,7 @@ def test_a_given_policy_gets_its_own_regret():
 
 
 def test_labels_and_the_command_are_escaped_and_long_tables_say_what_they_leave_out(monkeypatch):
-    monkeypatch.setattr(report, "MAX_ROWS", 2)
+    monkeypatch.setattr(report_tables, "MAX_ROWS", 2)
     states, actions = Labels(["<b>café</b>", "<i>$\\x$ 報酬", '"><u>&amp;']), Labels(["<s>", "<em>", "<q>"])
     layout = np.array([(0, 0), (0, 1), (0, 2)])
     mdp = dataclasses.replace(cases.ferry(), states=states, actions=actions, layout=layout)
@@ -112,8 +113,8 @@ def test_the_python_settings_repeat_the_run():
 
 
 def test_choices_are_pooled_by_their_decisions():
-    predicted = np.array([[0.25, 0.75, 0], [0.22, 0.73, 0.05], [0, 0, 0]])
-    pooled = plot_choices(cases.ferry_problem().demos, predicted).axes[1].lines[0]
+    counts = {"decisions": [7, 7, 11, 11, 11], "observed": [2, 5, 4, 6, 1], "expected": [1.75, 5.25, 2.42, 8.03, 0.55]}
+    pooled = plot_choices(pd.DataFrame(counts)).axes[1].lines[0]
     np.testing.assert_allclose(pooled.get_ydata(), [1 / 11, 6 / 18, 11 / 18])
     np.testing.assert_allclose(pooled.get_xdata(), [0.05, (1.75 + 2.42) / 18, (5.25 + 8.03) / 18])
 

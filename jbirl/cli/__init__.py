@@ -18,6 +18,7 @@ from jbirl.cli.compare import compare
 from jbirl.cli.demo import demo
 from jbirl.cli.fit import FitHelp, fit
 from jbirl.cli.options import BAD_INPUT
+from jbirl.cli.simulate import simulate
 from jbirl.cli.solve import solve
 
 app = typer.Typer(
@@ -27,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (demo, fit, solve, evaluate, compare, decide, ask, report):
+for command in (demo, fit, solve, evaluate, compare, decide, ask, simulate, report):
     app.command(cls=FitHelp if command is fit else None)(command)
 
 

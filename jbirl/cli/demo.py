@@ -13,21 +13,42 @@ from jbirl.cli import options
 from jbirl.cli.fitting import FIGURES, fitted, set_up_jax
 
 DEMO_INPUTS = ("transitions.csv", "demos.csv", "layout.csv", "rewards.csv")
+STUDY_INPUTS = ("transitions", "features", "demos", "subjects")
 TOWN_INPUTS = {"transitions": "network.csv", "features": "features.csv", "layout": "layout.csv", "demos": "trips.csv"}
 
 
 def demo(
     example: Annotated[
-        Literal["grid", "routes"], Option(help="A tutor in a random grid world, or drivers' trips through a town.")
+        Literal["grid", "routes", "subjects"],
+        Option(help="A tutor in a random grid world, trips through a town, or two groups of subjects who take risks."),
     ] = "grid",
-    size: Annotated[int, Option(min=3, max=32, help="The side of the grid, or the town's in junctions.")] = 8,
+    size: Annotated[
+        int, Option(min=3, max=32, help="The side of the grid, the town's in junctions, or a balloon's most pumps.")
+    ] = 8,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
     out: options.Out = Path("jbirl-demo"),
 ) -> None:
     """Make a small study, write it as input files, and infer its reward."""
     set_up_jax()
-    {"grid": _grid_demo, "routes": _routes_demo}[example](size, seed, overwrite, out)
+    {"grid": _grid_demo, "routes": _routes_demo, "subjects": _subjects_demo}[example](size, seed, overwrite, out)
+
+
+def _subjects_demo(size: int, seed: int, overwrite: bool, out: Path) -> None:
+    study, files = jb.balloon_study(seed, size), {name: f"{name}.csv" for name in STUDY_INPUTS}
+    mdp, covariates = jb.read_mdp(study.transitions, 1), jb.read_subjects(study.subjects)
+    demos, features = jb.read_demonstrations(study.demos, mdp), jb.read_features(study.features, mdp)
+    problem = jb.Problem(mdp, demos, reward=features, prior="normal:0,2", expert=jb.MaxEnt(), covariates=covariates)
+    folder = jb.RunFolder(out, overwrite=overwrite, extras=[*jb.RunFolder.extras_of(problem), *files.values()])
+    print("Simulated subjects in two groups pump balloons for points, and bank them or burst the balloon.")
+    with fitted(problem, folder, seed) as (posterior, scratch):
+        jb.save_figures(posterior, scratch, truth=[study.truth[name] for name in posterior.parameters])
+        for option, name in files.items():
+            jb.write_table(getattr(study, option), scratch / name)
+        print("The truth:", ", ".join(f"{name} {study.truth[name]:g}" for name in posterior.summary().index))
+    inputs = (f"--{option}={out / name}" for option, name in files.items())
+    command = ["jbirl", "fit", *inputs, "--discount=1", "--expert=maxent", f"--prior={problem.prior}"]
+    print(f"Open {out / 'subjects.png'} to see the subjects. This fits the same files:\n  {shlex.join(command)}")
 
 
 def _routes_demo(size: int, seed: int, overwrite: bool, out: Path) -> None:

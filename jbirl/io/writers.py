@@ -15,6 +15,7 @@ from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import as_probabilities
 from jbirl.mdp.solvers import Policy, Reward, Solution
 from jbirl.model.demonstrations import Demonstrations
+from jbirl.model.preferences import Preferences
 from jbirl.tasks.demonstrations import TaskDemonstrations
 from jbirl.tasks.table import SHARED
 from jbirl.tasks.tasks import GRID, Tasks
@@ -70,6 +71,20 @@ def _in_episodes(table: pd.DataFrame, demos: Demonstrations) -> pd.DataFrame:
     if demos.subjects is not None:
         table.insert(0, "subject", _named(demos.subjects.of_episode[episode], demos.subjects.labels))
     return table
+
+
+def preferences_table(preferences: Preferences) -> pd.DataFrame:
+    """`subject, task, better, worse, tie, count`, as far as they are needed. They name the segments that were read."""
+    judged, labels = preferences.judged, np.array(preferences.segments.labels, object)
+    table = pd.DataFrame({"better": labels[judged.better], "worse": labels[judged.worse]})
+    if preferences.tasks and (is_shared := pd.Index(labels).duplicated(keep=False)).any():
+        unclear = np.where(is_shared[judged.better], judged.better, judged.worse)
+        table.insert(0, "task", _named(preferences.task_of_segment[unclear], preferences.tasks))
+    if preferences.subjects:
+        table.insert(0, "subject", _named(judged.subject, preferences.subjects))
+    if judged.tie.any():
+        table["tie"] = judged.tie.astype(int)
+    return table.assign(count=judged.count) if (judged.count > 1).any() else table
 
 
 def layout_table(mdp: MDP | Tasks) -> pd.DataFrame:

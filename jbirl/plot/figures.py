@@ -1,4 +1,4 @@
-"""The figures of a run. In each, `truth` holds the true values of the reward's parameters."""
+"""The figures of a run. In each, `truth` holds the true values of the reward's parameters, or of all."""
 
 from __future__ import annotations
 
@@ -6,27 +6,26 @@ import os
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Float, Int
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from jbirl.analysis.batches import chunks, evenly_thinned
 from jbirl.analysis.numpy_solver import solve_in_numpy
 from jbirl.analysis.scenarios import Scenarios
-from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
 from jbirl.io.output import OutputFolder
 from jbirl.mdp.policies import greedy_policy, uniform_policy
 from jbirl.plot.canvas import BEHIND_ARROWS, FONT_SIZE, add_axes, as_png, new_figure, plain, set_title
-from jbirl.plot.intervals import WIDTH, Intervals, draw_section, section_height
+from jbirl.plot.intervals import WIDTH, Intervals, Truth, draw_section, label_width, section_height, true_parameters
 from jbirl.plot.maps import draw_choices, draw_map
 from jbirl.plot.sheet import MapSheet
+from jbirl.plot.subjects import plot_subjects
 from jbirl.plot.traces import MAX_TRACES, draw_ranks, draw_traces, worst_parameters
 from jbirl.tasks.tasks import POINTS, Tasks
 
-Truth = Float[ArrayLike, " parameters"] | None
-
 WORST_SHOWN = 4
+CORRELATION = "correlation over subjects"
 # Enough for the colours of a map.
 MAP_DRAWS = 4000
 
@@ -34,10 +33,12 @@ MAP_DRAWS = 4000
 def save_figures(
     posterior: Posterior, folder: str | os.PathLike[str], *, truth: Truth = None, overwrite: bool = False
 ) -> list[Path]:
-    """Write `intervals.png`, `world.png` given a layout, and `traces.png` if the run is unconverged."""
+    """Write `intervals.png`, `world.png` with a layout, `subjects.png` with those, `traces.png` if unconverged."""
     figures = {"intervals.png": plot_intervals(posterior, truth=truth)}
     if posterior.problem is not None and posterior.problem.has_map:
         figures["world.png"] = plot_world(posterior, truth=truth)
+    if posterior.sections.subjects:
+        figures["subjects.png"] = plot_subjects(posterior, truth=truth)
     if not posterior.converged:
         figures["traces.png"] = plot_traces(posterior)
     with OutputFolder(folder, figures, overwrite=overwrite).writing() as scratch:
@@ -51,6 +52,7 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
 
     An inferred discount is at its mean too. A reward on pairs is drawn as its mean over each state's actions.
     Of tasks it draws a few side by side, and of a layout with x and y the observed and expected flows.
+    With subjects, the reward and the policy are the typical one's.
     """
     problem = posterior.require_problem()
     if problem.has_map and Tasks.of(problem.mdp).layout.columns == POINTS:  # type: ignore[union-attr]
@@ -62,14 +64,14 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
 
         return plot_tasks(posterior)
     mdp, on_pairs = problem.mdp, problem.reward_on == "pair"
-    sheet = MapSheet(mdp, panels=4 if truth is None else 5, converged=posterior.converged)
+    sheet = MapSheet(mdp, panels=4 if truth is None else 5, converged=posterior.converged, note=map_note(posterior))
     scenarios = Scenarios.unchecked(posterior)
     mean, sd = reward_on_map(scenarios, posterior)
     subject = "reward, mean over actions" if on_pairs else "reward"
 
     shared = None
     if truth is not None:
-        reward = _by_state(scenarios, scenarios.rewards(_true_parameters(posterior, truth)[None])[0])
+        reward = _by_state(scenarios, scenarios.rewards(true_parameters(posterior, truth)[None])[0])
         largest = float(np.nanmax(np.abs([reward, mean]))) or 1.0
         shared = -largest, largest
         sheet.add_scale(draw_map(sheet.next_panel(), mdp, reward, title=f"True {subject}", limits=shared))
@@ -81,13 +83,20 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
 
     sheet.add_scale(draw_map(sheet.next_panel(), mdp, mean, title=f"Posterior mean {subject}", limits=shared))
     limits = (0, np.nan_to_num(sd).max() or 1.0)
-    sheet.add_scale(draw_map(sheet.next_panel(), mdp, sd, title="Posterior sd", limits=limits, cmap="Purples"))
+    sheet.add_scale(
+        draw_map(sheet.next_panel(), mdp, sd, title="Posterior sd of the reward", limits=limits, cmap="Purples")
+    )
 
     ax = sheet.next_panel()
     draw_map(ax, mdp, mean, title=f"Policy{' at step 0' * bool(mdp.horizon)} for the mean reward").set_alpha(0.45)
     ax.set_facecolor("white")
     draw_choices(ax, mdp, mean_choices_on_map(scenarios, posterior))
     return sheet.figure
+
+
+def map_note(posterior: Posterior) -> str:
+    typical = "The reward and the policy are the typical subject's, and the decisions are everyone's."
+    return typical * bool(posterior.sections.subjects)
 
 
 def reward_on_map(scenarios: Scenarios, posterior: Posterior) -> tuple[Float[np.ndarray, " states"], ...]:
@@ -106,18 +115,15 @@ def mean_choices_on_map(scenarios: Scenarios, posterior: Posterior) -> Float[np.
 
 
 def plot_intervals(posterior: Posterior, *, truth: Truth = None) -> Figure:
-    """Each parameter's mean and 90% interval, over the 90% interval of its prior."""
-    intervals = Intervals.of(posterior, None if truth is None else _true_parameters(posterior, truth))
-    problem, everything = posterior.problem, np.arange(len(posterior.parameters))
-    weights, expert = np.split(everything, [len(everything) - len(posterior.expert_parameters)])
-    # From the bottom up. The expert's parameters are not in the reward's units, so each has its own axis.
-    sections = [*expert[::-1, None], weights]
-    heights = np.cumsum([0, *(section_height(len(section)) for section in sections)])
+    """The mean and 90% interval of each parameter of the summary, over the 90% interval of its prior."""
+    intervals, problem, sections = Intervals.of(posterior, truth), posterior.problem, _kinds(posterior)[::-1]
+    heights = np.cumsum([0, *(section_height(len(section)) for _, section in sections)])
     figure = new_figure(WIDTH, heights[-1] + 0.3, converged=posterior.converged)
-    one_unit = problem is not None and problem.reward is None
-    for section, bottom in zip(sections, heights, strict=False):
-        names = [posterior.parameters[position] for position in section]
-        draw_section(figure, bottom, names, intervals.take(section), one_unit=one_unit)
+    names = [[posterior.parameters[position] for position in section] for _, section in sections]
+    left, by_state = max(map(label_width, names)), problem is not None and problem.reward is None
+    for (unit, section), own, bottom in zip(sections, names, heights, strict=False):
+        one_unit = unit == CORRELATION or (by_state and section[0] == 0)
+        draw_section(figure, bottom, own, intervals.take(section), unit=unit, one_unit=one_unit, left=left)
     key = "Posterior mean and 90% interval (blue)"
     key += "" if problem is None else ", prior 90% interval (grey)"
     key += "" if truth is None else ", truth (orange ×)"
@@ -139,6 +145,7 @@ def plot_traces(posterior: Posterior) -> Figure:
         evidence = f"R-hat {r_hat:.3f}, bulk ESS {bulk:,.0f}, tail ESS {tail:,.0f}"
         evidence = "too few draws, or a stuck chain" if np.isnan(r_hat) else evidence
         set_title(traces, f"{plain(posterior.parameters[position])}: {evidence}")
+        traces.set_ylabel("value", fontsize=FONT_SIZE)
         ranks.set_ylabel("chains", fontsize=FONT_SIZE)
         if row == 0:
             traces.set_xlabel(f"draw ({min(chains, MAX_TRACES)} of {chains} chains)", fontsize=FONT_SIZE)
@@ -147,13 +154,26 @@ def plot_traces(posterior: Posterior) -> Figure:
     return figure
 
 
-def _true_parameters(posterior: Posterior, truth: ArrayLike) -> Float[np.ndarray, " parameters"]:
-    """A value for every parameter, with NaN for the expert's if `truth` leaves them out."""
-    values, total = np.asarray(truth, float), len(posterior.parameters)
-    count = total - len(posterior.expert_parameters)
-    if values.shape not in ((count,), (total,)):
-        raise InputError(f"expected the true values of {count} parameters, got the shape {values.shape}")
-    return np.concatenate([values, np.full(total - len(values), np.nan)])
+def _kinds(posterior: Posterior) -> list[tuple[str, Int[np.ndarray, " section"]]]:
+    """The parameters that share an axis, from the top down, with its label."""
+    positions, problem, varying = np.arange(len(posterior.parameters)), posterior.problem, posterior.sections.varying
+    weights, population = positions[posterior.part("reward")], positions[posterior.part("population")]
+
+    def whose(section: np.ndarray) -> str:
+        return " for the typical subject" * any(posterior.parameters[at] in varying.positions for at in section)
+
+    by_state = problem is not None and problem.reward is None
+    kinds = [(("reward" if by_state else "reward parameter") + whose(weights), weights)]
+    # Settings and beliefs are not in the reward's units, nor in each other's.
+    kinds += [("value" + whose(one), one) for one in positions[len(weights) : posterior.part("beliefs").stop, None]]
+    prefixes = np.array([posterior.parameters[at].partition("(")[0] for at in population], object)
+    sds = np.logical_and.accumulate(prefixes == "sd").sum()
+    correlations = np.logical_and.accumulate(prefixes[sds:] == "cor").sum()
+    links = getattr(getattr(problem, "population", None), "links", None)
+    scale = "\n(log or logit scale for a bounded parameter)" * (links is None or any(links.has_low + links.has_high))
+    units = f"sd between subjects{scale}", CORRELATION, f"effect of a group, or of one sd of a covariate{scale}"
+    kinds += zip(units, np.split(population, [sds, sds + correlations]), strict=True)
+    return [kind for kind in kinds if len(kind[1])]
 
 
 def _by_state(
@@ -168,7 +188,7 @@ def _by_state(
 
 
 def _reward_sd(scenarios: Scenarios, posterior: Posterior) -> Float[np.ndarray, " states"]:
-    draws = evenly_thinned(posterior.flat_draws, MAP_DRAWS)
+    draws = evenly_thinned(posterior.flat_draws[:, : scenarios.problem.space.size], MAP_DRAWS)
     mean, squares = _by_state(scenarios, scenarios.mean_reward(draws)), np.zeros(scenarios.mdp.rolled.n_states)
     for chunk, count in chunks(scenarios.mdp, draws):
         squares += np.square(_by_state(scenarios, scenarios.rewards(chunk)[:count]) - mean).sum(axis=0)

@@ -10,13 +10,13 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
+from jbirl.analysis.playing import replay
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
 from jbirl.model.demonstrations import UNSEEN
 from jbirl.plot.canvas import FONT_SIZE, POSTERIOR, add_axes, new_figure, set_title
 from jbirl.sparse import find
 from jbirl.tasks.demonstrations import TaskDemonstrations
-from jbirl.tasks.playing import replay
 from jbirl.tasks.problem import as_tasks
 
 # Trips are played again up to this many times, within this many decisions.
@@ -25,7 +25,7 @@ SIDE = 4.0
 
 
 def plot_flows(posterior: Posterior) -> Figure:
-    """Expected flows are from playing every episode again, from its start, at the posterior mean."""
+    """Expected flows are from playing every episode again, from its start, at its subject's posterior mean."""
     problem = as_tasks(posterior.require_problem())
     tasks, demos = problem.mdp, problem.demos
     assert tasks.layout is not None
@@ -45,7 +45,10 @@ def plot_flows(posterior: Posterior) -> Figure:
     figure = new_figure(2 * SIDE + 1.4, 2 * SIDE + 1.5, converged=posterior.converged)
     left, right, upper, lower = 0.3, SIDE + 1.0, SIDE + 1.1, 0.6
     try:
-        expected = _flows(replay(jax.random.key(0), problem, posterior.mean, times=times), moves) / times
+        if not demos.n_decisions:
+            raise InputError("there are no demonstrations")
+        played = replay(jax.random.key(0), posterior.require_problem(), posterior.mean, times=times)
+        expected = _flows(played, moves) / times
     except InputError as error:
         _draw(add_axes(figure, left, upper, SIDE, SIDE), lines, observed, observed.max(initial=1), "Observed flows")
         figure.text(0.03, 0.4, f"No flows are expected: {error}.", fontsize=FONT_SIZE, wrap=True)
@@ -74,7 +77,7 @@ def plot_flows(posterior: Posterior) -> Figure:
     ax.scatter(expected, observed, 14, color=POSTERIOR, alpha=opacity, linewidth=0)
     ax.plot([0, largest], [0, largest], color="#999999", linewidth=0.8, zorder=0)
     ax.set_xlabel("expected times that a move is made", fontsize=FONT_SIZE)
-    ax.set_ylabel("observed", fontsize=FONT_SIZE)
+    ax.set_ylabel("observed times", fontsize=FONT_SIZE)
     set_title(ax, "Each move between two states")
     return figure
 

@@ -6,19 +6,22 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import ArrayLike, Float, Int
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
 from jbirl.plot.canvas import FONT_SIZE, INK, POSTERIOR, PRIOR, TRUTH, add_axes, plain, plain_style
 
 WIDTH = 10.0
-MAX_ROWS = 30
+MAX_ROWS, LONGEST_LABEL = 30, 32
 MAX_UNSORTED = 200
-ROW_INCHES, COLUMNS_INCHES, MARGIN_INCHES = 0.27, 3.9, 0.65
+ROW_INCHES, COLUMNS_INCHES, MARGIN_INCHES = 0.27, 3.9, 0.75
 # Beyond this ratio of sizes, one axis would flatten the smaller parameters to points.
 MAX_SCALE_RATIO = 20
+
+Truth = Float[ArrayLike, " parameters"] | None
 
 
 class Intervals(NamedTuple):
@@ -32,10 +35,9 @@ class Intervals(NamedTuple):
     truth: Float[np.ndarray, " parameters"]
 
     @staticmethod
-    def of(posterior: Posterior, truth: Float[np.ndarray, " parameters"] | None = None) -> Intervals:
+    def of(posterior: Posterior, truth: Truth = None) -> Intervals:
         (low, high), (prior_low, prior_high) = posterior.interval, _prior_interval(posterior)
-        known = np.full_like(low, np.nan) if truth is None else truth
-        return Intervals(low, posterior.mean, high, prior_low, prior_high, known)
+        return Intervals(low, posterior.mean, high, prior_low, prior_high, true_parameters(posterior, truth))
 
     def take(self, positions: Int[np.ndarray, " chosen"]) -> Intervals:
         return Intervals(*(part[positions] for part in self))
@@ -51,14 +53,23 @@ class Intervals(NamedTuple):
     def prior_size(self) -> Float[np.ndarray, " parameters"]:
         return np.fmax(np.abs(self.prior_low), np.abs(self.prior_high))
 
-    def as_text(self, position: int) -> tuple[str, str, str]:
-        """The mean and the interval's ends, to two digits of the interval's width."""
-        numbers = self.mean[position], self.low[position], self.high[position]
-        width = numbers[2] - numbers[1]
-        decimals = 1 - math.floor(math.log10(width)) if 0 < width < math.inf else math.inf
-        form = f"z.{max(decimals, 0)}f" if -5 <= decimals <= 6 else ".3g" if width > abs(numbers[0]) / 10 else ".6g"
-        mean, low, high = (format(number, form).replace("-", "−") for number in numbers)
-        return mean, low, high
+
+def interval_as_text(mean: float, low: float, high: float) -> list[str]:
+    """The mean and the interval's ends, to two digits of the interval's width."""
+    width = high - low
+    decimals = 1 - math.floor(math.log10(width)) if 0 < width < math.inf else math.inf
+    form = f"z.{max(decimals, 0)}f" if -5 <= decimals <= 6 else ".3g" if width > abs(mean) / 10 else ".6g"
+    return [format(number, form).replace("-", "−") for number in (mean, low, high)]
+
+
+def true_parameters(posterior: Posterior, truth: Truth) -> Float[np.ndarray, " parameters"]:
+    """A value for every parameter, with NaN for all but the reward's if `truth` leaves them out."""
+    values, total = np.asarray(() if truth is None else truth, float), len(posterior.parameters)
+    count = posterior.part("reward").stop
+    if truth is not None and values.shape not in ((count,), (total,)):
+        whole = f" of the reward, or of all {total:,}" * (total > count)
+        raise InputError(f"expected the true values of {count} parameters{whole}, got the shape {values.shape}")
+    return np.concatenate([values, np.full(total - len(values), np.nan)])
 
 
 Views = list[tuple[Intervals, str]]
@@ -69,28 +80,38 @@ def section_height(count: int) -> float:
     return MARGIN_INCHES + (ROW_INCHES * (count + 0.5) if count <= MAX_ROWS else COLUMNS_INCHES)
 
 
-def draw_section(figure: Figure, bottom: float, names: list[str], intervals: Intervals, *, one_unit: bool) -> None:
+def draw_section(
+    figure: Figure, bottom: float, names: list[str], intervals: Intervals, *, unit: str, one_unit: bool, left: float
+) -> None:
     """Fill `section_height` inches of `figure`. `one_unit` says that the parameters can share an axis."""
     if _differ(intervals.prior_size):
-        views = [(intervals.over(intervals.prior_size), "value ÷ size of its prior")]
+        views = [
+            (intervals.over(intervals.prior_size), f"{unit.splitlines()[0]},\nrescaled so that each prior reaches ±1")
+        ]
     else:
-        views = [(intervals, "value")]
+        views = [(intervals, unit)]
     if not one_unit and _differ(intervals.size):
-        views.append((intervals.over(intervals.size), "value ÷ its own size"))
+        views.append((intervals.over(intervals.size), "the same, rescaled so that\neach interval reaches ±1"))
     if len(names) <= MAX_ROWS:
-        _draw_rows(figure, bottom, names, intervals, views)
+        _draw_rows(figure, left, bottom, names, intervals, views)
     else:
         _draw_columns(figure, bottom, names, views)
 
 
-def _draw_rows(figure: Figure, bottom: float, names: list[str], intervals: Intervals, views: Views) -> None:
-    labels = [plain(name) for name in names]
-    left = 0.3 + 0.085 * max(len(label) * (1 if label.isascii() else 1.7) for label in labels)
-    left = min(left, 2.7)
+def label_width(names: list[str]) -> float:
+    """The inches that a section needs to the left of its axis."""
+    labels = [plain(name, LONGEST_LABEL) for name in names] if len(names) <= MAX_ROWS else [""]
+    return min(3.0, 0.3 + 0.08 * max(len(label) * (1 if label.isascii() else 1.7) for label in labels))
+
+
+def _draw_rows(
+    figure: Figure, left: float, bottom: float, names: list[str], intervals: Intervals, views: Views
+) -> None:
+    labels = [plain(name, LONGEST_LABEL) for name in names]
     width, height = (WIDTH - 2.6 - left) / len(views), section_height(len(names)) - MARGIN_INCHES
     rows = np.arange(len(names))
     for number, (view, unit) in enumerate(views):
-        ax = add_axes(figure, left + number * width, bottom + 0.55, width - 0.25, height)
+        ax = add_axes(figure, left + number * width, bottom + 0.65, width - 0.25, height)
         if number == 0:
             ax.hlines(rows, view.prior_low, view.prior_high, color=PRIOR, linewidth=11)
             ax.set_yticks(rows, labels, **plain_style())
@@ -104,7 +125,7 @@ def _draw_rows(figure: Figure, bottom: float, names: list[str], intervals: Inter
         ax.set_xlabel(unit, fontsize=FONT_SIZE)
         ax.locator_params(axis="x", nbins=6 // len(views) + 1)
     for row in range(len(names)):
-        numbers = "{}  [{}, {}]".format(*intervals.as_text(row))
+        numbers = "{}  [{}, {}]".format(*interval_as_text(intervals.mean[row], intervals.low[row], intervals.high[row]))
         ax.text(1.04, row, numbers, transform=ax.get_yaxis_transform(), va="center", fontsize=FONT_SIZE)
 
 
@@ -114,7 +135,7 @@ def _draw_columns(figure: Figure, bottom: float, names: list[str], views: Views)
     order = np.argsort(views[0][0].mean, kind="stable") if is_crowded else np.arange(count)
     height = COLUMNS_INCHES / len(views)
     for number, (view, unit) in enumerate(views):
-        ax = add_axes(figure, 0.85, bottom + 0.55 + (len(views) - 1 - number) * height, WIDTH - 1.35, height - 0.1)
+        ax = add_axes(figure, 1.0, bottom + 0.65 + (len(views) - 1 - number) * height, WIDTH - 1.5, height - 0.1)
         _draw_bars(ax, view.take(order))
         ax.set_ylabel(unit, fontsize=FONT_SIZE)
         if number == 0:
@@ -123,8 +144,7 @@ def _draw_columns(figure: Figure, bottom: float, names: list[str], views: Views)
             ax.fill_between(edges, low, high, color=PRIOR, linewidth=0)
     ticks = np.linspace(0, count - 1, 7).round().astype(int)
     ax.set_xticks(ticks, [plain(names[position], 14) for position in order[ticks]], **plain_style())
-    if is_crowded:
-        ax.set_xlabel(f"{count:,} parameters, in the order of their means", fontsize=FONT_SIZE)
+    ax.set_xlabel(f"{count:,} parameters" + ", in the order of their means" * is_crowded, fontsize=FONT_SIZE)
 
 
 def _draw_bars(ax: Axes, view: Intervals) -> None:

@@ -20,13 +20,24 @@ def python_settings(posterior: Posterior) -> str:
     prior = portable(problem.prior)
     arguments = [
         "mdp",
-        "demos",
+        *(["demos"] if problem.demos.n_decisions or problem.preferences is None else []),
         "prior=prior" if prior is None else f"prior={prior!r}",
         f"expert={_expert_call(problem.expert)}",
         *([] if problem.reward is None else ["reward=reward"]),
         *(["reward_on='arrival'"] if problem.reward_on == "arrival" else []),
         *([_argument("discount", problem.discount)] if "discount" in problem.expert_parameters else []),
+        *([] if problem.dynamics is None or problem.dynamics.beliefs is None else ["beliefs=beliefs"]),
     ]
+    if problem.preferences is not None:
+        arguments += [
+            "preferences=preferences",
+            f"judge={problem.judge!r}",
+            _argument("judge_alpha", problem.judge_alpha),
+        ]
+    if len(problem.subjects) > 1:
+        model = problem.model
+        arguments += [f"{name}={model[name]!r}" for name in ("vary", "population") if model.get(name) is not None]
+        arguments += ["covariates=covariates"] * (model.get("covariates") is not None)
     return (
         f"problem = jbirl.Problem({', '.join(arguments)})\n"
         f"key = jax.random.wrap_key_data(numpy.uint32({settings.seed}))\n"

@@ -6,33 +6,28 @@ import math
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
-from jbirl.analysis.choices import mean_choices
 from jbirl.analysis.decisions import mean_policy, optimal_action_probabilities
-from jbirl.analysis.evaluation import MIN_DRAWS, mean_bits
-from jbirl.analysis.misfit import check_fit
+from jbirl.analysis.misfit import FitCheck, check_fit
 from jbirl.analysis.prior_checks import check_priors
 from jbirl.analysis.risk import Risk, Start, assess_risk, check_share
-from jbirl.analysis.tasks import in_few_worlds
 from jbirl.errors import InputError
 from jbirl.inference.diagnostics import MAX_R_HAT, MIN_TAIL_ESS
 from jbirl.inference.posterior import Posterior
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import as_probabilities
 from jbirl.mdp.solvers import Policy
+from jbirl.plot import report_checks, report_subjects
 from jbirl.plot.canvas import BEHIND_ARROWS
-from jbirl.plot.choices import outcomes, plot_choices
 from jbirl.plot.figures import plot_intervals, plot_traces, plot_world
-from jbirl.plot.intervals import Intervals
 from jbirl.plot.maps import draw_map, draw_policy
 from jbirl.plot.markup import code, facts, image, page, paragraph, table
 from jbirl.plot.provenance import describe_run, python_settings
+from jbirl.plot.report_tables import estimate, longest_list, number, parameter_table
 from jbirl.plot.sheet import MapSheet
+from jbirl.subjects.problem import SubjectProblem
 from jbirl.tasks.problem import TaskProblem
-
-MAX_ROWS = 2000
-MISFITS_SHOWN = 8
 
 PerPair = Float[np.ndarray, "states actions"]
 
@@ -43,53 +38,70 @@ def report_html(
     """A self-contained page on a converged run.
 
     It shows `policy`, by default that of `mean_policy`, with its risk as `assess_risk` gives it. Where there
-    are tasks, that is in `task`, by default the one with the most decisions.
+    are tasks, that is in `task`, by default the one with the most decisions. With subjects it is the typical one's.
     """
     posterior.require_converged()
     # First, so that a bad policy or level is refused before the rest is computed.
     problem, decision = posterior.require_problem(), []
-    if isinstance(problem, TaskProblem) and problem.mdp.are_named:
-        busiest = np.bincount(problem.demos.task, problem.demos.order.decisions_by_row(), 1).argmax()
-        task = problem.mdp.names[busiest] if task is None else task
+    if isinstance(pooled := problem.pooled, TaskProblem) and pooled.mdp.are_named:
+        decisions = np.bincount(pooled.demos.task, pooled.demos.order.decisions_by_row(), len(pooled.mdp))
+        task = pooled.mdp.names[max(pooled.used, key=decisions.__getitem__, default=0)] if task is None else task
         decision.append(paragraph(f"In task {str(task)!r}. For another, use jbirl decide with that task."))
-    decision += _policy(posterior.in_task(task), policy, level, start)
-    sections = {
-        "What was fitted": [facts(describe_run(posterior))],
-        "Rewards": _rewards(posterior),
-        "Convergence": _convergence(posterior),
-        "Choices": _choices(posterior),
-        "Policy and risk": decision,
-        "Reproduce": _reproduction(posterior),
-    }
-    return page("jbirl report", _banner(posterior), sections)
+    if posterior.sections.subjects:
+        decision.append(paragraph("For the typical subject. For another, use jbirl decide with that subject."))
+    decision += _policy(posterior.of_subject().in_task(task), policy, level, start)
+
+    fit, sections = check_fit(posterior) if problem.demos.n_decisions else None, {}
+    cautions = [paragraph(message, "caution") for message in check_priors(posterior).messages()]
+    if isinstance(problem, SubjectProblem):
+        sections["Population"] = cautions + report_subjects.population(posterior, problem)
+        if problem.covariates is not None:
+            sections["Group effects"] = report_subjects.effects(posterior, problem)
+        sections["Subjects"] = report_subjects.subjects(posterior, problem)
+    else:
+        sections["Rewards"] = cautions + _parameters(posterior)
+    if fit is not None:
+        sections |= {"Episodes": report_checks.episodes(posterior), "Choices": report_checks.choices(posterior, fit)}
+    if problem.preferences is not None:
+        sections["Preferences"] = report_checks.preferences(posterior)
+    elif fit is None:
+        sections["Choices"] = [paragraph("There were no demonstrations, so the posterior is the prior.")]
+    if problem.dynamics is not None:
+        sections["Probabilities"] = _probabilities(posterior)
+    if isinstance(problem, SubjectProblem):
+        sections["All parameters"] = _parameters(posterior)
+    sections |= {"Convergence": _convergence(posterior), "Reproduce": _reproduction(posterior)}
+    lead = _banner(posterior, fit) + facts(describe_run(posterior))
+    return page("jbirl report", lead, sections | {"Policy and risk": decision})
 
 
-def _banner(posterior: Posterior) -> str:
-    if posterior.require_problem().demos.n_decisions and (check := check_fit(posterior)).misfits:
-        return paragraph(check.warning(), "alarm") + paragraph(posterior.verdict())
+def _banner(posterior: Posterior, fit: FitCheck | None) -> str:
+    if fit is not None and fit.misfits:
+        return paragraph(fit.warning(), "alarm") + paragraph(posterior.verdict())
     return paragraph(posterior.verdict(), "good")
 
 
-def _rewards(posterior: Posterior) -> list[str]:
-    pieces = [paragraph(message, "caution") for message in check_priors(posterior).messages()]
+def _parameters(posterior: Posterior) -> list[str]:
+    pieces = []
     if posterior.require_problem().has_map:
         pieces.append(image(plot_world(posterior), "Maps of the demonstrations and of what was inferred"))
     pieces.append(image(plot_intervals(posterior), "Each parameter's posterior interval beside its prior's"))
-    intervals, (bulk, tail, r_hat) = Intervals.of(posterior), posterior.diagnostics
-    listed, note = _longest_list(np.abs(posterior.mean) / posterior.sd, "parameters that are most surely not 0")
-    rows = (
-        [
-            posterior.parameters[i],
-            *intervals.as_text(i),
-            *map(_number, (posterior.sd[i], posterior.prior_sd[i])),
-            f"{bulk[i]:,.0f}",
-            f"{tail[i]:,.0f}",
-            f"{r_hat[i]:.3f}",
-        ]
-        for i in listed
-    )
-    header = ["parameter", "mean", "5%", "95%", "sd", "prior sd", "bulk ESS", "tail ESS", "R-hat"]
-    return [*pieces, *note, table(header, rows)]
+    return pieces + parameter_table(posterior, posterior.summarised)
+
+
+def _probabilities(posterior: Posterior) -> list[str]:
+    dynamics, moves = posterior.require_problem().dynamics, posterior.inferred_transitions()
+    assert dynamics is not None
+    moves, names = moves[moves["q05"] < moves["q95"]], list(moves.columns[: moves.columns.get_loc("mean")])
+    listed, note = longest_list(moves["sd"].to_numpy(), "moves whose probabilities are least certain")
+    rows = ([*row[: len(names)], estimate(row.mean, row.q05, row.q95)] for row in moves.iloc[listed].itertuples(False))
+    whose = "typical subject" if posterior.sections.subjects else "expert"
+    text = f"These are the probabilities that the {whose} believes in. The world moves by its own."
+    if dynamics.are_true:
+        text = "These were inferred together with the reward, from the observed moves and from the choices."
+    header = [*(name.replace("_", " ") for name in names), "probability: mean [90% interval]"]
+    rest = " Those that no parameter changes are left out; inferred_transitions.csv has them all."
+    return [paragraph(text + rest), *note, table(header, rows, labels=len(names))]
 
 
 def _convergence(posterior: Posterior) -> list[str]:
@@ -98,7 +110,7 @@ def _convergence(posterior: Posterior) -> list[str]:
             f"The chains started apart and now agree (R-hat at most {MAX_R_HAT}), and they hold enough "
             f"draws for each mean (bulk ESS at least {posterior.target_ess:,.0f}) and each interval (tail "
             f"ESS at least {MIN_TAIL_ESS}). So the numbers describe this model's posterior; whether the "
-            "model suits the data shows under Choices. These are the parameters with the worst "
+            "model suits the data shows above. These are the parameters with the worst "
             "diagnostics. Traces should overlap, and ranks should be pale and even."
         ),
         image(plot_traces(posterior), "Trace and rank plots of the parameters with the worst diagnostics"),
@@ -106,48 +118,6 @@ def _convergence(posterior: Posterior) -> list[str]:
     for caution in posterior.cautions():
         pieces.append(paragraph(caution, "caution"))
     return pieces
-
-
-def _choices(posterior: Posterior) -> list[str]:
-    if not posterior.require_problem().demos.n_decisions:
-        return [paragraph("There were no demonstrations, so the posterior is the prior.")]
-    part, seen = next(in_few_worlds(posterior, least_draws=MIN_DRAWS))
-    total = posterior.require_problem().demos.n_decisions
-    note = paragraph(f"The tasks are large, so this section covers {seen.n_decisions:,} of the {total:,} decisions.")
-    return [note] * (seen.n_decisions < total) + _choices_in_one_world(part)
-
-
-def _choices_in_one_world(posterior: Posterior) -> list[str]:
-    problem = posterior.require_problem()
-    mdp, demos = problem.mdp.unrolled, problem.decisions
-    log_policy = mean_choices(posterior).log_policy
-    bits = mean_bits(demos, log_policy, demos, leave_one_out=True)
-    predicted, (model, counting, uniform) = np.exp(log_policy), map(_number, bits.values())
-    kind, row, column, taken, visits, probability = outcomes(demos, predicted)
-    expected = visits * probability
-    order = np.argsort(
-        -np.abs(taken - expected) / np.sqrt(np.maximum(expected * (1 - probability), 1e-12)), kind="stable"
-    )
-    # The worst outcome of each of the worst states.
-    worst = order[np.sort(np.unique((row * len(demos.tallies) + kind)[order], return_index=True)[1])][:MISFITS_SHOWN]
-    rows = []
-    for at in worst:
-        tally = demos.tallies[kind[at]]
-        outcome = mdp.actions[column[at]] if tally.has_totals else tally.outcome(row[at], column[at])
-        rows.append(
-            [mdp.states[tally.state[row[at]]], outcome, f"{visits[at]:,}", f"{taken[at]:,}", _number(expected[at])]
-        )
-    return [
-        paragraph(
-            f"The demonstrated decisions have a mean log2 probability of {model} bits under the posterior, "
-            f"{counting} under leave-one-out counting and {uniform} under uniform guessing. They are the fitted "
-            "decisions, which flatters the model; jbirl evaluate scores held-out ones. Points near the diagonal "
-            "are well predicted, and larger ones have more decisions behind them."
-        ),
-        image(plot_choices(demos, predicted), "Observed shares of choices against their predicted probabilities"),
-        paragraph("The states at which the counts are furthest from the prediction, in standard deviations:"),
-        table(["state", "action", "decisions there", "times taken", "predicted"], rows, labels=2),
-    ]
 
 
 def _policy(posterior: Posterior, given: Policy | None, level: float, start: Start) -> list[str]:
@@ -176,7 +146,7 @@ def _policy(posterior: Posterior, given: Policy | None, level: float, start: Sta
     if world.layout is not None:
         pieces.append(_policy_map(world, policy[: world.n_states], optimal[: world.n_states]))
     state, action = np.nonzero(policy)
-    listed, note = _longest_list(-optimal[state, action], "choices that are least surely optimal")
+    listed, note = longest_list(-optimal[state, action], "choices that are least surely optimal")
     rows = (
         [mdp.states[s], mdp.action_label(s, a), f"{policy[s, a]:.3f}", f"{optimal[s, a]:.3f}"]
         for s, a in zip(state[listed], action[listed], strict=True)
@@ -187,15 +157,15 @@ def _policy(posterior: Posterior, given: Policy | None, level: float, start: Sta
 
 def _risk_table(risk: Risk) -> str:
     level, tail, confidence = (f"{100 * share:g}%" for share in (risk.level, 1 - risk.level, risk.confidence))
-    bound = _number(risk.regret_var_bound) if math.isfinite(risk.regret_var_bound) else "too few draws"
+    bound = number(risk.regret_var_bound) if math.isfinite(risk.regret_var_bound) else "too few draws"
     estimates = {
         "mean": (risk.mean_regret, risk.mean_regret_mcse),
         f"{level} value at risk (VaR)": (risk.regret_var, risk.regret_var_mcse),
         f"mean of the worst {tail} (CVaR)": (risk.regret_cvar, risk.regret_cvar_mcse),
     }
-    rows = [[name, _number(value), _number(error, 2)] for name, (value, error) in estimates.items()]
+    rows = [[name, number(value), number(error, 2)] for name, (value, error) in estimates.items()]
     rows.append([f"upper bound on the VaR, with {confidence} confidence", bound, ""])
-    return table(["regret", "value", "Monte Carlo error"], rows)
+    return table(["measure of regret", "value, in units of reward", "Monte Carlo error"], rows)
 
 
 def _policy_map(mdp: MDP, policy: PerPair, optimal: PerPair) -> str:
@@ -210,14 +180,3 @@ def _reproduction(posterior: Posterior) -> list[str]:
     if posterior.command is not None:
         return [paragraph("This command made the run:"), code(posterior.command)]
     return [paragraph("The run was made in Python, with these settings:"), code(python_settings(posterior))]
-
-
-def _longest_list(interest: Float[np.ndarray, " rows"], which: str) -> tuple[Int[np.ndarray, " listed"], list[str]]:
-    """The rows that a table has room for, in their own order, and a note if some are left out."""
-    listed = np.sort(np.argsort(-interest, kind="stable")[:MAX_ROWS])
-    note = paragraph(f"Of {len(interest):,} rows, the table lists the {MAX_ROWS:,} {which}.")
-    return listed, [note] if len(interest) > MAX_ROWS else []
-
-
-def _number(value: float, digits: int = 3) -> str:
-    return (f"{value:,.0f}" if 10**digits <= abs(value) < 1e9 else f"{value:z.{digits}g}").replace("-", "−")

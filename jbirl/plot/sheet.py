@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from jbirl.mdp.mdp import MDP
-from jbirl.plot.canvas import add_axes, new_figure
+from jbirl.plot.canvas import FONT_SIZE, add_axes, new_figure
 from jbirl.plot.maps import map_shape
 
 MIN_INCHES, MAX_INCHES, INCHES_A_CELL = 2.9, 9.0, 0.16
@@ -20,7 +20,7 @@ TITLE_INCHES, SCALE_INCHES = 0.45, 0.95
 class MapSheet:
     """Panels grow with the world, so that a cell keeps room for its arrow."""
 
-    def __init__(self, mdp: MDP, panels: int, *, converged: bool = True) -> None:
+    def __init__(self, mdp: MDP, panels: int, *, converged: bool = True, note: str = "") -> None:
         rows, columns = map_shape(mdp)
         is_wide = columns >= 2 * rows
         longest = max(rows, columns)
@@ -28,11 +28,14 @@ class MapSheet:
         self.width, self.height = max(side * columns / longest, MIN_INCHES), max(side * rows / longest, 0.8)
         self.across = min(panels, 2 if is_wide or panels == 4 else 3)
         self.down, self.used = math.ceil(panels / self.across), 0
+        top = self.down * (self.height + TITLE_INCHES) + 0.15
         self.figure: Figure = new_figure(
             self.across * (self.width + SCALE_INCHES) + 0.2,
-            self.down * (self.height + TITLE_INCHES) + 0.15,
+            top + 0.3 * bool(note),
             converged=converged,
         )
+        if note:
+            self.figure.text(0.5, (top + 0.05) / self.figure.get_figheight(), note, ha="center", fontsize=FONT_SIZE + 1)
 
     def next_panel(self) -> Axes:
         row, column = divmod(self.used, self.across)

@@ -17,7 +17,7 @@ from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
 from jbirl.mdp.mdp import MDP
 from jbirl.plot.canvas import BEHIND_ARROWS, FONT_SIZE, INK, add_axes, new_figure, plain
-from jbirl.plot.figures import mean_choices_on_map, reward_on_map
+from jbirl.plot.figures import map_note, mean_choices_on_map, reward_on_map
 from jbirl.plot.maps import cells_of, draw_choices, draw_map, map_shape
 from jbirl.tasks.problem import TaskProblem
 
@@ -32,7 +32,7 @@ SIGNED = LinearSegmentedColormap.from_list("signed", colormaps["RdBu"](np.linspa
 
 def plot_tasks(posterior: Posterior) -> Figure:
     """A column for each of the tasks with the most decisions. Each row of maps has one colour scale."""
-    problem = posterior.require_problem()
+    problem = posterior.require_problem().pooled
     assert isinstance(problem, TaskProblem)
     tasks, demos = problem.mdp, problem.demos
     decisions = np.bincount(demos.task, demos.order.decisions_by_row(), len(tasks))
@@ -62,8 +62,11 @@ def plot_tasks(posterior: Posterior) -> Figure:
     shapes = np.array([map_shape(one.mdp) for one in problems])
     width = float(np.clip(0.16 * shapes[:, 1].max(), PANEL_INCHES, 2 * PANEL_INCHES))
     height = float(np.clip(width * (shapes[:, 0] / shapes[:, 1]).max(), 1.9, 2 * PANEL_INCHES))
+    typical = map_note(posterior)
     right, top = LEFT_INCHES + len(runs) * (width + GAP_INCHES), len(rows) * (height + GAP_INCHES)
-    figure = new_figure(max(right + 0.8, 4.5), top + 0.85, converged=posterior.converged)
+    figure = new_figure(
+        max(right + 0.8, 6.5 if typical else 4.5), top + 0.85 + 0.15 * bool(typical), converged=posterior.converged
+    )
     for row, (title, values, colours, arrows) in enumerate(rows):
         bottom, (limit, is_cut) = top - (row + 1) * (height + GAP_INCHES) + 0.2, _colour_limit(np.concatenate(values))
         limits = -limit * (colours is SIGNED), limit
@@ -80,6 +83,7 @@ def plot_tasks(posterior: Posterior) -> Figure:
         figure.colorbar(image, add_axes(figure, right, bottom, 0.12, height), extend=ends)
     note = "Dark lines and grey cells are walls."
     note += f" These are the {len(runs)} of {len(tasks):,} tasks with the most decisions." * (len(runs) < len(tasks))
+    note = "\n".join(filter(None, [typical, note]))
     figure.text(LEFT_INCHES / figure.get_figwidth(), (top + 0.5) / figure.get_figheight(), note, fontsize=FONT_SIZE)
     return figure
 

@@ -34,31 +34,32 @@ class Solved(NamedTuple):
     action: Positions | None
     """The best at each layer and place, if the solver named it."""
 
-    def q(self, task: Positions, state: Positions, step: int) -> tuple[Positions, Positions, Float[np.ndarray, " n"]]:
-        """At these places: each option's place, its pair and its Q."""
+    def q(self, task: Positions, state: Positions) -> tuple[Positions, Positions, Float[np.ndarray, " n"]]:
+        """At these places, where there is no horizon: each option's place, its pair and its Q."""
         tasks, rewards = self.payments.tasks, self.payments.table.values[:, 0]
         place, pair = tasks.options(task, state)
         option, outcome = tasks.outcomes_of(pair)
         owner, next_state = place[option], tasks.outcomes.next_state[outcome]
         paid = rewards[self.payments.for_moves(task[owner], state[owner], tasks.pairs.action[pair[option]], next_state)]
         reached = find(tasks.key(*self.places), tasks.key(task[owner], next_state))
-        ahead = self.values[min(step + 1, len(self.values) - 1), reached]
+        ahead = self.values[0, reached]
         return place, pair, np.bincount(option, tasks.outcomes.probability[outcome] * (paid + tasks.discount * ahead))
 
 
-def solved_batches(payments: Payments, expert: Expert, chosen: Positions) -> Iterator[Solved]:
+def _solved_batches(payments: Payments, expert: Expert, chosen: Positions) -> Iterator[Solved]:
     """`payments` has the reward as its one column."""
     for batch in payments.tasks.batches(chosen):
-        yield _linearly(payments, expert, batch) or _glued(payments, expert, batch)
+        linear = solved_linearly(payments, expert.number("alpha"), batch) if expert.soft else None
+        yield linear or _glued(payments, expert, batch)
 
 
-def _linearly(payments: Payments, expert: Expert, batch: Positions) -> Solved | None:
-    """None also where values are infinite, since the general solver names the cycle."""
-    if not (payments.tasks.are_routes and expert.soft and np.isfinite(payments.table.values).all()):
+def solved_linearly(payments: Payments, alpha: float, batch: Positions) -> Solved | None:
+    """A soft expert's values. None also where values are infinite, since the general solver names the cycle."""
+    if not (payments.tasks.are_routes and np.isfinite(payments.table.values).all()):
         return None
     from jbirl.routes.values import RouteValues
 
-    places, alpha = payments.tasks.places_of(batch), expert.number("alpha")
+    places = payments.tasks.places_of(batch)
     routes = RouteValues(payments, places, places, is_reused=False)
     if not payments.tasks.is_terminal(*places).any() or (sums := routes(alpha * payments.table.values[:, 0])) is None:
         return None
@@ -96,7 +97,7 @@ def solve_tasks(
         tasks = tasks.with_names(reward.tasks)
     payments = Payments.of(tasks, reward, reward_on, "rewards", may_forbid=True)
     chosen, tables = np.arange(len(tasks)) if task is None else np.array([tasks.position(task)]), []
-    for solved in solved_batches(payments, expert, chosen):
+    for solved in _solved_batches(payments, expert, chosen):
         steps = tasks.horizon or 1
         action = _best_actions(solved) if solved.action is None else solved.action[:steps].ravel()
         columns = {"task": (np.tile(solved.places.task, steps), tasks.names)}
@@ -110,7 +111,7 @@ def solve_tasks(
 
 
 def _best_actions(solved: Solved) -> Positions:
-    place, pair, q = solved.q(*solved.places, 0)
+    place, pair, q = solved.q(*solved.places)
     best, action = np.full(len(solved.places.task), -np.inf), np.full(len(solved.places.task), -1)
     np.maximum.at(best, place, q)
     is_best = np.flatnonzero((q == best[place]) & (q > -np.inf))
@@ -119,6 +120,6 @@ def _best_actions(solved: Solved) -> Positions:
     return action
 
 
-def with_rewards(payments: Payments, rewards: Float[np.ndarray, " rows"], discount: float) -> Payments:
+def with_rewards(payments: Payments, rewards: Float[np.ndarray, " rows"]) -> Payments:
     table = dataclasses.replace(payments.table, columns=Labels(["reward"]), values=rewards[:, None])
-    return Payments(dataclasses.replace(payments.tasks, discount=discount), table, payments.on)
+    return Payments(payments.tasks, table, payments.on)

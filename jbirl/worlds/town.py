@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jbirl.analysis.players import Players
+from jbirl.analysis.playing import Starts, play
 from jbirl.io.readers import read_features, read_mdp
 from jbirl.model.experts import MaxEnt
 from jbirl.model.problem import Problem
-from jbirl.tasks.playing import play
-from jbirl.tasks.problem import as_tasks
-from jbirl.tasks.tasks import Places, Tasks
+from jbirl.tasks.tasks import Tasks
 
 TRUTH = {"minutes": -2.0, "left_turn": -1.0, "junction": -0.5}
 AVENUE_EVERY, AVENUE_SPEED = 3, 1.5
@@ -56,10 +56,10 @@ def random_town(seed: int, size: int = 8, *, trips: int = 600, destinations: int
 
     world = Tasks.of(read_mdp(network, 1))
     tasks = world.with_goals(generator.choice(names, min(destinations, len(names)), replace=False))
-    problem = as_tasks(Problem(tasks, reward=read_features(features, tasks), prior="normal:0,5", expert=MaxEnt()))
-    starts = Places(generator.integers(len(tasks), size=trips), generator.integers(tasks.n_states, size=trips))
-    truth = np.array(list(TRUTH.values()))
-    played = play(generator, problem, truth, starts, np.zeros(trips, int), np.full(trips, MOST_DECISIONS))
+    problem = Problem(tasks, reward=read_features(features, tasks), prior="normal:0,5", expert=MaxEnt())
+    goal, start = generator.integers(len(tasks), size=trips), generator.integers(tasks.n_states, size=trips)
+    truth, starts = np.array(list(TRUTH.values())), Starts(0 * goal, goal, start, 0 * goal, 0 * goal + MOST_DECISIONS)
+    played = play(generator, Players.of(problem, truth[None]), starts)
     assert played.order.steps is not None
     episode, (_, state, _, next_state) = played.order.steps.episode, played.decisions
     last = np.flatnonzero(np.diff(episode, append=-1)) + 1

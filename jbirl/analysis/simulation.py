@@ -1,0 +1,176 @@
+"""A run's study made again under one of its draws: data whose truth is known, for checks of parameter recovery."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jbirl.analysis.judging import judged_again
+from jbirl.analysis.players import Menu, Players
+from jbirl.analysis.playing import Observed, play
+from jbirl.errors import InputError
+from jbirl.inference.posterior import Posterior
+from jbirl.labels import counted
+from jbirl.mdp.mdp import MDP
+from jbirl.model.demonstrations import UNSEEN, Demonstrations
+from jbirl.model.preferences import Preferences
+from jbirl.sparse import find, rank_in_group
+from jbirl.tasks.demonstrations import TaskDemonstrations
+from jbirl.tasks.glued import Glued
+from jbirl.tasks.problem import TaskProblem
+from jbirl.tasks.table import Positions
+from jbirl.tasks.tasks import Places
+from jbirl.tracing import key_words
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# Episodes may have gaps. With more than this share of impossible steps, the rows are separate decisions.
+MAX_GAPS = 0.1
+
+
+class SimulatedStudy(NamedTuple):
+    """`problem.with_demos(study.demos, study.preferences)` is the same model with these data."""
+
+    demos: Demonstrations | TaskDemonstrations | None
+    preferences: Preferences | None
+    truth: pd.DataFrame
+    """The draw, as `parameter, value`, after `subject` if parameters differ by subject."""
+    notes: list[str]
+    """Sentences on how the data were made."""
+
+
+def simulate_study(key: PRNGKeyArray, posterior: Posterior) -> SimulatedStudy:
+    """The run's evidence made again under one random draw, each subject's under its own parameters.
+
+    Episodes are played as by `replay`. Where decisions form no episodes, each is made again at its observed state.
+    Each observed pair of segments is judged again.
+    """
+    posterior.require_converged()
+    problem, generator = posterior.require_problem(), np.random.default_rng(key_words(key))
+    theta = posterior.flat_draws[generator.integers(len(posterior.flat_draws))].astype(float)
+    players, notes = Players.of(problem, theta[None]), list[str]()
+    demos: Any = None
+    if not problem.demos.n_decisions and problem.preferences is None:
+        raise InputError("this run has no demonstrations or preferences, so there is no study to simulate")
+    if problem.demos.n_decisions:
+        if has_episodes(players.problem):
+            demos = _played_again(generator, players, notes)
+        else:
+            demos = chosen_again(generator, players)
+            notes.append("The decisions form no episodes, so each was made again at the state where it was observed.")
+        demos = demos.on(Glued.itself(problem.mdp)) if isinstance(problem.mdp, MDP) else demos
+    preferences = None
+    if problem.preferences is not None:
+        preferences = judged_again(generator, problem, players)
+        ties = ", with no ties, which the model does not predict" * bool(problem.preferences.judged.tie.any())
+        notes.append(f"Each observed pair of segments was judged again{ties}.")
+    return SimulatedStudy(demos, preferences, _truth(posterior, theta), notes)
+
+
+def has_episodes(problem: TaskProblem) -> bool:
+    """Whether the decisions are paths through the world, and not counts or a list of separate ones."""
+    tasks, order, (task, state, action, next_state) = problem.mdp, problem.demos.order, problem.demos.decisions
+    if order.steps is None or order.repeats is not None or not order.n_decisions:
+        return False
+    rows = np.argsort(order.steps.episode, kind="stable")
+    goes_on = np.diff(order.steps.episode[rows]) == 0
+    row, following, size = rows[:-1][goes_on], state[rows[1:][goes_on]], np.int64(tasks.n_states)
+    moves = tasks.outcomes.pair * size + tasks.outcomes.next_state
+    is_possible = find(moves, tasks.pair_of(task[row], state[row], action[row]) * size + following) >= 0
+    follows = np.where(next_state[row] == UNSEEN, is_possible, next_state[row] == following)
+    return "repeat" in problem.space or bool((~follows).sum() <= MAX_GAPS * len(row))
+
+
+def chosen_again(generator: np.random.Generator, players: Players, draw: int = 0) -> TaskDemonstrations:
+    """Each decision made again at its state. It shows its action, and where that led, if the observed one did."""
+    demos, tasks = players.problem.demos, players.problem.mdp
+    order, (task, state, action, next_state) = demos.order, demos.decisions
+    assert order.steps is not None
+    episode, count, rows = order.steps.episode, order.decisions_by_row(), np.arange(len(task))
+    if order.repeats is not None:
+        # A state's counted rows become one, so that each of its actions has one row again.
+        key = (episode * np.int64(tasks.n_states) + state) * 4 + 2 * (action == UNSEEN) + (next_state == UNSEEN)
+        _, rows, which = np.unique(key, return_index=True, return_inverse=True)
+        count = np.bincount(which, count).astype(np.int64)
+    subject = 0 * episode if order.subjects is None else order.subjects.of_episode[episode]
+    time, parts = 0 * task if order.times is None else order.times, []
+    for part, lane, plans in players.plans(players.lane(draw, subject[rows]), task[rows]):
+        row = rows[part]
+        menu = plans.choices(lane, Places(task[row], state[row]), time[row], 0 * row + UNSEEN)
+        place, pair, taken = _shared_out(generator, menu, count[part])
+        row, chosen, shown = row[place], tasks.pairs.action[pair], next_state[row[place]] != UNSEEN
+        parts.append(np.stack([row, chosen, 0 * row + UNSEEN, taken])[:, ~shown])
+        move, reached, made = _shared_out(generator, plans.moves(lane[place[shown]], pair[shown]), taken[shown])
+        parts.append(np.stack([row[shown][move], chosen[shown][move], reached, made]))
+    table = np.concatenate(parts, axis=1)
+    row, chosen, reached, made = table[:, np.argsort(table[0], kind="stable")]
+    chosen = np.where(action[row] == UNSEEN, UNSEEN, chosen)
+    return _with_rows(demos, row, chosen, reached, None if order.repeats is None else made)
+
+
+def _shared_out(generator: np.random.Generator, menu: Menu, count: Positions) -> tuple[Positions, ...]:
+    """Multinomial draws of each place's `count`: the place, option and number of those that were drawn at all."""
+    place, option, shares = menu
+    rank, drawn, left, mass = rank_in_group(place), np.zeros(len(place), np.int64), count.copy(), np.ones(len(count))
+    is_last = np.diff(place, append=-1) != 0
+    for now in np.split(np.argsort(rank, kind="stable"), np.cumsum(np.bincount(rank))[:-1]):
+        chance = np.where(is_last[now], 1, shares[now] / np.maximum(mass[place[now]], np.finfo(float).tiny))
+        drawn[now] = generator.binomial(left[place[now]], chance.clip(0, 1))
+        left[place[now]] -= drawn[now]
+        mass[place[now]] -= shares[now]
+    return place[drawn > 0], option[drawn > 0], drawn[drawn > 0]
+
+
+def _played_again(generator: np.random.Generator, players: Players, notes: list[str]) -> TaskDemonstrations:
+    demos, tasks, observed = players.problem.demos, players.problem.mdp, Observed.of(players.problem.demos)
+    played = play(generator, players, observed.starts, demos.subjects and demos.subjects.labels)
+    notes.append("Each observed episode was played again from its start.")
+    if observed.limit and observed.has_ended.any() and not tasks.horizon:
+        notes.append(f"As in the data, none has more than {counted(observed.limit, 'decision')}.")
+    rows, action, new = np.arange(played.n_decisions), played.decisions.action, Observed.of(played)
+    if not demos.has_all_actions:
+        # Among the actions that their moves do not give away.
+        blind = np.where(demos.decisions.next_state == UNSEEN, demos.decisions.action, UNSEEN)
+        could_hide = _with_rows(demos, np.arange(len(blind)), blind, demos.decisions.next_state).decisions.action
+        share = np.sum(demos.decisions.action == UNSEEN) / np.sum(could_hide == UNSEEN)
+        action = np.where(generator.random(len(rows)) < share, UNSEEN, action)
+        notes.append("Actions are left out as often as in the data.")
+    if tasks.by_goal and (is_lost := tasks.states.to_array()[new.end] != tasks.names.to_array()[new.starts.task]).any():
+        if is_lost.all():
+            raise InputError("under this draw no episode reaches its goal, and each one's goal is where it ends")
+        rows = rows[~np.repeat(is_lost, new.length)]
+        notes.append(f"Those that missed their goal ({is_lost.sum():,}) are left out, since a goal is where one ends.")
+    elif not (observed.limit or tasks.horizon) and (is_cut := observed.has_ended & ~new.has_ended).any():
+        notes.append(f"Some that ended in the data ({is_cut.sum():,}) did not end here, and were cut off.")
+    return _with_rows(played, rows, action[rows], played.decisions.next_state[rows])
+
+
+def _with_rows(
+    demos: TaskDemonstrations, rows: Positions, action: Positions, next_state: Positions, count: Positions | None = None
+) -> TaskDemonstrations:
+    """These rows' subjects, tasks, episodes, times and states, with other outcomes."""
+    order, (task, state, _, _) = demos.order, demos.decisions
+    assert order.steps is not None
+    more: dict[str, Any] = {"episode": order.steps.episode[rows], "count": count}
+    if order.subjects is not None:
+        more |= {"subject": order.subjects.of_episode[more["episode"]], "subjects": order.subjects.labels}
+    if order.times is not None:
+        more["time"] = order.times[rows]
+    return TaskDemonstrations.from_positions(demos.mdp, task[rows], state[rows], action, next_state=next_state, **more)
+
+
+def _truth(posterior: Posterior, theta: np.ndarray) -> pd.DataFrame:
+    import pandas as pd
+
+    subjects, varying, shared = (
+        posterior.sections.subjects,
+        posterior.sections.varying,
+        posterior.part("subjects").start,
+    )
+    table = pd.DataFrame({"parameter": [*posterior.parameters[:shared], *varying * len(subjects)], "value": theta})
+    if subjects:
+        table.insert(0, "subject", [""] * shared + [name for name in subjects for _ in varying])
+    return table

@@ -1,0 +1,33 @@
+"""`jbirl simulate`: a run's study again, with a known truth."""
+
+from __future__ import annotations
+
+import jbirl as jb
+from jbirl.cli import options
+from jbirl.cli.analyse import Out, Run, load, run_file
+
+DEMOS, PREFERENCES, TRUTH = "simulated.csv", "simulated_preferences.csv", "simulated_truth.csv"
+
+
+def simulate(run: Run, seed: options.Seed = 0, overwrite: options.Overwrite = False, out: Out = None) -> None:
+    """Make a run's data again under one posterior draw, to see whether a fit recovers that draw."""
+    import jax
+
+    posterior, file = load(run), run_file(run)
+    problem = posterior.require_problem()
+    flags = {DEMOS: "--demos"} if problem.demos.n_decisions else {}
+    flags |= {} if problem.preferences is None else {PREFERENCES if flags else DEMOS: "--preferences"}
+    folder = jb.OutputFolder(out or file.parent, [*flags, TRUTH], overwrite=overwrite, inputs=[file])
+    study = jb.simulate_study(jax.random.key(seed), posterior)
+    print(" ".join(study.notes))
+    with folder.writing() as scratch:
+        for name, flag in flags.items():
+            made = study.demos if flag == "--demos" else study.preferences
+            assert made is not None
+            table = jb.preferences_table(made) if isinstance(made, jb.Preferences) else jb.demonstrations_table(made)
+            jb.write_table(table, scratch / name)
+            print(f"{name}: {made.describe()}")
+        jb.write_table(study.truth, scratch / TRUTH)
+    print(f"Wrote {', '.join(flags)} and {TRUTH} to {folder.path}")
+    arguments = " ".join(f"{flag} {folder.path / name}" for name, flag in flags.items())
+    print(f"To check recovery, fit again with {arguments} and another --out, and compare with {TRUTH}.")

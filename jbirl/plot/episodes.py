@@ -1,0 +1,118 @@
+"""Observed episodes against simulated ones: their lengths and their ends, overall and by subject and task."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jbirl.analysis.episode_checks import GOAL, EpisodeCheck, observed_and_simulated
+from jbirl.labels import Labels
+from jbirl.plot.canvas import (
+    FONT_SIZE,
+    INK,
+    POSTERIOR,
+    TRUTH,
+    add_axes,
+    new_figure,
+    plain,
+    plain_style,
+    set_title,
+)
+from jbirl.plot.intervals import WIDTH
+
+ENDS_SHOWN, MAX_POINTS = 8, 400
+ROW_INCHES, PANEL_WIDTH, PANEL_HEIGHT, LEFTS = 3.4, 3.7, 2.5, (0.85, 6.05)
+SUFFIXES = "", "_simulated", "_q05", "_q95"
+SIMULATED = "#9dbfe4"
+
+
+def plot_episodes(check: EpisodeCheck) -> Figure:
+    rows = 1 + len(check.units)
+    figure = new_figure(WIDTH, rows * ROW_INCHES)
+
+    def panel(row: int, column: int) -> Axes:
+        return add_axes(figure, LEFTS[column], 0.55 + (rows - 1 - row) * ROW_INCHES, PANEL_WIDTH, PANEL_HEIGHT)
+
+    _draw_lengths(panel(0, 0), check)
+    _draw_ends(panel(0, 1), check)
+    for row, kind in enumerate(check.units, 1):
+        table, titles = check.summary(kind), ("Mean decisions an episode", f"Share that {usual_end(check, 16)}")  # type: ignore[arg-type]
+        for column, (name, title) in enumerate(zip(("length", "usual_end"), titles, strict=True)):
+            values = [table[name + suffix].to_numpy() for suffix in SUFFIXES]
+            draw_against(panel(row, column), *values, f"{title}, by {kind}", Labels(table.index))
+    return figure
+
+
+def usual_end(check: EpisodeCheck, longest: int | None = None) -> str:
+    """Words to follow "episodes that", with a label cut to `longest` for a figure."""
+    if len(ends := np.unique(check.usual_end)) > 1:
+        return "end where most in the task do"
+    name = check.end_name(ends[0])
+    return f"end at {name if ends[0] == GOAL else repr(name if longest is None else plain(name, longest))}"
+
+
+def is_outside(observed: Any, low: Any, high: Any) -> Bool[np.ndarray, " units"]:
+    return np.asarray((observed < low - 1e-9) | (observed > high + 1e-9))
+
+
+def draw_against(
+    ax: Axes,
+    observed: Float[np.ndarray, " units"],
+    mean: Float[np.ndarray, " units"],
+    low: Float[np.ndarray, " units"],
+    high: Float[np.ndarray, " units"],
+    title: str,
+    names: Labels,
+) -> None:
+    """A point for each unit, whose bar crosses the diagonal if the simulations cover what was observed."""
+    outside, crowding = is_outside(observed, low, high), float(np.clip(8 / np.sqrt(len(mean)), 0.3, 1))
+    ax.hlines(observed, low, high, color=SIMULATED, linewidth=1.2 * crowding)
+    for chosen, colour, marker in ((~outside, POSTERIOR, "o"), (outside, TRUTH, "D")):
+        ax.plot(mean[chosen], observed[chosen], marker, color=colour, markersize=5 * crowding, mew=0)
+    ends = min(low.min(), observed.min()), max(high.max(), observed.max())
+    ax.plot(ends, ends, color="#999999", linewidth=0.8, zorder=0)
+    if outside.any():
+        worst = np.where(outside, np.abs(observed - mean), -1).argmax()
+        side = "right" if mean[worst] > np.mean(ends) else "left"
+        label, place = f" {plain(names[worst], 14)} ", (mean[worst], observed[worst])
+        ax.text(*place, label, ha=side, va="bottom", fontsize=FONT_SIZE - 1, **plain_style())
+    ax.set_xlabel("simulated: mean and 90% interval", fontsize=FONT_SIZE)
+    ax.set_ylabel("observed", fontsize=FONT_SIZE)
+    ax.locator_params(nbins=5)
+    set_title(ax, title)
+
+
+def _draw_lengths(ax: Axes, check: EpisodeCheck) -> None:
+    longest = max(check.length[0].max(), np.quantile(check.length[1:], 0.99))
+    grid = np.unique(np.linspace(0, longest + 1, MAX_POINTS).astype(int))
+    shares = np.array([np.searchsorted(np.sort(study), grid, "right") / len(study) for study in check.length])
+    observed, _, low, high = observed_and_simulated(shares)
+    ax.fill_between(grid, low, high, step="post", color=SIMULATED, linewidth=1.5, label="simulated (90% interval)")
+    ax.step(grid, observed, where="post", color=INK, linewidth=1.1, label="observed")
+    ax.legend(fontsize=FONT_SIZE, frameon=False, loc="lower right" if observed.mean() > 0.4 else "upper left")
+    ax.set_xlabel("decisions", fontsize=FONT_SIZE)
+    ax.set_ylabel("share of episodes with at most so many", fontsize=FONT_SIZE)
+    ax.locator_params(axis="x", integer=True, nbins=6)
+    set_title(ax, "How long episodes are")
+
+
+def _draw_ends(ax: Axes, check: EpisodeCheck) -> None:
+    ends, which = np.unique(check.end, return_inverse=True)
+    shares = np.array(
+        [np.bincount(study, minlength=len(ends)) / len(study) for study in which.reshape(check.end.shape)]
+    )
+    shown = np.argsort(-(shares[0] + shares[1:].mean(axis=0)), kind="stable")[:ENDS_SHOWN]
+    names, values = [plain(check.end_name(end), 14) for end in ends[shown]], shares[:, shown]
+    if len(ends) > len(shown):
+        names, values = [*names, "all others"], np.column_stack([values, 1 - values.sum(axis=1)])
+    (observed, _, low, high), rows = observed_and_simulated(values), np.arange(len(names))
+    ax.barh(rows, high - low, 0.5, low, color=SIMULATED, edgecolor=SIMULATED, linewidth=1.5)
+    ax.plot(observed, rows, "o", color=INK, markersize=5)
+    ax.set_yticks(rows, names, **plain_style())
+    ax.set(ylim=(len(names) - 0.4, -0.6), xlim=(-0.02, 1.08 * values.max()))
+    ax.set_xlabel("share of episodes: observed (dot) and simulated (bar)", fontsize=FONT_SIZE)
+    set_title(ax, "Where episodes end")

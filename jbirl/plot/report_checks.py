@@ -1,0 +1,181 @@
+"""The report's sections that set the data beside the model: episodes, single choices, and preferences."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from jbirl.analysis.batches import evenly_thinned
+from jbirl.analysis.episode_checks import MIN_STUDIES, EpisodeCheck, check_episodes, observed_and_simulated
+from jbirl.analysis.judging import chances_of_better
+from jbirl.analysis.misfit import FitCheck, expected_counts
+from jbirl.analysis.players import Players
+from jbirl.analysis.simulation import chosen_again, has_episodes
+from jbirl.errors import InputError
+from jbirl.inference.posterior import Posterior
+from jbirl.labels import counted
+from jbirl.plot.canvas import add_axes, new_figure, plain
+from jbirl.plot.choices import plot_choices, plot_judgements
+from jbirl.plot.episodes import SUFFIXES, draw_against, is_outside, plot_episodes, usual_end
+from jbirl.plot.markup import image, paragraph, table
+from jbirl.plot.report_tables import estimate, longest_list, number
+from jbirl.tasks.demonstrations import TaskDemonstrations
+from jbirl.tasks.problem import as_tasks
+
+MISFITS_SHOWN, UNITS_LISTED = 8, 100
+# Preferences are judged under this many draws × subjects, within these numbers of draws.
+JUDGES, JUDGED_DRAWS = 2048, (8, 128)
+
+
+def episodes(posterior: Posterior) -> list[str]:
+    try:
+        check = check_episodes(posterior)
+    except InputError as error:
+        return [paragraph(f"Whole episodes are not checked: {error}."), *_shares_by_subject(posterior)]
+    studies, checked = check.length.shape
+    which = "The" if checked == check.total else f"A random {checked:,} of the {check.total:,}"
+    who = "by their own subjects, " * bool(posterior.sections.subjects)
+    whole = check.summary().iloc[0]
+    (length, simulated_length), (share, simulated_share) = _cells(whole, "length"), _cells(whole, "usual_end")
+    is_off = any(is_outside(*_columns(whole, name)[[0, 2, 3]]) for name in ("length", "usual_end"))
+    pieces = [
+        paragraph(
+            f"{which} episodes were played again {studies - 1} times, {who}in their tasks and from their starts, under "
+            "draws from the posterior. A model can predict single choices well and still fail here. Simulated values "
+            "are means with 90% intervals."
+        ),
+        paragraph(
+            f"An episode has {length} decisions on average, and a simulated one {simulated_length}. The share that "
+            f"{usual_end(check)} is {share}, and in simulations {simulated_share}."
+            + " The data lie outside an interval: judge by how far."
+            * is_off,
+            "caution" * is_off,
+        ),
+        image(plot_episodes(check), "The lengths and the ends of observed and simulated episodes"),
+    ]
+    return pieces + [piece for kind in check.units for piece in _by_unit(check, kind)]
+
+
+def _by_unit(check: EpisodeCheck, kind: Any) -> list[str]:
+    summary, outside, distance = check.summary(kind), [], 0
+    for name in ("length", "usual_end"):
+        observed, mean, low, high = _columns(summary, name).T
+        outside.append(is_outside(observed, low, high).sum())
+        distance = np.maximum(distance, np.abs(observed - mean) / np.maximum(high - low, 1 / summary["episodes"]))
+    worst = np.argsort(-np.asarray(distance), kind="stable")[:UNITS_LISTED]
+    rows = (
+        [name, f"{row['episodes']:,.0f}", *_cells(row, "length"), *_cells(row, "usual_end")]
+        for name, row in summary.iloc[worst].iterrows()
+    )
+    header = [kind, "episodes", "mean decisions: observed", "mean decisions: simulated"]
+    listed = "them" if len(worst) == len(summary) else f"the {len(worst):,}"
+    return [
+        paragraph(
+            f"Of {counted(len(summary), kind)}, the mean length lies outside its interval for {outside[0]:,}, and the "
+            f"share that {usual_end(check)} for {outside[1]:,} (orange diamonds). Up to one in ten would by chance. "
+            f"The table lists {listed} furthest from the simulations first."
+        ),
+        table([*header, *(f"share that {usual_end(check)}: {source}" for source in ("observed", "simulated"))], rows),
+    ]
+
+
+def _columns(summary: Any, name: str) -> np.ndarray:
+    return summary[[name + suffix for suffix in SUFFIXES]].to_numpy()
+
+
+def _cells(row: Any, name: str) -> tuple[str, str]:
+    observed, *simulated = _columns(row, name)
+    return number(observed), estimate(*simulated)
+
+
+def _shares_by_subject(posterior: Posterior) -> list[str]:
+    """Without episodes, what a subject does as a whole is how often it takes an action."""
+    problem, generator = posterior.require_problem(), np.random.default_rng(0)
+    pooled = as_tasks(problem)
+    demos, subjects = pooled.demos, pooled.demos.subjects
+    if subjects is None or len(subjects.labels) < 2 or not demos.has_all_actions or has_episodes(pooled):
+        return []
+    usual = np.bincount(demos.decisions.action, demos.order.decisions_by_row()).argmax()
+
+    def shares(study: TaskDemonstrations) -> np.ndarray:
+        assert study.subjects is not None and study.order.steps is not None
+        who, count = study.subjects.of_episode[study.order.steps.episode], study.order.decisions_by_row()
+        return np.bincount(who, count * (study.decisions.action == usual)) / np.bincount(who, count)
+
+    players = Players.of(problem, evenly_thinned(posterior.flat_draws, MIN_STUDIES))
+    studies = [shares(chosen_again(generator, players, draw)) for draw in range(len(players.draws))]
+    observed, mean, low, high = observed_and_simulated(np.array([shares(demos), *studies]))
+    figure, action = new_figure(5.4, 3.9), demos.mdp.actions[usual]
+    title = f"Share of decisions that are {plain(action, 16)!r}, by subject"
+    draw_against(add_axes(figure, 0.9, 0.55, 4.2, 3.0), observed, mean, low, high, title, subjects.labels)
+    text = (
+        f"Instead each decision was made again at its state, under {len(studies)} draws from the posterior. How often "
+        f"a subject takes action {action!r} lies outside its interval for {is_outside(observed, low, high).sum():,} of "
+        f"the {len(observed):,} subjects (orange diamonds). Up to one in ten would by chance."
+    )
+    return [paragraph(text), image(figure, "Each subject's observed share of an action against the simulated one")]
+
+
+def choices(posterior: Posterior, fit: FitCheck) -> list[str]:
+    counts, total = expected_counts(posterior), posterior.require_problem().demos.n_decisions
+    counts = counts.assign(surprise=(counts["observed"] - counts["expected"]) / np.maximum(counts["sd"], 1e-6))
+    worst = counts.sort_values("surprise", key=lambda sds: -sds.abs().round(6), kind="stable").drop_duplicates("place")
+    rows = (
+        [
+            row.state,
+            row.outcome,
+            f"{row.decisions:,}",
+            f"{row.observed:,}",
+            number(row.expected),
+            number(row.surprise, 2),
+        ]
+        for row in worst[:MISFITS_SHOWN].itertuples()
+    )
+    header = ["state", "choice", "decisions there", "times it was made", "times the model expects it"]
+    seen = counts["observed"].sum()
+    return [
+        paragraph(
+            f"The demonstrated decisions have a mean log2 probability of {number(fit.model_bits)} bits under the "
+            f"posterior, {number(fit.counting_bits)} under leave-one-out counting and {number(fit.uniform_bits)} under "
+            "uniform guessing. They are the fitted decisions, which flatters the model; jbirl evaluate scores held-out "
+            "ones. Points near the diagonal are well predicted, and larger ones have more decisions behind them."
+            + f" The tasks are large, so the figure covers {seen:,} of the {total:,} decisions."
+            * bool(seen < total)
+        ),
+        image(plot_choices(counts), "Observed shares of choices against the model's probabilities"),
+        paragraph("The states at which a count is furthest from what the model expects:"),
+        table([*header, "difference, in sds of the count"], rows, labels=2),
+    ]
+
+
+def preferences(posterior: Posterior) -> list[str]:
+    problem = posterior.require_problem()
+    assert problem.preferences is not None
+    judged, segments, names = problem.preferences.judged, problem.preferences.segments, problem.preferences.subjects
+    if not (strict := judged.count * ~judged.tie).any():
+        return [paragraph("Every judgement is a tie, so there are no choices between segments to check.")]
+    count = int(np.clip(JUDGES // max(len(posterior.sections.subjects), 1), *JUDGED_DRAWS))
+    chance = chances_of_better(problem, Players.of(problem, evenly_thinned(posterior.flat_draws, count))).mean(axis=0)
+    agreed, expected = strict @ np.heaviside(chance - 0.5, 0.5), strict @ np.maximum(chance, 1 - chance)
+    listed, _ = longest_list(np.where(strict > 0, -chance, -2), "", min(MISFITS_SHOWN, np.count_nonzero(strict)))
+    rows = (
+        [
+            *([names[judged.subject[row]]] if names else []),
+            *(segments.labels[side[row]] for side in (judged.better, judged.worse)),
+            f"{judged.count[row]:,}",
+            number(chance[row], 2),
+        ]
+        for row in listed[np.argsort(chance[listed])]
+    )
+    labels = [*["subject"] * bool(names), "judged better", "judged worse"]
+    return [
+        paragraph(
+            f"Of {counted(int(strict.sum()), 'judgement')} without a tie, {agreed / strict.sum():.1%} go to the "
+            f"segment that the model favours, judging by {problem.judge}. If the model is right, about "
+            f"{expected / strict.sum():.1%} should. They are the fitted judgements, which flatters the model."
+        ),
+        image(plot_judgements(chance, strict), "How often the model's favourite won, against its probability"),
+        paragraph("The judgements that the model finds least likely:"),
+        table([*labels, "times", "the model's probability of this verdict"], rows, labels=len(labels)),
+    ]
