@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray
 
-from jbirl.analysis.judging import judged_again
+from jbirl.analysis.batches import Draws
+from jbirl.analysis.judgements import JudgementForecast
 from jbirl.analysis.players import Menu, Players
 from jbirl.analysis.playing import Observed, play
 from jbirl.errors import InputError
@@ -15,7 +16,8 @@ from jbirl.inference.posterior import Posterior
 from jbirl.labels import counted
 from jbirl.mdp.mdp import MDP
 from jbirl.model.demonstrations import UNSEEN, Demonstrations
-from jbirl.model.preferences import Preferences
+from jbirl.model.preferences import Judged, Preferences
+from jbirl.model.problem import Problem
 from jbirl.sparse import find, rank_in_group
 from jbirl.tasks.demonstrations import TaskDemonstrations
 from jbirl.tasks.glued import Glued
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
 # Episodes may have gaps. With more than this share of impossible steps, the rows are separate decisions.
 MAX_GAPS = 0.1
+JUDGED_DRAWS, JUDGING_WORK = (32, 1024), 2**25
 
 
 class SimulatedStudy(NamedTuple):
@@ -64,7 +67,7 @@ def simulate_study(key: PRNGKeyArray, posterior: Posterior) -> SimulatedStudy:
         demos = demos.on(Glued.itself(problem.mdp)) if isinstance(problem.mdp, MDP) else demos
     preferences = None
     if problem.preferences is not None:
-        preferences = judged_again(generator, problem, players)
+        preferences = _judged_again(generator, problem.preferences, chances_of_better(problem, theta[None]))
         ties = ", with no ties, which the model does not predict" * bool(problem.preferences.judged.tie.any())
         notes.append(f"Each observed pair of segments was judged again{ties}.")
     return SimulatedStudy(demos, preferences, _truth(posterior, theta), notes)
@@ -109,6 +112,23 @@ def chosen_again(generator: np.random.Generator, players: Players, draw: int = 0
     row, chosen, reached, made = table[:, np.argsort(table[0], kind="stable")]
     chosen = np.where(action[row] == UNSEEN, UNSEEN, chosen)
     return _with_rows(demos, row, chosen, reached, None if order.repeats is None else made)
+
+
+def chances_of_better(problem: Problem, draws: Draws) -> Float[np.ndarray, " judgements"]:
+    """The mean probability, over as many of the draws as is quick, that each judgement goes to its `better` segment."""
+    assert problem.preferences is not None
+    judged = problem.preferences.judged
+    strict = problem.preferences.with_judged(judged._replace(tie=np.zeros_like(judged.tie)))
+    forecast = JudgementForecast(problem, strict, draws).thinned(*JUDGED_DRAWS, JUDGING_WORK)
+    return np.exp(forecast.log_means()[forecast.observation])
+
+
+def _judged_again(generator: np.random.Generator, preferences: Preferences, chances: np.ndarray) -> Preferences:
+    old = preferences.judged
+    upheld = old._replace(tie=np.zeros_like(old.tie), count=generator.binomial(old.count, chances.clip(0, 1)))
+    overturned = upheld._replace(better=old.worse, worse=old.better, count=old.count - upheld.count)
+    new = Judged(*(np.column_stack(columns).ravel() for columns in zip(upheld, overturned, strict=True)))
+    return preferences.with_judged(Judged(*(column[new.count > 0] for column in new)))
 
 
 def _shared_out(generator: np.random.Generator, menu: Menu, count: Positions) -> tuple[Positions, ...]:

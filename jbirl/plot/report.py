@@ -51,7 +51,7 @@ def report_html(
         decision.append(paragraph("For the typical subject. For another, use jbirl decide with that subject."))
     decision += _policy(posterior.of_subject().in_task(task), policy, level, start)
 
-    fit, sections = check_fit(posterior) if problem.demos.n_decisions else None, {}
+    fit, sections = check_fit(posterior) if problem.demos.n_decisions or problem.preferences else None, {}
     cautions = [paragraph(message, "caution") for message in check_priors(posterior).messages()]
     if isinstance(problem, SubjectProblem):
         sections["Population"] = cautions + report_subjects.population(posterior, problem)
@@ -60,7 +60,7 @@ def report_html(
         sections["Subjects"] = report_subjects.subjects(posterior, problem)
     else:
         sections["Rewards"] = cautions + _parameters(posterior)
-    if fit is not None:
+    if fit is not None and problem.demos.n_decisions:
         sections |= {"Episodes": report_checks.episodes(posterior), "Choices": report_checks.choices(posterior, fit)}
     if problem.preferences is not None:
         sections["Preferences"] = report_checks.preferences(posterior)

@@ -8,10 +8,9 @@ import numpy as np
 
 from jbirl.analysis.batches import evenly_thinned
 from jbirl.analysis.episode_checks import MIN_STUDIES, EpisodeCheck, check_episodes, observed_and_simulated
-from jbirl.analysis.judging import chances_of_better
 from jbirl.analysis.misfit import FitCheck, expected_counts
 from jbirl.analysis.players import Players
-from jbirl.analysis.simulation import chosen_again, has_episodes
+from jbirl.analysis.simulation import chances_of_better, chosen_again, has_episodes
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
 from jbirl.labels import counted
@@ -24,8 +23,6 @@ from jbirl.tasks.demonstrations import TaskDemonstrations
 from jbirl.tasks.problem import as_tasks
 
 MISFITS_SHOWN, UNITS_LISTED = 8, 100
-# Preferences are judged under this many draws × subjects, within these numbers of draws.
-JUDGES, JUDGED_DRAWS = 2048, (8, 128)
 
 
 def episodes(posterior: Posterior) -> list[str]:
@@ -155,8 +152,7 @@ def preferences(posterior: Posterior) -> list[str]:
     judged, segments, names = problem.preferences.judged, problem.preferences.segments, problem.preferences.subjects
     if not (strict := judged.count * ~judged.tie).any():
         return [paragraph("Every judgement is a tie, so there are no choices between segments to check.")]
-    count = int(np.clip(JUDGES // max(len(posterior.sections.subjects), 1), *JUDGED_DRAWS))
-    chance = chances_of_better(problem, Players.of(problem, evenly_thinned(posterior.flat_draws, count))).mean(axis=0)
+    chance = chances_of_better(problem, posterior.flat_draws)
     agreed, expected = strict @ np.heaviside(chance - 0.5, 0.5), strict @ np.maximum(chance, 1 - chance)
     listed, _ = longest_list(np.where(strict > 0, -chance, -2), "", min(MISFITS_SHOWN, np.count_nonzero(strict)))
     rows = (

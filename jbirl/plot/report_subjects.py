@@ -98,7 +98,7 @@ def subjects(posterior: Posterior, problem: SubjectProblem) -> list[str]:
     return [
         paragraph(
             "Each subject's estimate is drawn towards its population, the more so the less its own data say. So "
-            "compare groups by the effects of covariates, and not by a test on these means. by_subject.csv has them all."
+            "compare groups by the effects of covariates, and not by a test on these means. by_subject.csv has more."
         ),
         image(plot_subjects(posterior), "Each subject's posterior interval within its population"),
         *note,
