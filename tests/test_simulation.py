@@ -33,7 +33,9 @@ def gamble(discount=0.5, *, known=True):
 
 
 def takes(mdp, subjects, episodes):
-    log = pd.MultiIndex.from_product([subjects, range(episodes)], names=["subject", "episode"]).to_frame(index=False)
+    log = pd.MultiIndex.from_product([list(subjects), range(episodes)], names=["subject", "episode"]).to_frame(
+        index=False
+    )
     return jb.read_demonstrations(log.assign(state="start", action="take", next_state="end"), mdp)
 
 
