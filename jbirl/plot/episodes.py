@@ -40,7 +40,7 @@ def plot_episodes(check: EpisodeCheck) -> Figure:
     _draw_lengths(panel(0, 0), check)
     _draw_ends(panel(0, 1), check)
     for row, kind in enumerate(check.units, 1):
-        table, titles = check.summary(kind), ("Mean decisions an episode", f"Share that {usual_end(check, 16)}")  # type: ignore[arg-type]
+        table, titles = check.summary(kind), ("Mean decisions an episode", f"Share that {usual_end(check, 14)}")  # type: ignore[arg-type]
         for column, (name, title) in enumerate(zip(("length", "usual_end"), titles, strict=True)):
             values = [table[name + suffix].to_numpy() for suffix in SUFFIXES]
             draw_against(panel(row, column), *values, f"{title}, by {kind}", Labels(table.index))
@@ -52,7 +52,7 @@ def usual_end(check: EpisodeCheck, longest: int | None = None) -> str:
     if len(ends := np.unique(check.usual_end)) > 1:
         return "end where most in the task do"
     name = check.end_name(ends[0])
-    return f"end at {name if ends[0] == GOAL else repr(name if longest is None else plain(name, longest))}"
+    return "end at " + (name if ends[0] == GOAL else f"state {name if longest is None else plain(name, longest)!r}")
 
 
 def is_outside(observed: Any, low: Any, high: Any) -> Bool[np.ndarray, " units"]:
@@ -115,4 +115,4 @@ def _draw_ends(ax: Axes, check: EpisodeCheck) -> None:
     ax.set_yticks(rows, names, **plain_style())
     ax.set(ylim=(len(names) - 0.4, -0.6), xlim=(-0.02, 1.08 * values.max()))
     ax.set_xlabel("share of episodes: observed (dot) and simulated (bar)", fontsize=FONT_SIZE)
-    set_title(ax, "Where episodes end")
+    set_title(ax, "The state at which episodes end")

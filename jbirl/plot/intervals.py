@@ -17,7 +17,7 @@ from jbirl.plot.canvas import FONT_SIZE, INK, POSTERIOR, PRIOR, TRUTH, add_axes,
 WIDTH = 10.0
 MAX_ROWS, LONGEST_LABEL = 30, 32
 MAX_UNSORTED = 200
-ROW_INCHES, COLUMNS_INCHES, MARGIN_INCHES = 0.27, 3.9, 0.75
+ROW_INCHES, COLUMNS_INCHES, MARGIN_INCHES = 0.27, 3.9, 0.85
 # Beyond this ratio of sizes, one axis would flatten the smaller parameters to points.
 MAX_SCALE_RATIO = 20
 
@@ -111,7 +111,7 @@ def _draw_rows(
     width, height = (WIDTH - 2.6 - left) / len(views), section_height(len(names)) - MARGIN_INCHES
     rows = np.arange(len(names))
     for number, (view, unit) in enumerate(views):
-        ax = add_axes(figure, left + number * width, bottom + 0.65, width - 0.25, height)
+        ax = add_axes(figure, left + number * width, bottom + 0.75, width - 0.25, height)
         if number == 0:
             ax.hlines(rows, view.prior_low, view.prior_high, color=PRIOR, linewidth=11)
             ax.set_yticks(rows, labels, **plain_style())
@@ -135,7 +135,7 @@ def _draw_columns(figure: Figure, bottom: float, names: list[str], views: Views)
     order = np.argsort(views[0][0].mean, kind="stable") if is_crowded else np.arange(count)
     height = COLUMNS_INCHES / len(views)
     for number, (view, unit) in enumerate(views):
-        ax = add_axes(figure, 1.0, bottom + 0.65 + (len(views) - 1 - number) * height, WIDTH - 1.5, height - 0.1)
+        ax = add_axes(figure, 1.0, bottom + 0.75 + (len(views) - 1 - number) * height, WIDTH - 1.5, height - 0.1)
         _draw_bars(ax, view.take(order))
         ax.set_ylabel(unit, fontsize=FONT_SIZE)
         if number == 0:

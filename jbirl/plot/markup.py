@@ -23,11 +23,11 @@ pre {{ background: #f4f4f4; padding: 1em; white-space: pre-wrap }}
 .good, .caution, .alarm {{ padding: 0.7em 1em; border-left: 4px solid #2e7d32; background: #edf7ed }}
 .caution {{ border-color: #b26a00; background: #fff6e5 }}
 .alarm {{ border-color: #c62828; background: #fdecea }}
-.table {{ max-height: 26em; overflow: auto; margin: 1em 0 }}
+.table {{ max-height: 26em; overflow: auto; margin: 1em 0 1.5em; border-bottom: 1px solid #ccc }}
 table {{ border-collapse: collapse; width: 100%; font-size: 14px; font-variant-numeric: tabular-nums }}
 th, td {{ padding: 0.25em 0.7em; text-align: right; border-bottom: 1px solid #eee; overflow-wrap: normal }}
 th {{ position: sticky; top: 0; background: #f4f4f4 }}
-.label {{ text-align: left; min-width: 5em; max-width: 22em; overflow-wrap: anywhere }}
+.label {{ text-align: left; min-width: 9em; max-width: 22em; overflow-wrap: anywhere }}
 @media print {{ .table {{ max-height: none }} }}
 """
 # The browser itself then refuses scripts and anything from the network.

@@ -110,7 +110,7 @@ def _convergence(posterior: Posterior) -> list[str]:
             f"The chains started apart and now agree (R-hat at most {MAX_R_HAT}), and they hold enough "
             f"draws for each mean (bulk ESS at least {posterior.target_ess:,.0f}) and each interval (tail "
             f"ESS at least {MIN_TAIL_ESS}). So the numbers describe this model's posterior; whether the "
-            "model suits the data shows above. These are the parameters with the worst "
+            "model suits the data shows in the checks above. These are the parameters with the worst "
             "diagnostics. Traces should overlap, and ranks should be pale and even."
         ),
         image(plot_traces(posterior), "Trace and rank plots of the parameters with the worst diagnostics"),

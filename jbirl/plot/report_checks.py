@@ -23,6 +23,7 @@ from jbirl.tasks.demonstrations import TaskDemonstrations
 from jbirl.tasks.problem import as_tasks
 
 MISFITS_SHOWN, UNITS_LISTED = 8, 100
+BY_CHANCE = "A right model leaves about one in ten outside, or fewer."
 
 
 def episodes(posterior: Posterior) -> list[str]:
@@ -66,12 +67,12 @@ def _by_unit(check: EpisodeCheck, kind: Any) -> list[str]:
         for name, row in summary.iloc[worst].iterrows()
     )
     header = [kind, "episodes", "mean decisions: observed", "mean decisions: simulated"]
-    listed = "them" if len(worst) == len(summary) else f"the {len(worst):,}"
+    listed = f", and the table stops at {len(worst):,}" * (len(worst) < len(summary))
     return [
         paragraph(
             f"Of {counted(len(summary), kind)}, the mean length lies outside its interval for {outside[0]:,}, and the "
-            f"share that {usual_end(check)} for {outside[1]:,} (orange diamonds). Up to one in ten would by chance. "
-            f"The table lists {listed} furthest from the simulations first."
+            f"share that {usual_end(check)} for {outside[1]:,} (orange diamonds). {BY_CHANCE} "
+            f"Those furthest from the simulations come first{listed}."
         ),
         table([*header, *(f"share that {usual_end(check)}: {source}" for source in ("observed", "simulated"))], rows),
     ]
@@ -83,7 +84,9 @@ def _columns(summary: Any, name: str) -> np.ndarray:
 
 def _cells(row: Any, name: str) -> tuple[str, str]:
     observed, *simulated = _columns(row, name)
-    return number(observed), estimate(*simulated)
+    if name == "length":
+        return number(observed), estimate(*simulated)
+    return f"{observed:.1%}", "{:.1%} [{:.1%},\N{NO-BREAK SPACE}{:.1%}]".format(*simulated)
 
 
 def _shares_by_subject(posterior: Posterior) -> list[str]:
@@ -109,7 +112,7 @@ def _shares_by_subject(posterior: Posterior) -> list[str]:
     text = (
         f"Instead each decision was made again at its state, under {len(studies)} draws from the posterior. How often "
         f"a subject takes action {action!r} lies outside its interval for {is_outside(observed, low, high).sum():,} of "
-        f"the {len(observed):,} subjects (orange diamonds). Up to one in ten would by chance."
+        f"the {len(observed):,} subjects (orange diamonds). {BY_CHANCE}"
     )
     return [paragraph(text), image(figure, "Each subject's observed share of an action against the simulated one")]
 

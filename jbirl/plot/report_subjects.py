@@ -36,8 +36,8 @@ def population(posterior: Posterior, problem: SubjectProblem) -> list[str]:
     pieces = [
         paragraph(
             f"The typical subject is at the centre of the population{_reference(problem)}. Its intervals allow for "
-            f"having seen only {len(problem.subjects):,} subjects, so they are the ones to quote for a claim about the "
-            "population. Estimates are posterior means with 90% intervals."
+            "how subjects differ, so they are the ones to quote for a claim about the population. "
+            "Estimates are posterior means with 90% intervals."
         ),
         *note,
         table(["parameter", "typical subject", "sd between subjects", "90% of new subjects"], rows),
@@ -67,7 +67,7 @@ def effects(posterior: Posterior, problem: SubjectProblem) -> list[str]:
                 f"{scale}{problem.varying[at]}, {meanings[column]}",
                 estimate(posterior.mean[position], *posterior.interval[:, position]),
                 _above_0(posterior.flat_draws[:, position]),
-                f"{number(head[shape.varying[at]].mean())} → {number(shifted[at, column].mean())}",
+                f"{number(head[shape.varying[at]].mean())}\N{NO-BREAK SPACE}→ {number(shifted[at, column].mean())}",
                 estimate_of(shifted[at, column] - head[shape.varying[at]]),
             ]
         )

@@ -17,7 +17,7 @@ def number(value: float, digits: int = 3) -> str:
 
 
 def estimate(mean: float, low: float, high: float) -> str:
-    return "{} [{}, {}]".format(*interval_as_text(mean, low, high))
+    return "{} [{},\N{NO-BREAK SPACE}{}]".format(*interval_as_text(mean, low, high))
 
 
 def estimate_of(draws: Float[np.ndarray, " draws"]) -> str:
