@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jbirl import limits
-from jbirl.analysis.batches import Draws, chunks
+from jbirl.analysis.batches import Draws, chunk_rows
 from jbirl.analysis.numpy_solver import solve_in_numpy
+from jbirl.analysis.scenarios import LEAST_PROBABILITY
 from jbirl.errors import InputError
 from jbirl.model.problem import Problem
 from jbirl.model.rewards import rewards_on_host
@@ -113,16 +114,10 @@ class Players:
 
     def _tabled(self, lanes: Positions, glued: Glued) -> Plans:
         problem, tasks, theta = self.problem, glued.tasks, self.theta(lanes)
-        named, believed = self._split(theta), None
-        worlds, world = np.unique(named["world"], axis=0, return_inverse=True)
-        if problem.dynamics is not None:
-            believed = problem.dynamics.on_host(worlds)
+        named, dynamics = self._split(theta), problem.dynamics
+        believed = None if dynamics is None else np.maximum(dynamics.on_host(named["world"]), LEAST_PROBABILITY)
         place, pair = tasks.options(*glued.places)
-        table = np.empty((len(lanes), tasks.horizon or 1, len(pair)))
-        for at in range(len(worlds)):
-            # Sweeps go on until the most patient lane of a chunk has settled.
-            own = np.flatnonzero(world == at)[np.argsort(named["discount"][world == at])]
-            table[own] = self._solved(theta[own], glued, None if believed is None else believed[at, glued.outcomes])
+        table = self._solved(theta, glued, None if believed is None else believed[:, glued.outcomes])
         keys, edges = tasks.key(*glued.places), np.searchsorted(place, np.arange(glued.mdp.n_states + 1))
 
         def q(lane: Positions, here: Places, step: Positions) -> Menu:
@@ -130,29 +125,28 @@ class Players:
             owner, option = spans(edges[at], edges[at + 1])
             return owner, pair[option], table[lane[owner], step[owner] if tasks.horizon else 0, option]
 
-        is_true = believed is not None and problem.dynamics is not None and problem.dynamics.are_true
-        return Plans(problem, named, q, believed[world] if is_true else None)  # type: ignore[index]
+        return Plans(problem, named, q, believed if dynamics is not None and dynamics.are_true else None)
 
     def _solved(
-        self, theta: Draws, glued: Glued, probabilities: Float[np.ndarray, " transitions"] | None
+        self, theta: Draws, glued: Glued, believed: Float[np.ndarray, "lanes transitions"] | None
     ) -> Float[np.ndarray, "lanes steps options"]:
-        problem, payments, mdp, parts = self.problem, self.problem.payments, glued.mdp, []
-        if probabilities is not None:
-            # Never quite 0, since a listed move stays possible.
-            mdp = mdp.with_probabilities(np.maximum(probabilities, np.finfo(float).tiny ** 0.5))
-        rows = payments.for_moves(*glued.moves()) if payments.on == "pair" else payments.rows_in(glued)
-        for chunk, count in chunks(mdp.unrolled, theta, len(theta)):
-            named = self._split(chunk)
-            rewards = rewards_on_host(problem.reward_map, named["reward"])[:, rows]
+        problem, payments, mdp = self.problem, self.problem.payments, glued.mdp
+        paid = payments.for_moves(*glued.moves()) if payments.on == "pair" else payments.rows_in(glued)
+        firsts = np.flatnonzero(np.diff(mdp.listed_moves.pair, prepend=-1))
+        # Sweeps go on until the most patient lane of a chunk has settled.
+        order = np.argsort(self._split(theta)["discount"])
+        table = np.empty((len(theta), mdp.horizon or 1, len(firsts)))
+        for rows, _ in chunk_rows(mdp.unrolled, len(theta), len(theta)):
+            named, own = self._split(theta[order[rows]]), None if believed is None else believed[order[rows]]
+            rewards = rewards_on_host(problem.reward_map, named["reward"])[:, paid]
             if payments.on == "pair":
-                firsts = np.flatnonzero(np.diff(mdp.listed_moves.pair, prepend=-1))
-                expected = np.add.reduceat(rewards * mdp.transitions.probability, firsts, axis=1)
-                rewards = np.zeros((len(chunk), *mdp.legal.shape))
-                rewards[:, mdp.legal] = expected
+                terms = rewards * (mdp.transitions.probability if own is None else own)
+                rewards = np.zeros((len(rows), *mdp.legal.shape))
+                rewards[:, mdp.legal] = np.add.reduceat(terms, firsts, axis=1)
             softness, tolerance = named["alpha"] if problem.expert.soft else None, self.tolerance / named["alpha"]
-            q = solve_in_numpy(mdp.unrolled, rewards, payments.on, named["discount"], softness, tolerance)
-            parts.append(q.reshape(len(q), -1, *mdp.legal.shape)[:count, : mdp.horizon or 1, mdp.legal])
-        return np.concatenate(parts)
+            q = solve_in_numpy(mdp.unrolled, rewards, payments.on, named["discount"], softness, tolerance, own)
+            table[order[rows]] = q.reshape(len(q), -1, *mdp.legal.shape)[:, : mdp.horizon or 1, mdp.legal]
+        return table
 
 
 class Plans(NamedTuple):
