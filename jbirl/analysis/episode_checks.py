@@ -32,6 +32,7 @@ PATIENCE = 10
 SWEEPS_AT_DISCOUNT_1, WORK_A_NETWORK = 50, 1e6
 LOGIT_TOLERANCE = 1e-3
 UNFINISHED, GOAL = -1, -2
+SUFFIXES = "", "_simulated", "_q05", "_q95"
 
 ByStudy = Float[np.ndarray, "studies units"]
 
@@ -77,16 +78,15 @@ class EpisodeCheck:
         columns = {"episodes": sizes}
         for name, values in (("length", self.length), ("usual_end", self.end == self.usual_end)):
             means = np.array([np.bincount(unit, study) / sizes for study in values])
-            suffixes = "", "_simulated", "_q05", "_q95"
             columns |= {
-                name + suffix: part for suffix, part in zip(suffixes, observed_and_simulated(means), strict=True)
+                name + suffix: part for suffix, part in zip(SUFFIXES, observed_and_simulated(means), strict=True)
             }
         return pd.DataFrame(columns, pd.Index(names.to_array()[present], name=by))
 
 
-def observed_and_simulated(values: ByStudy) -> tuple[Float[np.ndarray, " units"], ...]:
+def observed_and_simulated(values: ByStudy) -> Float[np.ndarray, "4 units"]:
     """The observed value, and the mean and the 90% interval of the simulated ones."""
-    return values[0], values[1:].mean(axis=0), *np.quantile(values[1:], [0.05, 0.95], axis=0, method="weibull")
+    return np.vstack([values[0], values[1:].mean(axis=0), np.quantile(values[1:], [0.05, 0.95], 0, method="weibull")])
 
 
 def check_episodes(posterior: Posterior, *, seed: int = 0) -> EpisodeCheck:

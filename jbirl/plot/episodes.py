@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jbirl.analysis.episode_checks import GOAL, EpisodeCheck, observed_and_simulated
+from jbirl.analysis.episode_checks import GOAL, SUFFIXES, EpisodeCheck, observed_and_simulated
 from jbirl.labels import Labels
 from jbirl.plot.canvas import (
     FONT_SIZE,
@@ -26,7 +26,6 @@ from jbirl.plot.intervals import WIDTH
 
 ENDS_SHOWN, MAX_POINTS = 8, 400
 ROW_INCHES, PANEL_WIDTH, PANEL_HEIGHT, LEFTS = 3.4, 3.7, 2.5, (0.85, 6.05)
-SUFFIXES = "", "_simulated", "_q05", "_q95"
 SIMULATED = "#9dbfe4"
 
 
@@ -42,8 +41,7 @@ def plot_episodes(check: EpisodeCheck) -> Figure:
     for row, kind in enumerate(check.units, 1):
         table, titles = check.summary(kind), ("Mean decisions an episode", f"Share that {usual_end(check, 14)}")  # type: ignore[arg-type]
         for column, (name, title) in enumerate(zip(("length", "usual_end"), titles, strict=True)):
-            values = [table[name + suffix].to_numpy() for suffix in SUFFIXES]
-            draw_against(panel(row, column), *values, f"{title}, by {kind}", Labels(table.index))
+            draw_against(panel(row, column), columns_of(table, name).T, f"{title}, by {kind}", Labels(table.index))
     return figure
 
 
@@ -55,20 +53,18 @@ def usual_end(check: EpisodeCheck, longest: int | None = None) -> str:
     return "end at " + (name if ends[0] == GOAL else f"state {name if longest is None else plain(name, longest)!r}")
 
 
+def columns_of(summary: Any, name: str) -> Float[np.ndarray, "*units 4"]:
+    """The observed value, and the mean and the interval of the simulated ones."""
+    return summary[[name + suffix for suffix in SUFFIXES]].to_numpy()
+
+
 def is_outside(observed: Any, low: Any, high: Any) -> Bool[np.ndarray, " units"]:
     return np.asarray((observed < low - 1e-9) | (observed > high + 1e-9))
 
 
-def draw_against(
-    ax: Axes,
-    observed: Float[np.ndarray, " units"],
-    mean: Float[np.ndarray, " units"],
-    low: Float[np.ndarray, " units"],
-    high: Float[np.ndarray, " units"],
-    title: str,
-    names: Labels,
-) -> None:
+def draw_against(ax: Axes, values: Float[np.ndarray, "4 units"], title: str, names: Labels) -> None:
     """A point for each unit, whose bar crosses the diagonal if the simulations cover what was observed."""
+    observed, mean, low, high = values
     outside, crowding = is_outside(observed, low, high), float(np.clip(8 / np.sqrt(len(mean)), 0.3, 1))
     ax.hlines(observed, low, high, color=SIMULATED, linewidth=1.2 * crowding)
     for chosen, colour, marker in ((~outside, POSTERIOR, "o"), (outside, TRUTH, "D")):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ ROW_INCHES, COLUMNS_INCHES, MARGIN_INCHES = 0.27, 3.9, 0.85
 # Beyond this ratio of sizes, one axis would flatten the smaller parameters to points.
 MAX_SCALE_RATIO = 20
 
-Truth = Float[ArrayLike, " parameters"] | None
+Truth = Float[ArrayLike, " parameters"] | Sequence[float] | None
 
 
 class Intervals(NamedTuple):

@@ -16,9 +16,9 @@ from jbirl.inference.posterior import Posterior
 from jbirl.labels import counted
 from jbirl.plot.canvas import add_axes, new_figure, plain
 from jbirl.plot.choices import plot_choices, plot_judgements
-from jbirl.plot.episodes import SUFFIXES, draw_against, is_outside, plot_episodes, usual_end
+from jbirl.plot.episodes import columns_of, draw_against, is_outside, plot_episodes, usual_end
 from jbirl.plot.markup import image, paragraph, table
-from jbirl.plot.report_tables import estimate, longest_list, number
+from jbirl.plot.report_tables import estimate, number
 from jbirl.tasks.demonstrations import TaskDemonstrations
 from jbirl.tasks.problem import as_tasks
 
@@ -36,7 +36,7 @@ def episodes(posterior: Posterior) -> list[str]:
     who = "by their own subjects, " * bool(posterior.sections.subjects)
     whole = check.summary().iloc[0]
     (length, simulated_length), (share, simulated_share) = _cells(whole, "length"), _cells(whole, "usual_end")
-    is_off = any(is_outside(*_columns(whole, name)[[0, 2, 3]]) for name in ("length", "usual_end"))
+    is_off = any(is_outside(*columns_of(whole, name)[[0, 2, 3]]) for name in ("length", "usual_end"))
     pieces = [
         paragraph(
             f"{which} episodes were played again {studies - 1} times, {who}in their tasks and from their starts, under "
@@ -58,7 +58,7 @@ def episodes(posterior: Posterior) -> list[str]:
 def _by_unit(check: EpisodeCheck, kind: Any) -> list[str]:
     summary, outside, distance = check.summary(kind), [], 0
     for name in ("length", "usual_end"):
-        observed, mean, low, high = _columns(summary, name).T
+        observed, mean, low, high = columns_of(summary, name).T
         outside.append(is_outside(observed, low, high).sum())
         distance = np.maximum(distance, np.abs(observed - mean) / np.maximum(high - low, 1 / summary["episodes"]))
     worst = np.argsort(-np.asarray(distance), kind="stable")[:UNITS_LISTED]
@@ -78,12 +78,8 @@ def _by_unit(check: EpisodeCheck, kind: Any) -> list[str]:
     ]
 
 
-def _columns(summary: Any, name: str) -> np.ndarray:
-    return summary[[name + suffix for suffix in SUFFIXES]].to_numpy()
-
-
 def _cells(row: Any, name: str) -> tuple[str, str]:
-    observed, *simulated = _columns(row, name)
+    observed, *simulated = columns_of(row, name)
     if name == "length":
         return number(observed), estimate(*simulated)
     return f"{observed:.1%}", "{:.1%} [{:.1%},\N{NO-BREAK SPACE}{:.1%}]".format(*simulated)
@@ -105,10 +101,10 @@ def _shares_by_subject(posterior: Posterior) -> list[str]:
 
     players = Players.of(problem, evenly_thinned(posterior.flat_draws, MIN_STUDIES))
     studies = [shares(chosen_again(generator, players, draw)) for draw in range(len(players.draws))]
-    observed, mean, low, high = observed_and_simulated(np.array([shares(demos), *studies]))
+    observed, _, low, high = values = observed_and_simulated(np.array([shares(demos), *studies]))
     figure, action = new_figure(5.4, 3.9), demos.mdp.actions[usual]
     title = f"Share of decisions that are {plain(action, 16)!r}, by subject"
-    draw_against(add_axes(figure, 0.9, 0.55, 4.2, 3.0), observed, mean, low, high, title, subjects.labels)
+    draw_against(add_axes(figure, 0.9, 0.55, 4.2, 3.0), values, title, subjects.labels)
     text = (
         f"Instead each decision was made again at its state, under {len(studies)} draws from the posterior. How often "
         f"a subject takes action {action!r} lies outside its interval for {is_outside(observed, low, high).sum():,} of "
@@ -157,7 +153,7 @@ def preferences(posterior: Posterior) -> list[str]:
         return [paragraph("Every judgement is a tie, so there are no choices between segments to check.")]
     chance = chances_of_better(problem, posterior.flat_draws)
     agreed, expected = strict @ np.heaviside(chance - 0.5, 0.5), strict @ np.maximum(chance, 1 - chance)
-    listed, _ = longest_list(np.where(strict > 0, -chance, -2), "", min(MISFITS_SHOWN, np.count_nonzero(strict)))
+    unlikely = np.flatnonzero(strict)[np.argsort(chance[strict > 0], kind="stable")[:MISFITS_SHOWN]]
     rows = (
         [
             *([names[judged.subject[row]]] if names else []),
@@ -165,7 +161,7 @@ def preferences(posterior: Posterior) -> list[str]:
             f"{judged.count[row]:,}",
             number(chance[row], 2),
         ]
-        for row in listed[np.argsort(chance[listed])]
+        for row in unlikely
     )
     labels = [*["subject"] * bool(names), "judged better", "judged worse"]
     return [

@@ -31,7 +31,7 @@ def population(posterior: Posterior, problem: SubjectProblem) -> list[str]:
         differences = ["the same for all", ""]
         if (at := spreads.get(position)) is not None:
             scale = "" if (name := _scale(problem, at)) is None else f" on the {name} scale"
-            differences = [of(shape.pooled + shape.sd_of[at]) + scale, " to ".join(map(number, ranges[::2, at]))]
+            differences = [of(shape.pooled + int(shape.sd_of[at])) + scale, " to ".join(map(number, ranges[::2, at]))]
         rows.append([posterior.parameters[position], of(position), *differences])
     pieces = [
         paragraph(

@@ -24,11 +24,9 @@ def estimate_of(draws: Float[np.ndarray, " draws"]) -> str:
     return estimate(draws.mean(dtype=float), *np.quantile(draws, [0.05, 0.95]))
 
 
-def longest_list(
-    interest: Float[np.ndarray, " rows"], which: str, most: int | None = None
-) -> tuple[Int[np.ndarray, " listed"], list[str]]:
+def longest_list(interest: Float[np.ndarray, " rows"], which: str) -> tuple[Int[np.ndarray, " listed"], list[str]]:
     """The rows that a table has room for, in their own order, and a note if some are left out."""
-    listed = np.sort(np.argsort(-interest, kind="stable")[: most or MAX_ROWS])
+    listed = np.sort(np.argsort(-interest, kind="stable")[:MAX_ROWS])
     note = paragraph(f"Of {len(interest):,} rows, the table lists the {len(listed):,} {which}.")
     return listed, [note] * (len(interest) > len(listed))
 

@@ -18,7 +18,7 @@ from jbirl.model.problem import Problem
 from jbirl.tasks.problem import as_tasks
 
 GROUPS = "control", "patient"
-TYPICAL, SD, EFFECT = {"points": 1.5, "pump": 0.0}, (0.35, 0.2), (0.0, 0.4)
+TYPICAL, SD, EFFECT = {"points": 1.5, "pump": 0.0}, (0.5, 0.3), (0.0, 0.5)
 
 
 class BalloonStudy(NamedTuple):
@@ -32,7 +32,7 @@ class BalloonStudy(NamedTuple):
     """By the names of a fit's parameters: the population's, and then each subject's."""
 
 
-def balloon_study(seed: int, size: int = 8, *, subjects: int = 24, balloons: int = 40) -> BalloonStudy:
+def balloon_study(seed: int, size: int = 8, *, subjects: int = 24, balloons: int = 60) -> BalloonStudy:
     """Simulated subjects pump a balloon for a point a pump, or bank the points. It takes at most `size` pumps.
 
     They differ in what `points` are worth to them and in how much they like to `pump`, which patients like more.
@@ -42,9 +42,9 @@ def balloon_study(seed: int, size: int = 8, *, subjects: int = 24, balloons: int
     moves = [(pumps, "bank", "banked", 1.0) for pumps in range(size + 1)]
     for pumps in range(size):
         risk = round(1 / (size + 1 - pumps), 4)
-        moves += [(pumps, "pump", "burst", risk), (pumps, "pump", pumps + 1, round(1 - risk, 4))]
+        moves += [(pumps, "pump", "burst", risk), (pumps, "pump", str(pumps + 1), round(1 - risk, 4))]
     transitions = pd.DataFrame(moves, columns=["state", "action", "next_state", "probability"])
-    transitions = transitions.sort_values("state", kind="stable", ignore_index=True).astype({"next_state": str})
+    transitions = transitions.sort_values("state", kind="stable", ignore_index=True)
     features = transitions[["state", "action"]].drop_duplicates(ignore_index=True)
     is_pump = (features["action"] == "pump").astype(int)
     features = features.assign(points=features["state"] * (1 - is_pump), pump=is_pump)
