@@ -10,17 +10,18 @@ import pytest
 from arviz_stats.base import array_stats
 from posteriors import posterior_of
 from scipy.special import expit, log_expit, logsumexp, softmax
+from test_cli import jbirl, metrics  # noqa: F401
 from test_comparison import WORTH, shop, standard_error
 
 import jbirl as jb
-from jbirl.analysis import comparison, forecasts, pareto, tasks
+from jbirl.analysis import comparison, forecasts, misfit, pareto, tasks
 
 FERRY = cases.ferry()
 NAMES = ["ann", "bob", "cy"]
 
 
 def run_of(problem, draws):
-    return dataclasses.replace(posterior_of(problem, draws.reshape(2, -1, draws.shape[-1])), sections=problem.sections)
+    return posterior_of(problem, draws.reshape(2, -1, draws.shape[-1]))
 
 
 @functools.cache
@@ -90,7 +91,12 @@ def study(unseen=0.0, soft=False, horizon=None, unknown=False, with_tasks=False)
 
 @pytest.mark.parametrize(
     "case",
-    [{}, {"unseen": 0.6}, {"unseen": 0.6, "soft": True, "horizon": 4, "with_tasks": True}, {"unseen": 0.6, "unknown": True}],
+    [
+        {},
+        {"unseen": 0.6},
+        {"unseen": 0.6, "soft": True, "horizon": 4, "with_tasks": True},
+        {"unseen": 0.6, "unknown": True},
+    ],
     ids=str,
 )
 def test_subjects_are_scored_by_their_own_rewards_and_habits(case):
@@ -143,7 +149,10 @@ VISITS = [("ann", TAKE), ("ann", TAKE), ("ann", MIXED), ("bob", LEAVE), ("bob", 
 def log_terms(table, weight, repeat=0.0):
     """[rows, ...], where `weight` maps each subject to an array."""
     last = table.groupby("episode")["action"].shift()
-    sign, habit = np.where(table["action"] == "take", 1, -1), np.where(last.isna(), 0, np.where(last == table["action"], 1, -1))
+    sign, habit = (
+        np.where(table["action"] == "take", 1, -1),
+        np.where(last.isna(), 0, np.where(last == table["action"], 1, -1)),
+    )
     rows = zip(table["subject"], table["state"], sign, habit, strict=True)
     return np.array([log_expit(s * WORTH[state] * weight[who] + h * repeat) for who, state, s, h in rows])
 
@@ -162,7 +171,10 @@ def rivals():
     pooled, table = shoppers(VISITS, vary="none")
     weight, repeat = np.meshgrid(*[np.linspace(-5, 5, 201)] * 2)
     same, prior = dict.fromkeys(NAMES, weight), -(weight**2 + repeat**2) / 2
-    plain, habit = exact(prior, log_terms(table, same), [weight]), exact(prior, log_terms(table, same, repeat), [weight, repeat])
+    plain, habit = (
+        exact(prior, log_terms(table, same), [weight]),
+        exact(prior, log_terms(table, same, repeat), [weight, repeat]),
+    )
     habitual = shoppers(VISITS[::-1], vary="none", expert=jb.Boltzmann(repeat="normal:0,1"))[0]
     # With the sd fixed at 1, the subjects' weights have the covariance I + 1.
     own = np.array(np.meshgrid(*[np.linspace(-5, 5, 41)] * 3))
@@ -192,7 +204,9 @@ def test_a_run_that_names_no_subjects_is_matched_by_its_episodes():
     table, models = rivals()
     runs = {name: run for name, (run, _) in models.items()}
     problem = runs["habit"].problem
-    nameless = problem.with_demos(jb.read_demonstrations(table.iloc[np.r_[4:12, :4]].drop(columns="subject"), problem.mdp))
+    nameless = problem.with_demos(
+        jb.read_demonstrations(table.iloc[np.r_[4:12, :4]].drop(columns="subject"), problem.mdp)
+    )
     runs["habit"] = dataclasses.replace(runs["habit"], problem=nameless)
     assert_compared(jb.compare(runs), {name: elpd for name, (_, elpd) in models.items()}, table["subject"])
 
@@ -235,7 +249,7 @@ def test_expected_counts_and_misfit_follow_subjects_and_habits():
     problem, table = shoppers(visits, expert=jb.Boltzmann(repeat=1.5))
     run = run_of(problem, np.tile([-6.0, 1.0, 8.0, -7.0], (4, 1)))
     high = expit(np.array([2 * 8 + 1.5, 2 * -7 - 1.5]))
-    counts = jb.analysis.misfit.expected_counts(run).set_index(["state", "outcome"])
+    counts = misfit.expected_counts(run).set_index(["state", "outcome"])
     assert counts.loc["high", "take"].tolist()[1:] == pytest.approx(
         [400, 300, high @ [300, 100], np.sqrt(high * (1 - high) @ [300, 100])]
     )
@@ -309,6 +323,40 @@ def test_judgements_that_a_coin_predicts_better_are_a_misfit():
     assert "worse than chance. It loses 2.5 bits a judgement" in str(jb.check_fit(run))
     with pytest.raises(jb.InputError, match="no judge"):
         jb.evaluate(rivals()[1]["pooled"][0], preferences=run.problem.preferences)
+
+
+def test_evaluate_reads_preferences_and_writes_scores_by_subject(jbirl, tmp_path, monkeypatch):  # noqa: F811
+    problem = judging(subjects=JUDGES, demos=shoppers(VISITS)[0].demos)
+    monkeypatch.setattr(jb, "load_run", lambda _: run_of(problem, np.tile([0.0, 1, 2, -1, 1], (2, 1))))
+    files = {
+        "new.csv": "who,state,action / ann,low,take / ann,low,fly / bob,high,take",
+        "judged.csv": "who,better,worse / cy,a,b / dee,a,b",
+        "segments.csv": "episode,state,action / a,high,take / b,high,leave",
+        "nameless.csv": "state,action / low,take",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text.replace(" / ", "\n"))
+    line = "evaluate run --demos new.csv --preferences judged.csv --segments segments.csv --column subject=who --out to"
+    assert jbirl(line)[0] == 2 and not (tmp_path / "to").exists()
+    status, output = jbirl(f"{line} --skip-invalid")
+    print(output)
+    assert (status, "Fitted subjects: 3" in output, "New subjects: 1" in output) == (0, True, True)
+    bits, found = np.log2(expit([1, -2])), metrics("to/evaluation.csv")
+    assert [found["model_bits"], found["model_bits_se"]] == pytest.approx([bits.mean(), np.ptp(bits) / 2])
+    table = pd.read_csv("to/evaluation_by_subject.csv", index_col="subject")
+    assert table.loc["cy", ["decisions", "judgements", "preference_bits"]].tolist() == pytest.approx(
+        [0, 1, np.log2(expit(2))]
+    )
+    assert len(pd.read_csv("to/evaluation_skipped.csv")) == 1
+    assert jbirl("evaluate run --demos nameless.csv --out to")[0] == 0
+    assert pd.read_csv("to/evaluation_by_subject.csv").empty
+    for options, cause in [
+        ("", "give what to score"),
+        ("--preferences judged.csv", "go together"),
+        ("--demos nameless.csv --column task=maze", "no file has a column 'maze'"),
+    ]:
+        status, output = jbirl(f"evaluate run {options}")
+        assert (status, cause in output) == (2, True)
 
 
 @pytest.mark.parametrize(("draws", "efficiency"), [(100, 1.0), (3000, 0.4)])

@@ -107,7 +107,9 @@ class Forecast(Pointwise):
             return scenarios.rough_optimum(lanes, 0.0)
         if tolerance is None or mdp.may_not_end:
             return np.concatenate([self._planner(chunk)[:count] for chunk, count in chunks(mdp, lanes)])
-        return np.concatenate([scenarios.rough_optimum(chunk[:count], tolerance) for chunk, count in chunks(mdp, lanes)])
+        return np.concatenate(
+            [scenarios.rough_optimum(chunk[:count], tolerance) for chunk, count in chunks(mdp, lanes)]
+        )
 
     @functools.cached_property
     def _planner(self) -> Planner:

@@ -51,7 +51,9 @@ def to_arviz(posterior: Posterior, *, pointwise: bool = True, memory_mb: float =
         if problem.demos.n_decisions:
             kinds.append(_variables("action", "decision", draws, *_by_decision(posterior, decisions, flat)))
         if problem.preferences is not None and problem.preferences.n_judgements:
-            kinds.append(_variables("preference", "judgement", draws, *_by_judgement(problem, problem.preferences, flat)))
+            kinds.append(
+                _variables("preference", "judgement", draws, *_by_judgement(problem, problem.preferences, flat))
+            )
         groups |= {name: xr.merge([kind[at] for kind in kinds]) for at, name in enumerate(POINTWISE)}
     places = {"chain": np.arange(len(draws)), "draw": np.arange(draws.shape[1])}
     facts = {"inference_library": "jbirl", "sample_dims": list(BY_DRAW), "thinning": step}
@@ -81,7 +83,12 @@ def _thinning(posterior: Posterior, decisions: Decisions, memory_mb: float) -> i
 
 
 def _variables(
-    name: str, dimension: str, draws: np.ndarray, tables: list[np.ndarray], labels: dict[str, Any], facts: dict[str, Any]
+    name: str,
+    dimension: str,
+    draws: np.ndarray,
+    tables: list[np.ndarray],
+    labels: dict[str, Any],
+    facts: dict[str, Any],
 ) -> list[xr.Dataset]:
     """One for each of the `POINTWISE` groups."""
     # ArviZ refuses a constant tail, which a forced move has.

@@ -70,7 +70,9 @@ class Matching(NamedTuple):
             renamed = np.array(list(map(first.rows.subjects.find, other.rows.subjects)))
             keys = _combined(keys, np.append(first.rows.subject, renamed[other.rows.subject]))
         own = np.split(keys, split)
-        totals = [np.bincount(key, one.rows.counts, keys.max(initial=0) + 1) for key, one in zip(own, both, strict=True)]
+        totals = [
+            np.bincount(key, one.rows.counts, keys.max(initial=0) + 1) for key, one in zip(own, both, strict=True)
+        ]
         for key in np.flatnonzero(totals[0] != totals[1]):
             side = int(totals[0][key] == 0)
             found = both[side].describe(int(np.argmax(own[side] == key)), step=by_step, subject=by_subject)

@@ -177,7 +177,9 @@ def _forecasts(posterior: Posterior, decisions: Decisions, is_own: bool) -> Iter
     draws = decisions.affordable(posterior.flat_draws, MIN_DRAWS_IF_LARGE if is_own else MIN_DRAWS, 8 * WORK)
     are_known = not posterior.sections.subjects or decisions.rows.subjects == posterior.sections.subjects
     for part in decisions.parts():
-        is_fitted = is_own or (are_known and part.situations.decisions.fingerprint == part.problem.decisions.fingerprint)
+        is_fitted = is_own or (
+            are_known and part.situations.decisions.fingerprint == part.problem.decisions.fingerprint
+        )
         yield Forecast(posterior, part, _few(draws, part, is_fitted), LOGIT_TOLERANCE), is_fitted
 
 
@@ -195,7 +197,10 @@ def _few(draws: Draws, part: Part, is_fitted: bool) -> Draws:
 def _predicted(forecast: Forecast) -> _Predicted:
     situations, draws = forecast.situations, len(forecast.draws)
     visits = np.bincount(situations.situation, situations.counts)[:, None]
-    counts, variance = np.zeros((len(situations.possible), draws, situations.width)), np.zeros(situations.possible.shape)
+    counts, variance = (
+        np.zeros((len(situations.possible), draws, situations.width)),
+        np.zeros(situations.possible.shape),
+    )
     log_model, nats = np.empty(len(forecast)), np.zeros(draws)
     for member, tiles in itertools.groupby(forecast.outcomes(forecast.members), lambda tile: tile[0]):
         (own, seen), log_outcomes = situations.of_member(member), np.concatenate([tile[2] for tile in tiles])

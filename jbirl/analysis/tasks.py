@@ -34,7 +34,7 @@ from jbirl.tasks.tasks import Places
 
 # Draws are thinned to about this many pairs × tasks × members × draws, which takes some tens of seconds.
 WORK = 1e9
-SWEEPS_COST, ONE_PASS_COST = 10, 3
+SWEEPS_COST, ONE_PASS_COST = 10, 5
 NARROW_MENU = 16
 # Every member who did any task of a world solves them all. That may cost this many times the need, plus so many pairs.
 MAX_WASTE, FREE_PAIRS = 3, 2**14
@@ -114,7 +114,9 @@ class Decisions:
         """Large tasks come a batch at a time, and states of very many actions on their own."""
         if isinstance(self.demos, Demonstrations):
             if self.demos.n_decisions:
-                yield self._part(self.pooled, self.demos, np.arange(len(self.member)), np.arange(self.pooled.mdp.n_states))
+                yield self._part(
+                    self.pooled, self.demos, np.arange(len(self.member)), np.arange(self.pooled.mdp.n_states)
+                )
             return
         pooled, seen, before = self.pooled, self.demos, self.fitted
         assert isinstance(pooled, TaskProblem) and isinstance(before, TaskDemonstrations)

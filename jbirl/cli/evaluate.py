@@ -25,7 +25,9 @@ def evaluate(
     column: options.Column = None,
     skip_invalid: Annotated[
         bool,
-        Option("--skip-invalid", help=f"Drop the rows of --demos that would be refused, and list them in {SKIPPED_HERE}."),
+        Option(
+            "--skip-invalid", help=f"Drop the rows of --demos that would be refused, and list them in {SKIPPED_HERE}."
+        ),
     ] = False,
     overwrite: options.Overwrite = False,
     out: Out = None,
@@ -73,7 +75,9 @@ def _print(scores: jb.Evaluation, *, has_population: bool) -> None:
         print(f"Scored {words}.")
     if has_population:
         fitted = [False] if scores.by_subject is None else scores.by_subject["fitted"].tolist()
-        new = "No subject is named, so all is" if scores.by_subject is None else f"New subjects: {fitted.count(False):,},"
+        new = (
+            "No subject is named, so all is" if scores.by_subject is None else f"New subjects: {fitted.count(False):,},"
+        )
         known = [f"Fitted subjects: {sum(fitted):,}, scored by their own draws."] * any(fitted)
         print(*known, *[f"{new} scored by the population."] * (not all(fitted)))
     print("Bits are the mean log2 probability of one, so higher is better. With standard errors:")
