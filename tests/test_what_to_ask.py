@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from chosen import converged_of
 from posteriors import expert_choices, posterior_of
 from scipy.special import entr, expit
 from test_cli import jbirl  # noqa: F401
@@ -32,7 +33,7 @@ def pool(judgements=JUDGED, mdp=None, **more):
 
 def twice(problem, draws):
     """Both halves of the chains are the same, so that estimates from them are exact."""
-    return posterior_of(problem, np.stack([draws, draws]))
+    return converged_of(problem, np.stack([draws, draws]))
 
 
 @functools.cache
@@ -204,6 +205,7 @@ def test_the_learner_asks_for_pairs_and_more_judgements_compile_nothing():
         ({"segments": WALKS}, "must come from"),
         ({"segments": pool(), "about": "states"}, "do not go with"),
         ({"segments": pool([]).among(np.array([0]))}, "takes two segments"),
+        ({"segments": pool([]) + pool([]).among(np.array([1]))}, "2 segments are called 'cross'"),
     ],
 )
 def test_bad_requests_are_refused(options, cause):
@@ -244,12 +246,6 @@ def test_the_commands_take_a_subject_in_a_run_of_preferences(jbirl, tmp_path):  
 
 
 def as_run(posterior):
-    """With all that saving needs."""
-    size, checkpoint = len(posterior.parameters), posterior.checkpoint
-    settings = dataclasses.replace(checkpoint.settings, fingerprint=posterior.problem.fingerprint)
-    return dataclasses.replace(
-        posterior,
-        diagnostics=jb.Diagnostics(*(np.resize(part, size) for part in posterior.diagnostics)),
-        prior_sd=np.ones(size),
-        checkpoint=dataclasses.replace(checkpoint, settings=settings),
-    )
+    """With the fingerprint that loading checks."""
+    settings = dataclasses.replace(posterior.checkpoint.settings, fingerprint=posterior.problem.fingerprint)
+    return dataclasses.replace(posterior, checkpoint=dataclasses.replace(posterior.checkpoint, settings=settings))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 import jax
@@ -37,6 +38,12 @@ class Judging:
         self.scenarios, self.labels, fitted = scenarios, segments.segments.labels, scenarios.problem
         if len(self.labels) < 2:
             raise InputError(f"a pair takes two segments, and this world has {counted(len(self.labels), 'segment')}")
+        label, uses = Counter(self.labels).most_common(1)[0]
+        if uses > 1:
+            raise InputError(
+                f"{uses:,} segments are called {label!r}, so a pair could not name them; give candidates that each "
+                "have their own label, or choose a subject to ask about the segments that they judged"
+            )
         problem = fitted.with_demos(fitted.demos, segments.with_judgements([]))
         if problem.parameters != fitted.parameters:
             raise InputError("judge_alpha has a prior and the run has no preferences, so it has no draws of it")

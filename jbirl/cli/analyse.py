@@ -121,8 +121,10 @@ def ask(
     if segments is not None:
         problem = problem.with_demos(problem.demos, jb.read_preferences(None, segments, problem.mdp, columns=columns))
     columns.require_used()
-    # A subject may be asked about segments that only others have judged.
     pool = None if about == "states" and segments is None else problem.in_task(task).preferences
+    # A subject may be asked about segments that only others have judged, unless each has their own of one label.
+    if pool is not None and segments is None and len(set(pool.segments.labels)) < len(pool.segments.labels):
+        pool = posterior.require_problem().preferences
     table = jb.queries_table(posterior, count, about=about, by=by, segments=pool, start=start)
 
     if pool is None:
