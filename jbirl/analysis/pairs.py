@@ -60,7 +60,7 @@ class Judging:
         for chunk, count in chunks(self.scenarios.mdp, draws[:, : likelihood.space.size], int(most)):
             with jax.enable_x64(True):
                 logits = np.asarray(_logits(likelihood, chunk.T)).T[:count]
-            for faulty in np.flatnonzero(~np.isfinite(logits).all(axis=0)):
+            for faulty in np.flatnonzero(~np.isfinite(logits).all(axis=0)).tolist():
                 raise InputError(
                     f"segment {self.labels[faulty]!r} has no score under some draws, since a cycle pays that can be "
                     "reached from it; leave it out"

@@ -286,8 +286,8 @@ def _fitted_features(problem: Problem, fitted: Features, mdp: MDP) -> Features:
     if fitted.by_transition is None:
         return Features(values, fitted.names)
     state, column, next_state, _ = mdp.transitions
-    pairs = np.divmod(places[state * mdp.n_actions + column], problem.mdp.n_actions)
-    moves = problem.mdp.transition_of(*pairs, _locate(mdp.states, problem.mdp.states)[next_state])
+    there, action = np.divmod(places[state * mdp.n_actions + column], problem.mdp.n_actions)
+    moves = problem.mdp.transition_of(there, action, _locate(mdp.states, problem.mdp.states)[next_state])
     for at in np.flatnonzero(moves < 0):
         raise InputError(
             f"action {mdp.action_label(state[at], column[at])!r} at state {mdp.states[state[at]]!r} does not lead to "

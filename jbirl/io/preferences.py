@@ -40,7 +40,7 @@ def read_preferences(
         log, world, task = _placed(read_table(segments, SEGMENTS, limits.MAX_DECISIONS, columns, mdp), mdp)
         visits, rows = _visits(log, task, has_horizon=mdp.horizon is not None)
     if preferences is None:
-        return Preferences.from_positions(world, visits, [], [], segments_origin=log.origin.among(rows))
+        return Preferences.from_positions(world, visits, rows[:0], rows[:0], segments_origin=log.origin.among(rows))
     with explaining_clashes(preferences, PREFERENCES, limits.MAX_DECISIONS, columns):
         table = read_table(preferences, PREFERENCES, limits.MAX_DECISIONS, columns)
         if not len(table.rows):

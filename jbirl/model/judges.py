@@ -172,6 +172,7 @@ class Scores(Evidence):
         return self.judge.reads
 
     def log_probabilities(self, q: PerSlot, behaviour: Behaviour) -> Float[Array, "segments lanes"]:
+        assert behaviour.judge_alpha is not None
         return behaviour.judge_alpha * self.judge.scores(q, behaviour)
 
     def sharpness(self, behaviour: Behaviour) -> PerLane:

@@ -104,7 +104,8 @@ class Preferences:
         state = mdp.states.locate([row[1] for row in rows], "state", Origin("segments"))
         action = np.array([UNSEEN if row[2] is None else mdp.action_names.position(row[2], "action") for row in rows])
         visits = Segments(labels, segment, blank, state, action, blank + UNSEEN, blank)
-        return Preferences.from_positions(mdp, visits, [], []).with_judgements(judgements, subjects=subjects)
+        unjudged = Preferences.from_positions(mdp, visits, blank[:0], blank[:0])
+        return unjudged.with_judgements(judgements, subjects=subjects)
 
     def with_judgements(
         self, judgements: Iterable[Sequence[Any]], *, subjects: Iterable[Any] | None = None
@@ -115,8 +116,9 @@ class Preferences:
         better, worse = (labels.locate([one[side] for one in listed], "segment", origin) for side in (0, 1))
         for label in (labels[at] for at in (*better, *worse) if uses[labels[at]] > 1):
             raise origin.error(f"{uses[label]} segments are called {label!r}, so that name picks none")
-        subject = None if subjects is None else [names.setdefault(as_label(one), len(names)) for one in subjects]
-        judged, who = _judged(labels, better, worse, [one[2] for one in listed], None, subject, names, origin)
+        named = [names.setdefault(as_label(one), len(names)) for one in (() if subjects is None else subjects)]
+        subject, tie = None if subjects is None else np.array(named, int), np.array([one[2] for one in listed])
+        judged, who = _judged(labels, better, worse, tie, None, subject, names, origin)
         return dataclasses.replace(self, judged=judged, subjects=who)
 
     @property
