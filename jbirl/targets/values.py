@@ -191,5 +191,5 @@ def _soft_maximum(q: PerSlot, alpha: PerLane) -> PerState:
 @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})
 def _values(likelihood: Likelihood, theta: Position) -> PerState:
     behaviour = likelihood.behaviour(theta)
-    values = likelihood.solve(behaviour)[1] + slot_max(likelihood.backup(behaviour).reward)
+    values = likelihood.solve(behaviour, None)[1] + slot_max(likelihood.backup(behaviour).reward)
     return behaviour.reward + behaviour.discount * values if likelihood.on == "arrival" else values
