@@ -119,7 +119,7 @@ def draw(summary: pd.DataFrame) -> Figure:
             draw_band(axes, curve, "answers", "expected_regret", label)
         axes.set(title=evidence, xlabel="answers", xticks=summary["answers"].unique())
     panels[0].set(ylabel="expected regret of the mean policy", ylim=(0, None))
-    panels[0].legend(loc="lower left")
+    panels[0].legend(loc="upper right")
     return figure
 
 
