@@ -24,6 +24,7 @@ from jbirl.inference.metric import Metric
 from jbirl.inference.sampler import Info, normals_and_uniforms
 from jbirl.subjects.likelihood import PerSubject
 from jbirl.subjects.population import BySubject
+from jbirl.targets.stand_ins import HOPELESS, HOPELESS_AN_ARGUMENT
 from jbirl.targets.subjects import SubjectTarget, Visit
 from jbirl.targets.target import Point, Position
 from jbirl.tracing import AnyArray, lanes_last
@@ -54,7 +55,8 @@ class BlockTuning(NamedTuple):
     is_exact: Bool[AnyArray, " 3"]
     """Whether each move follows the exact gradient."""
     is_climbing: Bool[ScalarLike, ""]
-    """Whether the population takes any higher point. Far from the posterior, the stand-ins promise too much."""
+    """Whether the population takes any higher point, since far from the posterior the stand-ins promise too much; and a
+    subject any so much higher that its own could hold no mass."""
     gain: ScalarLike
 
 
@@ -76,7 +78,7 @@ def _like_a_transition(lanes: Any) -> tuple[BlockState, Info]:
 def _transition(shared: tuple[SubjectTarget, BlockTuning], lanes: Any) -> tuple[BlockState, Info]:
     (target, tuning), (state, normals, uniforms) = shared, lanes
     population, momentum = target.population, normals[: target.size]
-    is_full, jitter = uniforms[3] < FULL_LEAPS, uniforms[4]
+    is_full, jitter = uniforms[3] < jnp.where(tuning.is_climbing, 0.5, FULL_LEAPS), uniforms[4]
 
     def move(kind: Array, carry: tuple[BlockState, Info]) -> tuple[BlockState, Info]:
         (state, info), is_joint = carry, kind == POPULATION
@@ -88,6 +90,8 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning], lanes: Any) -> tuple[
         spent_by_head, spent = population.split((momentum - later) * (momentum + later) / 2)
         head, standard = population.split(state.point.position)
         leapt, correction = _leap(standard, jnp.where(is_full, math.pi / 2, step), normals[target.size :], uniforms[5:])
+        hopeless = HOPELESS + HOPELESS_AN_ARGUMENT * len(standard)
+        correction = jnp.where(tuning.is_climbing, correction.clip(-2 * hopeless), correction)
         position = jnp.where(kind == LEAP, population.joined(head, leapt), proposal.point.position)
         known = proposal.visit, proposal.point.guess
         found, guess = jax.lax.cond(tuning.is_exact[kind], lambda: known, lambda: target.visit(position, known[1]))

@@ -25,6 +25,8 @@ from jbirl.targets.choice import fast_targets, smooth_target
 from jbirl.tracing import key_words
 
 SAMPLERS: dict[str, Sampler] = {sampler.name: sampler for sampler in (HMC(), NUTS(), PolicyWalk())}
+# Where a hierarchy's value takes more multiplications than this, its chains first find the pooled posterior.
+MIN_COST_OF_A_PILOT, PILOT_DRAWS = 2e6, 16
 
 
 def sample(
@@ -80,9 +82,14 @@ def sample(
             math.inf if max_seconds is None else max_seconds,
             draw_memory_mb or resources.DRAW_MEMORY_MB,
         )
+        starts = None
+        if problem.sections.subjects and not (earlier or warm) and targets[0].cost > MIN_COST_OF_A_PILOT:
+            display.update("Warming up (the subjects pooled)")
+            pilot = {"chains": chains, "ess": 1, "max_draws": PILOT_DRAWS, "progress": False, "allow_unconverged": True}
+            starts = targets[0].starts_near(seed, sample(key, problem.pooled, **pilot).draws)  # type: ignore[attr-defined, arg-type]
         with jax.enable_x64(settings.precision == "float64"):
             run = Run(targets, problem.parameters, sampler, settings, limits, on_checkpoint, display)
-            run.begin(earlier, warm)
+            run.begin(earlier, warm, starts)
             checkpoint, diagnostics = run.finish()
     prior_sd = problem.joint_prior.survey().sd
     results = diagnostics, ess, prior_sd, checkpoint, problem, run.seconds

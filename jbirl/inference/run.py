@@ -59,7 +59,9 @@ class Run:
         self.window: list[Trace] = []
         self.seconds = dict.fromkeys(("compilation", "warm-up", "sampling", "diagnostics"), 0.0)
 
-    def begin(self, earlier: Checkpoint | None, warm_start: Checkpoint | None) -> None:
+    def begin(
+        self, earlier: Checkpoint | None, warm_start: Checkpoint | None, starts: np.ndarray | None = None
+    ) -> None:
         self.counters = counters = Counters() if earlier is None else dataclasses.replace(earlier.counters)
         draws, stats = np.empty((self.settings.chains, 0, self.first.size), self.settings.precision), {}
         if earlier is not None and counters.sampled:
@@ -68,7 +70,7 @@ class Run:
         self.warmup = warmup = Warmup(self.sampler, self.chains, counters, self.settings.seed, self.names)
         self.deadline = time.perf_counter() + self.limits.seconds
         before = earlier or warm_start
-        self._place(self.targets.get(before.counters.target, self.first) if before else self.first)
+        self._place(self.targets.get(before.counters.target, self.first) if before else self.first, starts)
         with self._timed("warm-up"):
             if earlier is not None and earlier.arrays:
                 self._restore(earlier.arrays)

@@ -134,6 +134,10 @@ class Population:
         return jnp.repeat(head[: self.pooled, None], self.shape[1], axis=1).at[self.varying].set(own)
 
     @property
+    def sd_rows(self) -> slice:
+        return slice(self.pooled, self.pooled + self.sds)
+
+    @property
     def first_effect(self) -> int:
         return self.pooled + self.sds + math.comb(self.correlated, 2)
 

@@ -28,6 +28,7 @@ from jbirl.tracing import AnyArray, in_precision, namespace, pytree
 
 SAMPLES_AN_ARGUMENT = 16
 MAX_SMALL_COST = 1e6
+START_WIDTH = 2.0
 
 Arguments = Float[Any, "arguments subjects lanes"]
 
@@ -168,10 +169,29 @@ class SubjectTarget(Target):
 
         The population is wide and nearly uncorrelated, so that it does not hold them back.
         """
-        population, sds = self.population, slice(self.population.pooled, self.population.pooled + self.population.sds)
+        population, sds = self.population, self.population.sd_rows
         head, middle = population.head.sample(seed, count).draws.T, np.median(population.head.survey().draws, axis=0)
         head[sds] = np.maximum(head[sds], middle[sds, None])
         head[sds.stop :] = 0.1 * head[sds.stop :] + 0.9 * middle[sds.stop :, None]
+        return self._all_typical(head)
+
+    def starts_near(self, seed: Sequence[int], pooled: Float[np.ndarray, "chains draws pooled"]) -> Points:
+        """From draws of the pooled model, with sds of a few times what one subject's data would leave."""
+        population, sds = self.population, self.population.sd_rows
+        head = population.split(self.sample_prior(seed, len(pooled)).T)[0]
+        head[: population.pooled] = pooled[:, -1].T
+        reach = population.links.linked(pooled.T[population.varying].astype(float)).std(axis=1).mean(axis=1)
+        reach = (
+            START_WIDTH
+            * population.shape[1] ** 0.5
+            * np.bincount(population.sd_of, reach)
+            / np.bincount(population.sd_of)
+        )
+        head[sds] = np.clip(reach[:, None], population.head.survey().draws[:, sds].min(axis=0)[:, None], head[sds])
+        return self._all_typical(head)
+
+    def _all_typical(self, head: np.ndarray) -> Points:
+        population = self.population
         return population.joined(head, np.repeat(head[population.varying, None], population.shape[1], axis=1)).T
 
     @property
