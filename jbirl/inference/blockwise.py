@@ -32,7 +32,7 @@ PHASES = (
 )
 FIRST_STEPS = 0.05, 1.0, 0.1
 # A trajectory of this length forgets its start. Cheap moves give way to exact ones below the shorter lengths.
-LENGTH, SHORTEST_LEAP, SHORTEST_CHEAP_TRAJECTORY = 1.6, 0.45, 0.35
+LENGTH, SHORTEST_LEAP, SHORTEST_CHEAP_TRAJECTORY = 1.6, 0.45, 0.5
 CHEAP_LEAPFROGS, MAX_LEAPFROGS = 5, 48
 LONGEST_EARLY_STEP = 20.0
 

@@ -19,16 +19,18 @@ from jaxtyping import Array, Bool, Float, Int
 from jbirl.model.likelihood import Likelihood
 from jbirl.model.priors import quartile_sd
 from jbirl.subjects.likelihood import PerSubject, SubjectLikelihood
-from jbirl.subjects.population import Links, Population
+from jbirl.subjects.population import Links, Population, Spread
 from jbirl.targets.coordinates import Coordinates
 from jbirl.targets.neighbours import MAX_DENSE_PARAMETERS, loose_parameters
 from jbirl.targets.stand_ins import StandIns
 from jbirl.targets.target import Guess, PerLane, Point, Points, Position, Target
-from jbirl.tracing import AnyArray, in_precision, namespace, pytree
+from jbirl.tracing import AnyArray, in_precision, namespace, pytree, static
 
 SAMPLES_AN_ARGUMENT = 16
 MAX_SMALL_COST = 1e6
 START_WIDTH = 2.0
+# The head is in units of 1 / α down to this many times less than the usual α.
+ALPHA_GAIN = 10.0
 
 Arguments = Float[Any, "arguments subjects lanes"]
 
@@ -56,6 +58,10 @@ class SubjectTarget(Target):
     links: Links
     # The posterior's sd in each coordinate, as far as it is known.
     scale: Float[AnyArray, " parameters"]
+    # Choices fix α × weight, a ridge that no quadratic follows. So where all subjects share an inferred α, its place
+    # among the arguments; and those that are then held in units of 1 / α.
+    alpha_row: int | None = static()
+    is_scaled: tuple[bool, ...] = static()
 
     @staticmethod
     def of(problem: Any, likelihood: Likelihood) -> SubjectTarget:
@@ -63,19 +69,26 @@ class SubjectTarget(Target):
         head, (varying, subjects) = population.head, population.shape
         arguments = np.append(population.varying, np.setdiff1d(np.arange(modelled), population.varying)).astype(int)
         survey = head.survey()
-        spread = np.append(quartile_sd(head.unconstrain(survey.draws)), np.ones(varying * subjects))
-        coordinates = Coordinates(head, None, None, None, spread, spread, None)
-        dense = (
-            min(head.size, MAX_DENSE_PARAMETERS)
-            if not loose_parameters(problem)
-            else min(modelled, MAX_DENSE_PARAMETERS)
+        is_plain = (np.arange(head.size) < problem.space.weights) & np.isinf(survey.low) & np.isinf(survey.high)
+        gain = index = row = None
+        if problem.scaled_by is not None and problem.space.index(problem.scaled_by) not in population.varying:
+            index = problem.space.index(problem.scaled_by)
+            is_plain[population.first_effect :] = np.repeat(is_plain[population.varying], population.design.shape[1])
+            gain, row = is_plain * ALPHA_GAIN / np.median(survey.draws[:, index]), arguments.tolist().index(index)
+        coordinates = Coordinates(head, gain, None, None, survey.sd, survey.sd, index)
+        spread = quartile_sd(coordinates.scaled(head.unconstrain(survey.draws), survey.draws))
+        spread = np.append(spread, np.ones(varying * subjects))
+        dense = min(modelled if loose_parameters(problem) else head.size, MAX_DENSE_PARAMETERS)
+        return SubjectTarget(
+            *(likelihood, dataclasses.replace(coordinates, spread=spread), 1.0, None),  # type: ignore[arg-type]
+            stand_ins=StandIns.flat(modelled, varying, subjects),
+            arguments=arguments,
+            links=Links.of(survey.low[arguments], survey.high[arguments]),
+            scale=spread,
+            alpha_row=row,
+            is_scaled=tuple(is_plain[arguments].tolist()),
+            loose=population.size - dense,
         )
-        parts = (
-            StandIns.flat(modelled, varying, subjects),
-            arguments,
-            Links.of(survey.low[arguments], survey.high[arguments]),
-        )
-        return SubjectTarget(likelihood, coordinates, 1.0, None, *parts, spread, loose=population.size - dense)  # type: ignore[arg-type]
 
     @property
     def population(self) -> Population:
@@ -110,49 +123,64 @@ class SubjectTarget(Target):
 
     def _placed(self, position: Position) -> tuple[Arguments, Position, PerLane, PerSubject]:
         """The stand-ins' arguments, the head, and the log prior densities of its coordinates and of each subject's."""
-        free, standard = self.population.split(position)
-        head, log_prior, log_jacobian = self.population.head.constrain(free)
-        expected, spread = self._expected(head), self.population.spread(head)
-        root, size = self.stand_ins.root(spread), len(standard)
+        scaled, standard = self.population.split(position)
+        free, log_jacobian = self.coordinates.unscaled(scaled)
+        head, log_prior = self.coordinates.constrain(free)
+        (expected, spread), size = self._expected(head), len(standard)
+        root = self.stand_ins.root(spread)
         deviations = root.placed(self.stand_ins.gradient(expected)[:size], standard)
         x = jnp.concatenate([expected[:size] + deviations, expected[size:]])
         return x, head, log_prior + log_jacobian, spread.log_density(deviations) + root.log_determinant
 
-    def _expected(self, head: Any) -> Arguments:
-        centres, xp = self.population.centres(head), namespace(head)
+    def _expected(self, head: Any) -> tuple[Arguments, Spread]:
+        """The mean of each subject's arguments in the population, and their spread."""
+        centres, spread, xp = self.population.centres(head), self.population.spread(head), namespace(head)
         shared = self.links.linked(head[self.arguments])[len(centres) :, None]
-        return xp.concatenate([centres, xp.broadcast_to(shared, (len(shared), *centres.shape[1:]))])
+        expected = xp.concatenate([centres, xp.broadcast_to(shared, (len(shared), *centres.shape[1:]))])
+        if self.alpha_row is None:
+            return expected, spread
+        units = self._units(expected[:, :1])
+        own = units[: len(centres), 0]
+        return expected * units, Spread(spread.sd * own, spread.root, spread.log_determinant - xp.log(own).sum(0))
+
+    def _units(self, x: Arguments) -> Any:
+        if self.alpha_row is None:
+            return np.ones((len(x), 1, 1))
+        return namespace(x).where(np.array(self.is_scaled)[:, None, None], self.links.unlinked(x)[self.alpha_row], 1)
+
+    def _values(self, x: Arguments) -> Arguments:
+        return self.links.unlinked(x / self._units(x))
 
     def _totals(self, x: Arguments, head: Position, guess: Guess) -> tuple[PerSubject, Guess]:
         theta = jnp.repeat(head[: self.population.pooled, None], x.shape[1], axis=1)
-        return self.likelihood.by_subject(theta.at[self.arguments].set(self.links.unlinked(x)), guess)
+        return self.likelihood.by_subject(theta.at[self.arguments].set(self._values(x)), guess)
 
     def _visit(
-        self,
-        x: Arguments,
-        head: Position,
-        log_prior: PerLane,
-        members: PerSubject,
-        totals: PerSubject,
-        slopes: Arguments,
+        self, x: Arguments, head: Position, log_prior: PerLane, members: PerSubject, totals: PerSubject, slopes: Any
     ) -> Visit:
-        theta = self.population.joined(head, self.population.links.unlinked(x[: self.population.shape[0]]))
+        theta = self.population.joined(head, self._values(x)[: self.population.shape[0]])
         return Visit(theta, log_prior, members + self.power * totals, totals, slopes)
 
+    def _on_host(self, theta: Points) -> tuple[np.ndarray, Arguments, Arguments, Spread]:
+        """The head, the arguments, and what the population expects of them."""
+        head, own = self.population.split(theta.T.astype(float))
+        expected, spread = self._expected(head)
+        own = self.population.links.linked(own) * self._units(expected)[: len(own)]
+        return head, np.concatenate([own, expected[len(own) :]]), expected, spread
+
     def unconstrain(self, theta: Points) -> Points:
-        population = self.population
-        head, own = population.split(theta.T.astype(float))
-        expected, size = self._expected(head), len(own)
-        root, deviations = self.stand_ins.root(population.spread(head)), population.links.linked(own) - expected[:size]
-        standard = root.standardised(self.stand_ins.gradient(expected)[:size], deviations)
-        return population.joined(population.head.unconstrain(head.T).T, standard).T
+        (head, x, expected, spread), size = self._on_host(theta), self.population.shape[0]
+        pull = self.stand_ins.gradient(expected)[:size]
+        standard = self.stand_ins.root(spread).standardised(pull, (x - expected)[:size])
+        return self.population.joined(
+            self.coordinates.scaled(self.population.head.unconstrain(head.T), head.T).T, standard
+        ).T
 
     def refitted(self, theta: Points, slopes: Arguments, levels: Float[np.ndarray, "subjects points"]) -> Self:
         """With stand-ins that suit these points, and so with other coordinates."""
-        head, own = self.population.split(theta.T)
-        x = np.concatenate([self.population.links.linked(own), self._expected(head)[len(own) :]])
-        sd = np.median(self.population.spread(head).sd, axis=1)
-        return dataclasses.replace(self, stand_ins=self.stand_ins.refitted(x, slopes, levels, sd))
+        _, x, _, spread = self._on_host(theta)
+        stand_ins = self.stand_ins.refitted(x, slopes, levels, np.median(spread.sd, axis=1))
+        return dataclasses.replace(self, stand_ins=stand_ins)
 
     def recentred(self, seen: Point) -> Self:
         chains, length, _ = seen.position.shape
