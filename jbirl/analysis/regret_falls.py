@@ -27,13 +27,14 @@ Answers = Callable[[Draws], Iterator[Float[np.ndarray, "chunk queries answers"]]
 Points = Float[np.ndarray, "rows numbers"]
 
 MAX_DRAWS = 4096
-MIN_QUERIES, MAX_QUERIES, MAX_NUMBERS = 16, 512, 2**23
+MIN_QUERIES, MAX_QUERIES, MAX_NUMBERS, DIRECT_SOLVE_COST = 16, 512, 2**23, 8
 # Of an answer that is worth a solve, and of a gain beside the values that it is the difference of.
 LEAST_CHANCE, LEAST_GAIN = 1e-9, 1e-10
 
 
 def affordable_queries(scenarios: Scenarios, draws: Draws, answers: int) -> int:
     size = max(scenarios.mdp.legal.size, _points(scenarios, draws[:1]).size)
+    size *= DIRECT_SOLVE_COST if scenarios.mdp.kernel.solves_directly else 1
     return int(np.clip(MAX_NUMBERS // (answers * size), MIN_QUERIES, MAX_QUERIES))
 
 
@@ -49,17 +50,20 @@ def expected_falls(
     chances, moves = map(np.stack, zip(*(_moves(scenarios, half, answers) for half in halves), strict=True))
     half, query, answer = np.nonzero(np.broadcast_to(chances.min(axis=0) > LEAST_CHANCE, chances.shape))
     present = _policies(scenarios, mean[None][next(chunk_rows(scenarios.mdp, 1))[0]])[0]
-    falls = np.zeros(chances.shape[1])
+    falls, of_present = np.zeros(chances.shape[1]), None
+
+    def collected(policies: Float[np.ndarray, "chunk states actions"], worlds: Worlds) -> Coefficients:
+        return scenarios.collected(policies, visits_in(scenarios.mdp, policies, start, worlds), worlds.probabilities)
+
     for rows, count in chunk_rows(scenarios.mdp, len(half)):
         policies = _policies(scenarios, mean + moves[half[rows], query[rows], answer[rows]])
         if (policies == present).all():
             continue
         judging = 1 - half[rows], query[rows], answer[rows]
         coefficients, worlds = _apart(scenarios, mean + moves[judging])
-        after, before = (
-            coefficients * scenarios.collected(one, visits_in(scenarios.mdp, one, start, worlds), worlds.probabilities)
-            for one in (policies, np.broadcast_to(present, policies.shape))
-        )
+        if of_present is None or scenarios.world_varies:
+            of_present = collected(np.broadcast_to(present, policies.shape), worlds)
+        after, before = coefficients * collected(policies, worlds), coefficients * of_present
         gains = (after - before).sum(axis=1)
         gains *= np.abs(gains) > LEAST_GAIN * np.abs(before).sum(axis=1)
         falls += np.bincount(query[rows[:count]], (chances[judging] * gains)[:count], len(falls)) / 2

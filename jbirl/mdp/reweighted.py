@@ -45,7 +45,7 @@ def with_probabilities(numbered: Kernel, probabilities: Float[Array, "transition
     kernel = filled(numbered, probabilities)
     if isinstance(staged := numbered.moves, StagedMoves) and probabilities.ndim > 1:
         tiled = filled(staged.moves, jnp.tile(probabilities, staged.horizon))
-        return dataclasses.replace(kernel, moves=dataclasses.replace(kernel.moves, tiled=tiled))  # type: ignore[call-arg]
+        return dataclasses.replace(kernel, moves=dataclasses.replace(kernel.moves, tiled=tiled))  # type: ignore[arg-type]
     return kernel
 
 
