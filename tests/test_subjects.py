@@ -214,7 +214,7 @@ def test_the_targets_density_is_the_problems_whatever_the_stand_ins_are(states):
 
 def without_cycles(seed, states):
     p = np.triu(np.random.default_rng(seed).random((2, states, states)) ** 4, 1).swapaxes(0, 1)
-    return jb.MDP.from_dense(p / p.sum(axis=-1, keepdims=True).clip(1e-9), 0.9)
+    return jb.MDP.from_dense(p / p.sum(axis=-1, keepdims=True).clip(1e-300), 0.9)
 
 
 @pytest.mark.parametrize("make", [functools.partial(cases.random_mdp, actions=2), without_cycles])

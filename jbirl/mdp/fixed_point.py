@@ -90,15 +90,19 @@ class Solver:
 
 @pytree
 class Sweeps(Solver):
+    @staticmethod
+    def iterate(operator: Operator, start: PerState, discount: PerLane, tolerance: PerLane | float = 0.0) -> FixedPoint:
+        return iterate(operator, start, discount, tolerance)
+
     def fixed_point(self, backup: Backup, start: PerState, tolerance: PerLane) -> FixedPoint:
-        return iterate(backup, start, backup.discount, tolerance)
+        return self.iterate(backup, start, backup.discount, tolerance)
 
     def linear(
         self, kernel: Kernel, policy: PerSlot, discount: PerLane, source: PerState, *, transposed: bool
     ) -> PerState:
         if transposed:
-            return iterate(transposed_operator(kernel, policy, discount, source), source, discount).values
-        return iterate(kernel.evaluator(policy, discount, source), source, discount).values
+            return self.iterate(transposed_operator(kernel, policy, discount, source), source, discount).values
+        return self.iterate(kernel.evaluator(policy, discount, source), source, discount).values
 
 
 def discounted_steps(discount: float) -> float:
@@ -135,9 +139,14 @@ def residual_limit(values: PerState, tolerance: PerLane | float) -> PerLane:
     return jnp.maximum(tolerance, rounding * jnp.abs(values).max(0))
 
 
+def most_sweeps(discount: PerLane) -> PerLane:
+    """As many as plain ones take to gain 40 digits."""
+    return 10 * SWEEPS_A_CHECK + jnp.where(discount < 1, math.log(1e-40) / jnp.log(discount), 0)
+
+
 def iterate(operator: Operator, start: PerState, discount: PerLane, tolerance: PerLane | float = 0.0) -> FixedPoint:
-    """Sweep until the residual is within `tolerance`, or for as long as plain sweeps take to gain 40 digits."""
-    most = 10 * SWEEPS_A_CHECK + jnp.where(discount < 1, math.log(1e-40) / jnp.log(discount), 0)
+    """Sweep until the residual is within `tolerance`."""
+    most = most_sweeps(discount)
     Carry = tuple[FixedPoint, PerState, PerLane]
 
     def advance(carry: Carry) -> Carry:

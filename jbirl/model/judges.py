@@ -102,7 +102,7 @@ class Judgements(Evidence):
 
     def sharpness(self, behaviour: Behaviour) -> PerLane:
         assert behaviour.judge_alpha is not None
-        return behaviour.judge_alpha * jnp.maximum(self.lengths.max(), 1)
+        return behaviour.judge_alpha * self.lengths.max(initial=1)
 
 
 @pytree

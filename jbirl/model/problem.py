@@ -16,6 +16,7 @@ from jbirl import limits
 from jbirl.digest import digest
 from jbirl.errors import InputError
 from jbirl.labels import Labels, as_label
+from jbirl.mdp.certain import CertainSweeps
 from jbirl.mdp.kernel import Kernel, RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.reweighted import numbered_kernel
@@ -294,8 +295,11 @@ class Problem:
         has_decisions = self.preferences is None or self.demos.n_decisions
         evidence = self.evidence_of(self.demos if has_decisions else None, self.preferences)
         evidence = tuple(kind.padded() if isinstance(kind, Judgements) else kind for kind in evidence)
+        kernel = self.kernel if dynamics is None else numbered_kernel(mdp, self.highest_discount)
+        if kernel.sweeps and not self.expert.soft and len(mdp.transitions.state) == mdp.legal.sum():
+            kernel = dataclasses.replace(kernel, solver=CertainSweeps())
         return Likelihood(
-            self.kernel if dynamics is None else numbered_kernel(mdp, self.highest_discount),
+            kernel,
             self.space,
             self.reward_map if horizon is None else AtEveryStep(self.reward_map, int(horizon)),
             evidence,
