@@ -1,7 +1,7 @@
 """Calibration with unknown probabilities, beside a fit that takes the counted ones for the truth.
 
-Each world is a 3×3 grid whose probabilities and rewards are drawn from their priors. The plug-in estimate adds 1 to each
-count, which is the best guess from the moves alone.
+Each world is a 3×3 grid whose probabilities and rewards are drawn from their priors. The plug-in estimate adds 1 to
+each count, which is the best guess from the moves alone.
 """
 
 from __future__ import annotations

@@ -16,7 +16,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -144,7 +144,7 @@ def expected_counts(posterior: Posterior) -> pd.DataFrame:
 
 
 def _check_decisions(posterior: Posterior, decisions: Decisions, is_own: bool) -> FitCheck:
-    nats, total, squares, allowed, worst = np.zeros(3), 0.0, 0.0, 0.0, []
+    nats, total, squares, allowed, worst = np.zeros(3), 0.0, 0.0, 0.0, list[Any]()
     for forecast, is_fitted in _forecasts(posterior, decisions, is_own):
         situations, predicted = forecast.situations, _predicted(forecast)
         # Left out for other decisions too, since some of them may be among the fitted ones.

@@ -78,7 +78,7 @@ class Decisions:
             pooled = fitted if demos is problem.demos else fitted.with_demos(demos)
             demos, before = pooled.demos, in_tasks(pooled.mdp, fitted.demos)  # type: ignore[arg-type]
         else:
-            demos, before = in_rows(demos, pooled.mdp), pooled.demos
+            demos, before = in_rows(demos, pooled.mdp), pooled.demos  # type: ignore[assignment]
         if "repeat" in pooled.space:
             require_order(getattr(demos, "order", demos))
         rows = Rows.of_decisions(getattr(demos, "order", demos))

@@ -1,11 +1,12 @@
 """One iteration over a hierarchy: the population and the subjects move in turn, each under the exact density.
 
+    centred      HMC on the population, with the subjects where they are. It solves nothing.
     population   HMC on the head, with the subjects carried along. Its force is the stand-ins', or else the exact one.
     leap         Each subject swings about its stand-in, by a step that a Student t would always accept.
     glide        HMC on each subject, with the exact gradient.
 
-Given the population, subjects are independent, so each accepts or rejects alone, however many there are. The moves are
-turns of one loop, so that the likelihood is compiled once, and its gradient once.
+Given the population, subjects are independent, so each accepts or rejects alone, however many there are. The moves that
+solve are turns of one loop, so that the likelihood is compiled once, and its gradient once.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, ScalarLike
 
 from jbirl.inference.hamiltonian import DIVERGENT_ENERGY
 from jbirl.inference.metric import Metric
-from jbirl.inference.sampler import Info, normals_and_uniforms
+from jbirl.inference.sampler import Info, metropolis, normals_and_uniforms
 from jbirl.subjects.likelihood import PerSubject
 from jbirl.subjects.population import BySubject
 from jbirl.targets.stand_ins import HOPELESS, HOPELESS_AN_ARGUMENT
@@ -29,8 +30,8 @@ from jbirl.targets.subjects import SubjectTarget, Visit
 from jbirl.targets.target import Point, Position
 from jbirl.tracing import AnyArray, lanes_last
 
-POPULATION, LEAP, GLIDE = range(3)
-TARGET_ACCEPTANCE = np.array([0.7, 0.35, 0.7])
+POPULATION, LEAP, GLIDE, CENTRED = range(4)
+TARGET_ACCEPTANCE = np.array([0.6, 0.35, 0.7, 0.8])
 # The share of leaps that forget where they start, however short the others are.
 FULL_LEAPS = 0.2
 # The t's degrees of freedom are the varying parameters plus twice this.
@@ -41,7 +42,7 @@ class BlockState(NamedTuple):
     point: Point
     visit: Visit
     force: Float[AnyArray, "... head"]
-    steps: Float[AnyArray, "... 3 subjects"]
+    steps: Float[AnyArray, "... 4 subjects"]
     """Each move's step size, or angle. The population's is the same for all subjects."""
 
 
@@ -49,9 +50,9 @@ class BlockTuning(NamedTuple):
     metric: Metric
     moves: Int[AnyArray, " 2"]
     """The first to make and the last."""
-    leapfrogs: Int[AnyArray, " 3"]
+    leapfrogs: Int[AnyArray, " 4"]
     """With none, a glide only finds the gradient where it is."""
-    longest: Float[AnyArray, " 3"]
+    longest: Float[AnyArray, " 4"]
     is_exact: Bool[AnyArray, " 3"]
     """Whether each move follows the exact gradient."""
     is_climbing: Bool[ScalarLike, ""]
@@ -64,7 +65,7 @@ def iterate(
     target: SubjectTarget, tuning: BlockTuning, state: BlockState, key: PRNGKeyArray
 ) -> tuple[BlockState, Info]:
     varying, subjects = target.population.shape
-    counts = target.size + varying * subjects, (5 + varying + HALF_FREEDOM) * subjects
+    counts = 2 * target.size, (6 + varying + HALF_FREEDOM) * subjects
     normals, uniforms = normals_and_uniforms(key, *counts)
     return _transition((target, tuning), (state, normals, uniforms.reshape(-1, subjects)))
 
@@ -77,19 +78,22 @@ def _like_a_transition(lanes: Any) -> tuple[BlockState, Info]:
 @functools.partial(lanes_last, like=_like_a_transition)
 def _transition(shared: tuple[SubjectTarget, BlockTuning], lanes: Any) -> tuple[BlockState, Info]:
     (target, tuning), (state, normals, uniforms) = shared, lanes
-    population, momentum = target.population, normals[: target.size]
-    is_full, jitter = uniforms[3] < jnp.where(tuning.is_climbing, 0.5, FULL_LEAPS), uniforms[4]
+    population, (momentum, normals) = target.population, jnp.split(normals, 2)
+    is_full, jitter = uniforms[4] < jnp.where(tuning.is_climbing, 0.5, FULL_LEAPS), uniforms[5]
+    # Now and then a much shorter step frees a chain from a place that is stiffer than the rest.
+    jitter, spare = jnp.minimum(0.8 + 0.4 * jitter, 0.1 + 15 * jitter), population.split(normals)
+    centred = functools.partial(_centred, target, tuning, spare[0], jitter[0], uniforms[CENTRED, 0])
+    state = jax.lax.cond(tuning.leapfrogs[CENTRED] > 0, centred, lambda state: state, state)
 
     def move(kind: Array, carry: tuple[BlockState, Info]) -> tuple[BlockState, Info]:
         (state, info), is_joint = carry, kind == POPULATION
         step = state.steps[kind]
-        # Now and then a much shorter step frees a chain from a place that is stiffer than the rest.
-        sizes = step * jnp.minimum(0.8 + 0.4 * jitter, 0.1 + 15 * jitter)
+        sizes = step * jitter
         step_size = _for_each(target, is_joint * sizes[0], ~is_joint * sizes)
         state, proposal, later = _trajectory(target, tuning, kind, state, momentum, step_size)
         spent_by_head, spent = population.split((momentum - later) * (momentum + later) / 2)
         head, standard = population.split(state.point.position)
-        leapt, correction = _leap(standard, jnp.where(is_full, math.pi / 2, step), normals[target.size :], uniforms[5:])
+        leapt, correction = _leap(standard, jnp.where(is_full, math.pi / 2, step), spare[1], uniforms[6:])
         hopeless = HOPELESS + HOPELESS_AN_ARGUMENT * len(standard)
         correction = jnp.where(tuning.is_climbing, correction.clip(-2 * hopeless), correction)
         position = jnp.where(kind == LEAP, population.joined(head, leapt), proposal.point.position)
@@ -111,8 +115,7 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning], lanes: Any) -> tuple[
 
         acceptance = jnp.exp(jnp.minimum(log_ratio, 0))
         is_telling = jnp.where(kind == LEAP, ~is_full, tuning.leapfrogs[kind] > 0)
-        step *= jnp.exp(is_telling * tuning.gain * (acceptance - jnp.asarray(TARGET_ACCEPTANCE)[kind]))
-        steps = state.steps.at[kind].set(jnp.minimum(step, tuning.longest[kind]))
+        steps = _adapted(state.steps, kind, acceptance, is_telling * tuning.gain, tuning)
         # A proposal at which values are infinite is refused in the ordinary way.
         diverged = is_joint & (jnp.isnan(joint) | (jnp.isfinite(joint) & (joint < -DIVERGENT_ENERGY)))
         share = acceptance.mean(0) / (tuning.moves[1] + 1 - tuning.moves[0])
@@ -121,6 +124,35 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning], lanes: Any) -> tuple[
 
     zero = jnp.zeros_like(state.point.log_density)
     return jax.lax.fori_loop(tuning.moves[0], tuning.moves[1] + 1, move, (state, Info(zero, zero > 0, zero + jnp.nan)))
+
+
+def _adapted(steps: Any, kind: Any, acceptance: Array, gain: ScalarLike, tuning: BlockTuning) -> Array:
+    step = steps[kind] * jnp.exp(gain * (acceptance - jnp.asarray(TARGET_ACCEPTANCE)[kind]))
+    return steps.at[kind].set(jnp.minimum(step, tuning.longest[kind]))
+
+
+def _centred(
+    target: SubjectTarget, tuning: BlockTuning, momentum: Position, jitter: Array, uniform: Array, state: BlockState
+) -> BlockState:
+    population, leapfrogs = target.population, tuning.leapfrogs[CENTRED]
+    is_shared = (jnp.arange(len(momentum)) < population.pooled).at[population.varying].set(False)[:, None]
+    step_size = jitter * state.steps[CENTRED, 0]
+
+    def leapfrog(index: Array, flight: tuple[Array, ...]) -> tuple[Array, ...]:
+        head, momentum, first, _ = flight
+        head += jnp.where(is_shared | (index == 0), 0, step_size * tuning.metric.velocity(momentum))
+        level, pull_back = jax.vjp(lambda head: target.given_subjects(head, state.visit.theta), head)
+        kick = tuning.metric.whiten(jnp.where(is_shared, 0, pull_back(jnp.ones_like(level))[0]))
+        share = (jnp.asarray(index > 0, float) + (index < leapfrogs)) / 2
+        return head, momentum + share * step_size * kick, jnp.where(index == 0, level, first), level
+
+    start = state.point.position[: len(momentum)], momentum, 0 * uniform, 0 * uniform
+    head, later, first, last = jax.lax.fori_loop(0, leapfrogs + 1, leapfrog, start)
+    log_ratio = last - first + ((momentum - later) * (momentum + later)).sum(0) / 2
+    here, there = (state.point.position, state.visit), target.with_head(head, state.visit)
+    (position, visit), acceptance = metropolis(here, there, there[1].levels.sum(0), log_ratio, uniform)
+    steps = _adapted(state.steps, CENTRED, acceptance, tuning.gain, tuning)
+    return BlockState(target.point(position, visit, state.point.guess), visit, state.force, steps)
 
 
 def _for_each(target: SubjectTarget, of_head: Array, of_subjects: PerSubject) -> Position:
@@ -159,5 +191,5 @@ def _leap(standard: BySubject, angle: PerSubject, normals: Array, uniforms: Arra
     freedom = 2 * len(uniforms) - len(standard)
     distance = freedom + (standard**2).sum(0)
     sd = jnp.sqrt(distance / (-2 * jnp.log(uniforms).sum(0)))
-    proposal = jnp.cos(angle) * standard + jnp.sin(angle) * sd * normals.reshape(standard.shape)
+    proposal = jnp.cos(angle) * standard + jnp.sin(angle) * sd * normals
     return proposal, len(uniforms) * jnp.log((freedom + (proposal**2).sum(0)) / distance)

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jbirl.inference.block_moves import GLIDE, LEAP, POPULATION, BlockState, BlockTuning, iterate
+from jbirl.inference.block_moves import CENTRED, GLIDE, LEAP, POPULATION, BlockState, BlockTuning, iterate
 from jbirl.inference.hamiltonian import FINE_METRIC, METRIC, STEP_SIZE, within_chains
 from jbirl.inference.metric import dense_metric, metric_width
 from jbirl.inference.sampler import APPROACH, Ensemble, Info, Phase, StepOnce, Trace
@@ -30,11 +30,13 @@ PHASES = (
     Phase(FINE_METRIC, 30, 0.3),
     Phase(STEP_SIZE, 15, 0.2),
 )
-FIRST_STEPS = 0.05, 1.0, 0.1
-# A trajectory of this length forgets its start. Cheap moves give way to exact ones below the shorter lengths.
-LENGTH, SHORTEST_LEAP, SHORTEST_CHEAP_TRAJECTORY = 1.6, 0.45, 0.5
-CHEAP_LEAPFROGS, MAX_LEAPFROGS = 5, 48
-LONGEST_EARLY_STEP = 20.0
+FIRST_STEPS, LONGEST_STEPS, LONGEST_EARLY_STEP = (0.05, 1.0, 0.1, 0.02), (0.4, math.pi / 2, 1.2, 0.4), 20.0
+# A trajectory of this length forgets its start.
+LENGTH = 1.6
+CHEAP_LEAPFROGS, MAX_LEAPFROGS = 12, 48
+# Moves on gradients cost about ten times as much. They pay below this angle of a leap, and below this mean squared
+# jump of the population, in its variances.
+SHORTEST_LEAP, LEAST_JUMP = 0.45, 0.15
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,12 @@ class Blockwise:
         return tuple(phase._replace(iterations=math.ceil(stretch * phase.iterations)) for phase in PHASES)
 
     def start(self, target: Any, point: Point) -> Ensemble:
+        each: Any
         size, each = target.population.head.size, np.zeros((len(point.position), 1, target.population.shape[1]))
         slopes, steps = each + np.zeros((len(target.arguments), 1)), each + np.array(FIRST_STEPS)[:, None]
         visit = Visit(point.theta, each[:, 0, 0], each[:, 0] - np.inf, each[:, 0], slopes)
         metric = dense_metric(target.first_scale[:size], size - metric_width(target))
-        moves = np.array([LEAP, GLIDE]), np.zeros(3, int), np.ones(3), np.arange(3) == GLIDE
+        moves = np.array([LEAP, GLIDE]), np.zeros(4, int), np.ones(4), np.arange(3) == GLIDE
         tuning = BlockTuning(metric, *moves, np.array(False), 0.0)
         return Ensemble(target, tuning, BlockState(point, visit, np.zeros((len(each), size)), steps))
 
@@ -64,7 +67,7 @@ class Blockwise:
 
     def work(self, ensemble: Ensemble) -> float:
         tuning = ensemble.tuning
-        values = np.where(tuning.is_exact, 3 * (tuning.leapfrogs + 1), 1)
+        values = np.where(tuning.is_exact, 3 * (tuning.leapfrogs[:CENTRED] + 1), 1)
         return ensemble.target.cost * float(values[tuning.moves[0] : tuning.moves[1] + 1].sum())
 
     def learn(self, phase: Phase, trace: Trace, ensemble: Ensemble, step: StepOnce) -> Ensemble:
@@ -79,6 +82,8 @@ class Blockwise:
             seen = within_chains(late.point.position[usable, :, :size]), within_chains(late.force[usable])
             metric = tuning.metric.updated(*seen, np.zeros(size), arrived=phase.name != APPROACH)
             tuning = tuning._replace(metric=metric)
+        if phase.name in (METRIC, FINE_METRIC) and _is_slow(late.point.position[..., : target.population.head.size]):
+            tuning = tuning._replace(is_exact=np.arange(3) != LEAP)
         if tuning.moves[1] == GLIDE:
             theta, _, levels, _, slopes = (np.moveaxis(x.reshape(-1, *x.shape[2:]), 0, -1) for x in late.visit)
             target = target.refitted(theta.T, slopes, levels)
@@ -92,12 +97,18 @@ class Blockwise:
         point = state.point._replace(position=target.unconstrain(state.point.theta))
         visit = state.visit._replace(levels=np.full_like(state.visit.levels, -np.inf))
         blank = state._replace(point=point, visit=visit, steps=np.minimum(state.steps, tuning.longest[:, None]))
-        still = tuning._replace(moves=np.array([GLIDE, GLIDE]), leapfrogs=np.zeros(3, int), gain=0.0)
+        still = tuning._replace(moves=np.array([GLIDE, GLIDE]), leapfrogs=np.zeros(4, int), gain=0.0)
         return Ensemble(target, tuning, step(Ensemble(target, still, blank)))
 
 
+def _is_slow(positions: Float[np.ndarray, "chains iterations size"]) -> bool:
+    return bool(
+        (np.square(np.diff(positions, axis=1)).mean(axis=(0, 1)) < LEAST_JUMP * positions.var(axis=(0, 1))).any()
+    )
+
+
 def _moves_for(
-    phase: Phase, target: SubjectTarget, before: BlockTuning, steps: Float[np.ndarray, "3 subjects"]
+    phase: Phase, target: SubjectTarget, before: BlockTuning, steps: Float[np.ndarray, "4 subjects"]
 ) -> BlockTuning:
     population, is_early = target.population, phase.name in (ALONE, APPROACH)
     is_exact, glides = bool(before.is_exact[POPULATION]), bool(before.moves[1] == GLIDE)
@@ -106,18 +117,17 @@ def _moves_for(
         is_exact = (population.shape[0] if is_early else len(target.arguments)) < population.pooled
         glides = is_early or np.median(steps[LEAP]) < SHORTEST_LEAP
     elif phase.name in (FINE_METRIC, STEP_SIZE):
-        is_exact |= steps[POPULATION, 0] * before.leapfrogs[POPULATION] < SHORTEST_CHEAP_TRAJECTORY
         glides |= steps[LEAP].min() < SHORTEST_LEAP
 
-    sizes = np.array([population.head.size, 0, population.shape[0]])
-    most = np.ceil(np.sqrt(sizes) / 2) if is_early else MAX_LEAPFROGS
-    needed = np.minimum(np.ceil(LENGTH / np.quantile(steps, 0.02, axis=1).clip(1e-9)), most)
-    cheap = round(CHEAP_LEAPFROGS * max(1, population.head.size / 8) ** (1 / 3))
-    leapfrogs = np.array([needed[POPULATION] if is_exact else cheap, 0, needed[GLIDE] * glides], int)
-    longest = np.full(3, LONGEST_EARLY_STEP) if is_early else 1.15 * LENGTH / leapfrogs.clip(1)
+    most = np.array([MAX_LEAPFROGS if is_exact else CHEAP_LEAPFROGS, 0, MAX_LEAPFROGS * glides, CHEAP_LEAPFROGS])
+    if is_early:
+        most[GLIDE], most[CENTRED] = math.ceil(population.shape[0] ** 0.5 / 2), most[CENTRED] * (phase.name != ALONE)
+        most[POPULATION] = math.ceil(population.head.size**0.5 / 2) if is_exact else CHEAP_LEAPFROGS
+    leapfrogs = np.minimum(np.ceil(LENGTH / np.quantile(steps, 0.02, axis=1).clip(1e-9)), most).astype(int)
+    longest = np.full(4, LONGEST_EARLY_STEP) if is_early else 1.15 * LENGTH / leapfrogs.clip(1)
     if phase.name in (STAND_INS, METRIC, FINE_METRIC):
-        # Their trajectories may yet get by with fewer steps.
-        longest = np.where([is_exact, False, True], np.maximum(longest, np.minimum(3 * longest, 1.2)), longest)
+        # Trajectories may yet get by with fewer steps.
+        longest = np.minimum(2 * longest, LONGEST_STEPS)
     longest[LEAP] = math.pi / 2
     moves = LEAP if phase.name == ALONE else POPULATION, GLIDE if glides or phase.name == STAND_INS else LEAP
     exact = np.array([is_exact, False, True])

@@ -204,7 +204,7 @@ class Posterior:
         return dataclasses.replace(self, problem=self.require_problem().in_task(name))
 
     def of_subject(self, name: Any = None) -> Posterior:
-        """One subject's draws and evidence, as a run of the pooled model. Without a name, the typical subject's draws."""
+        """One subject's draws and evidence, as a run of the pooled model. With no name, the typical one's draws."""
         problem, (subjects, varying) = self.require_problem(), self.sections[3:]
         own, columns = problem.pooled if name is None else problem.of_subject(name), np.arange(problem.space.size)
         if not subjects:

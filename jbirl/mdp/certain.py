@@ -1,7 +1,7 @@
 """Sweeps for certain moves under a hard maximum, where momentum only does harm.
 
-Each state then has one successor. Plain sweeps are exact once they have covered its way to an end or to a cycle. What is
-left in a cycle shrinks by exactly γ a sweep, so after a whole number of rounds the rest of that series can be added up.
+Each state then has one successor. Plain sweeps are exact once they have covered its way to an end or to a cycle.
+What is left in a cycle shrinks by exactly γ a sweep, so after whole rounds the rest of that series can be added up.
 """
 
 from __future__ import annotations

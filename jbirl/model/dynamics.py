@@ -150,11 +150,11 @@ class ObservedMoves(Evidence):
     @staticmethod
     def of(demos: Demonstrations) -> ObservedMoves:
         """From the demonstrations in the rolled world."""
-        mdp, counts = demos.mdp, np.zeros(len(demos.mdp.transitions.state))
+        mdp, counts = demos.mdp, np.zeros(demos.mdp.transitions.state.shape)
         if demos.steps is not None:
             seen = (demos.steps.action != UNSEEN) & (demos.steps.next_state != UNSEEN)
             found = mdp.transition_of(*(part[seen] for part in demos.steps[1:]))
-            counts = np.bincount(found, demos.decisions_by_row()[seen], len(counts))
+            counts += np.bincount(found, demos.decisions_by_row()[seen], len(counts))
         pair = mdp.listed_moves.pair
         shares = np.where(counts > 0, counts / np.maximum(np.bincount(pair, counts), 1)[pair], 1)
         return ObservedMoves(counts, np.log(shares))

@@ -91,7 +91,7 @@ class Likelihood:
         parts, log_lapse, moves = self.space.split(theta, axis=0), None, self.move_rewards
         probabilities = None if self.probabilities is None else in_lanes(self.probabilities, parts["world"])
         paid = None if moves is None else moves(parts["reward"])
-        if moves is None or probabilities is None:
+        if moves is None or paid is None or probabilities is None:
             reward = jax.vmap(lambda weights: in_slots(self.reward_map(weights)), -1, -1)(parts["reward"])
         else:
             reward = jax.vmap(lambda terms: in_slots(moves.expected(terms)), -1, -1)(probabilities * paid)

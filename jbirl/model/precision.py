@@ -23,7 +23,8 @@ REWARDS_SURVEYED = 2**20
 
 def float32_error(problem: Problem) -> float:
     """Roughly how far float32 could put the log density out, for a reward that the prior expects."""
-    if problem.sections.subjects or (problem := problem.fastest_form).is_linear:
+    # A pair's last probability is 1 less the others, which float32 rounds to 0 too soon.
+    if problem.sections.subjects or problem.sections.probabilities or (problem := problem.fastest_form).is_linear:
         return math.inf
     draws, decisions = problem.joint_prior.survey().draws, float(problem.likelihood.observations)
     some = problem.space.split(draws[: max(16, REWARDS_SURVEYED // problem.mdp.legal.size)])

@@ -288,5 +288,5 @@ def _checked(world: MDP | Tasks, segments: Segments, origin: Origin) -> Segments
     ).decisions.action
     ends = np.flatnonzero(~goes_on & (next_state != UNSEEN))
     visits = segment, task, state, action, next_state, time
-    last = segment[ends], task[ends], next_state[ends], UNSEEN, UNSEEN, time[ends] + 1
+    last: Any = segment[ends], task[ends], next_state[ends], UNSEEN, UNSEEN, time[ends] + 1
     return Segments(segments.labels, *(np.insert(part, ends + 1, end) for part, end in zip(visits, last, strict=True)))

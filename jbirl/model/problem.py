@@ -73,6 +73,8 @@ if TYPE_CHECKING:
     from jbirl.tasks.tasks import Tasks
 
 DEFAULT_PRIOR = "normal:0,1"
+# What an entry of the evidence costs, in multiplications.
+TERM_COST = 6
 DIRECT_SOLVE_SWEEPS, ONE_PASS_SWEEPS = 10_000.0, 4.0
 
 Parameters = Float[ArrayLike, " parameters"]
@@ -319,7 +321,7 @@ class Problem:
             sweeps = 10 / (1 - self.highest_discount)
         transitions = len(mdp.transitions.state) * (mdp.horizon or 1)
         sweep_cost = float(likelihood.turns * max(transitions, 3 * mdp.unrolled.legal.sum()))
-        return sweep_cost, max(1.0, sweeps * len(likelihood.plans) + likelihood.terms // sweep_cost)
+        return sweep_cost, max(1.0, sweeps * len(likelihood.plans) + TERM_COST * likelihood.terms // sweep_cost)
 
     def evidence_of(self, demos: Demonstrations | None, preferences: Preferences | None) -> tuple[Evidence, ...]:
         """Any data in this world, as this model's likelihood reads them. Decisions come first."""

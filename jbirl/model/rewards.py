@@ -196,7 +196,8 @@ def reward_to_dataset(reward: Features | RewardFunction | None, on: RewardOn) ->
 def reward_from_dataset(saved: xr.Dataset) -> tuple[Features | None, RewardOn]:
     if "features" not in saved:
         return None, saved.attrs["reward_on"]
-    names, by_transition = Labels(saved["feature"].values.tolist()), saved.get("features_by_transition")
+    names = Labels(saved["feature"].values.tolist())
+    by_transition = saved["features_by_transition"].values if "features_by_transition" in saved else None
     return Features(saved["features"].values, names, by_transition), saved.attrs["reward_on"]
 
 

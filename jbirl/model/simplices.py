@@ -43,7 +43,7 @@ class Simplices:
     def size(self) -> int:
         return len(self.rank)
 
-    def __call__(self, values: Float[AnyArray, "size *lanes"]) -> Float[AnyArray, "all *lanes"]:
+    def __call__(self, values: Float[AnyArray, "size *lanes"]) -> Float[Any, "all *lanes"]:
         """The parameters, each pair's last probability, and 1."""
         xp = namespace(values)
         return xp.concatenate([values, (1 - self._so_far(values)[self.ends]).clip(0), xp.ones_like(values[:1])])

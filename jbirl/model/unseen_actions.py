@@ -40,7 +40,7 @@ class Chances:
         if self.transition is None or behaviour.probabilities is None:
             return jnp.asarray(self.logs)[..., None]
         logs = jnp.pad(jnp.log(behaviour.probabilities), ((1, 0), (0, 0)))
-        return self.logs[..., None] + take_rows(logs, self.transition)
+        return take_rows(logs, self.transition) + self.logs[..., None]
 
 
 def columns_of_slots(mdp: MDP, state: Indices) -> Int[np.ndarray, "slots n"]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ class Covariates:
         if len(cells) != len(self.subjects):
             raise self.origin.error(f"covariate {name!r} has {len(cells)} values for {len(self.subjects)} subjects")
         for row, cell in enumerate(cells):
-            is_blank = not np.isfinite(cell) if isinstance(cell, numbers.Real) else str(cell).strip() in ("", "<NA>")
+            is_blank = not math.isfinite(cell) if isinstance(cell, numbers.Real) else str(cell).strip() in ("", "<NA>")
             if cell is None or is_blank:
                 raise self.origin.error(f"covariate {name!r} is empty for subject {self.subjects[row]!r}", row)
         is_numeric = all(isinstance(cell, numbers.Real) and not isinstance(cell, bool) for cell in cells)

@@ -7,7 +7,6 @@ in size, and their blocks take turns in one loop.
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -167,9 +166,8 @@ class SubjectLikelihood(Likelihood):
             facts["seen"] = float(sum(kind.counts.sum() for kind in kinds))
             facts["offset"] = float(sum((kind.counts * kind.baseline).sum() for kind in kinds))
             facts["cost"] = sum(len(world.subjects) * np.prod(world.cost_of_solving) for world in worlds)
-        return SubjectLikelihood(
-            None, pooled.space, None, (), pooled.reward_on, pooled.expert.soft, population=population, **facts
-        )  # type: ignore[arg-type]
+        model: Any = None, pooled.space, None, (), pooled.reward_on, pooled.expert.soft
+        return SubjectLikelihood(*model, population=population, **facts)
 
     @property
     def baseline(self) -> Any:
@@ -216,9 +214,7 @@ def _alike(worlds: list[Problem]) -> Iterator[list[Problem]]:
     """Groups that are equal in size, and have one kind of kernel."""
     left = sorted(worlds, key=lambda world: -world.mdp.legal.size)
     while left:
-        near = list(
-            itertools.takewhile(lambda world: MAX_PADDING * world.mdp.legal.size >= left[0].mdp.legal.size, left)
-        )
+        near = [world for world in left if MAX_PADDING * world.mdp.legal.size >= left[0].mdp.legal.size]
         left, kinds = left[len(near) :], dict[Any, list[Problem]]()
         for world in equally_large(near):
             kinds.setdefault((jax.tree.structure(_bare(world)), world.likelihood.reached is None), []).append(world)

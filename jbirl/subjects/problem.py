@@ -69,13 +69,15 @@ class SubjectProblem(Problem):
     def _require_subjects(self) -> None:
         if len(self.subjects) < 2:
             raise InputError(
-                f"parameters vary between subjects, and the data name {counted(len(self.subjects), 'subject')}; add a column 'subject'"
+                f"parameters vary between subjects, and the data name {counted(len(self.subjects), 'subject')}; "
+                "add a column 'subject'"
             )
         lacking = {"demonstrations": self.demos.n_decisions and self.demos.subjects is None}
         lacking["preferences"] = self.preferences is not None and not self.preferences.subjects
         for kind in filter(lacking.get, lacking):
             raise InputError(
-                f"the {kind} name no subject, though the other evidence does; add a column 'subject', or pool all with vary=\"none\""
+                f"the {kind} name no subject, though the other evidence does; "
+                "add a column 'subject', or pool all with vary=\"none\""
             )
 
     @property

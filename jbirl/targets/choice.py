@@ -6,6 +6,7 @@ import dataclasses
 
 import numpy as np
 
+from jbirl.mdp.certain import CertainSweeps
 from jbirl.model.likelihood import Likelihood
 from jbirl.model.problem import Problem
 from jbirl.targets import fitted
@@ -64,9 +65,12 @@ def _in_rewards(problem: Problem, *, walled: bool) -> RewardTarget:
     likelihood, (sweep_cost, sweeps) = _likelihood(problem), problem.cost_of_solving
     transitions = len(problem.mdp.transitions.state) * (problem.mdp.horizon or 1)
     is_swept = problem.kernel.sweeps and likelihood.turns == 1 and likelihood.plans == [likelihood.soft]
-    force = TruncatedForce.of(problem) if is_swept else Force()
+    is_few = problem.space.size <= fitted.MAX_PARAMETERS
+    # Those solves end sooner than a fixed number of sweeps can, and few parameters seldom meet a tie.
+    is_quick = is_few and problem.reward is not None and isinstance(likelihood.kernel.solver, CertainSweeps)
+    force = TruncatedForce.of(problem) if is_swept and not is_quick else Force()
     is_costly = problem.kernel.solves_directly or max(transitions, likelihood.terms / 10) >= MIN_FITTED_TRANSITIONS
-    if problem.space.size <= fitted.MAX_PARAMETERS and is_costly:
+    if is_few and is_costly:
         force = fitted.FittedForce.around(force, problem.space.size, problem.scaled_by)
     neighbours, loose = neighbours_of(problem), loose_parameters(problem)
     # A reflection needs a column of the covariance, which only a dense metric has.

@@ -26,6 +26,8 @@ class Root(NamedTuple):
 
     matrix: Any
     scale: Any
+    # Two matrices whose product is the inverse of `matrix`.
+    inverse: tuple[Any, Any]
     log_determinant: Float[Any, "subjects lanes"]
 
     def placed(self, pull: BySubject, standard: BySubject) -> BySubject:
@@ -33,9 +35,9 @@ class Root(NamedTuple):
         return times(self.matrix, self.scale * (self.scale * times(self.matrix.swapaxes(0, 1), pull) + standard))
 
     def standardised(self, pull: BySubject, point: BySubject) -> BySubject:
-        """The inverse of `placed`, on the host."""
-        inverse = np.moveaxis(np.linalg.inv(np.moveaxis(self.matrix, (0, 1), (-2, -1))), (-2, -1), (0, 1))
-        return times(inverse, point) / self.scale - self.scale * times(self.matrix.swapaxes(0, 1), pull)
+        """The inverse of `placed`."""
+        undone = times(self.inverse[0], times(self.inverse[1], point))
+        return undone / self.scale - self.scale * times(self.matrix.swapaxes(0, 1), pull)
 
 
 @pytree
@@ -59,11 +61,14 @@ class StandIns:
         """Exact for few parameters, and for many that share one sd. Any other only makes chains slower."""
         size = len(spread.sd)
         if self.basis is None or self.stiffness is None:
-            root, log_determinant = inverse_root(self.curvature[:size, :size, :, None] + spread.precision[:, :, None])
-            return Root(root.swapaxes(0, 1), 1.0, log_determinant)
+            precision = self.curvature[:size, :size, :, None] + spread.precision[:, :, None]
+            root, log_determinant = inverse_root(precision)
+            return Root(root.swapaxes(0, 1), 1.0, (root, precision), log_determinant)
         xp = namespace(spread.sd)
         scale = (self.stiffness[..., None] + xp.tensordot(self.basis**2, spread.sd**-2, (0, 0))) ** -0.5
-        return Root(self.basis, scale, xp.log(scale).sum(0))
+        # The basis is an orthogonal matrix, with each row times a usual sd.
+        unscaled = xp.eye(size)[..., None] / (self.basis[..., :1] ** 2).sum(1, keepdims=True)
+        return Root(self.basis, scale, (self.basis.swapaxes(0, 1), unscaled), xp.log(scale).sum(0))
 
     def refitted(
         self, x: Samples, gradients: Samples, levels: Float[np.ndarray, "subjects samples"], sd: np.ndarray

@@ -1,8 +1,8 @@
 """The target of a hierarchy, in coordinates in which the subjects hardly depend on the population.
 
-A position is the head's free coordinates, and then each subject's distance from its mean, in its sds, under its stand-in
-times the population. That is the centred form for a subject with much data, and the non-centred one for a subject with
-little or for an sd near 0. The density is exact whatever the stand-ins are.
+A position is the head's free coordinates, and then each subject's distance from its mean, in its sds, under its
+stand-in times the population. That is the centred form for a subject with much data, and the non-centred one for one
+with little or for an sd near 0. The density is exact whatever the stand-ins are.
 """
 
 from __future__ import annotations
@@ -121,16 +121,35 @@ class SubjectTarget(Target):
         (force,) = pull_back((slopes, by_head, jnp.ones_like(log_prior), jnp.ones_like(members)))
         return force, self._visit(x, head, log_prior, members, totals, slopes), guess
 
+    def _head(self, scaled: Position) -> tuple[Position, PerLane]:
+        """And the log prior density of its coordinates."""
+        free, log_jacobian = self.coordinates.unscaled(scaled)
+        head, log_prior = self.coordinates.constrain(free)
+        return head, log_prior + log_jacobian
+
     def _placed(self, position: Position) -> tuple[Arguments, Position, PerLane, PerSubject]:
         """The stand-ins' arguments, the head, and the log prior densities of its coordinates and of each subject's."""
         scaled, standard = self.population.split(position)
-        free, log_jacobian = self.coordinates.unscaled(scaled)
-        head, log_prior = self.coordinates.constrain(free)
+        head, log_prior = self._head(scaled)
         (expected, spread), size = self._expected(head), len(standard)
         root = self.stand_ins.root(spread)
         deviations = root.placed(self.stand_ins.gradient(expected)[:size], standard)
         x = jnp.concatenate([expected[:size] + deviations, expected[size:]])
-        return x, head, log_prior + log_jacobian, spread.log_density(deviations) + root.log_determinant
+        return x, head, log_prior, spread.log_density(deviations) + root.log_determinant
+
+    def given_subjects(self, scaled: Position, theta: Position) -> PerLane:
+        """The log density of the head's coordinates, while the subjects and all that they share stay at `theta`."""
+        (head, log_prior), population = self._head(scaled), self.population
+        deviations = population.links.linked(population.split(theta)[1]) - population.centres(head)
+        return log_prior + population.spread(head).log_density(deviations).sum(0)
+
+    def with_head(self, scaled: Position, visit: Visit) -> tuple[Position, Visit]:
+        """Where that leads. The likelihood does not change."""
+        head, log_prior = self._head(scaled)
+        theta = self.population.joined(head, self.population.split(visit.theta)[1])
+        standard, members = self._standardised(theta)
+        found = visit._replace(theta=theta, log_prior=log_prior, levels=members + self.power * visit.totals)
+        return self.population.joined(scaled, standard), found
 
     def _expected(self, head: Any) -> tuple[Arguments, Spread]:
         """The mean of each subject's arguments in the population, and their spread."""
@@ -161,24 +180,28 @@ class SubjectTarget(Target):
         theta = self.population.joined(head, self._values(x)[: self.population.shape[0]])
         return Visit(theta, log_prior, members + self.power * totals, totals, slopes)
 
-    def _on_host(self, theta: Points) -> tuple[np.ndarray, Arguments, Arguments, Spread]:
-        """The head, the arguments, and what the population expects of them."""
-        head, own = self.population.split(theta.T.astype(float))
+    def _arguments_at(self, theta: Any) -> tuple[Arguments, Arguments, Spread]:
+        """And what the population expects of them."""
+        head, own = self.population.split(theta)
         expected, spread = self._expected(head)
         own = self.population.links.linked(own) * self._units(expected)[: len(own)]
-        return head, np.concatenate([own, expected[len(own) :]]), expected, spread
+        return namespace(own).concatenate([own, expected[len(own) :]]), expected, spread
+
+    def _standardised(self, theta: Any) -> tuple[Any, PerSubject]:
+        """The subjects' coordinates, and their log prior densities."""
+        (x, expected, spread), size = self._arguments_at(theta), self.population.shape[0]
+        root, deviations = self.stand_ins.root(spread), (x - expected)[:size]
+        standard = root.standardised(self.stand_ins.gradient(expected)[:size], deviations)
+        return standard, spread.log_density(deviations) + root.log_determinant
 
     def unconstrain(self, theta: Points) -> Points:
-        (head, x, expected, spread), size = self._on_host(theta), self.population.shape[0]
-        pull = self.stand_ins.gradient(expected)[:size]
-        standard = self.stand_ins.root(spread).standardised(pull, (x - expected)[:size])
-        return self.population.joined(
-            self.coordinates.scaled(self.population.head.unconstrain(head.T), head.T).T, standard
-        ).T
+        head = theta[:, : self.population.head.size].astype(float)
+        scaled = self.coordinates.scaled(self.population.head.unconstrain(head), head)
+        return self.population.joined(scaled.T, self._standardised(theta.T.astype(float))[0]).T
 
     def refitted(self, theta: Points, slopes: Arguments, levels: Float[np.ndarray, "subjects points"]) -> Self:
         """With stand-ins that suit these points, and so with other coordinates."""
-        _, x, _, spread = self._on_host(theta)
+        x, _, spread = self._arguments_at(theta.T)
         stand_ins = self.stand_ins.refitted(x, slopes, levels, np.median(spread.sd, axis=1))
         return dataclasses.replace(self, stand_ins=stand_ins)
 

@@ -109,7 +109,9 @@ class TaskProblem(Problem):
             reward = self.payments.features_in(glued)
         elif self.reward is not None or glued.mdp.states != self.mdp.states:
             reward = Gathered(self.reward_map, self.payments.rows_in(glued), self.reward_parameters)
-        model = self.model | {"beliefs": None if self.dynamics is None else self.dynamics.at(glued.outcomes)}
+        model: dict[str, Any] = self.model | {
+            "beliefs": None if self.dynamics is None else self.dynamics.at(glued.outcomes)
+        }
         preferences = None if self.preferences is None else self.preferences.on(glued, stand_in)
         return Problem(glued.mdp, demos, **model, reward=reward, preferences=preferences)
 
