@@ -12,7 +12,7 @@ def converged_of(problem, draws):
     ones = np.ones(len(problem.parameters))
     diagnostics = jb.Diagnostics(5000 * ones, 5000 * ones, ones)
     posterior = posterior_of(problem, np.asarray(draws, float))
-    return dataclasses.replace(posterior, sections=problem.sections, diagnostics=diagnostics, prior_sd=ones)
+    return dataclasses.replace(posterior, diagnostics=diagnostics, prior_sd=ones)
 
 
 def certain_of(problem, theta):

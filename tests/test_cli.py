@@ -41,6 +41,19 @@ def metrics(path):
     return pd.read_csv(path, index_col=0).iloc[:, 0].to_dict()
 
 
+def test_simulate_writes_data_that_fit_reads_and_their_truth_and_spares_a_user_s_file(jbirl, tmp_path):
+    jb.save_run(ferry_posterior(), "run")
+    assert jbirl("simulate run --seed 3")[0] == 0
+    truth, first = metrics("run/simulated_truth.csv"), Path("run/simulated.csv").read_text()
+    assert list(truth) == ["quay", "deck", "shore"]
+    assert np.isclose(ferry_posterior().flat_draws, list(truth.values()), rtol=1e-9).all(axis=1).any()
+    assert jb.read_demonstrations("run/simulated.csv", ferry()).visits.tolist() == [7, 11, 0]
+    Path("run/simulated.csv").write_text("mine")
+    status, output = jbirl("simulate run --seed 3")
+    assert status == 2 and "simulated.csv" in output and Path("run/simulated.csv").read_text() == "mine"
+    assert jbirl("simulate run --seed 3 --overwrite")[0] == 0 and Path("run/simulated.csv").read_text() == first
+
+
 def test_fit_says_what_it_read_and_gives_the_python_result(jbirl, tmp_path):
     status, output = jbirl(f"{FIT} --ess 4000")
     assert status == 0

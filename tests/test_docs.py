@@ -32,7 +32,7 @@ def run_python(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/tutorial.md", "docs/checking.md", "docs/decisions.md", "docs/runs.md"]
+    "page", ["README.md", "docs/python.md", "docs/tutorial.md", "docs/checking.md", "docs/decisions.md", "docs/runs.md"]
 )
 def test_pages_reach_a_converged_posterior(run_python, page):
     assert run_python(page)["posterior"].converged
@@ -48,12 +48,10 @@ def test_the_files_and_gymnasium_pages(run_python):
     assert run_python("docs/gymnasium.md")["demos"].n_episodes == 50
 
 
-def test_a_hierarchical_model_recovers_each_demonstrator(run_python):
-    names = run_python("docs/python.md")
-    costs = names["costs"]
-    assert jb.diagnose(costs).shortfall(400) <= 1
-    assert (np.abs(costs.mean((0, 1)) - names["true_costs"]) < 4 * costs.std((0, 1))).all()
-    assert costs.std((0, 1)).max() < 0.15
+def test_the_groups_differ_as_they_were_made_to(run_python):
+    names = run_python("docs/subjects.md")
+    assert abs(names["effect"].mean() - 0.5) < 3 * names["effect"].std() < 0.5
+    assert names["recovery"].parameters == names["problem"].parameters
 
 
 def test_fit_your_own_data(run_python, tmp_path):

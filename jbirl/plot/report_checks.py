@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from scipy.special import bdtrc
 
 from jbirl.analysis.batches import evenly_thinned
 from jbirl.analysis.episode_checks import MIN_STUDIES, EpisodeCheck, check_episodes, observed_and_simulated
@@ -23,6 +24,7 @@ from jbirl.tasks.demonstrations import TaskDemonstrations
 from jbirl.tasks.problem import as_tasks
 
 MISFITS_SHOWN, UNITS_LISTED = 8, 100
+FALSE_ALARMS = 0.005
 BY_CHANCE = "A right model leaves about one in ten outside, or fewer."
 
 
@@ -72,7 +74,8 @@ def _by_unit(check: EpisodeCheck, kind: Any) -> list[str]:
         paragraph(
             f"Of {counted(len(summary), kind)}, the mean length lies outside its interval for {outside[0]:,}, and the "
             f"share that {usual_end(check)} for {outside[1]:,} (orange diamonds). {BY_CHANCE} "
-            f"Those furthest from the simulations come first{listed}."
+            f"Those furthest from the simulations come first{listed}.",
+            "caution" * bool(bdtrc(max(outside) - 1, len(summary), 0.1) < FALSE_ALARMS),
         ),
         table([*header, *(f"share that {usual_end(check)}: {source}" for source in ("observed", "simulated"))], rows),
     ]

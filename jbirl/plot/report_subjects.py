@@ -33,6 +33,7 @@ def population(posterior: Posterior, problem: SubjectProblem) -> list[str]:
             scale = "" if (name := _scale(problem, at)) is None else f" on the {name} scale"
             differences = [of(shape.pooled + int(shape.sd_of[at])) + scale, " to ".join(map(number, ranges[::2, at]))]
         rows.append([posterior.parameters[position], of(position), *differences])
+    newcomers = "90% of new subjects" + ", over all groups" * (problem.covariates is not None)
     pieces = [
         paragraph(
             f"The typical subject is at the centre of the population{_reference(problem)}. Its intervals allow for "
@@ -40,7 +41,7 @@ def population(posterior: Posterior, problem: SubjectProblem) -> list[str]:
             "Estimates are posterior means with 90% intervals."
         ),
         *note,
-        table(["parameter", "typical subject", "sd between subjects", "90% of new subjects"], rows),
+        table(["parameter", "typical subject", "sd between subjects", newcomers], rows),
     ]
     if pairs := range(shape.pooled + shape.sds, shape.first_effect):
         rows = [[posterior.parameters[at], of(at), _above_0(posterior.flat_draws[:, at])] for at in pairs]
