@@ -80,7 +80,7 @@ def test_names_may_be_swapped_and_a_heading_may_hold_a_comma(file):
         ([("state", "a,b")], "a,b,next_state 1,2,3 1,,3 ,2,3", "row 3: a part of the state '1:' is missing (2 rows"),
         ([("state", "a,b")], "a,b,next_state 1:2,3,x 1,2:3,x", "row 3: the state '1:2:3' is ambiguous"),
         ([("probability", "a,b")], "state,action,next_state,a,b 1,2,3,4,5", "only labels"),
-        ([("state", "form")], "from,next_state 1,2", "No file so far has the column of columns={'state': 'form'}"),
+        ([("state", "form")], "from,next_state 1,2", "This file has no 'form' for columns={'state': 'form'}"),
     ],
 )
 def test_bad_columns(file, columns, rows, message):
@@ -217,6 +217,8 @@ def test_a_workbook_names_its_rows_its_other_sheets_and_its_dates(tmp_path):
     workbook(path, Ada=[header, ["quay", "wait"]], Bo=[header, ["quay", "sail"]])
     with refused("the sheets 'Ada', 'Bo' could each be the demonstrations"):
         jb.read_demonstrations(path, ferry())
+    workbook(path, Ada=[header, ["quay", "wait"]], Demos=[header, ["quay", "sail"]])
+    assert jb.read_demonstrations(path, ferry()).counts[0].tolist() == [0, 1, 0]
     workbook(path, Sheet=[["state", "next_state"], [1, 2.0], [2, datetime.time(3, 4)]])
     with noted("row 3: the next_state is a date or a time"):
         assert jb.read_mdp(path, 0.9).states == ("1", "2", "03:04:00")
