@@ -49,6 +49,15 @@ class EpisodeCheck:
     states: Labels
     total: int
     """How many episodes the run has. Of very many, a random part is checked."""
+    is_ragged: bool
+    """Whether some observed episodes ended and others were cut off, at no common time limit."""
+
+    @property
+    def measures(self) -> list[str]:
+        """Those of `length` and `usual_end` in which some simulated episode differs from its observed one."""
+        return [
+            name for name, values in (("length", self.length), ("usual_end", self.end)) if (values != values[0]).any()
+        ]
 
     def end_name(self, end: int) -> str:
         return {UNFINISHED: "unfinished", GOAL: "the goal"}.get(end) or self.states[end]
@@ -119,6 +128,7 @@ def check_episodes(posterior: Posterior, *, seed: int = 0) -> EpisodeCheck:
         {kind: unit for kind, unit in units.items() if np.ptp(unit[1])},
         tasks.states,
         len(observed.length),
+        bool(observed.has_ended.any() and (observed.length[~observed.has_ended] < observed.length.max()).any()),
     )
 
 

@@ -28,7 +28,7 @@ def is_summary_of(posterior: Posterior, file: Path) -> bool:
         return False
     return (
         list(table) == ["parameter", *SUMMARY_COLUMNS, *([] if posterior.converged else ["warning"])]
-        and list(table["parameter"]) == list(map(escape, posterior.parameters))
+        and list(table["parameter"]) == list(map(escape, posterior.summary().index))
         and np.allclose(numbers, posterior.summary()[SUMMARY_COLUMNS], rtol=1e-6, atol=0, equal_nan=True)
     )
 
@@ -36,4 +36,5 @@ def is_summary_of(posterior: Posterior, file: Path) -> bool:
 def is_figure_of(posterior: Posterior, file: Path) -> bool:
     has_layout = posterior.problem is None or posterior.problem.mdp.layout is not None
     expected = {"intervals.png": True, "world.png": has_layout, "traces.png": not posterior.converged}
+    expected["subjects.png"] = bool(posterior.sections.subjects)
     return expected[file.name] and FIGURE.fullmatch(file.read_bytes()) is not None

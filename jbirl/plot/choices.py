@@ -14,7 +14,7 @@ from jbirl.plot.canvas import FONT_SIZE, POSTERIOR, add_axes, new_figure, set_ti
 if TYPE_CHECKING:
     import pandas as pd
 
-BINS = 10
+BINS, JUDGEMENTS_A_BIN = 10, 30
 
 Numbers = Float[np.ndarray, " outcomes"]
 
@@ -35,9 +35,9 @@ def plot_choices(counts: pd.DataFrame) -> Figure:
 
 def plot_judgements(chance: Float[np.ndarray, " judgements"], count: Int[np.ndarray, " judgements"]) -> Figure:
     """`chance` is the model's probability of each verdict."""
-    figure = new_figure(4.6, 4.3)
+    figure, bins = new_figure(4.6, 4.3), int(np.clip(count.sum() // JUDGEMENTS_A_BIN, 2, BINS))
     ax, favourite = add_axes(figure, 0.8, 0.55, 3.4, 3.4), np.maximum(chance, 1 - chance)
-    _draw_pooled(ax, favourite, count * np.heaviside(chance - 0.5, 0.5), 1.0 * count, 2 * BINS)
+    _draw_pooled(ax, favourite, count * np.heaviside(chance - 0.5, 0.5), 1.0 * count, 2 * bins)
     labels = "the model's probability of the segment that it favours", "share of judgements that went to it"
     _frame(ax, 0.5, "Pooled by the model's probability", *labels)
     return figure

@@ -25,23 +25,24 @@ from jbirl.plot.canvas import (
 from jbirl.plot.intervals import WIDTH
 
 ENDS_SHOWN, MAX_POINTS = 8, 400
-ROW_INCHES, PANEL_WIDTH, PANEL_HEIGHT, LEFTS = 3.4, 3.7, 2.5, (0.85, 6.05)
+ROW_INCHES, PANEL_WIDTH, PANEL_HEIGHT, LEFTS = 3.4, 3.7, 2.5, (1.15, 6.15)
 SIMULATED = "#9dbfe4"
 
 
 def plot_episodes(check: EpisodeCheck) -> Figure:
-    rows = 1 + len(check.units)
-    figure = new_figure(WIDTH, rows * ROW_INCHES)
-
-    def panel(row: int, column: int) -> Axes:
-        return add_axes(figure, LEFTS[column], 0.55 + (rows - 1 - row) * ROW_INCHES, PANEL_WIDTH, PANEL_HEIGHT)
-
-    _draw_lengths(panel(0, 0), check)
-    _draw_ends(panel(0, 1), check)
-    for row, kind in enumerate(check.units, 1):
-        table, titles = check.summary(kind), ("Mean decisions an episode", f"Share that {usual_end(check, 14)}")  # type: ignore[arg-type]
-        for column, (name, title) in enumerate(zip(("length", "usual_end"), titles, strict=True)):
-            draw_against(panel(row, column), columns_of(table, name).T, f"{title}, by {kind}", Labels(table.index))
+    """Each measure for all the episodes, and then by each kind of unit."""
+    across, down = len(check.measures), 1 + len(check.units)
+    rows = -(-across * down // 2)
+    figure = new_figure(WIDTH if across * down > 1 else WIDTH / 2, rows * ROW_INCHES)
+    places = ((LEFTS[at % 2], 0.55 + (rows - 1 - at // 2) * ROW_INCHES) for at in range(across * down))
+    panels = (add_axes(figure, *place, PANEL_WIDTH, PANEL_HEIGHT) for place in places)
+    for name in check.measures:
+        (_draw_lengths if name == "length" else _draw_ends)(next(panels), check)
+    titles = {"length": "Mean decisions an episode", "usual_end": f"Share that {usual_end(check, 14)}"}
+    for kind in check.units:
+        table = check.summary(kind)  # type: ignore[arg-type]
+        for name in check.measures:
+            draw_against(next(panels), columns_of(table, name).T, f"{titles[name]}, by {kind}", Labels(table.index))
     return figure
 
 
@@ -91,7 +92,7 @@ def _draw_lengths(ax: Axes, check: EpisodeCheck) -> None:
     ax.step(grid, observed, where="post", color=INK, linewidth=1.1, label="observed")
     ax.legend(fontsize=FONT_SIZE, frameon=False, loc="lower right" if observed.mean() > 0.4 else "upper left")
     ax.set_xlabel("decisions", fontsize=FONT_SIZE)
-    ax.set_ylabel("share of episodes with at most so many", fontsize=FONT_SIZE)
+    ax.set_ylabel("share with at most so many", fontsize=FONT_SIZE)
     ax.locator_params(axis="x", integer=True, nbins=6)
     set_title(ax, "How long episodes are")
 

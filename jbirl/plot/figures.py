@@ -64,7 +64,10 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
 
         return plot_tasks(posterior)
     mdp, on_pairs = problem.mdp, problem.reward_on == "pair"
-    sheet = MapSheet(mdp, panels=4 if truth is None else 5, converged=posterior.converged, note=map_note(posterior))
+    has_demos = problem.preferences is None or problem.demos.n_decisions > 0
+    sheet = MapSheet(
+        mdp, panels=3 + has_demos + (truth is not None), converged=posterior.converged, note=map_note(posterior)
+    )
     scenarios = Scenarios.unchecked(posterior)
     mean, sd = reward_on_map(scenarios, posterior)
     subject = "reward, mean over actions" if on_pairs else "reward"
@@ -76,10 +79,11 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
         shared = -largest, largest
         sheet.add_scale(draw_map(sheet.next_panel(), mdp, reward, title=f"True {subject}", limits=shared))
 
-    ax, visits = sheet.next_panel(), problem.demos.visits
-    title = f"Demonstrations: {problem.demos.n_decisions:,} decisions"
-    sheet.add_scale(draw_map(ax, mdp, visits, title=title, limits=(0, max(visits.max(), 1)), cmap=BEHIND_ARROWS))
-    draw_choices(ax, mdp, problem.demos.likely_counts())
+    if has_demos:
+        ax, visits = sheet.next_panel(), problem.demos.visits
+        title = f"Demonstrations: {problem.demos.n_decisions:,} decisions"
+        sheet.add_scale(draw_map(ax, mdp, visits, title=title, limits=(0, max(visits.max(), 1)), cmap=BEHIND_ARROWS))
+        draw_choices(ax, mdp, problem.demos.likely_counts())
 
     sheet.add_scale(draw_map(sheet.next_panel(), mdp, mean, title=f"Posterior mean {subject}", limits=shared))
     limits = (0, np.nan_to_num(sd).max() or 1.0)
@@ -95,8 +99,8 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
 
 
 def map_note(posterior: Posterior) -> str:
-    typical = "The reward and the policy are the typical subject's, and the decisions are everyone's."
-    return typical * bool(posterior.sections.subjects)
+    decisions = ", and the decisions are everyone's" * bool(posterior.require_problem().demos.n_decisions)
+    return f"The reward and the policy are the typical subject's{decisions}." * bool(posterior.sections.subjects)
 
 
 def reward_on_map(scenarios: Scenarios, posterior: Posterior) -> tuple[Float[np.ndarray, " states"], ...]:

@@ -27,7 +27,7 @@ pre {{ background: #f4f4f4; padding: 1em; white-space: pre-wrap }}
 table {{ border-collapse: collapse; width: 100%; font-size: 14px; font-variant-numeric: tabular-nums }}
 th, td {{ padding: 0.25em 0.7em; text-align: right; border-bottom: 1px solid #eee; overflow-wrap: normal }}
 th {{ position: sticky; top: 0; background: #f4f4f4 }}
-.label {{ text-align: left; min-width: 9em; max-width: 22em; overflow-wrap: anywhere }}
+.label {{ text-align: left; min-width: 7em; max-width: 22em; overflow-wrap: anywhere }}
 @media print {{ .table {{ max-height: none }} }}
 """
 # The browser itself then refuses scripts and anything from the network.

@@ -36,49 +36,56 @@ def episodes(posterior: Posterior) -> list[str]:
     studies, checked = check.length.shape
     which = "The" if checked == check.total else f"A random {checked:,} of the {check.total:,}"
     who = "by their own subjects, " * bool(posterior.sections.subjects)
-    whole = check.summary().iloc[0]
-    (length, simulated_length), (share, simulated_share) = _cells(whole, "length"), _cells(whole, "usual_end")
-    is_off = any(is_outside(*columns_of(whole, name)[[0, 2, 3]]) for name in ("length", "usual_end"))
-    pieces = [
-        paragraph(
-            f"{which} episodes were played again {studies - 1} times, {who}in their tasks and from their starts, under "
-            "draws from the posterior. A model can predict single choices well and still fail here. Simulated values "
-            "are means with 90% intervals."
-        ),
-        paragraph(
-            f"An episode has {length} decisions on average, and a simulated one {simulated_length}. The share that "
-            f"{usual_end(check)} is {share}, and in simulations {simulated_share}."
-            + " The data lie outside an interval: judge by how far."
-            * is_off,
-            "caution" * is_off,
-        ),
-        image(plot_episodes(check), "The lengths and the ends of observed and simulated episodes"),
-    ]
+    text = (
+        f"{which} episodes were played again {studies - 1} times, {who}in their tasks and from their starts, under "
+        "draws from the posterior. A model can predict single choices well and still fail here. Simulated values are "
+        "means with 90% intervals."
+    )
+    if check.is_ragged:
+        text += (
+            " Some episodes were cut off, at different lengths. Each of those is played for no longer than it was, and "
+            "the others until they end, so the comparison is rough."
+        )
+    if not check.measures:
+        return [paragraph(text), paragraph("Every simulated episode has the observed length and end.")]
+    whole, names = check.summary().iloc[0], _names(check)
+    sentences = ["The {} is {}, and in simulations {}.".format(names[name], *_cells(whole, name)) for name in names]
+    is_off = any(is_outside(*columns_of(whole, name)[[0, 2, 3]]) for name in names)
+    sentences += ["The data lie outside an interval: judge by how far."] * is_off
+    pieces = [paragraph(text), paragraph(" ".join(sentences), "caution" * is_off)]
+    pieces.append(image(plot_episodes(check), "The lengths and the ends of observed and simulated episodes"))
     return pieces + [piece for kind in check.units for piece in _by_unit(check, kind)]
 
 
+def _names(check: EpisodeCheck) -> dict[str, str]:
+    names = {"length": "mean length in decisions", "usual_end": f"share that {usual_end(check)}"}
+    return {name: names[name] for name in check.measures}
+
+
 def _by_unit(check: EpisodeCheck, kind: Any) -> list[str]:
-    summary, outside, distance = check.summary(kind), [], 0
-    for name in ("length", "usual_end"):
+    summary, names, outside, distance = check.summary(kind), _names(check), {}, 0
+    for name in names:
         observed, mean, low, high = columns_of(summary, name).T
-        outside.append(is_outside(observed, low, high).sum())
+        outside[name] = is_outside(observed, low, high).sum()
         distance = np.maximum(distance, np.abs(observed - mean) / np.maximum(high - low, 1 / summary["episodes"]))
     worst = np.argsort(-np.asarray(distance), kind="stable")[:UNITS_LISTED]
     rows = (
-        [name, f"{row['episodes']:,.0f}", *_cells(row, "length"), *_cells(row, "usual_end")]
-        for name, row in summary.iloc[worst].iterrows()
+        [unit, f"{row['episodes']:,.0f}", *(cell for name in names for cell in _cells(row, name))]
+        for unit, row in summary.iloc[worst].iterrows()
     )
-    header = [kind, "episodes", "mean decisions: observed", "mean decisions: simulated"]
-    listed = f", and the table stops at {len(worst):,}" * (len(worst) < len(summary))
-    return [
-        paragraph(
-            f"Of {counted(len(summary), kind)}, the mean length lies outside its interval for {outside[0]:,}, and the "
-            f"share that {usual_end(check)} for {outside[1]:,} (orange diamonds). {BY_CHANCE} "
-            f"Those furthest from the simulations come first{listed}.",
-            "caution" * bool(bdtrc(max(outside) - 1, len(summary), 0.1) < FALSE_ALARMS),
-        ),
-        table([*header, *(f"share that {usual_end(check)}: {source}" for source in ("observed", "simulated"))], rows),
+    header = [
+        kind,
+        "episodes",
+        *(f"{name}: {source}" for name in names.values() for source in ("observed", "simulated")),
     ]
+    counts = " and ".join(f"{count:,} in their {names[name]}" for name, count in outside.items())
+    listed = f", and stops at {len(worst):,}" * (len(worst) < len(summary))
+    text = (
+        f"Of {counted(len(summary), kind)}, those outside their intervals (orange diamonds) are {counts}. {BY_CHANCE} "
+        f"The table begins with those furthest from the simulations{listed}."
+    )
+    is_off = bdtrc(max(outside.values()) - 1, len(summary), 0.1) < FALSE_ALARMS
+    return [paragraph(text, "caution" * bool(is_off)), table(header, rows)]
 
 
 def _cells(row: Any, name: str) -> tuple[str, str]:

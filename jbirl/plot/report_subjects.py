@@ -10,7 +10,7 @@ from jbirl.inference.posterior import Posterior
 from jbirl.labels import as_label
 from jbirl.plot.markup import image, paragraph, table
 from jbirl.plot.report_tables import estimate, estimate_of, longest_list, number
-from jbirl.plot.subjects import MAX_PANELS, Groups, most_varied, plot_subjects, population_ranges
+from jbirl.plot.subjects import MAX_PANELS, Groups, full_name, most_varied, plot_subjects, population_ranges
 from jbirl.subjects.problem import SubjectProblem
 
 DRAWS = 20_000
@@ -27,12 +27,12 @@ def population(posterior: Posterior, problem: SubjectProblem) -> list[str]:
     spreads = {int(position): at for at, position in enumerate(shape.varying)}
     listed, note = longest_list(np.abs(posterior.mean / posterior.sd)[:size], "parameters that are most surely not 0")
     rows = []
-    for position in listed:
+    for position in sorted(listed, key=lambda position: position not in spreads):
         differences = ["the same for all", ""]
         if (at := spreads.get(position)) is not None:
             scale = "" if (name := _scale(problem, at)) is None else f" on the {name} scale"
             differences = [of(shape.pooled + int(shape.sd_of[at])) + scale, " to ".join(map(number, ranges[::2, at]))]
-        rows.append([posterior.parameters[position], of(position), *differences])
+        rows.append([full_name(posterior, posterior.parameters[position]), of(position), *differences])
     newcomers = "90% of new subjects" + ", over all groups" * (problem.covariates is not None)
     pieces = [
         paragraph(
@@ -65,7 +65,7 @@ def effects(posterior: Posterior, problem: SubjectProblem) -> list[str]:
         rows.append(
             [
                 posterior.parameters[position],
-                f"{scale}{problem.varying[at]}, {meanings[column]}",
+                f"{scale}{full_name(posterior, problem.varying[at])}, {meanings[column]}",
                 estimate(posterior.mean[position], *posterior.interval[:, position]),
                 _above_0(posterior.flat_draws[:, position]),
                 f"{number(head[shape.varying[at]].mean())}\N{NO-BREAK SPACE}→ {number(shifted[at, column].mean())}",
@@ -99,11 +99,12 @@ def subjects(posterior: Posterior, problem: SubjectProblem) -> list[str]:
     return [
         paragraph(
             "Each subject's estimate is drawn towards its population, the more so the less its own data say. So "
-            "compare groups by the effects of covariates, and not by a test on these means. by_subject.csv has more."
+            "compare groups by the effects of covariates, and not by a test on these means."
         ),
         image(plot_subjects(posterior), "Each subject's posterior interval within its population"),
+        paragraph("Each subject's posterior mean and 90% interval. by_subject.csv has more."),
         *note,
-        table([*labels, *(f"{problem.varying[at]}: mean [90% interval]" for at in shown)], rows, labels=len(labels)),
+        table([*labels, *(full_name(posterior, problem.varying[at]) for at in shown)], rows, labels=len(labels)),
     ]
 
 

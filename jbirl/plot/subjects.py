@@ -53,7 +53,9 @@ def plot_subjects(posterior: Posterior, *, truth: Truth = None) -> Figure:
     intervals = Intervals(low, posterior.mean, high, low, high, true_parameters(posterior, truth))
     shown, ranges = most_varied(posterior, MAX_PANELS), population_ranges(posterior, groups)
     labels = [plain(name, 12) for name in subjects] if len(subjects) <= MAX_NAMED else None
-    below = 0.25 if labels is None else 0.3 + 0.075 * max(len(one) * (1 if one.isascii() else 1.7) for one in labels)
+    longest = 0.075 * max(len(one) * (1 if one.isascii() else 1.7) for one in labels or [""])
+    is_upright = (longest + 0.1) * len(subjects) > WIDTH - 1.2
+    below = 0.3 + longest if is_upright else 0.4
     top = len(shown) * (PANEL_INCHES + below) + 0.3
     figure = new_figure(WIDTH, top + 0.7, converged=posterior.converged)
     for row, position in enumerate(shown):
@@ -70,8 +72,8 @@ def plot_subjects(posterior: Posterior, *, truth: Truth = None) -> Figure:
         ax.set(xlim=(-0.5, len(subjects) - 0.5), xticks=[])
         if labels is not None:
             names = [labels[at] for at in order]
-            ax.set_xticks(range(len(order)), names, rotation=90, fontsize=FONT_SIZE - 1, **plain_style())
-        ax.set_ylabel(plain(varying[position], 22), fontsize=FONT_SIZE + 1, **plain_style())
+            ax.set_xticks(range(len(order)), names, rotation=90 * is_upright, fontsize=FONT_SIZE - 1, **plain_style())
+        ax.set_ylabel(plain(full_name(posterior, varying[position]), 24), fontsize=FONT_SIZE + 1, **plain_style())
         ax.locator_params(axis="y", nbins=5)
     by_group = "" if groups.covariate is None else f"by {plain(groups.covariate)}, and then "
     ax.set_xlabel(
@@ -86,6 +88,13 @@ def plot_subjects(posterior: Posterior, *, truth: Truth = None) -> Figure:
         key += f"\nThese are the {len(shown)} of {len(varying):,} parameters on which the subjects differ most clearly"
     figure.text(0.5, (top + 0.62) / figure.get_figheight(), key, ha="center", va="top", fontsize=FONT_SIZE + 1)
     return figure
+
+
+def full_name(posterior: Posterior, parameter: str) -> str:
+    """A state's label alone would not say that it stands for a reward."""
+    problem = posterior.problem
+    is_state = problem is not None and problem.reward is None and parameter in problem.reward_parameters.positions
+    return f"reward at {parameter}" if is_state else parameter
 
 
 def most_varied(posterior: Posterior, count: int) -> Int[np.ndarray, " count"]:

@@ -58,6 +58,8 @@ def plot_tasks(posterior: Posterior) -> Figure:
         ("Mean reward, and its policy" + "\nat step 0" * bool(tasks.horizon), means, SIGNED, policies),
         ("Posterior sd of the reward", sds, "Purples", None),
     )
+    has_demos = problem.preferences is None or demos.n_decisions > 0
+    rows = rows if has_demos else rows[1:]
 
     shapes = np.array([map_shape(one.mdp) for one in problems])
     width = float(np.clip(0.16 * shapes[:, 1].max(), PANEL_INCHES, 2 * PANEL_INCHES))
@@ -72,7 +74,9 @@ def plot_tasks(posterior: Posterior) -> Figure:
         limits = -limit * (colours is SIGNED), limit
         for column, (task, one) in enumerate(zip(sorted(shown), problems, strict=True)):
             ax = add_axes(figure, LEFT_INCHES + column * (width + GAP_INCHES), bottom, width, height)
-            name = f"{plain(tasks.names[task])}: " * tasks.are_named + f"{decisions[task]:,.0f} decisions"
+            name = ": ".join(
+                [plain(tasks.names[task])] * tasks.are_named + [f"{decisions[task]:,.0f} decisions"] * has_demos
+            )
             image = draw_map(ax, one.mdp, values[column], title=None if row else name, limits=limits, cmap=colours)
             if arrows is not None:
                 draw_choices(ax, one.mdp, arrows[column])
@@ -82,7 +86,8 @@ def plot_tasks(posterior: Posterior) -> Figure:
         ends = ("both" if limits[0] else "max") if is_cut else "neither"
         figure.colorbar(image, add_axes(figure, right, bottom, 0.12, height), extend=ends)
     note = "Dark lines and grey cells are walls."
-    note += f" These are the {len(runs)} of {len(tasks):,} tasks with the most decisions." * (len(runs) < len(tasks))
+    which = f"the {len(runs)} of {len(tasks):,} tasks with the most decisions" if has_demos else "some of the tasks"
+    note += f" These are {which}." * (len(runs) < len(tasks))
     note = "\n".join(filter(None, [typical, note]))
     figure.text(LEFT_INCHES / figure.get_figwidth(), (top + 0.5) / figure.get_figheight(), note, fontsize=FONT_SIZE)
     return figure
