@@ -76,7 +76,7 @@ def test_an_unconverged_run_with_rewards_by_state_gets_every_figure_marked(facto
     subjects, world = jb.plot_subjects(posterior), jb.plot_world(posterior)
     assert all(any("NOT CONVERGED" in text for text in texts(figure)) for figure in (subjects, world))
     assert any("typical subject" in text.get_text() for text in world.texts)
-    assert len(subjects.axes) == 6 and (factor != 1 or subjects.axes[-1].get_ylabel() == "8")
+    assert len(subjects.axes) == 6 and (factor != 1 or subjects.axes[-1].get_ylabel() == "reward at 8")
 
 
 def test_the_report_leads_with_the_population_and_keeps_labels_as_text():
