@@ -18,6 +18,7 @@ from jbirl.labels import counted
 from jbirl.plot.canvas import add_axes, new_figure, plain
 from jbirl.plot.choices import plot_choices, plot_judgements
 from jbirl.plot.episodes import columns_of, draw_against, is_outside, plot_episodes, usual_end
+from jbirl.plot.intervals import interval_as_text
 from jbirl.plot.markup import image, paragraph, table
 from jbirl.plot.report_tables import estimate, number
 from jbirl.tasks.demonstrations import TaskDemonstrations
@@ -50,8 +51,10 @@ def episodes(posterior: Posterior) -> list[str]:
         return [paragraph(text), paragraph("Every simulated episode has the observed length and end.")]
     whole, names = check.summary().iloc[0], _names(check)
     sentences = ["The {} is {}, and in simulations {}.".format(names[name], *_cells(whole, name)) for name in names]
-    is_off = any(is_outside(*columns_of(whole, name)[[0, 2, 3]]) for name in names)
-    sentences += ["The data lie outside an interval: judge by how far."] * is_off
+    observed, _, low, high = np.array([columns_of(whole, name) for name in names]).T
+    # Twice as wide as a 90% interval, which the data of a right model would often leave.
+    is_off = bool(is_outside(observed, low - (high - low) / 2, high + (high - low) / 2).any())
+    sentences += ["The data lie well outside what the model does."] * is_off
     pieces = [paragraph(text), paragraph(" ".join(sentences), "caution" * is_off)]
     pieces.append(image(plot_episodes(check), "The lengths and the ends of observed and simulated episodes"))
     return pieces + [piece for kind in check.units for piece in _by_unit(check, kind)]
@@ -91,7 +94,7 @@ def _by_unit(check: EpisodeCheck, kind: Any) -> list[str]:
 def _cells(row: Any, name: str) -> tuple[str, str]:
     observed, *simulated = columns_of(row, name)
     if name == "length":
-        return number(observed), estimate(*simulated)
+        return interval_as_text(observed, *simulated[1:])[0], estimate(*simulated)
     return f"{observed:.1%}", "{:.1%} [{:.1%},\N{NO-BREAK SPACE}{:.1%}]".format(*simulated)
 
 
