@@ -54,6 +54,13 @@ def test_simulate_writes_data_that_fit_reads_and_their_truth_and_spares_a_user_s
     assert jbirl("simulate run --seed 3 --overwrite")[0] == 0 and Path("run/simulated.csv").read_text() == first
 
 
+def test_the_demo_of_subjects_prints_the_command_of_the_same_fit(jbirl):
+    status, output = jbirl("demo --example subjects --out study")
+    assert status == 0 and Path("study/subjects.png").read_bytes().startswith(b"\x89PNG")
+    # Only the same problem can be resumed.
+    assert jbirl(f"{output.splitlines()[-1].replace('jbirl', '', 1)} --out study --resume")[0] == 0
+
+
 def test_fit_says_what_it_read_and_gives_the_python_result(jbirl, tmp_path):
     status, output = jbirl(f"{FIT} --ess 4000")
     assert status == 0
