@@ -13,6 +13,7 @@ from jbirl.analysis.batches import Draws, evenly_thinned
 from jbirl.analysis.pointwise import Pointwise, Tile, members_of, own_draws
 from jbirl.analysis.tasks import SWEEPS_COST
 from jbirl.errors import InputError
+from jbirl.model.evidence import Evidence
 from jbirl.model.judges import distinct_judgements
 from jbirl.model.likelihood import Likelihood
 from jbirl.model.preferences import Judged, Preferences
@@ -39,7 +40,7 @@ class JudgementForecast(Pointwise):
         names, of_subject = members_of(problem, preferences.subjects)
         present, member = np.unique(of_subject[judged.subject], return_inverse=True)
         self.members, self.rows = [names[one] for one in present], np.arange(len(member))
-        self.observation, evidence, edges = np.empty(len(member), np.int64), [], [0]
+        self.observation, evidence, edges = np.empty(len(member), np.int64), list[Evidence](), [0]
         for rows in np.split(np.argsort(member, kind="stable"), np.cumsum(np.bincount(member))[:-1]):
             own = world.preferences.with_judged(Judged(*(part[rows] for part in judged)))
             own = own.among(np.union1d(own.judged.better, own.judged.worse))

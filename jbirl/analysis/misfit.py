@@ -144,7 +144,7 @@ def expected_counts(posterior: Posterior) -> pd.DataFrame:
 
 
 def _check_decisions(posterior: Posterior, decisions: Decisions, is_own: bool) -> FitCheck:
-    nats, total, squares, allowed, worst = np.zeros(3), 0.0, 0.0, 0.0, []
+    nats, total, squares, allowed, worst = np.zeros(3), 0.0, 0.0, 0.0, list[str]()
     for forecast, is_fitted in _forecasts(posterior, decisions, is_own):
         situations, predicted = forecast.situations, _predicted(forecast)
         # Left out for other decisions too, since some of them may be among the fitted ones.

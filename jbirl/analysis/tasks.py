@@ -70,6 +70,7 @@ class Decisions:
         """`demos`, or the fitted ones."""
         posterior.require_converged()
         problem = posterior.require_problem()
+        before: Demonstrations | TaskDemonstrations
         pooled, demos = problem.pooled, problem.demos if demos is None else demos
         if isinstance(demos, Demonstrations | TaskDemonstrations) and has_tasks(problem.mdp, demos, None):
             fitted = as_tasks(problem)
@@ -149,7 +150,8 @@ class Decisions:
                 if len(more) * (size + sizes[one]) > MAX_WASTE * (need + own) + FREE_PAIRS:
                     batches.append((np.sort(batch), len(members) * size))
                     batch, more, size, need = [], set(who[one].tolist()), 0, 0
-                batch, members, size, need = [*batch, one], more, size + sizes[one], need + own
+                batch.append(one)
+                members, size, need = more, size + sizes[one], need + own
             batches.append((np.sort(batch), len(members) * size))
         return batches
 

@@ -41,7 +41,7 @@ def evaluate(
         raise jb.InputError("give what to score with --demos FILE, or with --preferences FILE and --segments FILE")
     if demos is None and skip_invalid:
         raise jb.InputError("--skip-invalid needs --demos FILE")
-    file, columns, tables = run_file(run), options.columns(column), {}
+    file, columns, tables = run_file(run), options.columns(column), dict[str, pd.DataFrame]()
     names, inputs = [SCORES, BY_SUBJECT, *[SKIPPED_HERE] * skip_invalid], [file, demos, preferences, segments]
     folder = jb.OutputFolder(out or file.parent, names, overwrite=overwrite, inputs=inputs)
     posterior, held_out, judged = load(run), None, None

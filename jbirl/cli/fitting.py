@@ -16,7 +16,7 @@ import jbirl as jb
 from jbirl.cli import options
 
 ROWS_SHOWN = 12
-ANALYSES = ("evaluation.csv", "policy.csv", "risk.csv", "queries.csv", "report.html")
+ANALYSES = ("evaluation.csv", "evaluation_by_subject.csv", "policy.csv", "risk.csv", "queries.csv", "report.html")
 INFERRED_WORLD, SKIPPED = "inferred_world.csv", "skipped.csv"
 FIGURES = ("intervals.png", "world.png", "traces.png")
 
