@@ -295,7 +295,7 @@ def test_the_two_judges_match_exact_leave_one_out(with_demos):
         runs[judge] = run_of(judging(judge, JUDGED[::order], demos=problem.demos if with_demos else None), draws)
     assert_compared(jb.compare(runs), terms, [*table["episode"], *range(10, 16)])
     fewer = dataclasses.replace(runs["return"], problem=judging(judged=JUDGED[1:], demos=runs["return"].problem.demos))
-    with pytest.raises(jb.InputError, match=r"preference for segment 'both' .* 2 in one and 1|1 in one and 2"):
+    with pytest.raises(jb.InputError, match=r"preference for segment 'both' .* 2 in one and 1 in"):
         jb.compare([runs["return"], fewer])
 
 
@@ -306,7 +306,7 @@ def test_judgements_are_scored_by_their_judges_own_draws():
     terms = log_judgements("regret", draws[:, [2, 2, 3, 3, 4, 4]].T)
     bits = np.log2(np.exp(terms).mean(axis=1))
     scores = jb.evaluate(run, preferences=problem.preferences)
-    # Taking is never regretted by those who like it, so two judgements are a toss-up. Bob's "both" is the one miss.
+    # Taking is never regretted by those who like it, so Ann's second is a toss-up. Bob's "both" is the one miss.
     assert scores == pytest.approx({"preference_bits": bits.mean(), "chance_bits": -1, "share_right": 3.5 / 5})
     assert scores.by_subject["preference_bits"].tolist() == pytest.approx(bits.reshape(3, 2).mean(axis=1))
     check = jb.check_fit(run)
