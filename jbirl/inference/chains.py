@@ -42,7 +42,7 @@ class Chains:
         """Run the iterations from number `first` on, no more than a block of them."""
         target, tuning = self._on_devices((ensemble.target, ensemble.tuning))
         state, shares = in_precision(ensemble.state), (first + np.arange(self.block)) * GOLDEN_RATIO % 1
-        program, turns = _program(self._sampler, self._mesh, ensemble.target.is_small), []
+        program, turns = _program(self._sampler, self._mesh, self._sampler.uses_forces and ensemble.target.is_small), []
         for lowest in range(0, len(state.point.position), self.count):
             chosen = lowest + np.arange(self._padded) % self.count
             words = (np.column_stack([chosen, np.full_like(chosen, first)]) + self._words).astype(np.uint32)
@@ -113,7 +113,7 @@ def _cpu_options(is_small: bool) -> dict[str, Any]:
     # XLA keeps to 256-bit vectors by default; where there are wider ones, sweeps gain a third.
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if is_small and jax.__version_info__ < (0, 11):
-        # XLA's older code generator takes half as long, and its code is slower only on large arrays.
+        # XLA's older code generator takes half as long. Its code is slower on large arrays, and in exact solves.
         options["xla_cpu_use_fusion_emitters"] = False
         options["xla_cpu_parallel_codegen_split_count"] = jax.local_device_count()
     return options
