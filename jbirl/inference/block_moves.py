@@ -2,7 +2,7 @@
 
     centred      HMC on the population, with the subjects where they are. It solves nothing.
     population   HMC on the head, with the subjects carried along. Its force is the stand-ins', or else the exact one.
-    leap         Each subject swings about its stand-in, by a step that a Student t would always accept.
+    leap         HMC on each subject, on its stand-in's force; or now and then a fresh draw about its stand-in.
     glide        HMC on each subject, with the exact gradient.
 
 Given the population, subjects are independent, so each accepts or rejects alone, however many there are. The moves that
@@ -12,7 +12,6 @@ solve are turns of one loop, so that the likelihood is compiled once, and its gr
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -31,11 +30,9 @@ from jbirl.targets.target import Point, Position
 from jbirl.tracing import AnyArray, lanes_last
 
 POPULATION, LEAP, GLIDE, CENTRED = range(4)
-TARGET_ACCEPTANCE = np.array([0.6, 0.35, 0.7, 0.8])
-# The share of leaps that forget where they start, however short the others are.
-FULL_LEAPS = 0.2
-# The t's degrees of freedom are the varying parameters plus twice this.
-HALF_FREEDOM = 3
+TARGET_ACCEPTANCE = np.array([0.6, 0.5, 0.7, 0.8])
+# The share of leaps that are fresh draws, and half the degrees of freedom of their Student t.
+FRESH_LEAPS, HALF_FREEDOM = 0.15, 4
 
 
 class BlockState(NamedTuple):
@@ -43,7 +40,7 @@ class BlockState(NamedTuple):
     visit: Visit
     force: Float[AnyArray, "... head"]
     steps: Float[AnyArray, "... 4 subjects"]
-    """Each move's step size, or angle. The population's is the same for all subjects."""
+    """Each move's step size. The population's is the same for all subjects."""
 
 
 class BlockTuning(NamedTuple):
@@ -64,8 +61,8 @@ class BlockTuning(NamedTuple):
 def iterate(
     target: SubjectTarget, tuning: BlockTuning, state: BlockState, key: PRNGKeyArray
 ) -> tuple[BlockState, Info]:
-    varying, subjects = target.population.shape
-    counts = 2 * target.size, (6 + varying + HALF_FREEDOM) * subjects
+    subjects = target.population.shape[1]
+    counts = 2 * target.size, (6 + HALF_FREEDOM) * subjects
     normals, uniforms = normals_and_uniforms(key, *counts)
     return _transition((target, tuning), (state, normals, uniforms.reshape(-1, subjects)))
 
@@ -79,7 +76,7 @@ def _like_a_transition(lanes: Any) -> tuple[BlockState, Info]:
 def _transition(shared: tuple[SubjectTarget, BlockTuning], lanes: Any) -> tuple[BlockState, Info]:
     (target, tuning), (state, normals, uniforms) = shared, lanes
     population, (momentum, normals) = target.population, jnp.split(normals, 2)
-    is_full, jitter = uniforms[4] < jnp.where(tuning.is_climbing, 0.5, FULL_LEAPS), uniforms[5]
+    is_fresh, jitter = uniforms[4] < jnp.where(tuning.is_climbing, 0.5, FRESH_LEAPS), uniforms[5]
     # Now and then a much shorter step frees a chain from a place that is stiffer than the rest.
     jitter, spare = jnp.minimum(0.8 + 0.4 * jitter, 0.1 + 15 * jitter), population.split(normals)
     centred = functools.partial(_centred, target, tuning, spare[0], jitter[0], uniforms[CENTRED, 0])
@@ -87,20 +84,20 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning], lanes: Any) -> tuple[
 
     def move(kind: Array, carry: tuple[BlockState, Info]) -> tuple[BlockState, Info]:
         (state, info), is_joint = carry, kind == POPULATION
-        step = state.steps[kind]
-        sizes = step * jitter
+        sizes = state.steps[kind] * jitter
         step_size = _for_each(target, is_joint * sizes[0], ~is_joint * sizes)
         state, proposal, later = _trajectory(target, tuning, kind, state, momentum, step_size)
         spent_by_head, spent = population.split((momentum - later) * (momentum + later) / 2)
-        head, standard = population.split(state.point.position)
-        leapt, correction = _leap(standard, jnp.where(is_full, math.pi / 2, step), spare[1], uniforms[6:])
+        standard, is_drawn = population.split(state.point.position)[1], is_fresh & (kind == LEAP)
+        drawn, correction = _afresh(standard, spare[1], uniforms[6:])
         hopeless = HOPELESS + HOPELESS_AN_ARGUMENT * len(standard)
         correction = jnp.where(tuning.is_climbing, correction.clip(-2 * hopeless), correction)
-        position = jnp.where(kind == LEAP, population.joined(head, leapt), proposal.point.position)
+        head, reached = population.split(proposal.point.position)
+        position = population.joined(head, jnp.where(is_drawn, drawn, reached))
         known = proposal.visit, proposal.point.guess
         found, guess = jax.lax.cond(tuning.is_exact[kind], lambda: known, lambda: target.visit(position, known[1]))
 
-        each = found.levels - state.visit.levels + jnp.where(kind == LEAP, correction, spent.sum(0))
+        each = found.levels - state.visit.levels + jnp.where(is_drawn, correction, spent.sum(0))
         credit = jnp.where(tuning.is_climbing, spent_by_head.sum(0).clip(0), spent_by_head.sum(0))
         joint = each.sum(0) + found.log_prior - state.visit.log_prior + credit
         is_finite = jnp.isfinite(jnp.where(is_joint, found.levels.sum(0) + found.log_prior, found.levels))
@@ -114,7 +111,7 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning], lanes: Any) -> tuple[
         force = jnp.where(is_joint, jnp.where(head_moved, proposal.force, state.force), carry[0].force)
 
         acceptance = jnp.exp(jnp.minimum(log_ratio, 0))
-        is_telling = jnp.where(kind == LEAP, ~is_full, tuning.leapfrogs[kind] > 0)
+        is_telling = ~is_drawn & (tuning.leapfrogs[kind] > 0)
         steps = _adapted(state.steps, kind, acceptance, is_telling * tuning.gain, tuning)
         # A proposal at which values are infinite is refused in the ordinary way.
         diverged = is_joint & (jnp.isnan(joint) | (jnp.isfinite(joint) & (joint < -DIVERGENT_ENERGY)))
@@ -179,17 +176,14 @@ def _trajectory(
         return first, here, momentum + jnp.where(share > 0, share * kick, 0)
 
     start = (state.force, state.visit.slopes), state, momentum
-    (force, slopes), end, momentum = jax.lax.fori_loop(0, (leapfrogs + 1) * (kind != LEAP), leapfrog, start)
+    (force, slopes), end, momentum = jax.lax.fori_loop(0, leapfrogs + 1, leapfrog, start)
     return state._replace(force=force, visit=state.visit._replace(slopes=slopes)), end, momentum
 
 
-def _leap(standard: BySubject, angle: PerSubject, normals: Array, uniforms: Array) -> tuple[BySubject, PerSubject]:
-    """A proposal that is reversible under a Student t, and the log of the ratio of that t's densities.
-
-    The t is a normal whose variance is random. That is drawn given the point, which then turns by `angle` under it.
+def _afresh(standard: BySubject, normals: BySubject, uniforms: Array) -> tuple[BySubject, PerSubject]:
+    """A draw from a Student t with twice as many degrees of freedom as there are `uniforms`, and the log ratio of its
+    densities at the old point and the new.
     """
-    freedom = 2 * len(uniforms) - len(standard)
-    distance = freedom + (standard**2).sum(0)
-    sd = jnp.sqrt(distance / (-2 * jnp.log(uniforms).sum(0)))
-    proposal = jnp.cos(angle) * standard + jnp.sin(angle) * sd * normals
-    return proposal, len(uniforms) * jnp.log((freedom + (proposal**2).sum(0)) / distance)
+    freedom = 2 * len(uniforms)
+    drawn = normals * jnp.sqrt(freedom / (-2 * jnp.log(uniforms).sum(0)))
+    return drawn, (freedom + len(drawn)) / 2 * jnp.log((freedom + (drawn**2).sum(0)) / (freedom + (standard**2).sum(0)))

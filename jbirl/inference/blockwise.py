@@ -25,16 +25,16 @@ ALONE, STAND_INS = "subjects alone", "stand-ins"
 PHASES = (
     *[Phase(ALONE, 4, 1.5)] * 3,
     Phase(APPROACH, 4, 1.5),
-    Phase(STAND_INS, 16, 0.6),
-    Phase(METRIC, 20, 0.5),
+    Phase(STAND_INS, 14, 0.6),
+    Phase(METRIC, 24, 0.5),
     Phase(FINE_METRIC, 30, 0.3),
     Phase(STEP_SIZE, 15, 0.2),
 )
-FIRST_STEPS, LONGEST_STEPS, LONGEST_EARLY_STEP = (0.05, 1.0, 0.1, 0.02), (0.4, math.pi / 2, 1.2, 0.4), 20.0
+FIRST_STEPS, LONGEST_STEPS, LONGEST_EARLY_STEP = (0.05, 0.15, 0.1, 0.02), (0.4, 0.3, 1.2, 0.4), 20.0
 # A trajectory of this length forgets its start.
 LENGTH = 1.6
-CHEAP_LEAPFROGS, MAX_LEAPFROGS = 12, 48
-# Moves on gradients cost about ten times as much. They pay below this angle of a leap, and below this mean squared
+CHEAP_LEAPFROGS, LEAP_LEAPFROGS, MAX_LEAPFROGS = 12, 6, 48
+# Moves on gradients cost about ten times as much. They pay below this length of a leap, and below this mean squared
 # jump of the population, in its variances.
 SHORTEST_LEAP, LEAST_JUMP = 0.45, 0.15
 
@@ -111,15 +111,17 @@ def _moves_for(
     phase: Phase, target: SubjectTarget, before: BlockTuning, steps: Float[np.ndarray, "4 subjects"]
 ) -> BlockTuning:
     population, is_early = target.population, phase.name in (ALONE, APPROACH)
-    is_exact, glides = bool(before.is_exact[POPULATION]), bool(before.moves[1] == GLIDE)
+    is_exact, glides = bool(before.is_exact[POPULATION]), bool(before.leapfrogs[GLIDE])
     if is_early or phase.name in (STAND_INS, METRIC):
         # Stand-ins say nothing of probabilities, and at first little of other shared parameters.
         is_exact = (population.shape[0] if is_early else len(target.arguments)) < population.pooled
-        glides = is_early or np.median(steps[LEAP]) < SHORTEST_LEAP
+        glides = is_early or LEAP_LEAPFROGS * np.median(steps[LEAP]) < SHORTEST_LEAP
     elif phase.name in (FINE_METRIC, STEP_SIZE):
-        glides |= steps[LEAP].min() < SHORTEST_LEAP
+        glides |= LEAP_LEAPFROGS * steps[LEAP].min() < SHORTEST_LEAP
 
-    most = np.array([MAX_LEAPFROGS if is_exact else CHEAP_LEAPFROGS, 0, MAX_LEAPFROGS * glides, CHEAP_LEAPFROGS])
+    most = np.array(
+        [MAX_LEAPFROGS if is_exact else CHEAP_LEAPFROGS, LEAP_LEAPFROGS, MAX_LEAPFROGS * glides, CHEAP_LEAPFROGS]
+    )
     if is_early:
         most[GLIDE], most[CENTRED] = math.ceil(population.shape[0] ** 0.5 / 2), most[CENTRED] * (phase.name != ALONE)
         most[POPULATION] = math.ceil(population.head.size**0.5 / 2) if is_exact else CHEAP_LEAPFROGS
@@ -128,7 +130,7 @@ def _moves_for(
     if phase.name in (STAND_INS, METRIC, FINE_METRIC):
         # Trajectories may yet get by with fewer steps.
         longest = np.minimum(2 * longest, LONGEST_STEPS)
-    longest[LEAP] = math.pi / 2
-    moves = LEAP if phase.name == ALONE else POPULATION, GLIDE if glides or phase.name == STAND_INS else LEAP
+    leapfrogs[LEAP], longest[LEAP] = LEAP_LEAPFROGS, LONGEST_STEPS[LEAP]
+    moves = LEAP if phase.name == ALONE else POPULATION, GLIDE if glides or phase.name in (STAND_INS, METRIC) else LEAP
     exact = np.array([is_exact, False, True])
     return BlockTuning(before.metric, np.array(moves), leapfrogs, longest, exact, np.array(is_early), phase.gain)

@@ -5,6 +5,7 @@ Its arguments are on the scale of g: the subject's own parameters, and then the 
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from jaxtyping import Float
 
 from jbirl.subjects.matrices import MAX_UNROLLED, inverse_root, times
 from jbirl.subjects.population import BySubject, Spread
+from jbirl.targets.bends import Bends
 from jbirl.tracing import AnyArray, namespace, pytree
 
 # A point this many nats below its subject's best, and as many again for each argument, is no part of the posterior.
@@ -48,14 +50,20 @@ class StandIns:
     # With many varying parameters, the directions in which both the curvature and the usual sds are uncorrelated.
     basis: Float[AnyArray, "varying varying subjects"] | None
     stiffness: Float[AnyArray, "varying subjects"] | None
+    bends: Bends | None = None
 
     @staticmethod
     def flat(arguments: int, varying: int, subjects: int) -> StandIns:
-        zeros = np.zeros((arguments, subjects))
-        return StandIns._of(zeros, zeros, np.zeros((subjects, arguments, arguments)), np.ones(varying))
+        zeros, none = np.zeros((arguments, subjects)), np.zeros((subjects, 1, arguments))
+        flat = StandIns._of(zeros, zeros, np.zeros((subjects, arguments, arguments)), np.ones(varying))
+        return dataclasses.replace(flat, bends=Bends.fitted(none, none, none[..., :1] > 0))
 
     def gradient(self, x: Float[Any, "arguments subjects lanes"]) -> Float[Any, "arguments subjects lanes"]:
         return self.slope[..., None] - times(self.curvature, x - self.centre[..., None])
+
+    def force(self, x: Float[Any, "arguments subjects lanes"]) -> Float[Any, "arguments subjects lanes"]:
+        """A closer guess at the gradient."""
+        return self.gradient(x) + (0 if self.bends is None else self.bends(x - self.centre[..., None]))
 
     def root(self, spread: Spread) -> Root:
         """Exact for few parameters, and for many that share one sd. Any other only makes chains slower."""
@@ -89,7 +97,9 @@ class StandIns:
         together = (offsets @ axes).mT @ (misses @ axes)
         ridge = RIDGE * len(self.centre) / count * np.median(spreads, axis=1)[:, None, None].clip(0.01)
         change = axes @ ((together + together.mT) / (spreads[:, None] + spreads[..., None] + ridge)) @ axes.mT
-        return StandIns._of(centre[:, 0].T, slope[:, 0].T, before - change / (unit * unit.mT), sd)
+        fitted = StandIns._of(centre[:, 0].T, slope[:, 0].T, before - change / (unit * unit.mT), sd)
+        misses = kept * (gradients - fitted.gradient(x.transpose(2, 0, 1)).transpose(1, 2, 0))
+        return dataclasses.replace(fitted, bends=Bends.fitted(kept * (x - centre), misses, kept))
 
     @staticmethod
     def _of(centre: np.ndarray, slope: np.ndarray, curvature: np.ndarray, sd: np.ndarray) -> StandIns:

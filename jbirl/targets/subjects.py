@@ -115,7 +115,7 @@ class SubjectTarget(Target):
             return totals, *(self.power * part for part in by_totals(jnp.ones_like(totals))), found
 
         def roughly() -> tuple[Any, ...]:
-            return jnp.zeros_like(members), self.stand_ins.gradient(x), jnp.zeros_like(head), guess
+            return jnp.zeros_like(members), self.stand_ins.force(x), jnp.zeros_like(head), guess
 
         totals, slopes, by_head, guess = jax.lax.cond(is_exact, exactly, roughly)
         (force,) = pull_back((slopes, by_head, jnp.ones_like(log_prior), jnp.ones_like(members)))
