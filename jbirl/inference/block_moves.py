@@ -77,8 +77,8 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning], lanes: Any) -> tuple[
     (target, tuning), (state, normals, uniforms) = shared, lanes
     population, (momentum, normals) = target.population, jnp.split(normals, 2)
     is_fresh, jitter = uniforms[4] < jnp.where(tuning.is_climbing, 0.5, FRESH_LEAPS), uniforms[5]
-    # Now and then a much shorter step frees a chain from a place that is stiffer than the rest.
-    jitter, spare = jnp.minimum(0.8 + 0.4 * jitter, 0.1 + 15 * jitter), population.split(normals)
+    # Often a shorter step frees a chain from a place that is stiffer than the rest.
+    jitter, spare = jnp.minimum(0.8 + 0.4 * jitter, 0.1 + 3 * jitter), population.split(normals)
     centred = functools.partial(_centred, target, tuning, spare[0], jitter[0], uniforms[CENTRED, 0])
     state = jax.lax.cond(tuning.leapfrogs[CENTRED] > 0, centred, lambda state: state, state)
 

@@ -26,9 +26,9 @@ PHASES = (
     *[Phase(ALONE, 4, 1.5)] * 3,
     Phase(APPROACH, 4, 1.5),
     Phase(STAND_INS, 14, 0.6),
-    Phase(METRIC, 24, 0.5),
-    Phase(FINE_METRIC, 30, 0.3),
-    Phase(STEP_SIZE, 15, 0.2),
+    Phase(METRIC, 36, 0.4),
+    Phase(FINE_METRIC, 60, 0.3),
+    Phase(STEP_SIZE, 16, 0.2),
 )
 FIRST_STEPS, LONGEST_STEPS, LONGEST_EARLY_STEP = (0.05, 0.15, 0.1, 0.02), (0.4, 0.3, 1.2, 0.4), 20.0
 # A trajectory of this length forgets its start.
@@ -79,14 +79,17 @@ class Blockwise:
             return Ensemble(target, tuning, state)
         if phase.name != ALONE and (usable := np.isfinite(late.force).all(axis=(1, 2))).any():
             size = target.population.head.size
-            seen = within_chains(late.point.position[usable, :, :size]), within_chains(late.force[usable])
-            metric = tuning.metric.updated(*seen, np.zeros(size), arrived=phase.name != APPROACH)
+            moved = within_chains(late.point.position[usable, :, :size]), within_chains(late.force[usable])
+            metric = tuning.metric.updated(*moved, np.zeros(size), arrived=phase.name != APPROACH)
             tuning = tuning._replace(metric=metric)
-        if phase.name in (METRIC, FINE_METRIC) and _is_slow(late.point.position[..., : target.population.head.size]):
+        if phase.name == FINE_METRIC and _is_slow(late.point.position[..., : target.population.head.size]):
             tuning = tuning._replace(is_exact=np.arange(3) != LEAP)
         if tuning.moves[1] == GLIDE:
-            theta, _, levels, _, slopes = (np.moveaxis(x.reshape(-1, *x.shape[2:]), 0, -1) for x in late.visit)
-            target = target.refitted(theta.T, slopes, levels)
+            seen = _side_by_side(late.visit)
+            target = target.refitted(seen.theta.T, seen.slopes, seen.levels)
+        if phase.name not in (ALONE, APPROACH):
+            seen = _side_by_side(trace.state.visit)
+            target = target.bent(seen.theta.T, seen.totals, seen.levels)
         return Ensemble(target, tuning, state)
 
     def prepare(self, phase: Phase, ensemble: Ensemble, step: StepOnce) -> Ensemble:
@@ -99,6 +102,11 @@ class Blockwise:
         blank = state._replace(point=point, visit=visit, steps=np.minimum(state.steps, tuning.longest[:, None]))
         still = tuning._replace(moves=np.array([GLIDE, GLIDE]), leapfrogs=np.zeros(4, int), gain=0.0)
         return Ensemble(target, tuning, step(Ensemble(target, still, blank)))
+
+
+def _side_by_side(visits: Visit) -> Any:
+    """With chains and iterations on one last axis."""
+    return Visit(*(np.moveaxis(part.reshape(-1, *part.shape[2:]), 0, -1) for part in visits))
 
 
 def _is_slow(positions: Float[np.ndarray, "chains iterations size"]) -> bool:
@@ -131,6 +139,6 @@ def _moves_for(
         # Trajectories may yet get by with fewer steps.
         longest = np.minimum(2 * longest, LONGEST_STEPS)
     leapfrogs[LEAP], longest[LEAP] = LEAP_LEAPFROGS, LONGEST_STEPS[LEAP]
-    moves = LEAP if phase.name == ALONE else POPULATION, GLIDE if glides or phase.name in (STAND_INS, METRIC) else LEAP
+    moves = LEAP if phase.name == ALONE else POPULATION, GLIDE if glides or phase.name == STAND_INS else LEAP
     exact = np.array([is_exact, False, True])
     return BlockTuning(before.metric, np.array(moves), leapfrogs, longest, exact, np.array(is_early), phase.gain)

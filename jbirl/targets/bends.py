@@ -1,20 +1,25 @@
-"""What a subject's quadratic stand-in misses of its gradient, as a polynomial of degree two. Only forces use it."""
+"""What a subject's quadratic stand-in misses, as a polynomial fitted to the exact values seen in warm-up.
+
+Only forces use it. It follows the curved ridge between a subject's discount and its weights, for one.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jbirl.subjects.matrices import times
 from jbirl.tracing import AnyArray, namespace, pytree
 
-MAX_ARGUMENTS = 8
-SAMPLES_A_TERM, RIDGE = 3, 1.0
+# For each degree, the most arguments that it is used with.
+MAX_ARGUMENTS = {4: 5, 3: 8}
+# What holds back the terms of each degree. Those of the fourth are many, and mostly small.
+RIDGES = np.array([1e-6, 1e-6, 1e-6, 0.3, 50])
+SAMPLES_A_TERM, SUBJECTS_AT_A_TIME = 3, 64
 
 BySample = Float[np.ndarray, "subjects samples arguments"]
 
@@ -23,32 +28,64 @@ BySample = Float[np.ndarray, "subjects samples arguments"]
 class Bends:
     # To units in which the samples were standard.
     whitening: Float[AnyArray, "arguments arguments subjects"]
+    # Of the gradient, whose degree is one lower.
     coefficients: Float[AnyArray, "arguments terms subjects"]
 
     @staticmethod
-    def fitted(offsets: BySample, misses: BySample, kept: Bool[np.ndarray, "subjects samples 1"]) -> Bends | None:
-        """None with many arguments, and 0 with too few samples."""
-        if (size := offsets.shape[-1]) > MAX_ARGUMENTS:
+    def none(size: int, subjects: int) -> Bends | None:
+        """None with too many arguments."""
+        if not (degree := _degree(size)):
             return None
-        count, unit = kept.sum(axis=1, keepdims=True), offsets.std(axis=1, keepdims=True) + 1e-300
+        return Bends(np.zeros((size, size, subjects)), np.zeros((size, len(_factors(size, degree - 1)), subjects)))
+
+    def refitted(
+        self,
+        offsets: BySample,
+        misses: Float[np.ndarray, "subjects samples"],
+        kept: Bool[np.ndarray, "subjects samples"],
+    ) -> Bends:
+        """It is 0 for a subject with too few samples."""
+        size, count, offsets = offsets.shape[-1], kept.sum(axis=1)[:, None, None], offsets * kept[..., None]
+        unit = offsets.std(axis=1, keepdims=True) + 1e-300
         spreads, axes = np.linalg.eigh((offsets / unit).mT @ (offsets / unit) / count.clip(1))
         whitening = axes / np.sqrt(spreads.clip(1e-9))[:, None] / unit.mT
-        whitening = np.where(count >= SAMPLES_A_TERM * math.comb(size + 2, 2), whitening, 0)
-        terms = kept * np.moveaxis(_terms(np.moveaxis(offsets @ whitening, -1, 0)), 0, -1)
-        coefficients = np.linalg.solve(terms.mT @ terms + RIDGE * np.eye(terms.shape[-1]), terms.mT @ misses)
-        return Bends(whitening.T, coefficients.T)
+        whitening = np.where(count >= SAMPLES_A_TERM * math.comb(size + 3, 3), whitening, 0)
+        factors, parts = _factors(size, _degree(size)), []
+        for some in np.array_split(np.arange(len(kept)), math.ceil(len(kept) / SUBJECTS_AT_A_TIME)):
+            terms = np.moveaxis(kept[some] * _terms(np.moveaxis(offsets[some] @ whitening[some], -1, 0), factors), 0, 1)
+            normal = terms @ terms.mT + np.diag(RIDGES[(factors > 0).sum(axis=1)])
+            parts.append(np.linalg.solve(normal, terms @ np.where(kept, misses, 0)[some, :, None])[..., 0])
+        return Bends(whitening.T, np.einsum("nab,btn->atn", whitening, _differentiated(np.vstack(parts).T, factors)))
 
-    def __call__(self, offsets: Float[Array, "arguments subjects lanes"]) -> Float[Array, "arguments subjects lanes"]:
+    def __call__(self, offsets: Float[Any, "arguments subjects lanes"]) -> Float[Any, "arguments subjects lanes"]:
+        """Its gradient."""
         standard, size = times(self.whitening, offsets), len(offsets)
-        # Well beyond the samples it stays as it is.
-        standard *= jax.lax.rsqrt(jnp.maximum((standard**2).sum(0) / (size + 6 * math.sqrt(2 * size)), 1))
-        return (self.coefficients[..., None] * _terms(standard)).sum(1)
+        # Far beyond the samples it stays as it is.
+        standard /= ((standard**2).sum(0) / (size + 20 * math.sqrt(size))).clip(1) ** 0.5
+        return (self.coefficients[..., None] * _terms(standard, _factors(size, _degree(size) - 1))).sum(1)
 
 
-def _terms(standard: Any) -> Any:
+def _degree(size: int) -> int:
+    return max((degree for degree, most in MAX_ARGUMENTS.items() if size <= most), default=0)
+
+
+def _factors(size: int, degree: int) -> Int[np.ndarray, "terms degree"]:
+    """Of each term: 0 stands for 1, and k for the kth argument."""
+    return np.array(list(itertools.combinations_with_replacement(range(size + 1), degree)))
+
+
+def _terms(standard: Any, factors: Int[np.ndarray, "terms degree"]) -> Any:
     xp = namespace(standard)
-    with_one, (first, second) = (
-        xp.concatenate([xp.ones_like(standard[:1]), standard]),
-        np.triu_indices(len(standard) + 1),
-    )
-    return with_one[first] * with_one[second]
+    with_one = xp.concatenate([xp.ones_like(standard[:1]), standard])
+    return math.prod(with_one[column] for column in factors.T)
+
+
+def _differentiated(coefficients: Float[np.ndarray, "terms subjects"], factors: np.ndarray) -> np.ndarray:
+    size = factors.max()
+    lower = {tuple(term): at for at, term in enumerate(_factors(size, factors.shape[1] - 1))}
+    gradient = np.zeros((size + 1, len(lower), coefficients.shape[1]))
+    for (term, coefficient), place in itertools.product(
+        zip(factors, coefficients, strict=True), range(factors.shape[1])
+    ):
+        gradient[term[place], lower[tuple(np.delete(term, place))]] += coefficient
+    return gradient[1:]

@@ -9,7 +9,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jbirl.subjects.matrices import MAX_UNROLLED, inverse_root, times
 from jbirl.subjects.population import BySubject, Spread
@@ -21,6 +21,7 @@ HOPELESS, HOPELESS_AN_ARGUMENT = 10.0, 2.0
 RIDGE = 0.25
 
 Samples = Float[np.ndarray, "arguments subjects samples"]
+PerSample = Float[np.ndarray, "subjects samples"]
 
 
 class Root(NamedTuple):
@@ -54,9 +55,9 @@ class StandIns:
 
     @staticmethod
     def flat(arguments: int, varying: int, subjects: int) -> StandIns:
-        zeros, none = np.zeros((arguments, subjects)), np.zeros((subjects, 1, arguments))
+        zeros = np.zeros((arguments, subjects))
         flat = StandIns._of(zeros, zeros, np.zeros((subjects, arguments, arguments)), np.ones(varying))
-        return dataclasses.replace(flat, bends=Bends.fitted(none, none, none[..., :1] > 0))
+        return dataclasses.replace(flat, bends=Bends.none(arguments, subjects))
 
     def gradient(self, x: Float[Any, "arguments subjects lanes"]) -> Float[Any, "arguments subjects lanes"]:
         return self.slope[..., None] - times(self.curvature, x - self.centre[..., None])
@@ -78,13 +79,9 @@ class StandIns:
         unscaled = xp.eye(size)[..., None] / (self.basis[..., :1] ** 2).sum(1, keepdims=True)
         return Root(self.basis, scale, (self.basis.swapaxes(0, 1), unscaled), xp.log(scale).sum(0))
 
-    def refitted(
-        self, x: Samples, gradients: Samples, levels: Float[np.ndarray, "subjects samples"], sd: np.ndarray
-    ) -> StandIns:
+    def refitted(self, x: Samples, gradients: Samples, levels: PerSample, sd: np.ndarray) -> StandIns:
         """By least squares, with a symmetric curvature. What the samples cannot tell stays as it was."""
-        levels = np.where(np.isfinite(levels) & np.isfinite(gradients).all(axis=0), levels, -np.inf)
-        floor = np.minimum(np.median(levels, axis=1), levels.max(axis=1) - HOPELESS - HOPELESS_AN_ARGUMENT * len(x))
-        kept = ((levels >= floor[:, None]) & (levels > -np.inf))[..., None]
+        kept = _in_posterior(np.where(np.isfinite(gradients).all(axis=0), levels, -np.inf), len(x))[..., None]
         count = np.maximum(kept.sum(axis=1, keepdims=True), 1)
         x, gradients = (np.where(kept, part.transpose(1, 2, 0), 0) for part in (x, gradients))
         centre, slope = (part.sum(axis=1, keepdims=True) / count for part in (x, gradients))
@@ -98,8 +95,15 @@ class StandIns:
         ridge = RIDGE * len(self.centre) / count * np.median(spreads, axis=1)[:, None, None].clip(0.01)
         change = axes @ ((together + together.mT) / (spreads[:, None] + spreads[..., None] + ridge)) @ axes.mT
         fitted = StandIns._of(centre[:, 0].T, slope[:, 0].T, before - change / (unit * unit.mT), sd)
-        misses = kept * (gradients - fitted.gradient(x.transpose(2, 0, 1)).transpose(1, 2, 0))
-        return dataclasses.replace(fitted, bends=Bends.fitted(kept * (x - centre), misses, kept))
+        return dataclasses.replace(fitted, bends=Bends.none(*self.centre.shape))
+
+    def bent(self, x: Samples, values: PerSample, levels: PerSample) -> StandIns:
+        """With bends that are fitted to these log likelihoods."""
+        assert self.bends is not None
+        offsets = x - self.centre[..., None]
+        misses = values - (offsets * (self.slope[..., None] + self.gradient(x))).sum(0) / 2
+        bends = self.bends.refitted(offsets.transpose(1, 2, 0), misses, _in_posterior(levels, len(x)))
+        return dataclasses.replace(self, bends=bends)
 
     @staticmethod
     def _of(centre: np.ndarray, slope: np.ndarray, curvature: np.ndarray, sd: np.ndarray) -> StandIns:
@@ -110,3 +114,10 @@ class StandIns:
             ((sd[:, None] * axes).transpose(1, 2, 0), stiffness.clip(0).T) if size > MAX_UNROLLED else (None, None)
         )
         return StandIns(centre, slope, curvature.transpose(1, 2, 0), *spectrum)
+
+
+def _in_posterior(levels: PerSample, size: int) -> Bool[np.ndarray, "subjects samples"]:
+    """At least the better half."""
+    levels = np.where(np.isfinite(levels), levels, -np.inf)
+    floor = np.minimum(np.median(levels, axis=1), levels.max(axis=1) - HOPELESS - HOPELESS_AN_ARGUMENT * size)
+    return (levels >= floor[:, None]) & (levels > -np.inf)

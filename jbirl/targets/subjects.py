@@ -22,7 +22,7 @@ from jbirl.subjects.likelihood import PerSubject, SubjectLikelihood
 from jbirl.subjects.population import Links, Population, Spread
 from jbirl.targets.coordinates import Coordinates
 from jbirl.targets.neighbours import MAX_DENSE_PARAMETERS, loose_parameters
-from jbirl.targets.stand_ins import StandIns
+from jbirl.targets.stand_ins import PerSample, StandIns
 from jbirl.targets.target import Guess, PerLane, Point, Points, Position, Target
 from jbirl.tracing import AnyArray, in_precision, namespace, pytree, static
 
@@ -199,11 +199,20 @@ class SubjectTarget(Target):
         scaled = self.coordinates.scaled(self.population.head.unconstrain(head), head)
         return self.population.joined(scaled.T, self._standardised(theta.T.astype(float))[0]).T
 
-    def refitted(self, theta: Points, slopes: Arguments, levels: Float[np.ndarray, "subjects points"]) -> Self:
+    def refitted(self, theta: Points, slopes: Arguments, levels: PerSample) -> Self:
         """With stand-ins that suit these points, and so with other coordinates."""
         x, _, spread = self._arguments_at(theta.T)
         stand_ins = self.stand_ins.refitted(x, slopes, levels, np.median(spread.sd, axis=1))
         return dataclasses.replace(self, stand_ins=stand_ins)
+
+    def bent(self, theta: Points, totals: PerSample, levels: PerSample) -> Self:
+        """As `refitted`, from values alone."""
+        (x, _, spread), values = self._arguments_at(theta.T), self.power * totals
+        if self.stand_ins.bends is None:
+            return self
+        slopes = self.stand_ins.bent(x, values, levels).force(x)
+        stand_ins = self.stand_ins.refitted(x, slopes, levels, np.median(spread.sd, axis=1))
+        return dataclasses.replace(self, stand_ins=stand_ins.bent(x, values, levels))
 
     def recentred(self, seen: Point) -> Self:
         chains, length, _ = seen.position.shape
