@@ -190,12 +190,12 @@ def test_the_targets_density_is_the_problems_whatever_the_stand_ins_are(states):
     mdp, rng = cases.random_mdp(0, states), np.random.default_rng(0)
     demos = study(np.array([counts_of(mdp, jb.uniform_policy(mdp), 5, rng) for _ in range(2)]), mdp)
     expert = jb.Boltzmann("uniform:1,3", "beta:1,9,0,1")
-    problem = jb.Problem(mdp, demos, expert=expert, discount="uniform:0.3,0.8", vary=["reward", "lapse", "discount"])
+    problem = jb.Problem(mdp, demos, expert=expert, discount="uniform:0.3,0.8", vary=["reward", "alpha", "discount"])
     assert problem.parameters[states + 3 : states + 7] == (
         "sd(reward)",
-        "sd(lapse)",
+        "sd(alpha)",
         "sd(discount)",
-        "cor(lapse,discount)",
+        "cor(alpha,discount)",
     )
     theta = problem.sample_prior(jax.random.key(0), 40).draws
     target = smooth_target(problem).refitted(theta, rng.normal(size=(states + 3, 2, 40)), np.zeros((2, 40)))

@@ -123,7 +123,9 @@ def _moves_for(
     if is_early or phase.name in (STAND_INS, METRIC):
         # Stand-ins say nothing of probabilities, and at first little of other shared parameters.
         is_exact = (population.shape[0] if is_early else len(target.arguments)) < population.pooled
-        glides = is_early or LEAP_LEAPFROGS * np.median(steps[LEAP]) < SHORTEST_LEAP
+        # With many parameters a subject, a quadratic alone is never close enough.
+        is_exact, is_rough = is_exact or target.stand_ins.bends is None, target.stand_ins.bends is None
+        glides = is_early or is_rough or LEAP_LEAPFROGS * np.median(steps[LEAP]) < SHORTEST_LEAP
     elif phase.name in (FINE_METRIC, STEP_SIZE):
         glides |= LEAP_LEAPFROGS * steps[LEAP].min() < SHORTEST_LEAP
 
@@ -138,7 +140,7 @@ def _moves_for(
     if phase.name in (STAND_INS, METRIC, FINE_METRIC):
         # Trajectories may yet get by with fewer steps.
         longest = np.minimum(2 * longest, LONGEST_STEPS)
-    leapfrogs[LEAP], longest[LEAP] = LEAP_LEAPFROGS, LONGEST_STEPS[LEAP]
+    leapfrogs[LEAP], longest[LEAP] = LEAP_LEAPFROGS * (target.stand_ins.bends is not None), LONGEST_STEPS[LEAP]
     moves = LEAP if phase.name == ALONE else POPULATION, GLIDE if glides or phase.name == STAND_INS else LEAP
     exact = np.array([is_exact, False, True])
     return BlockTuning(before.metric, np.array(moves), leapfrogs, longest, exact, np.array(is_early), phase.gain)

@@ -49,7 +49,7 @@ class Links:
 
     def log_slope(self, values: Any) -> Any:
         above, below, has_low, has_high = self._gaps(values)
-        return jnp.log(has_low / above + has_high / below + ~(has_low | has_high))
+        return namespace(values).log(has_low / above + has_high / below + ~(has_low | has_high))
 
     def unlinked(self, linked: Any) -> Any:
         if not any(self.has_low + self.has_high):

@@ -58,8 +58,8 @@ class SubjectTarget(Target):
     links: Links
     # The posterior's sd in each coordinate, as far as it is known.
     scale: Float[AnyArray, " parameters"]
-    # Choices fix α × weight, a ridge that no quadratic follows. So where all subjects share an inferred α, its place
-    # among the arguments; and those that are then held in units of 1 / α.
+    # Choices fix α × weight, a ridge that no quadratic follows. So where α is inferred, its place among the
+    # arguments; and those that are then held in units of 1 / the typical α.
     alpha_row: int | None = static()
     is_scaled: tuple[bool, ...] = static()
 
@@ -71,7 +71,7 @@ class SubjectTarget(Target):
         survey = head.survey()
         is_plain = (np.arange(head.size) < problem.space.weights) & np.isinf(survey.low) & np.isinf(survey.high)
         gain = index = row = None
-        if problem.scaled_by is not None and problem.space.index(problem.scaled_by) not in population.varying:
+        if problem.scaled_by is not None:
             index = problem.space.index(problem.scaled_by)
             is_plain[population.first_effect :] = np.repeat(is_plain[population.varying], population.design.shape[1])
             gain, row = is_plain * ALPHA_GAIN / np.median(survey.draws[:, index]), arguments.tolist().index(index)
@@ -158,33 +158,43 @@ class SubjectTarget(Target):
         expected = xp.concatenate([centres, xp.broadcast_to(shared, (len(shared), *centres.shape[1:]))])
         if self.alpha_row is None:
             return expected, spread
-        units = self._units(expected[:, :1])
+        units, origin = self._frame(expected[:, :1], head)
         own = units[: len(centres), 0]
-        return expected * units, Spread(spread.sd * own, spread.root, spread.log_determinant - xp.log(own).sum(0))
+        scaled = Spread(spread.sd * own, spread.root, spread.log_determinant - xp.log(own).sum(0))
+        return (expected - origin) * units, scaled
 
-    def _units(self, x: Arguments) -> Any:
-        if self.alpha_row is None:
-            return np.ones((len(x), 1, 1))
-        return namespace(x).where(np.array(self.is_scaled)[:, None, None], self.links.unlinked(x)[self.alpha_row], 1)
+    def _frame(self, x: Arguments, head: Any) -> tuple[Any, Any]:
+        """The units and the origin of each argument, on the scale of g."""
+        if (row := self.alpha_row) is None:
+            return np.ones((len(x), 1, 1)), np.zeros((len(x), 1, 1))
+        xp, is_scaled = namespace(x), np.array(self.is_scaled)[:, None, None]
+        if row >= self.population.shape[0]:
+            return xp.where(is_scaled, self.links.unlinked(x)[row], 1), np.zeros(is_scaled.shape)
+        # A subject's α is then about the log of its ratio to the typical one.
+        typical, is_alpha = head[self.arguments][:, None], (np.arange(len(x)) == row)[:, None, None]
+        slope = xp.exp(-self.links.log_slope(typical)[row]) / typical[row]
+        return xp.where(is_scaled, typical[row], xp.where(is_alpha, slope, 1)), is_alpha * self.links.linked(typical)
 
-    def _values(self, x: Arguments) -> Arguments:
-        return self.links.unlinked(x / self._units(x))
+    def _values(self, x: Arguments, head: Position) -> Arguments:
+        units, origin = self._frame(x, head)
+        return self.links.unlinked(x / units + origin)
 
     def _totals(self, x: Arguments, head: Position, guess: Guess) -> tuple[PerSubject, Guess]:
         theta = jnp.repeat(head[: self.population.pooled, None], x.shape[1], axis=1)
-        return self.likelihood.by_subject(theta.at[self.arguments].set(self._values(x)), guess)
+        return self.likelihood.by_subject(theta.at[self.arguments].set(self._values(x, head)), guess)
 
     def _visit(
         self, x: Arguments, head: Position, log_prior: PerLane, members: PerSubject, totals: PerSubject, slopes: Any
     ) -> Visit:
-        theta = self.population.joined(head, self._values(x)[: self.population.shape[0]])
+        theta = self.population.joined(head, self._values(x, head)[: self.population.shape[0]])
         return Visit(theta, log_prior, members + self.power * totals, totals, slopes)
 
     def _arguments_at(self, theta: Any) -> tuple[Arguments, Arguments, Spread]:
         """And what the population expects of them."""
         head, own = self.population.split(theta)
         expected, spread = self._expected(head)
-        own = self.population.links.linked(own) * self._units(expected)[: len(own)]
+        units, origin = self._frame(expected, head)
+        own = (self.population.links.linked(own) - origin[: len(own)]) * units[: len(own)]
         return namespace(own).concatenate([own, expected[len(own) :]]), expected, spread
 
     def _standardised(self, theta: Any) -> tuple[Any, PerSubject]:
