@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
 
 from jbirl.analysis.batches import Draws, evenly_thinned
 from jbirl.analysis.pointwise import Pointwise, Tile, members_of, own_draws
@@ -15,7 +14,7 @@ from jbirl.analysis.tasks import SWEEPS_COST
 from jbirl.errors import InputError
 from jbirl.model.evidence import Evidence
 from jbirl.model.judges import distinct_judgements
-from jbirl.model.likelihood import Likelihood
+from jbirl.model.likelihood import log_probabilities_at
 from jbirl.model.preferences import Judged, Preferences
 from jbirl.model.problem import Problem
 from jbirl.subjects.padding import stacked
@@ -69,7 +68,7 @@ class JudgementForecast(Pointwise):
                 theta = own[np.minimum(np.arange(first, first + lanes), count - 1)].T.astype(float)
                 with jax.enable_x64(True):
                     one = dataclasses.replace(likelihood, evidence=(in_precision(evidence),))
-                    terms = np.asarray(_log_probabilities(one, theta))[: seen.stop - seen.start, : count - first].T
+                    terms = np.asarray(log_probabilities_at(one, theta)[0])[: seen.stop - seen.start, : count - first].T
                 # Where values are infinite, no judgement has a probability.
                 yield Tile(seen, slice(first, first + len(terms)), np.where(np.isnan(terms), -np.inf, terms))
 
@@ -85,8 +84,3 @@ def _in_one_world(pooled: Problem, preferences: Preferences) -> Problem:
     assert problem.preferences is not None
     glued = Glued.of(problem.mdp, np.unique(problem.preferences.segments.task))
     return problem.on(glued, problem.demos.on(glued))
-
-
-@jax.jit
-def _log_probabilities(likelihood: Likelihood, theta: Float[Array, "pooled lanes"]) -> Float[Array, "judgements lanes"]:
-    return likelihood.log_probabilities(likelihood.behaviour(theta))[0]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 from scipy.special import entr, expit
 
 from jbirl.analysis.batches import MATRIX_ENTRIES_A_CHUNK, MAX_CHUNK, Draws, chunks, evenly_thinned
@@ -17,7 +17,7 @@ from jbirl.analysis.scenarios import Scenarios
 from jbirl.errors import InputError
 from jbirl.labels import counted
 from jbirl.model.judges import Judgements, Scores
-from jbirl.model.likelihood import Likelihood
+from jbirl.model.likelihood import log_probabilities_at
 from jbirl.model.preferences import Preferences
 from jbirl.tracing import in_precision
 
@@ -59,7 +59,7 @@ class Judging:
             likelihood = jax.device_put(in_precision(self._likelihood))
         for chunk, count in chunks(self.scenarios.mdp, draws[:, : likelihood.space.size], int(most)):
             with jax.enable_x64(True):
-                logits = np.asarray(_logits(likelihood, chunk.T)).T[:count]
+                logits = np.asarray(log_probabilities_at(likelihood, chunk.T)[0]).T[:count]
             for faulty in np.flatnonzero(~np.isfinite(logits).all(axis=0)).tolist():
                 raise InputError(
                     f"segment {self.labels[faulty]!r} has no score under some draws, since a cycle pays that can be "
@@ -86,11 +86,6 @@ class Judging:
             return np.array(np.triu_indices(size, 1))
         some = evenly_thinned(draws, int(np.clip(MAX_SCORES // size, MIN_SEARCH_DRAWS, MAX_SEARCH_DRAWS)))
         return _searched(np.concatenate([*self.logits(some)]), count)
-
-
-@jax.jit
-def _logits(likelihood: Likelihood, theta: Float[Array, "parameters lanes"]) -> Float[Array, "segments lanes"]:
-    return likelihood.log_probabilities(likelihood.behaviour(theta))[0]
 
 
 def _searched(logits: Logits, count: int) -> Pairs:

@@ -151,3 +151,9 @@ class Likelihood:
                 lost.append((infinite & by_lane(self.reached, 1)).any(0))
         total = add_up(kind.total(tables[self._plan_of(kind)], behaviour) for kind in self.evidence)
         return jnp.where(add_up(lost), -jnp.inf, total) if lost else total, latest
+
+
+@jax.jit
+def log_probabilities_at(likelihood: Likelihood, theta: Theta) -> tuple[Float[Array, "*observations lanes"], ...]:
+    """Of each kind of evidence."""
+    return tuple(likelihood.log_probabilities(likelihood.behaviour(theta)))

@@ -27,7 +27,7 @@ from jbirl.model.evidence import Evidence
 from jbirl.model.experts import Boltzmann, Expert
 from jbirl.model.habits import habit_evidence, require_order
 from jbirl.model.judges import JUDGES, Judge, Judgements
-from jbirl.model.likelihood import Likelihood
+from jbirl.model.likelihood import Likelihood, log_probabilities_at
 from jbirl.model.parameters import (
     ParameterSpace,
     Sections,
@@ -582,10 +582,9 @@ def _log_likelihood(likelihood: Likelihood, theta: Float[Array, " parameters"]) 
 @jax.jit
 def _log_probabilities(likelihood: Likelihood, theta: Float[Array, " parameters"]) -> tuple[Array, ...]:
     """Of each kind of evidence. Those of choices are by state and action."""
-    behaviour = likelihood.behaviour(theta[:, None])
     return tuple(
         likelihood.kernel.from_slots(table[..., 0], -jnp.inf) if isinstance(kind, Choices) else table[..., 0]
-        for kind, table in zip(likelihood.evidence, likelihood.log_probabilities(behaviour), strict=True)
+        for kind, table in zip(likelihood.evidence, log_probabilities_at(likelihood, theta[:, None]), strict=True)
     )
 
 
