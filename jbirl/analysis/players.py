@@ -46,10 +46,7 @@ class Players:
     def of(problem: Problem, draws: Draws, tolerance: float = 0.0) -> Players:
         if np.shape(draws)[1:] != (len(problem.parameters),):
             raise InputError(f"expected {len(problem.parameters)} parameters, got the shape {np.shape(draws)[1:]}")
-        subjects, varying = problem.sections.subjects, problem.sections.varying
-        columns = np.tile(np.arange(problem.space.size), (len(subjects) or 1, 1))
-        own = np.arange(len(problem.parameters) - len(subjects) * len(varying), len(problem.parameters))
-        columns[:, [problem.parameters.positions[name] for name in varying]] = own.reshape(len(columns), -1)
+        columns = np.stack([problem.columns_of(name) for name in problem.sections.subjects or [None]])
         return Players(as_tasks(problem), draws, columns, tolerance)
 
     def lane(self, draw: Positions | int, subject: Positions) -> Positions:

@@ -35,11 +35,9 @@ def own_draws(problem: Any, draws: Draws, member: Member) -> Draws:
     """From draws of the whole θ, the member's of the pooled model. A new one is drawn from each draw's population."""
     if problem.pooled is problem:
         return draws
-    if member is None or (subject := problem.subjects.find(member)) < 0:
+    if member is None or problem.subjects.find(member) < 0:
         return problem.newcomers(draws, member, 0)
-    theta = draws[:, : problem.space.size].copy()
-    theta[:, problem.population.varying] = problem.population.split(draws.T)[1][:, subject].T
-    return theta
+    return draws.take(problem.columns_of(member), axis=1)
 
 
 class Tile(NamedTuple):

@@ -205,14 +205,11 @@ class Posterior:
 
     def of_subject(self, name: Any = None) -> Posterior:
         """One subject's draws and evidence, as a run of the pooled model. With no name, the typical one's draws."""
-        problem, (subjects, varying) = self.require_problem(), self.sections[3:]
-        own, columns = problem.pooled if name is None else problem.of_subject(name), np.arange(problem.space.size)
-        if not subjects:
+        problem = self.require_problem()
+        own, columns = problem.pooled if name is None else problem.of_subject(name), problem.columns_of(name)
+        if not self.sections.subjects:
             return dataclasses.replace(self, problem=own)
         self.require_converged()
-        if name is not None:
-            first = self.part("subjects").start + subjects.position(name, "subject") * len(varying)
-            columns[[own.parameters.positions[one] for one in varying]] = first + np.arange(len(varying))
         return dataclasses.replace(
             self,
             parameters=own.parameters,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, ScalarLike
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, ScalarLike
 
 from jbirl import limits
 from jbirl.digest import digest
@@ -221,6 +221,10 @@ class Problem:
         label, preferences = self.subjects[self.subjects.position(name, "subject")], self.preferences
         own = preferences.of_subject(label) if preferences is not None and preferences.subjects else preferences
         return self.pooled.with_demos(self.demos.of_subject(label), own)
+
+    def columns_of(self, subject: Any = None) -> Int[np.ndarray, " pooled"]:
+        """Where in θ a subject's θ of the pooled problem is, or the typical one's."""
+        return np.arange(self.space.size)
 
     @property
     def has_choices_alone(self) -> bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, ScalarLike
+from jaxtyping import Float, Int, ScalarLike
 
 from jbirl.digest import digest
 from jbirl.errors import InputError
@@ -116,16 +116,19 @@ class SubjectProblem(Problem):
             raise InputError("with subjects, another lapse rate or discount needs another Problem")
         return self.likelihood
 
+    def columns_of(self, subject: Any = None) -> Int[np.ndarray, " pooled"]:
+        columns = super().columns_of()
+        if subject is not None:
+            first = self.population.head.size + self.subjects.position(subject, "subject") * len(self.varying)
+            columns[self.population.varying] = first + np.arange(len(self.varying))
+        return columns
+
     def theta_of(self, theta: Parameters, subject: Any = None) -> Any:
         """A subject's θ of the pooled problem, or the typical one's."""
         vector = jnp.asarray(theta) if isinstance(theta, jax.Array) else np.array(theta, float)
         if vector.shape != (len(self.parameters),):
             raise InputError(f"expected {len(self.parameters)} parameters, got the shape {vector.shape}")
-        columns = np.arange(self.space.size)
-        if subject is not None:
-            first = self.population.head.size + self.subjects.position(subject, "subject") * len(self.varying)
-            columns[self.population.varying] = first + np.arange(len(self.varying))
-        return vector[columns]
+        return vector[self.columns_of(subject)]
 
     def reward_of(self, theta: Parameters) -> Any:
         """The typical subject's."""
