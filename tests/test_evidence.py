@@ -14,6 +14,7 @@ from scipy import stats
 from scipy.special import log_expit, softmax
 
 import jbirl as jb
+from jbirl.io.problems import problem_from, problem_groups
 from jbirl.targets.choice import fast_targets
 from jbirl.targets.truncated import Schedule
 
@@ -191,7 +192,7 @@ def test_unknown_probabilities_agree_with_quadrature():
 
 def test_runs_with_unknown_probabilities_or_preferences_are_saved_whole(tmp_path):
     problem = unknown_ferry(preferences=preferences(), judge="regret", judge_alpha="uniform:0,2")
-    again = jb.Problem.from_datasets(problem.to_datasets())
+    again = problem_from(problem_groups(problem))
     assert (again.fingerprint, again.parameters) == (problem.fingerprint, problem.parameters)
     jb.save_run(unknown_fit(), tmp_path)
     pd.testing.assert_frame_equal(jb.load_run(tmp_path).inferred_transitions(), unknown_fit().inferred_transitions())

@@ -15,6 +15,7 @@ from cases import assert_agrees, ferry, ferry_posterior, ferry_problem
 
 import jbirl as jb
 from jbirl.io.netcdf import read_groups, write_groups
+from jbirl.io.problems import problem_from, problem_groups
 
 SAVED = Path(__file__).parent / "saved_runs"
 
@@ -83,14 +84,14 @@ def test_format_1_checkpoints_resume(tmp_path, name, length):
 )
 def test_each_part_of_a_model_is_saved(tmp_path, model):
     problem = ferry_problem(**model)
-    write_groups(tmp_path / "parts.nc", {"": xr.Dataset(attrs={"format_version": 2}), **problem.to_datasets()})
-    loaded = jb.Problem.from_datasets(read_groups(tmp_path / "parts.nc", 2))
+    write_groups(tmp_path / "parts.nc", {"": xr.Dataset(attrs={"format_version": 2}), **problem_groups(problem)})
+    loaded = problem_from(read_groups(tmp_path / "parts.nc", 2))
     assert (loaded.fingerprint, loaded.describe()) == (problem.fingerprint, problem.describe())
 
 
 def test_a_custom_prior_on_a_setting_is_not_saved_as_something_else():
     for model in ({"discount": dist.Kumaraswamy(8.0, 2.0)}, {"expert": jb.Boltzmann(dist.Gamma(2.0))}):
-        assert set(ferry_problem(**model).to_datasets()) == {"world", "observed_data"}
+        assert set(problem_groups(ferry_problem(**model))) == {"world", "observed_data"}
 
 
 def test_any_damage_is_refused(run, tmp_path, monkeypatch):
@@ -233,7 +234,7 @@ def test_resuming_keeps_the_coordinates_of_an_inferred_alpha(tmp_path, monkeypat
 
 def test_a_loaded_problem_orders_its_coordinates_as_the_original_did():
     problem = ferry_problem(prior={"quay": dist.Normal(5.0, 1.0), "shore": dist.Normal(5.0, 1.0)})
-    loaded = jb.Problem.from_datasets(problem.to_datasets())
+    loaded = problem_from(problem_groups(problem))
     assert loaded.fingerprint == problem.fingerprint
     np.testing.assert_array_equal(
         *(one.joint_prior.constrain(np.arange(3.0)[:, None]).values for one in (problem, loaded))

@@ -12,6 +12,7 @@ import towns
 
 import jbirl as jb
 import jbirl.tasks.tasks
+from jbirl.io.problems import problem_from, problem_groups
 from jbirl.tasks import turns
 
 TRANSITIONS = pd.DataFrame(
@@ -92,7 +93,7 @@ def test_a_fit_holds_no_task_without_data_and_one_copy_of_those_alike():
 
 def test_a_problem_of_tasks_is_saved_whole():
     problem = problem_of(demos=DEMOS.assign(subject=DEMOS["episode"] % 2))
-    loaded = jb.Problem.from_datasets(problem.to_datasets())
+    loaded = problem_from(problem_groups(problem))
     assert loaded.fingerprint == problem.fingerprint
     assert loaded.describe() == problem.describe()
     assert loaded.demos.n_episodes == len(DEMOS.groupby(["task", "episode"]))

@@ -7,8 +7,8 @@ import json
 import numpy as np
 
 from jbirl.io.netcdf import Groups
+from jbirl.io.problems import problem_from
 from jbirl.mdp.mdp import MDP
-from jbirl.model.problem import Problem
 
 SECTOR_BYTES = 512
 
@@ -38,6 +38,6 @@ def _require_no_blanks(groups: Groups) -> None:
 def _require_fingerprint(groups: Groups) -> None:
     """The fingerprint of the inputs serves as their checksum. The world comes first, since the rest is built on it."""
     saved = json.loads(groups[""].attrs["fingerprint"])
-    problem = MDP.from_dataset(groups["world"]).fingerprint == saved["world"] and Problem.from_datasets(groups)
+    problem = MDP.from_dataset(groups["world"]).fingerprint == saved["world"] and problem_from(groups)
     if not problem or any(problem.fingerprint[part] != digest for part, digest in saved.items()):
         raise ValueError("its inputs do not match their fingerprint")

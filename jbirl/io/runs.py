@@ -19,6 +19,7 @@ from jbirl.inference.named import LATER, named_draws
 from jbirl.inference.posterior import Posterior
 from jbirl.io import format_1
 from jbirl.io.netcdf import Groups, read_groups, write_groups
+from jbirl.io.problems import problem_from, problem_groups
 from jbirl.labels import Labels
 from jbirl.model.parameters import SETTINGS, Sections
 from jbirl.model.problem import Problem
@@ -50,7 +51,7 @@ def write_posterior(file: Path, posterior: Posterior) -> None:
         {name: ("parameter", column) for name, column in columns.items()},
         {"parameter": posterior.parameters.to_array()},
     )
-    write_groups(file, groups | ({} if posterior.problem is None else posterior.problem.to_datasets()))
+    write_groups(file, groups | ({} if posterior.problem is None else problem_groups(posterior.problem)))
 
 
 def read_checkpoint(file: Path) -> Checkpoint:
@@ -70,7 +71,7 @@ def read_posterior(file: Path, problem: Problem | None = None) -> Posterior:
             np.asarray(facts["target_ess"]).item(),
             table["prior_sd"].values,
             checkpoint,
-            problem or Problem.from_datasets(groups),
+            problem or problem_from(groups),
             json.loads(facts["seconds"]),
             facts.get("command"),
             _sections(groups["posterior"]),

@@ -33,9 +33,7 @@ from jbirl.model.parameters import (
     Sections,
     check_setting,
     describe_setting,
-    loaded_setting,
     prior_of_setting,
-    saved_setting,
 )
 from jbirl.model.precision import FLOAT32_IS_USABLE, float32_error
 from jbirl.model.preferences import Preferences
@@ -46,8 +44,6 @@ from jbirl.model.prior_text import (
     is_prior,
     prior_content,
     prior_fingerprint,
-    prior_from_dataset,
-    prior_to_dataset,
 )
 from jbirl.model.priors import Prior, PriorDraws
 from jbirl.model.rewards import (
@@ -57,16 +53,12 @@ from jbirl.model.rewards import (
     RewardFunction,
     describe_reward,
     reward_fingerprint,
-    reward_from_dataset,
     reward_model,
-    reward_to_dataset,
 )
 from jbirl.model.unseen_actions import UnseenActions
 from jbirl.tracing import AnyArray, in_float64, in_precision, is_traced, key_words, require_float64
 
 if TYPE_CHECKING:
-    import xarray as xr
-
     from jbirl.subjects.covariates import Covariates
     from jbirl.tasks.demonstrations import TaskDemonstrations
     from jbirl.tasks.table import TaskTable
@@ -457,56 +449,6 @@ class Problem:
         parts["Reward"] = describe_reward(self.reward, self.reward_parameters, self.reward_on)
         parts["Prior"] = describe_prior(self.prior)
         return parts | ({"Expert": self.expert.describe()} if "Demonstrations" in parts else {})
-
-    def to_datasets(self) -> dict[str, xr.Dataset]:
-        """The groups of a saved run. The parts of the `model` are left out together if one cannot be written down."""
-        import xarray as xr
-
-        groups = {"world": self.mdp.to_dataset(), "observed_data": self.demos.to_dataset()}
-        if self.preferences is not None:
-            groups["preferences"] = self.preferences.to_dataset()
-        facts = {"discount": saved_setting(self.discount), "judge_alpha": saved_setting(self.judge_alpha)}
-        parts = self._reward_dataset(), prior_to_dataset(self.prior), self.expert.to_dataset()
-        saved = [part for part in parts if part is not None]
-        has_function = self.dynamics is not None and not (self.dynamics.beliefs is None and self.dynamics.is_whole)
-        if None not in facts.values() and len(saved) == len(parts) and not has_function:
-            groups["model"] = xr.merge(saved, combine_attrs="no_conflicts").assign_attrs(facts, judge=self.judge)
-        return groups
-
-    def _reward_dataset(self) -> xr.Dataset | None:
-        return reward_to_dataset(self.reward, self.reward_on)
-
-    @staticmethod
-    def from_datasets(groups: Mapping[str, xr.Dataset]) -> Problem | None:
-        if "model" not in groups:
-            return None
-        model = groups["model"]
-        reward, reward_on = reward_from_dataset(model)
-        if "task" in groups["world"].coords:
-            from jbirl.tasks.problem import TaskProblem
-
-            mdp, demos, reward = TaskProblem.data_from(groups)
-        else:
-            mdp = MDP.from_dataset(groups["world"])
-            demos = Demonstrations.from_dataset(groups["observed_data"], mdp)
-        more: dict[str, Any] = {"vary": "none"}
-        if "population" in groups:
-            from jbirl.subjects.problem import SubjectProblem
-
-            more = SubjectProblem.arguments_from(groups["population"])
-        if "preferences" in groups:
-            more["preferences"] = Preferences.from_dataset(groups["preferences"], mdp)
-            more |= {"judge": model.attrs["judge"], "judge_alpha": loaded_setting(model.attrs["judge_alpha"])}
-        return Problem(
-            mdp,
-            demos,
-            **more,
-            prior=prior_from_dataset(model),
-            expert=Expert.from_dataset(model),
-            reward=reward,
-            reward_on=reward_on,
-            discount=loaded_setting(model.attrs["discount"]),
-        )
 
     @property
     def fingerprint(self) -> dict[str, str]:

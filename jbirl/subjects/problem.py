@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +19,6 @@ from jbirl.model.parameters import Sections
 from jbirl.model.problem import Parameters, Problem, names_to_vary
 from jbirl.subjects.covariates import Covariates, Design, require_covariates
 from jbirl.subjects.hierarchy import hierarchy_of
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 NAMES_SHOWN = 8
 
@@ -172,33 +168,9 @@ class SubjectProblem(Problem):
             subjects += f", shifted by {self.covariates.describe(self.subjects)}"
         return super().describe() | {"Subjects": subjects}
 
-    def _reward_dataset(self) -> xr.Dataset | None:
-        return self.pooled._reward_dataset()
-
     @property
     def _reward_fingerprint(self) -> str:
         return self.pooled._reward_fingerprint
-
-    def to_datasets(self) -> dict[str, xr.Dataset]:
-        import xarray as xr
-
-        saved, columns = xr.Dataset(attrs={"choices": json.dumps(self._choices)}), self.covariates
-        if columns is not None:
-            saved = saved.assign(
-                {f"covariate_{at}": ("subject", cells) for at, cells in enumerate(columns.columns.values())}
-            )
-            saved = saved.assign_coords(
-                subject=columns.subjects.to_array(), covariate=Labels(columns.columns).to_array()
-            )
-        return super().to_datasets() | {"population": saved}
-
-    @staticmethod
-    def arguments_from(saved: xr.Dataset) -> dict[str, Any]:
-        arguments = json.loads(saved.attrs["choices"])
-        if "subject" not in saved:
-            return arguments
-        columns = {name: saved[f"covariate_{at}"].values.tolist() for at, name in enumerate(saved["covariate"].values)}
-        return arguments | {"covariates": Covariates(saved["subject"].values.tolist(), columns)}
 
     @property
     def fingerprint(self) -> dict[str, str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -27,8 +26,6 @@ from jbirl.tasks.tasks import Tasks
 from jbirl.tasks.turns import Turns
 
 if TYPE_CHECKING:
-    import xarray as xr
-
     from jbirl.routes.likelihood import Trips
 
 
@@ -180,17 +177,6 @@ class TaskProblem(Problem):
         if isinstance(self.reward, TaskTable):
             return digest(self.reward_on, self.payments.table.fingerprint)
         return super()._reward_fingerprint
-
-    def _reward_dataset(self) -> xr.Dataset | None:
-        if not isinstance(self.reward, TaskTable):
-            return super()._reward_dataset()
-        return self.payments.table.to_dataset("features").assign_attrs(reward_on=self.reward_on)
-
-    @staticmethod
-    def data_from(groups: Mapping[str, xr.Dataset]) -> tuple[Any, Any, Any]:
-        tasks = Tasks.from_dataset(groups["world"])
-        features = TaskTable.from_dataset(groups["model"], "features", tasks.states, tasks.actions)
-        return tasks, TaskDemonstrations.from_dataset(groups["observed_data"], tasks), features
 
 
 def in_tasks(tasks: Tasks, demos: Demonstrations | TaskDemonstrations | None) -> TaskDemonstrations:
