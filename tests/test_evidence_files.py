@@ -198,3 +198,9 @@ def test_covariates_are_numbers_or_groups(tmp_path):
         "band": ["18-25", "26+", "18-25"],
         "ill": ["TRUE", "FALSE", "TRUE"],
     }
+
+
+@pytest.mark.filterwarnings("ignore::jbirl.InputWarning")
+def test_a_log_that_is_also_the_segments_shows_each_move_once(tmp_path):
+    (log := tmp_path / "log.csv").write_text("episode,state,action,next_state\n1,a,on,b\n2,a,on,b\n")
+    assert jb.read_world_of_log(log, 0.9, segments=str(log)).table["moves_seen"].tolist() == [2]

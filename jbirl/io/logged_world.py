@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import warnings
 from typing import Any, NamedTuple
 
@@ -60,7 +61,8 @@ def read_world_of_log(
     by_goal, skips, columns = is_by_goal(goal), Skips(skip_invalid), Columns.of(columns)
     logs: list[tuple[Table, Skips]] = []
     with contextlib.ExitStack() as stack:
-        if segments is not None:
+        # A log that also serves as the segments shows each move only once.
+        if segments is not None and not _are_one(segments, source):
             # `read_preferences` gives the notes on this file.
             with warnings.catch_warnings(action="ignore"):
                 logs.append((read_table(segments, SEGMENTS, limits.MAX_DECISIONS, columns), Skips()))
@@ -84,6 +86,12 @@ def read_world_of_log(
         demos = None if source is None else demonstrations_of(table, mdp, by_goal, skips)
     _say_what_it_rests_on(moves, labels, origin)
     return LoggedWorld(mdp, demos, frame)
+
+
+def _are_one(first: Source, other: Source | None) -> bool:
+    if isinstance(first, str | os.PathLike) and isinstance(other, str | os.PathLike):
+        return os.path.realpath(first) == os.path.realpath(other)
+    return first is other
 
 
 def _labels(logs: list[Table], by_goal: bool) -> dict[str, Labels]:
