@@ -98,3 +98,8 @@ def test_arrays_with_episodes_must_hold_possible_moves():
         jb.Demonstrations.from_arrays(grid, [4, 8, 9], ["D", "D", "R"], episodes=[0, 0, 0])
     mixed = jb.Demonstrations.from_arrays(grid, [4, 0, 8], ["D", "D", "R"], episodes=["a", "b", "a"])
     assert mixed.steps.next_state.tolist() == [8, -1, -1]
+
+
+def test_counted_rows_are_not_described_as_episodes():
+    rows = pd.DataFrame({"subject": ["a", "b"], "state": "quay", "action": "sail", "count": [3, 4]})
+    assert jb.read_demonstrations(rows, ferry()).describe() == "2 subjects, 7 decisions at 1 state"

@@ -315,7 +315,7 @@ class Demonstrations:
                 )
 
     def describe(self) -> str:
-        units = [counted(self.n_episodes, "episode")] if self.n_episodes else []
+        units = [counted(self.n_episodes, "episode")] if self.n_episodes and self.repeats is None else []
         if self.subjects is not None and len(self.subjects.labels) > 1:
             units.insert(0, counted(len(self.subjects.labels), "subject"))
         visited = counted(int(np.count_nonzero(self.visits)), "state")
