@@ -61,6 +61,8 @@ class FitCheck:
     """A sentence for each way in which the model is clearly worse than counting, or for judgements than chance."""
     preference_bits: float | None = None
     """The mean log2 probability of a fitted judgement. Chance has −1."""
+    pools_subjects: bool = False
+    """Whether the fit treated several subjects as one."""
 
     @property
     def misfits(self) -> bool:
@@ -69,7 +71,8 @@ class FitCheck:
     def warning(self) -> str:
         """What to tell the user if the model misfits."""
         rival = "chance" if math.isnan(self.model_bits) else "counting the choices"
-        advice = "Do not rely on its rewards, policies or risks. Try other features, a lapse rate or a wider prior."
+        remedies = "letting the subjects vary, " * self.pools_subjects + "other features, a lapse rate or a wider prior"
+        advice = f"Do not rely on its rewards, policies or risks. Try {remedies}."
         return " ".join([f"MISFIT: the model predicts clearly worse than {rival}.", *self.findings, advice])
 
     def __str__(self) -> str:
@@ -104,13 +107,15 @@ def check_fit(posterior: Posterior, demos: Demonstrations | TaskDemonstrations |
     if not is_own or preferences is None or not preferences.n_judgements:
         return _check_decisions(posterior, decisions.required(), is_own)
     has_decisions = decisions.demos.n_decisions
-    check = _check_decisions(posterior, decisions, True) if has_decisions else FitCheck(*[math.nan] * 3, ())  # type: ignore[call-arg, arg-type]
+    check = (
+        _check_decisions(posterior, decisions, True) if has_decisions else FitCheck(math.nan, math.nan, math.nan, ())
+    )
     forecast, counts = JudgementForecast(problem, preferences, posterior.flat_draws), preferences.judged.count
     nats = forecast.thinned(MIN_DRAWS, MAX_DRAWS, 32 * WORK).log_means()[forecast.observation]
     bits, lead, findings = float(counts @ nats / (counts.sum() * math.log(2))), -math.log(2) - nats, check.findings
     if _is_clear(counts @ lead, counts @ lead**2):
         findings += (f"It loses {-1 - bits:.2g} bits a judgement against tossing a coin.",)
-    return dataclasses.replace(check, findings=findings, preference_bits=bits)
+    return dataclasses.replace(check, findings=findings, preference_bits=bits, pools_subjects=_pools(posterior))
 
 
 def expected_counts(posterior: Posterior) -> pd.DataFrame:
@@ -164,7 +169,11 @@ def _check_decisions(posterior: Posterior, decisions: Decisions, is_own: bool) -
         worst = max(worst, found, key=len)
     model, counted, guessed = (nats / (decisions.demos.n_decisions * math.log(2))).tolist()
     overall = [f"It loses {counted - model:.2g} bits a decision overall."] * _is_clear(total, squares, allowed)
-    return FitCheck(model, counted, guessed, (*overall, *worst))
+    return FitCheck(model, counted, guessed, (*overall, *worst), pools_subjects=_pools(posterior))
+
+
+def _pools(posterior: Posterior) -> bool:
+    return len(posterior.require_problem().subjects) > 1 and not posterior.sections.subjects
 
 
 def _is_clear(lead: float, squares: float, allowed: float = 0.0) -> bool:
