@@ -23,7 +23,6 @@ def read_subjects(source: Source, *, columns: Renamed = None) -> Covariates:
     if not len(table.rows):
         raise table.origin.error("there are no subjects")
     subjects, (subject,) = table.define("subject")
-    table.refuse_repeats(subject, lambda row: f"the subject {subjects[subject[row]]!r} is listed twice")
     names = [name for name in table.labels if name != "subject"]
     numeric = [name for name in names if _is_numeric(table, name)]
     notation = cells.Notation.of([text for name in numeric for text in table.labels[name].texts], table.usual_decimal)

@@ -31,11 +31,9 @@ class Covariates:
     ) -> None:
         self.origin = origin or Origin("covariates")
         self.subjects = Labels(map(as_label, subjects))
-        seen = set[str]()
-        for row, name in enumerate(self.subjects):
-            if name in seen:
-                raise self.origin.error(f"subject {name!r} is listed twice", row)
-            seen.add(name)
+        is_repeat = np.ones(len(self.subjects), bool)
+        is_repeat[np.unique(self.subjects.to_array(), return_index=True)[1]] = False
+        self.origin.refuse(is_repeat, lambda row: f"the subject {self.subjects[row]!r} is listed twice")
         self.columns = {as_label(name): self._checked(as_label(name), list(cells)) for name, cells in columns.items()}
         if not self.columns:
             raise self.origin.error("there are no covariates: add a column for each, beside 'subject'")
@@ -43,10 +41,8 @@ class Covariates:
     def _checked(self, name: str, cells: list[Any]) -> np.ndarray:
         if len(cells) != len(self.subjects):
             raise self.origin.error(f"covariate {name!r} has {len(cells)} values for {len(self.subjects)} subjects")
-        for row, cell in enumerate(cells):
-            is_blank = not math.isfinite(cell) if isinstance(cell, numbers.Real) else str(cell).strip() in ("", "<NA>")
-            if cell is None or is_blank:
-                raise self.origin.error(f"covariate {name!r} is empty for subject {self.subjects[row]!r}", row)
+        is_empty = np.array([_is_empty(cell) for cell in cells], bool)
+        self.origin.refuse(is_empty, lambda row: f"the covariate {name!r} is empty for subject {self.subjects[row]!r}")
         is_numeric = all(isinstance(cell, numbers.Real) and not isinstance(cell, bool) for cell in cells)
         return np.array(cells, float) if is_numeric else Labels(map(as_label, cells)).to_array()
 
@@ -94,6 +90,12 @@ class Covariates:
 
     def __repr__(self) -> str:
         return f"Covariates({counted(len(self.subjects), 'subject')}: {', '.join(self.columns)})"
+
+
+def _is_empty(cell: Any) -> bool:
+    if isinstance(cell, numbers.Real):
+        return not math.isfinite(cell)
+    return cell is None or str(cell).strip() in ("", "<NA>")
 
 
 def require_covariates(covariates: Any) -> None:
