@@ -271,7 +271,7 @@ def test_subjects_on_routes_each_take_the_linear_path():
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        ({"vary": "speed"}, "'speed' cannot vary by subject: it is an unknown parameter"),
+        ({"vary": "speed"}, "cannot vary an unknown parameter 'speed'"),
         ({"vary": "alpha"}, "alpha cannot vary by subject, since it is not inferred"),
         ({"vary": ["none", "quay"]}, "cannot stand beside"),
         ({"vary": "none", "covariates": GROUPS}, "pools them"),

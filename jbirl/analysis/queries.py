@@ -33,6 +33,7 @@ Columns = dict[str, np.ndarray]
 
 SCORES = {"information": "information_bits", "regret": "regret_fall"}
 DEFAULT_PAIRS, MAX_PAIRS = 100, 100_000
+ROUNDING_BITS = 1e-12
 
 
 class Candidates(NamedTuple):
@@ -50,7 +51,7 @@ def information_scores(posterior: Posterior) -> Float[np.ndarray, " states"]:
     log_policy, entropy = mean_choices(posterior)
     total = entr(np.exp(log_policy)).sum(axis=1) / np.log(2)
     mdp = posterior.require_problem().in_task().mdp
-    return mdp.unrolled.by_step(np.where(total > entropy, total - entropy, 0.0))
+    return mdp.unrolled.by_step(np.where(total > entropy + ROUNDING_BITS, total - entropy, 0.0))
 
 
 def best_queries(

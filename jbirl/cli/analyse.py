@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -168,9 +169,10 @@ def _of_subject(posterior: jb.Posterior, subject: str | None) -> jb.Posterior:
         return posterior
     own = posterior.of_subject(subject)
     if subject is None:
-        print(f"This is for the typical subject. To choose one of the {len(subjects):,}, add --subject {subjects[0]}.")
+        option = f"--subject {shlex.quote(subjects[0])}"
+        print(f"This is for the typical subject. To choose one of the {len(subjects):,}, add {option}.")
     else:
-        print(f"This is for subject {subject}.")
+        print(f"This is for subject {subject!r}.")
     return own
 
 

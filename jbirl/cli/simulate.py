@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shlex
+
 import jbirl as jb
 from jbirl.cli import options
 from jbirl.cli.analyse import Out, Run, load, run_file
@@ -29,5 +31,7 @@ def simulate(run: Run, seed: options.Seed = 0, overwrite: options.Overwrite = Fa
             print(f"{name}: {made.describe()}")
         jb.write_table(study.truth, scratch / TRUTH)
     print(f"Wrote {', '.join(flags)} and {TRUTH} to {folder.path}")
-    arguments = " ".join(f"{flag} {folder.path / name}" for name, flag in flags.items())
+    arguments = " ".join(f"{flag} {shlex.quote(str(folder.path / name))}" for name, flag in flags.items())
     print(f"To check recovery, fit again with {arguments} and another --out, and compare with {TRUTH}.")
+    if "--column" in (posterior.command or ""):
+        print("The new data have jbirl's own headings, so leave out any --column that no other file needs.")

@@ -90,7 +90,7 @@ def _varying(pooled: Problem, vary: list[str] | None) -> np.ndarray:
         elif name in SETTINGS:
             raise InputError(f"{name} cannot vary by subject, since it is not inferred; give it a prior")
         else:
-            raise InputError(f"{name!r} cannot vary by subject: it is an {known.unknown(name, 'parameter')}")
+            raise InputError(f"cannot vary an {known.unknown(name, 'parameter')}")
     return np.unique(chosen)
 
 
