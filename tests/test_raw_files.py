@@ -262,3 +262,10 @@ def test_a_missing_library_is_named(monkeypatch, name, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     with refused(f"jbirl[{extra}]"):
         jb.read_mdp(name, 0.9)
+
+
+def test_a_layout_may_repeat_a_row_but_not_move_a_state():
+    visits = pd.DataFrame({"state": ["quay", "deck", "quay"], "row": 0, "column": [0, 1, 0]})
+    assert jb.read_layout(visits, ferry()).layout[:2].tolist() == [[0, 0], [0, 1]]
+    with pytest.raises(jb.InputError, match="row 3: state 'quay' is listed twice"):
+        jb.read_layout(visits.assign(column=[0, 1, 2]), ferry())

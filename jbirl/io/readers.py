@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 
 from jbirl import limits
@@ -47,7 +48,7 @@ def read_mdp(
 def read_layout(source: Source, mdp: MDP | Tasks, *, columns: Renamed = None) -> Any:
     """`mdp` with the cells of `state, row, column`, shifted to start at 0, or the points of `state, x, y`.
 
-    Maps omit other states.
+    Maps omit other states. Rows that agree count once, so a log with coordinates is its own layout.
     """
     with explaining_clashes(source, LAYOUT, limits.MAX_STATES, columns) as renamed:
         table = shown_by_log(read_table(source, LAYOUT, limits.MAX_STATES, renamed, mdp), mdp)
@@ -56,7 +57,8 @@ def read_layout(source: Source, mdp: MDP | Tasks, *, columns: Renamed = None) ->
         table.require(LAYOUT, "state", *axes)
         if not len(table.rows):
             raise table.origin.error("there are no rows under the header")
-        spots = task_table(dataclasses.replace(table, numbers={name: table.numbers[name] for name in axes}), mdp)
+        table = _distinct(dataclasses.replace(table, numbers={name: table.numbers[name] for name in axes}))
+        spots = task_table(table, mdp)
         for name, values in zip(axes, spots.values.T, strict=True):
             is_faulty = ~np.isfinite(values) | ((values != np.round(values)) & (not has_points))
             table.refuse(is_faulty, f"the {name} must be a {'finite' if has_points else 'whole'} number")
@@ -69,6 +71,11 @@ def read_layout(source: Source, mdp: MDP | Tasks, *, columns: Renamed = None) ->
     everywhere[spots.state] = spots.values
     cells = np.nan_to_num(everywhere, nan=-1).astype(np.int32) if not has_points else None
     return dataclasses.replace(mdp, layout=cells, points=everywhere if has_points else None)
+
+
+def _distinct(table: Table) -> Table:
+    cells = {name: column.codes for name, column in table.labels.items()} | table.numbers
+    return table.among(~pd.DataFrame(cells).duplicated().to_numpy())
 
 
 def _check_cells(table: Table, spots: TaskTable) -> None:
