@@ -515,7 +515,8 @@ def _dynamics_of(mdp: MDP, demos: Demonstrations, beliefs: Beliefs | Dynamics | 
     if mdp.is_uncertain and not demos.has_moves:
         raise InputError(
             "the world's probabilities are unknown, and no observed move can inform them: that takes demonstrations "
-            "with a column 'next_state', or with 'episode' and 'step'. Or give the transitions a column 'probability'"
+            "with a column 'next_state', or with 'episode' and 'step' (segments do not count, since they may be made "
+            "up). Or give transitions with a column 'probability'"
         )
     return Dynamics.unknown(mdp) if mdp.is_uncertain else None
 
