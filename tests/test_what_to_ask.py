@@ -218,7 +218,7 @@ def test_the_commands_take_a_subject_in_a_run_of_preferences(jbirl, tmp_path):  
     draws = np.column_stack([-rewards(), np.ones(30), rewards()[::-1] / 2, rewards()])
     jb.save_run(as_run(twice(problem, draws)), "run")
     status, output = jbirl("ask run --subject bo --by regret")
-    assert (status, "subject bo" in output) == (0, True)
+    assert (status, "subject 'bo'" in output) == (0, True)
     table = pd.read_csv("run/queries.csv", index_col=["first", "second"]).loc[PAIRS]
     answers = both_ways(chances("return", 1.0))
     assert pytest.approx(np.array([information(answers), falls(answers)]), abs=1e-9) == table.to_numpy().T

@@ -166,8 +166,10 @@ class SubjectLikelihood(Likelihood):
             facts["seen"] = float(sum(kind.counts.sum() for kind in kinds))
             facts["offset"] = float(sum((kind.counts * kind.baseline).sum() for kind in kinds))
             facts["cost"] = sum(len(world.subjects) * np.prod(world.cost_of_solving) for world in worlds)
-        model: Any = None, pooled.space, None, (), pooled.reward_on, pooled.expert.soft
-        return SubjectLikelihood(*model, population=population, **facts)
+        unused: Any = None
+        return SubjectLikelihood(
+            unused, pooled.space, unused, (), pooled.reward_on, pooled.expert.soft, population=population, **facts
+        )
 
     @property
     def baseline(self) -> Any:
