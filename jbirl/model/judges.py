@@ -67,6 +67,9 @@ class Judgements(Evidence):
 
     def padded(self) -> Self:
         """With judgements that count for nothing, so that a few more of them need no new program."""
+        if not len(self.lengths):
+            # Padding names the first segment, and a subject who judged nothing has none.
+            return self
         step = max(LEAST_ROOM, 2 ** len(self.counts).bit_length() // 32)
         names, extra = ("counts", "baseline", "better", "worse", "is_tie"), -(len(self.counts) + 1) % step + 1
         return dataclasses.replace(self, **{name: np.pad(getattr(self, name), (0, extra)) for name in names})
