@@ -271,7 +271,7 @@ def test_subjects_on_routes_each_take_the_linear_path():
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        ({"vary": "speed"}, "'speed' cannot vary by subject: it is an unknown parameter"),
+        ({"vary": "speed"}, "cannot vary an unknown parameter 'speed'"),
         ({"vary": "alpha"}, "alpha cannot vary by subject, since it is not inferred"),
         ({"vary": ["none", "quay"]}, "cannot stand beside"),
         ({"vary": "none", "covariates": GROUPS}, "pools them"),
@@ -279,8 +279,8 @@ def test_subjects_on_routes_each_take_the_linear_path():
         ({"prior": {"sd(quay)": "uniform:0,1"}}, r"unknown parameter 'sd\(quay\)'"),
         ({"prior": {"sd(reward)": "uniform:-1,1"}}, "must lie within"),
         ({"covariates": ("abcde", {"age": range(5)})}, "subject 'f' has data but is missing"),
-        ({"covariates": ("abcdefa", {"age": range(7)})}, "row 7: subject 'a' is listed twice"),
-        ({"covariates": (NAMES, {"age": [1, 2, np.nan, 4, 5, 6]})}, "'age' is empty for subject 'c'"),
+        ({"covariates": ("abcdefa", {"age": range(7)})}, r"row 7: the subject 'a' is listed twice \(only 1 row"),
+        ({"covariates": (NAMES, {"age": [1, 2, np.nan, 4, None, 6]})}, r"'age' is empty for subject 'c' \(2 rows"),
         ({"covariates": (NAMES + "g", {"age": [1] * 6 + [2]})}, "'age' is constant"),
         ({"covariates": (NAMES, {"years": range(6), "months": range(12, 84, 12)})}, "'months' is a copy of 'years'"),
         ({"covariates": (NAMES, {"sex": "fmfmmm", "male": [0, 1, 0, 1, 1, 1]})}, "'male' is a copy of 'sex'"),

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, ScalarLike
+from jaxtyping import Float, Int, ScalarLike
 
 from jbirl.digest import digest
 from jbirl.errors import InputError
@@ -20,9 +19,6 @@ from jbirl.model.parameters import Sections
 from jbirl.model.problem import Parameters, Problem, names_to_vary
 from jbirl.subjects.covariates import Covariates, Design, require_covariates
 from jbirl.subjects.hierarchy import hierarchy_of
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 NAMES_SHOWN = 8
 
@@ -116,16 +112,19 @@ class SubjectProblem(Problem):
             raise InputError("with subjects, another lapse rate or discount needs another Problem")
         return self.likelihood
 
+    def columns_of(self, subject: Any = None) -> Int[np.ndarray, " pooled"]:
+        columns = super().columns_of()
+        if subject is not None:
+            first = self.population.head.size + self.subjects.position(subject, "subject") * len(self.varying)
+            columns[self.population.varying] = first + np.arange(len(self.varying))
+        return columns
+
     def theta_of(self, theta: Parameters, subject: Any = None) -> Any:
         """A subject's θ of the pooled problem, or the typical one's."""
         vector = jnp.asarray(theta) if isinstance(theta, jax.Array) else np.array(theta, float)
         if vector.shape != (len(self.parameters),):
             raise InputError(f"expected {len(self.parameters)} parameters, got the shape {vector.shape}")
-        columns = np.arange(self.space.size)
-        if subject is not None:
-            first = self.population.head.size + self.subjects.position(subject, "subject") * len(self.varying)
-            columns[self.population.varying] = first + np.arange(len(self.varying))
-        return vector[columns]
+        return vector[self.columns_of(subject)]
 
     def reward_of(self, theta: Parameters) -> Any:
         """The typical subject's."""
@@ -169,33 +168,9 @@ class SubjectProblem(Problem):
             subjects += f", shifted by {self.covariates.describe(self.subjects)}"
         return super().describe() | {"Subjects": subjects}
 
-    def _reward_dataset(self) -> xr.Dataset | None:
-        return self.pooled._reward_dataset()
-
     @property
     def _reward_fingerprint(self) -> str:
         return self.pooled._reward_fingerprint
-
-    def to_datasets(self) -> dict[str, xr.Dataset]:
-        import xarray as xr
-
-        saved, columns = xr.Dataset(attrs={"choices": json.dumps(self._choices)}), self.covariates
-        if columns is not None:
-            saved = saved.assign(
-                {f"covariate_{at}": ("subject", cells) for at, cells in enumerate(columns.columns.values())}
-            )
-            saved = saved.assign_coords(
-                subject=columns.subjects.to_array(), covariate=Labels(columns.columns).to_array()
-            )
-        return super().to_datasets() | {"population": saved}
-
-    @staticmethod
-    def arguments_from(saved: xr.Dataset) -> dict[str, Any]:
-        arguments = json.loads(saved.attrs["choices"])
-        if "subject" not in saved:
-            return arguments
-        columns = {name: saved[f"covariate_{at}"].values.tolist() for at, name in enumerate(saved["covariate"].values)}
-        return arguments | {"covariates": Covariates(saved["subject"].values.tolist(), columns)}
 
     @property
     def fingerprint(self) -> dict[str, str]:
