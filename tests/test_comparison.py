@@ -112,7 +112,7 @@ def test_what_cannot_be_compared_is_refused():
     for runs, cause in [
         (
             [run, dataclasses.replace(run, problem=run.problem.with_demos(more))],
-            "'take' at state 'low' .* 2 in one and 3",
+            "'take' at state 'low' .* 2 in the first and 3",
         ),
         ([run, cases.ferry_posterior()], "different observations"),
         ([empty, empty], "no decisions"),

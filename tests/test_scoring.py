@@ -295,7 +295,7 @@ def test_the_two_judges_match_exact_leave_one_out(with_demos):
         runs[judge] = run_of(judging(judge, JUDGED[::order], demos=problem.demos if with_demos else None), draws)
     assert_compared(jb.compare(runs), terms, [*table["episode"], *range(10, 16)])
     fewer = dataclasses.replace(runs["return"], problem=judging(judged=JUDGED[1:], demos=runs["return"].problem.demos))
-    with pytest.raises(jb.InputError, match=r"runs '1' and '0' .* segment 'both' .* 1 in one and 2 in"):
+    with pytest.raises(jb.InputError, match=r"runs '1' and '0' .* segment 'both' .* 1 in the first and 2 in"):
         jb.compare([runs["return"], fewer])
 
 

@@ -78,7 +78,7 @@ class Matching(NamedTuple):
             found = both[side].describe(int(np.argmax(own[side] == key)), step=by_step, subject=by_subject)
             raise InputError(
                 f"runs {names[0]!r} and {names[1]!r} were fitted to different observations: {found} "
-                f"has the count {totals[0][key]:,.0f} in one and {totals[1][key]:,.0f} in the other"
+                f"has the count {totals[0][key]:,.0f} in the first and {totals[1][key]:,.0f} in the second"
             )
 
         # Among like observations, those of like episodes line up. A habit tells them apart, and so do the units.
