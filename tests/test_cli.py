@@ -58,7 +58,8 @@ def test_the_demo_of_subjects_prints_the_command_of_the_same_fit(jbirl):
     status, output = jbirl("demo --example subjects --out study")
     assert status == 0 and Path("study/subjects.png").read_bytes().startswith(b"\x89PNG")
     # Only the same problem can be resumed.
-    assert jbirl(f"{output.splitlines()[-1].replace('jbirl', '', 1)} --out study --resume")[0] == 0
+    (options,) = (line.partition("jbirl")[2] for line in output.splitlines() if line.startswith("  jbirl fit"))
+    assert jbirl(f"{options} --out study --resume")[0] == 0
 
 
 def test_fit_says_what_it_read_and_gives_the_python_result(jbirl, tmp_path):

@@ -1,8 +1,10 @@
 import dataclasses
 import errno
 import functools
+import gc
 import itertools
 import shutil
+import weakref
 from pathlib import Path
 
 import jax
@@ -260,3 +262,15 @@ def test_custom_models_that_look_alike_have_different_fingerprints():
 def test_resuming_something_else_is_refused(change, named):
     with pytest.raises(jb.InputError, match=f"cannot resume.*{named}"):
         fit(*change(), resume=ferry_posterior())
+
+
+def test_a_written_checkpoint_is_not_kept_alive(tmp_path):
+    checkpoint = dataclasses.replace(ferry_posterior().checkpoint, draws=ferry_posterior().draws.copy())
+    draws = weakref.ref(checkpoint.draws)
+    gc.disable()
+    try:
+        jb.RunFolder(tmp_path).write_checkpoint(checkpoint)
+        del checkpoint
+        assert draws() is None
+    finally:
+        gc.enable()

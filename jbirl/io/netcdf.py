@@ -37,12 +37,14 @@ def write_groups(file: Path, groups: Groups) -> None:
     tree = xr.DataTree.from_dict({f"/{name}": group for name, group in groups.items()})
     tree.attrs["checksum"] = MARK
     # Built in memory, since HDF5 can crash the process when the disk fills under it.
-    image = io.BytesIO()
-    tree.to_netcdf(image, engine="h5netcdf")
-    image.seek(0, io.SEEK_END)
-    image.write(MARK.encode())
-    image.write(_checksum(image.getbuffer()))
-    file.write_bytes(image.getbuffer())
+    with io.BytesIO() as image:
+        tree.to_netcdf(image, engine="h5netcdf")
+        image.seek(0, io.SEEK_END)
+        image.write(MARK.encode())
+        image.write(_checksum(image.getbuffer()))
+        file.write_bytes(image.getbuffer())
+    # A tree is a cycle, which would keep each checkpoint's draws until Python next collects garbage.
+    tree.children = {}
 
 
 def read_groups(file: Path, newest_version: int) -> Groups:
