@@ -1,4 +1,7 @@
-"""Agreement with posteriors that were computed by other code. Skipped without JBIRL_REFERENCE_DATA."""
+"""Agreement with posteriors that were computed by other code. Skipped without JBIRL_REFERENCE_DATA.
+
+The benchmarks hold the slower tasks to their references.
+"""
 
 import json
 
@@ -19,26 +22,21 @@ def task_problem(folder, **changes):
         jb.read_demonstrations(task.get("demos", folder / "demos.csv"), mdp),
         jb.EXPERTS[task["expert"]](task["alpha"]),
     )
-    return jb.Problem(mdp, demos, prior=task["prior"], expert=expert, reward=features)
+    return jb.Problem(
+        mdp, demos, prior=task["prior"], expert=expert, reward=features, population=task.get("population")
+    )
 
 
 def fit(problem, sampler):
-    ess = 4000 if sampler == "hmc" or problem.mdp.n_states < 10 else 1000
-    return jb.sample(jax.random.key(0), problem, jb.SAMPLERS[sampler], ess=ess, progress=False)
+    return jb.sample(jax.random.key(0), problem, jb.SAMPLERS[sampler], ess=4000, progress=False)
 
 
 @pytest.mark.parametrize(
     ("task", "sampler"),
     [
-        *((task, sampler) for task in ("corridor", "grid5") for sampler in jb.SAMPLERS),
-        ("grid10", "hmc"),
-        ("grid10", "nuts"),
-        ("wide12", "hmc"),
-        ("mouse", "hmc"),
-        ("bus", "hmc"),
-        ("gates", "hmc"),
-        ("cliff", "hmc"),
-        ("field10", "hmc"),
+        *(("corridor", sampler) for sampler in jb.SAMPLERS),
+        ("grid5", "nuts"),
+        *((task, "hmc") for task in ("grid5", "grid10", "mouse", "bus", "gates", "cliff")),
     ],
 )
 def test_posteriors(reference_data, task, sampler):
@@ -53,17 +51,27 @@ def test_posteriors(reference_data, task, sampler):
         np.testing.assert_allclose(found, [-1.3279, -1.2604, -1.2605], atol=1e-4)
 
 
-@pytest.mark.parametrize("sampler", jb.SAMPLERS)
 @pytest.mark.parametrize(
-    ("change", "mean", "sd"),
+    ("change", "second", "mean", "sd"),
     [
-        ({"prior": "uniform:-1,1"}, [-0.630, -0.158, 0.041], [0.230, 0.181, 0.575]),
-        ({"prior": "beta:2,5,-2,1"}, [-1.020, -0.343, -1.215], [0.331, 0.197, 0.454]),
-        ({"expert": "maxent"}, [-0.907, -0.361, 0.126], [0.296, 0.183, 0.989]),
+        ({"prior": "uniform:-1,1"}, "policywalk", [-0.630, -0.158, 0.041], [0.230, 0.181, 0.575]),
+        ({"prior": "beta:2,5,-2,1"}, "nuts", [-1.020, -0.343, -1.215], [0.331, 0.197, 0.454]),
+        ({"expert": "maxent"}, "policywalk", [-0.907, -0.361, 0.126], [0.296, 0.183, 0.989]),
     ],
 )
-def test_corridor_under_other_models(reference_data, sampler, change, mean, sd):
-    assert_agrees(fit(task_problem(reference_data / "corridor", **change), sampler), mean, sd, 0.003)
+def test_corridor_under_other_models(reference_data, change, second, mean, sd):
+    for sampler in ("hmc", second):
+        assert_agrees(fit(task_problem(reference_data / "corridor", **change), sampler), mean, sd, 0.003)
+
+
+@pytest.mark.parametrize(("population", "file"), [("correlated", "reference.csv"), ("independent", "independent.csv")])
+def test_a_hundred_subjects(reference_data, population, file):
+    posterior = fit(task_problem(reference_data / "balloons100", population=population), "hmc")
+    reference = pd.read_csv(reference_data / "balloons100" / file, index_col=0)
+    summary = posterior.summary().loc[reference.index]
+    error = np.hypot(reference["mcse"], summary["sd"] / np.sqrt(summary["ess_bulk"]))
+    np.testing.assert_array_less(abs(summary["mean"] - reference["mean"]), 4.5 * error + 0.01 * reference["sd"])
+    np.testing.assert_allclose(summary["sd"], reference["sd"], rtol=0.1)
 
 
 @pytest.mark.parametrize(

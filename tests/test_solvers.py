@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jbirl as jb
+from jbirl.mdp.certain import CertainSweeps
 
 
 def chain(length, discount):
@@ -215,3 +216,16 @@ def test_a_reward_on_moves_counts_by_its_probability():
     reward[0, 0, 1:] = 10, 0
     assert jb.solve(bet, reward).values[0] == pytest.approx(1)
     np.testing.assert_allclose(jax.grad(lambda r: jb.solve(bet, r).values[0])(reward)[0, 0], [0, 0.1, 0.9])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_sweeps_for_certain_moves_add_up_cycles_of_any_length(seed):
+    rng, discount = np.random.default_rng(seed), np.array([0.5, 0.9, 0.98])
+    # Cycles of 1, 5 and 7 states, and others that lead anywhere.
+    after = np.r_[0, np.roll(np.arange(1, 6), 1), np.roll(np.arange(6, 13), 1), rng.integers(20, size=7)]
+    reward = rng.normal(size=(20, 3))
+    with jax.enable_x64(True):
+        point = CertainSweeps.iterate(lambda values: reward + discount * values[after], 0 * reward, discount)
+    expected = [np.linalg.solve(np.eye(20) - g * np.eye(20)[after], r) for g, r in zip(discount, reward.T, strict=True)]
+    assert point.converged.all()
+    np.testing.assert_allclose(point.values.T, expected, atol=1e-9)

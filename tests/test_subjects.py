@@ -120,6 +120,33 @@ def test_a_varying_discount_with_a_group_effect_agrees_with_nested_quadrature():
     cases.assert_agrees(posterior, *nested_moments(head, log_prior[..., None], by_subject))
 
 
+def test_a_varying_alpha_beside_a_shared_weight_agrees_with_nested_quadrature():
+    counts, model = ferry_counts((0.5, 1.5, 1.0, 0.7, 1.3, 0.8)), {"reward": SHORE, "prior": "normal:1,0.2"}
+    problem = jb.Problem(cases.ferry(), study(counts), **model, expert=jb.Boltzmann("uniform:1,8"), vary="alpha")
+    posterior = jb.sample(jax.random.key(0), problem, ess=4000, progress=False)
+
+    edges, weights = np.linspace(-7, 7, 701), cases.midpoints(0.3, 1.9, 80)
+    alphas = 1 + 7 * expit((edges[1:] + edges[:-1]) / 2)
+    logs = likelihoods(counts, np.outer(alphas, weights).ravel(), alpha=1.0).reshape(6, len(alphas), -1)
+    place, root = np.meshgrid(cases.midpoints(0, 1, 80), cases.midpoints(0, 2, 40), indexing="ij")
+    table = masses(logit(place), root**2, edges)
+    by_subject = [
+        np.array([table @ (np.exp(one - one.max()) * alphas[:, None] ** k) for k in range(3)]) for one in logs
+    ]
+    log_prior = (stats.halfnorm.logpdf(root**2) + np.log(root))[..., None] + stats.norm.logpdf(weights, 1, 0.2)
+    head = [weights, 1 + 7 * place[..., None], root[..., None] ** 2]
+    cases.assert_agrees(posterior, *nested_moments(head, log_prior, by_subject))
+
+
+def test_a_divergent_proposal_leaves_no_guess_that_spoils_the_next_value():
+    problem = varying_weight()
+    theta = problem.sample_prior(jax.random.key(0), 1).draws.T
+    with jax.enable_x64(True):
+        evaluate = jax.jit(lambda theta, guess: jax.device_put(problem.likelihood)(theta, guess))
+        expected, guess = evaluate(theta, np.zeros((problem.likelihood.unknowns, 1)))
+        np.testing.assert_allclose(evaluate(theta, evaluate(theta * 1e70, guess)[1])[0], expected, rtol=1e-9)
+
+
 def test_resuming_gives_the_same_draws_from_any_checkpoint(monkeypatch):
     monkeypatch.setattr("jbirl.inference.run.CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr("jbirl.inference.run.CHECKPOINT_SHARE", np.inf)

@@ -35,7 +35,7 @@ def are_together(window: Trace) -> bool:
 def hopeless_chains(window: Trace, prior_spread: Float[np.ndarray, " size"]) -> Bool[np.ndarray, " chains"]:
     """Those so low that even a region as wide as the prior would hold no mass worth counting there."""
     levels, floor = chain_levels(window), floor_of(window)
-    reach = np.sqrt(window.point.position[levels > floor].var(axis=1, dtype=float).mean(axis=0))
+    reach = np.sqrt(window.point.position[levels >= floor].var(axis=1, dtype=float).mean(axis=0))
     return levels < floor - math.fsum(np.log(np.clip(prior_spread / (reach + 1e-300), 1, 1e30)))
 
 

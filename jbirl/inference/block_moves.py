@@ -1,7 +1,8 @@
 """One iteration over a hierarchy: the population and the subjects move in turn, each under the exact density.
 
     centred      HMC on the population, with the subjects where they are. It solves nothing.
-    population   HMC on the head, with the subjects carried along. Its force is the stand-ins', or else the exact one.
+    population   HMC on the head, with the subjects carried along, or if they are few moving too. Its force is the
+                 stand-ins', or else the exact one.
     leap         HMC on each subject, on its stand-in's force; or now and then a fresh draw about its stand-in.
     glide        HMC on each subject, with the exact gradient.
 
@@ -16,7 +17,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, ScalarLike
 
 from jbirl.inference.hamiltonian import DIVERGENT_ENERGY
@@ -30,7 +30,6 @@ from jbirl.targets.target import Point, Position
 from jbirl.tracing import AnyArray, lanes_last
 
 POPULATION, LEAP, GLIDE, CENTRED = range(4)
-TARGET_ACCEPTANCE = np.array([0.6, 0.5, 0.7, 0.8])
 # The share of leaps that are fresh draws, and half the degrees of freedom of their Student t.
 FRESH_LEAPS, HALF_FREEDOM = 0.15, 4
 
@@ -50,11 +49,15 @@ class BlockTuning(NamedTuple):
     leapfrogs: Int[AnyArray, " 4"]
     """With none, a glide only finds the gradient where it is."""
     longest: Float[AnyArray, " 4"]
+    acceptance: Float[AnyArray, " 4"]
+    """What the step sizes aim for."""
     is_exact: Bool[AnyArray, " 3"]
     """Whether each move follows the exact gradient."""
     is_climbing: Bool[ScalarLike, ""]
     """Whether the population takes any higher point, since far from the posterior the stand-ins promise too much; and a
     subject any so much higher that its own could hold no mass."""
+    takes_subjects: Bool[ScalarLike, ""]
+    """Whether the subjects move with the population, whose one test must then bear all their errors."""
     gain: ScalarLike
 
 
@@ -85,7 +88,7 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning], lanes: Any) -> tuple[
     def move(kind: Array, carry: tuple[BlockState, Info]) -> tuple[BlockState, Info]:
         (state, info), is_joint = carry, kind == POPULATION
         sizes = state.steps[kind] * jitter
-        step_size = _for_each(target, is_joint * sizes[0], ~is_joint * sizes)
+        step_size = _for_each(target, is_joint * sizes[0], jnp.where(is_joint, tuning.takes_subjects * sizes[0], sizes))
         state, proposal, later = _trajectory(target, tuning, kind, state, momentum, step_size)
         spent_by_head, spent = population.split((momentum - later) * (momentum + later) / 2)
         standard, is_drawn = population.split(state.point.position)[1], is_fresh & (kind == LEAP)
@@ -124,15 +127,14 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning], lanes: Any) -> tuple[
 
 
 def _adapted(steps: Any, kind: Any, acceptance: Array, gain: ScalarLike, tuning: BlockTuning) -> Array:
-    step = steps[kind] * jnp.exp(gain * (acceptance - jnp.asarray(TARGET_ACCEPTANCE)[kind]))
+    step = steps[kind] * jnp.exp(gain * (acceptance - tuning.acceptance[kind]))
     return steps.at[kind].set(jnp.minimum(step, tuning.longest[kind]))
 
 
 def _centred(
     target: SubjectTarget, tuning: BlockTuning, momentum: Position, jitter: Array, uniform: Array, state: BlockState
 ) -> BlockState:
-    population, leapfrogs = target.population, tuning.leapfrogs[CENTRED]
-    is_shared = (jnp.arange(len(momentum)) < population.pooled).at[population.varying].set(False)[:, None]
+    is_shared, leapfrogs = target.moves_likelihood[:, None], tuning.leapfrogs[CENTRED]
     step_size = jitter * state.steps[CENTRED, 0]
 
     def leapfrog(index: Array, flight: tuple[Array, ...]) -> tuple[Array, ...]:

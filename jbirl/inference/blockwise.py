@@ -31,9 +31,13 @@ PHASES = (
     Phase(STEP_SIZE, 16, 0.2),
 )
 FIRST_STEPS, LONGEST_STEPS, LONGEST_EARLY_STEP = (0.05, 0.15, 0.1, 0.02), (0.4, 0.3, 1.2, 0.4), 20.0
-# A trajectory of this length forgets its start.
-LENGTH = 1.6
+# Shorter steps do little for a move that bears many stand-ins' errors, so it aims lower.
+ACCEPTANCE, ROUGH_ACCEPTANCE = (0.6, 0.5, 0.7, 0.8), 0.35
+# A trajectory of this length forgets its start. A leap may be longer, as a ridge is wider than its stand-in says.
+LENGTH, LONGEST_LEAPS = 1.6, (1.8, 2.6)
 CHEAP_LEAPFROGS, LEAP_LEAPFROGS, MAX_LEAPFROGS = 12, 6, 48
+# Up to this many subjects move with the population, along their curved ridges, and cheap moves take twice the steps.
+FEW_SUBJECTS = 48
 # Moves on gradients cost about ten times as much. They pay below this length of a leap, and below this mean squared
 # jump of the population, in its variances.
 SHORTEST_LEAP, LEAST_JUMP = 0.45, 0.15
@@ -56,8 +60,8 @@ class Blockwise:
         slopes, steps = each + np.zeros((len(target.arguments), 1)), each + np.array(FIRST_STEPS)[:, None]
         visit = Visit(point.theta, each[:, 0, 0], each[:, 0] - np.inf, each[:, 0], slopes)
         metric = dense_metric(target.first_scale[:size], size - metric_width(target))
-        moves = np.array([LEAP, GLIDE]), np.zeros(4, int), np.ones(4), np.arange(3) == GLIDE
-        tuning = BlockTuning(metric, *moves, np.array(False), 0.0)
+        moves = np.array([LEAP, GLIDE]), np.zeros(4, int), np.ones(4), np.ones(4), np.arange(3) == GLIDE
+        tuning = BlockTuning(metric, *moves, np.array(False), np.array(False), 0.0)
         return Ensemble(target, tuning, BlockState(point, visit, np.zeros((len(each), size)), steps))
 
     def step(
@@ -125,13 +129,13 @@ def _moves_for(
         is_exact = (population.shape[0] if is_early else len(target.arguments)) < population.pooled
         # With many parameters a subject, a quadratic alone is never close enough.
         is_exact, is_rough = is_exact or target.stand_ins.bends is None, target.stand_ins.bends is None
-        glides = is_early or is_rough or LEAP_LEAPFROGS * np.median(steps[LEAP]) < SHORTEST_LEAP
+        glides = is_early or is_rough or before.leapfrogs[LEAP] * np.median(steps[LEAP]) < SHORTEST_LEAP
     elif phase.name in (FINE_METRIC, STEP_SIZE):
-        glides |= LEAP_LEAPFROGS * steps[LEAP].min() < SHORTEST_LEAP
+        glides |= before.leapfrogs[LEAP] * steps[LEAP].min() < SHORTEST_LEAP
 
-    most = np.array(
-        [MAX_LEAPFROGS if is_exact else CHEAP_LEAPFROGS, LEAP_LEAPFROGS, MAX_LEAPFROGS * glides, CHEAP_LEAPFROGS]
-    )
+    are_few = population.shape[1] <= FEW_SUBJECTS and not is_early
+    cheap, leap = CHEAP_LEAPFROGS * (1 + are_few), LEAP_LEAPFROGS * (1 + are_few)
+    most = np.array([MAX_LEAPFROGS if is_exact else cheap, leap, MAX_LEAPFROGS * glides, CHEAP_LEAPFROGS])
     if is_early:
         most[GLIDE], most[CENTRED] = math.ceil(population.shape[0] ** 0.5 / 2), most[CENTRED] * (phase.name != ALONE)
         most[POPULATION] = math.ceil(population.head.size**0.5 / 2) if is_exact else CHEAP_LEAPFROGS
@@ -140,7 +144,11 @@ def _moves_for(
     if phase.name in (STAND_INS, METRIC, FINE_METRIC):
         # Trajectories may yet get by with fewer steps.
         longest = np.minimum(2 * longest, LONGEST_STEPS)
-    leapfrogs[LEAP], longest[LEAP] = LEAP_LEAPFROGS * (target.stand_ins.bends is not None), LONGEST_STEPS[LEAP]
+    leapfrogs[LEAP], longest[LEAP] = leap * (target.stand_ins.bends is not None), LONGEST_LEAPS[are_few] / leap
     moves = LEAP if phase.name == ALONE else POPULATION, GLIDE if glides or phase.name == STAND_INS else LEAP
     exact = np.array([is_exact, False, True])
-    return BlockTuning(before.metric, np.array(moves), leapfrogs, longest, exact, np.array(is_early), phase.gain)
+    takes_subjects, acceptance = are_few and (is_exact or phase.name not in (STAND_INS, METRIC)), np.array(ACCEPTANCE)
+    if takes_subjects and not is_exact:
+        acceptance[POPULATION] = ROUGH_ACCEPTANCE
+    flags = exact, np.array(is_early), np.array(takes_subjects)
+    return BlockTuning(before.metric, np.array(moves), leapfrogs, longest, acceptance, *flags, phase.gain)

@@ -25,8 +25,7 @@ from jbirl.targets.choice import fast_targets, smooth_target
 from jbirl.tracing import key_words
 
 SAMPLERS: dict[str, Sampler] = {sampler.name: sampler for sampler in (HMC(), NUTS(), PolicyWalk())}
-# Where a hierarchy's value takes more multiplications than this, its chains first find the pooled posterior.
-MIN_COST_OF_A_PILOT, PILOT_DRAWS = 2e6, 16
+PILOT_DRAWS = 16
 
 
 def sample(
@@ -83,7 +82,7 @@ def sample(
             draw_memory_mb or resources.DRAW_MEMORY_MB,
         )
         starts = None
-        if problem.sections.subjects and not (earlier or warm) and targets[0].cost > MIN_COST_OF_A_PILOT:
+        if problem.sections.subjects and not (earlier or warm) and targets[0].needs_pilot:  # type: ignore[attr-defined]
             display.update("Warming up (the subjects pooled)")
             pilot = {"chains": chains, "ess": 1, "max_draws": PILOT_DRAWS, "progress": False, "allow_unconverged": True}
             starts = targets[0].starts_near(seed, sample(key, problem.pooled, **pilot).draws)  # type: ignore[attr-defined, arg-type]

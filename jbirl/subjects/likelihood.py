@@ -32,6 +32,8 @@ from jbirl.tracing import AnyArray, pytree, static
 # States × subjects in a block, and what a block costs beyond its subjects, in subjects.
 BLOCK_SIZE, BLOCK_COST = 4096, 0.5
 MAX_PADDING = 3
+# Guesses outlive rejected proposals, and sweeps could not come back from the values of a divergent one.
+WILDEST_GUESS = 1e15
 
 ThetaBySubject = Float[Array, "pooled subjects lanes"]
 PerSubject = Float[Array, "subjects lanes"]
@@ -124,7 +126,7 @@ class Blocks:
             reached = None if reached is None else jnp.repeat(reached, lanes, axis=-1)
             own = dataclasses.replace(own, reached=reached, error=whole.error * own.observations / (whole.seen + 1))
             total, found = own(theta, guess if self.guessed else None)
-            return total, jnp.nan_to_num(found, posinf=0, neginf=0) if self.guessed else guess
+            return total, jnp.where(jnp.abs(found) < WILDEST_GUESS, found, 0) if self.guessed else guess
 
         by_block = theta[:, self.subject].swapaxes(0, 1).reshape(count, len(theta), width * lanes)
         guess = guess.reshape(count, self.guessed, width * lanes)

@@ -27,7 +27,7 @@ from jbirl.targets.target import Guess, PerLane, Point, Points, Position, Target
 from jbirl.tracing import AnyArray, in_precision, namespace, pytree, static
 
 SAMPLES_AN_ARGUMENT = 16
-MAX_SMALL_COST = 1e6
+MAX_SMALL_COST, MIN_COST_OF_A_PILOT = 1e6, 2e6
 START_WIDTH = 2.0
 # The head is in units of 1 / α down to this many times less than the usual α.
 ALPHA_GAIN = 10.0
@@ -137,6 +137,15 @@ class SubjectTarget(Target):
         x = jnp.concatenate([expected[:size] + deviations, expected[size:]])
         return x, head, log_prior, spread.log_density(deviations) + root.log_determinant
 
+    @property
+    def moves_likelihood(self) -> Bool[Array, " head"]:
+        """The head's coordinates that something shared depends on. A shared weight is in units of the typical α."""
+        population = self.population
+        is_shared = (jnp.arange(population.head.size) < population.pooled).at[population.varying].set(False)
+        if self.alpha_row is not None and any(self.is_scaled[population.shape[0] :]):
+            return is_shared.at[self.arguments[self.alpha_row]].set(True)
+        return is_shared
+
     def given_subjects(self, scaled: Position, theta: Position) -> PerLane:
         """The log density of the head's coordinates, while the subjects and all that they share stay at `theta`."""
         (head, log_prior), population = self._head(scaled), self.population
@@ -244,6 +253,12 @@ class SubjectTarget(Target):
         head[sds] = np.maximum(head[sds], middle[sds, None])
         head[sds.stop :] = 0.1 * head[sds.stop :] + 0.9 * middle[sds.stop :, None]
         return self._all_typical(head)
+
+    @property
+    def needs_pilot(self) -> bool:
+        """Whether the way from the prior is long enough to be worth a fit of the pooled model first."""
+        shares_some = self.population.shape[0] < self.population.pooled
+        return self.cost > MIN_COST_OF_A_PILOT or shares_some or self.alpha_row is not None
 
     def starts_near(self, seed: Sequence[int], pooled: Float[np.ndarray, "chains draws pooled"]) -> Points:
         """From draws of the pooled model, with sds of a few times what one subject's data would leave."""
