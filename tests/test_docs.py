@@ -1,9 +1,7 @@
 """The manual's examples run as written."""
 
-import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +30,19 @@ def run_python(tmp_path, monkeypatch):
     return run
 
 
+@pytest.fixture
+def run_shell(jbirl):  # noqa: F811
+    def run(page):
+        """jbirl's commands run in this process, which spares each its imports."""
+        parts = re.split(r"^jbirl (.*)$", code(page, "sh").replace("\\\n", ""), flags=re.MULTILINE)
+        for script, line in zip(parts[::2], parts[1::2], strict=False):
+            subprocess.run(["bash", "-ec", script], check=True)
+            status, output = jbirl(line.partition(" #")[0])
+            assert status == 0, output
+
+    return run
+
+
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/python.md", "docs/tutorial.md", "docs/checking.md", "docs/decisions.md", "docs/runs.md"]
 )
@@ -55,22 +66,16 @@ def test_the_groups_differ_as_they_were_made_to(run_python):
     assert names["recovery"].parameters == names["problem"].parameters
 
 
-def test_fit_your_own_data(run_python, tmp_path):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    subprocess.run(["bash", "-ec", code("docs/your-data.md", "sh")], env=environment, check=True)
+def test_fit_your_own_data(run_shell, run_python, tmp_path):
+    run_shell("docs/your-data.md")
     assert (tmp_path / "run" / "report.html").exists()
     ours, saved = run_python("docs/your-data.md")["posterior"], jb.load_run("run")
     error = np.hypot(*(run.sd / np.sqrt(run.diagnostics.ess_bulk) for run in (ours, saved)))
     assert (np.abs(ours.mean - saved.mean) < 4.5 * error).all()
 
 
-def test_the_preferences_page(run_python, jbirl):  # noqa: F811
-    # The commands run in this process, which spares each its imports.
-    script, command = code("docs/preferences.md", "sh"), re.compile(r"^jbirl (.*)$", re.MULTILINE)
-    subprocess.run(["bash", "-ec", command.sub("", script)], check=True)
-    for line in command.findall(script):
-        status, output = jbirl(line)
-        assert status == 0, output
+def test_the_preferences_page(run_shell, run_python):
+    run_shell("docs/preferences.md")
     names = run_python("docs/preferences.md")
     assert names["learner"].posterior.problem.preferences.n_judgements == 20 + 3
 

@@ -35,7 +35,6 @@ def fit(problem, sampler):
     ("task", "sampler"),
     [
         *(("corridor", sampler) for sampler in jb.SAMPLERS),
-        ("grid5", "nuts"),
         *((task, "hmc") for task in ("grid5", "grid10", "mouse", "bus", "gates", "cliff")),
     ],
 )

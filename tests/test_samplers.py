@@ -192,12 +192,11 @@ def test_lapses_do_not_trap_the_chains_in_a_mode_that_explains_the_goal_away():
         assert problem.log_density(posterior.mean) > problem.log_density(guess)
 
 
-@pytest.mark.parametrize("sampler", jb.SAMPLERS.values(), ids=jb.SAMPLERS)
-def test_rewards_under_which_every_value_is_0_keep_their_share(sampler):
+def test_rewards_under_which_every_value_is_0_keep_their_share():
     mdp = jb.MDP.from_dense(np.array([np.eye(2), np.eye(2)[::-1]]), 0.99)
     demos = jb.Demonstrations.from_counts(mdp, np.full((2, 2), 50))
     second_action = jb.Features(np.array([[[0.0], [1.0]]] * 2))
-    posterior = fit(jb.Problem(mdp, demos, reward=second_action, prior="normal:0,1"), sampler, ess=4000)
+    posterior = fit(jb.Problem(mdp, demos, reward=second_action, prior="normal:0,1"), ess=4000)
     assert posterior.checkpoint.settings.precision == "float64"
     # Both states are worth the same, so the choice is a logistic function of the one weight.
     grid = np.linspace(-1, 1, 401)

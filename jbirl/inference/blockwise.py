@@ -37,7 +37,7 @@ ACCEPTANCE, ROUGH_ACCEPTANCE = (0.6, 0.5, 0.7, 0.8), 0.35
 LENGTH, LONGEST_LEAPS = 1.6, (1.8, 2.6)
 CHEAP_LEAPFROGS, LEAP_LEAPFROGS, MAX_LEAPFROGS = 12, 6, 48
 # Up to this many subjects move with the population, along their curved ridges, and cheap moves take twice the steps.
-FEW_SUBJECTS = 48
+FEW_SUBJECTS, RIDGE_STRETCH = 48, 2.5
 # Moves on gradients cost about ten times as much. They pay below this length of a leap, and below this mean squared
 # jump of the population, in its variances.
 SHORTEST_LEAP, LEAST_JUMP = 0.45, 0.15
@@ -52,7 +52,12 @@ class Blockwise:
     def phases(self, chains: int, target: Any) -> tuple[Phase, ...]:
         """Longer with few chains, or where a stand-in or the metric has much to learn."""
         stretch = np.clip(max(8, len(target.arguments) / 2, metric_width(target) / 8) / chains, 1, 8)
-        return tuple(phase._replace(iterations=math.ceil(stretch * phase.iterations)) for phase in PHASES)
+        # One subject whose ridge the bends miss holds a whole small study back.
+        follows_ridges = target.population.shape[1] <= FEW_SUBJECTS and target.stand_ins.bends is not None
+        longer = dict.fromkeys((METRIC, FINE_METRIC), max(stretch, RIDGE_STRETCH * follows_ridges))
+        return tuple(
+            phase._replace(iterations=math.ceil(longer.get(phase.name, stretch) * phase.iterations)) for phase in PHASES
+        )
 
     def start(self, target: Any, point: Point) -> Ensemble:
         each: Any
