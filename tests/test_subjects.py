@@ -92,6 +92,14 @@ def test_a_varying_weight_beside_a_shared_alpha_agrees_with_nested_quadrature(we
     cases.assert_agrees(fitted(weights), *weight_by_quadrature(weights))
 
 
+def test_the_moves_together_keep_the_spread_that_a_subjects_own_data_leave():
+    # So many decisions fix α × weight, whatever the population is. The sds of the two alone would hide an error in it.
+    weights, products = (0.2, 2.0, 1.0, 0.1, 1.6, 0.5), np.linspace(1, 3, 2001)
+    _, sd = cases.moments(products[:, None], likelihoods(ferry_counts(weights), products, alpha=1.0)[-1])
+    draws = fitted(weights).flat_draws
+    np.testing.assert_allclose((draws[:, 1] * draws[:, -1]).std(), sd, rtol=0.05)
+
+
 def test_nuts_agrees_on_the_same_model():
     weights = 0.2, 2.0, 1.0, 0.1, 1.6, 0.5
     posterior = jb.sample(jax.random.key(0), varying_weight(weights), jb.NUTS(), ess=4000, progress=False)

@@ -65,9 +65,9 @@ def iterate(
     target: SubjectTarget, tuning: BlockTuning, state: BlockState, key: PRNGKeyArray
 ) -> tuple[BlockState, Info]:
     subjects = target.population.shape[1]
-    counts = 2 * target.size, (6 + HALF_FREEDOM) * subjects
+    counts = 4 * target.size, (6 + HALF_FREEDOM) * subjects
     normals, uniforms = normals_and_uniforms(key, *counts)
-    return _transition((target, tuning), (state, normals, uniforms.reshape(-1, subjects)))
+    return _transition((target, tuning), (state, normals.reshape(4, -1), uniforms.reshape(-1, subjects)))
 
 
 def _like_a_transition(lanes: Any) -> tuple[BlockState, Info]:
@@ -78,15 +78,16 @@ def _like_a_transition(lanes: Any) -> tuple[BlockState, Info]:
 @functools.partial(lanes_last, like=_like_a_transition)
 def _transition(shared: tuple[SubjectTarget, BlockTuning], lanes: Any) -> tuple[BlockState, Info]:
     (target, tuning), (state, normals, uniforms) = shared, lanes
-    population, (momentum, normals) = target.population, jnp.split(normals, 2)
+    # Each move has its own momentum, since where one move ends depends on the one that it had.
+    population, spare = target.population, target.population.split(normals[CENTRED])
     is_fresh, jitter = uniforms[4] < jnp.where(tuning.is_climbing, 0.5, FRESH_LEAPS), uniforms[5]
     # Often a shorter step frees a chain from a place that is stiffer than the rest.
-    jitter, spare = jnp.minimum(0.8 + 0.4 * jitter, 0.1 + 3 * jitter), population.split(normals)
+    jitter = jnp.minimum(0.8 + 0.4 * jitter, 0.1 + 3 * jitter)
     centred = functools.partial(_centred, target, tuning, spare[0], jitter[0], uniforms[CENTRED, 0])
     state = jax.lax.cond(tuning.leapfrogs[CENTRED] > 0, centred, lambda state: state, state)
 
     def move(kind: Array, carry: tuple[BlockState, Info]) -> tuple[BlockState, Info]:
-        (state, info), is_joint = carry, kind == POPULATION
+        (state, info), is_joint, momentum = carry, kind == POPULATION, normals[kind]
         sizes = state.steps[kind] * jitter
         step_size = _for_each(target, is_joint * sizes[0], jnp.where(is_joint, tuning.takes_subjects * sizes[0], sizes))
         state, proposal, later = _trajectory(target, tuning, kind, state, momentum, step_size)
