@@ -146,6 +146,20 @@ def test_a_varying_alpha_beside_a_shared_weight_agrees_with_nested_quadrature():
     cases.assert_agrees(posterior, *nested_moments(head, log_prior, by_subject))
 
 
+@pytest.mark.parametrize(
+    ("model", "held"),
+    [
+        ({"vary": "deck"}, [True, False, True]),
+        ({"vary": "deck", "prior": dist.Dirichlet(np.ones(3))}, [True] * 3),
+        ({"vary": ["deck", "alpha"], "expert": jb.Boltzmann("uniform:1,3")}, [True, False, True, True]),
+        ({"vary": ["reward", "alpha"], "expert": jb.Boltzmann("uniform:1,3")}, [False] * 4),
+    ],
+)
+def test_the_centred_move_holds_every_coordinate_that_a_shared_parameter_depends_on(model, held):
+    found = smooth_target(jb.Problem(cases.ferry(), study(ferry_counts()), **model)).moves_likelihood
+    assert found[: len(held)].tolist() == held and not found[len(held) :].any()
+
+
 def test_a_divergent_proposal_leaves_no_guess_that_spoils_the_next_value():
     problem = varying_weight()
     theta = problem.sample_prior(jax.random.key(0), 1).draws.T

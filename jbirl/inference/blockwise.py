@@ -113,7 +113,7 @@ class Blockwise:
         return Ensemble(target, tuning, step(Ensemble(target, still, blank)))
 
 
-def _side_by_side(visits: Visit) -> Any:
+def _side_by_side(visits: Any) -> Any:
     """With chains and iterations on one last axis."""
     return Visit(*(np.moveaxis(part.reshape(-1, *part.shape[2:]), 0, -1) for part in visits))
 

@@ -20,6 +20,7 @@ from jbirl.subjects.spread_priors import symmetric
 from jbirl.tracing import AnyArray, namespace, pytree, static
 
 DRAWS_FOR_AN_SD = 4096
+FURTHEST_UNROUNDED = 25.0
 
 BySubject = Float[Any, "varying subjects lanes"]
 
@@ -58,6 +59,11 @@ class Links:
         odds = xp.exp(xp.where(has_low | has_high, linked, 0).clip(-FURTHEST_FREE, FURTHEST_FREE))
         one_sided = xp.where(has_low, low + odds, xp.where(has_high, high - 1 / odds, linked))
         return xp.where(has_low & has_high, low + (high - low) / (1 + 1 / odds), one_sided)
+
+    def is_rounded(self, linked: Any) -> Any:
+        """Whether the way through θ and back would lose digits that matter."""
+        _, _, has_low, has_high = self._columns(linked)
+        return (has_low | has_high) & (abs(linked) > FURTHEST_UNROUNDED)
 
     def _gaps(self, values: Any) -> tuple[Any, ...]:
         xp, (low, high, has_low, has_high) = namespace(values), self._columns(values)

@@ -58,6 +58,8 @@ class SubjectTarget(Target):
     links: Links
     # The posterior's sd in each coordinate, as far as it is known.
     scale: Float[AnyArray, " parameters"]
+    # The head's coordinates on which something that the subjects share depends.
+    moves_likelihood: Bool[AnyArray, " head"]
     # Choices fix α × weight, a ridge that no quadratic follows. So where α is inferred, its place among the
     # arguments; and those that are then held in units of 1 / the typical α.
     alpha_row: int | None = static()
@@ -85,6 +87,7 @@ class SubjectTarget(Target):
             arguments=arguments,
             links=Links.of(survey.low[arguments], survey.high[arguments]),
             scale=spread,
+            moves_likelihood=_moves_likelihood(population, is_plain, index),
             alpha_row=row,
             is_scaled=tuple(is_plain[arguments].tolist()),
             loose=population.size - dense,
@@ -137,20 +140,15 @@ class SubjectTarget(Target):
         x = jnp.concatenate([expected[:size] + deviations, expected[size:]])
         return x, head, log_prior, spread.log_density(deviations) + root.log_determinant
 
-    @property
-    def moves_likelihood(self) -> Bool[Array, " head"]:
-        """The head's coordinates that something shared depends on. A shared weight is in units of the typical α."""
-        population = self.population
-        is_shared = (jnp.arange(population.head.size) < population.pooled).at[population.varying].set(False)
-        if self.alpha_row is not None and any(self.is_scaled[population.shape[0] :]):
-            return is_shared.at[self.arguments[self.alpha_row]].set(True)
-        return is_shared
-
     def given_subjects(self, scaled: Position, theta: Position) -> PerLane:
-        """The log density of the head's coordinates, while the subjects and all that they share stay at `theta`."""
+        """The log density of the head's coordinates, while the subjects and all that they share stay at `theta`.
+
+        It is NaN where θ is too near a bound to say where a subject is.
+        """
         (head, log_prior), population = self._head(scaled), self.population
-        deviations = population.links.linked(population.split(theta)[1]) - population.centres(head)
-        return log_prior + population.spread(head).log_density(deviations).sum(0)
+        linked = population.links.linked(population.split(theta)[1])
+        members = population.spread(head).log_density(linked - population.centres(head)).sum(0)
+        return jnp.where(population.links.is_rounded(linked).any((0, 1)), jnp.nan, log_prior + members)
 
     def with_head(self, scaled: Position, visit: Visit) -> tuple[Position, Visit]:
         """Where that leads. The likelihood does not change."""
@@ -226,7 +224,7 @@ class SubjectTarget(Target):
 
     def bent(self, theta: Points, totals: PerSample, levels: PerSample) -> Self:
         """As `refitted`, from values alone."""
-        (x, _, spread), values = self._arguments_at(theta.T), self.power * totals
+        (x, _, spread), values = self._arguments_at(theta.T), np.asarray(self.power) * totals
         if self.stand_ins.bends is None:
             return self
         slopes = self.stand_ins.bent(x, values, levels).force(x)
@@ -304,6 +302,18 @@ class SubjectTarget(Target):
     def numbers_a_chain(self) -> int:
         evidence = sum(map(np.size, jax.tree.leaves(self.likelihood.groups)))
         return 10 * evidence + 30 * len(self.arguments) * self.population.shape[1]
+
+
+def _moves_likelihood(population: Population, is_scaled: np.ndarray, alpha: int | None) -> Bool[np.ndarray, " head"]:
+    is_shared = np.arange(population.head.size) < population.pooled
+    is_shared[population.varying] = False
+    for block, indices in zip(population.head.blocks, population.head.indices, strict=True):
+        # A joint prior's coordinates may each move all its parameters.
+        if getattr(getattr(block, "distribution", None), "event_dim", 0):
+            is_shared[list(indices)] = is_shared[list(indices)].any()
+    if alpha is not None:
+        is_shared[alpha] |= (is_shared & is_scaled).any()
+    return is_shared
 
 
 @jax.jit
