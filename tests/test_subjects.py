@@ -330,6 +330,7 @@ def test_subjects_on_routes_each_take_the_linear_path():
         ({"covariates": ("abcde", {"age": range(5)})}, "subject 'f' has data but is missing"),
         ({"covariates": ("abcdefa", {"age": range(7)})}, r"row 7: the subject 'a' is listed twice \(only 1 row"),
         ({"covariates": (NAMES, {"age": [1, 2, np.nan, 4, None, 6]})}, r"'age' is empty for subject 'c' \(2 rows"),
+        ({"covariates": (NAMES, {"sex": "fmfmMm"})}, "row 5: the covariate 'sex' has both 'm' and 'M'"),
         ({"covariates": (NAMES + "g", {"age": [1] * 6 + [2]})}, "'age' is constant"),
         ({"covariates": (NAMES, {"years": range(6), "months": range(12, 84, 12)})}, "'months' is a copy of 'years'"),
         ({"covariates": (NAMES, {"sex": "fmfmmm", "male": [0, 1, 0, 1, 1, 1]})}, "'male' is a copy of 'sex'"),

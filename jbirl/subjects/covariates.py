@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -44,7 +45,15 @@ class Covariates:
         is_empty = np.array([_is_empty(cell) for cell in cells], bool)
         self.origin.refuse(is_empty, lambda row: f"the covariate {name!r} is empty for subject {self.subjects[row]!r}")
         is_numeric = all(isinstance(cell, numbers.Real) and not isinstance(cell, bool) for cell in cells)
-        return np.array(cells, float) if is_numeric else Labels(map(as_label, cells)).to_array()
+        if is_numeric:
+            return np.array(cells, float)
+        groups, spellings = Labels(map(as_label, cells)), dict[str, str]()
+        first = [spellings.setdefault(unicodedata.normalize("NFKC", one).casefold().rstrip("."), one) for one in groups]
+        self.origin.refuse(
+            groups.to_array() != np.array(first, object),
+            lambda row: f"the covariate {name!r} has both {first[row]!r} and {groups[row]!r}; spell each group one way",
+        )
+        return groups.to_array()
 
     def rows_of(self, subjects: Labels) -> list[int]:
         if missing := [name for name in subjects if self.subjects.find(name) < 0]:
