@@ -246,4 +246,5 @@ class Run:
 
 
 def _joined(traces: list[Trace]) -> Trace:
-    return jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *traces)
+    """In one memory order however it was cut up, since that sets the order of sums, and so their rounding."""
+    return jax.tree.map(lambda *parts: np.ascontiguousarray(np.concatenate(parts, axis=1)), *traces)

@@ -31,7 +31,7 @@ def _require_no_blanks(groups: Groups) -> None:
     draws = groups["posterior"].data_vars.values() if "posterior" in groups else [groups["sampler"]["draws"]]
     if any(bytes(SECTOR_BYTES) in variable.values.tobytes() for variable in draws):
         raise ValueError("some of its draws are blank")
-    if "diagnostics" in groups and np.any(groups["diagnostics"][["r_hat", "ess_bulk", "ess_tail"]].to_array() == 0):
+    if "diagnostics" in groups and np.any(groups["diagnostics"][["r_hat", "ess_bulk", "ess_tail"]].to_dataarray() == 0):
         raise ValueError("some of its diagnostics are blank")
 
 

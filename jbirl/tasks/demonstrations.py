@@ -106,8 +106,8 @@ class TaskDemonstrations:
             next_state = 0 * state + UNSEEN
         else:
             state, column, next_state, others = steps.state, steps.action, steps.next_state, _order_of(demos)
-        states = np.append(tasks.states.locate(mdp.states, "state", origin), UNSEEN)
-        actions = np.append(tasks.actions.locate(mdp.action_names, "action", origin), UNSEEN)
+        states = np.append(tasks.states.locate(mdp.states, "state", origin), [UNSEEN])
+        actions = np.append(tasks.actions.locate(mdp.action_names, "action", origin), [UNSEEN])
         action = actions[mdp.action_at(state, column)]
         return TaskDemonstrations.from_positions(
             tasks, 0 * state + task, states[state], action, next_state=states[next_state], **others
@@ -297,7 +297,7 @@ def _makers(tasks: Tasks, moves: Decisions) -> tuple[Positions, np.ndarray]:
     options, outcomes, successors = (
         np.bincount(one, minlength=len(keys)) for one in (place, place[option], place[option][first])
     )
-    action = np.append(tasks.pairs.action[pair[option[first]]], -1)[
+    action = np.append(tasks.pairs.action[pair[option[first]]], [-1])[
         find(made, which * tasks.n_states + moves.next_state)
     ]
     return action, ((options == outcomes) & (options == successors))[which]
