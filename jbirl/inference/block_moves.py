@@ -30,8 +30,9 @@ from jbirl.targets.target import Point, Position
 from jbirl.tracing import AnyArray, lanes_last
 
 POPULATION, LEAP, GLIDE, CENTRED = range(4)
-# The share of leaps that are fresh draws, and half the degrees of freedom of their Student t.
-FRESH_LEAPS, HALF_FREEDOM = 0.15, 4
+# The share of leaps that are fresh draws, and half the degrees of freedom of their Student t. Its heavy tails are the
+# way back from a subject's own, where the stand-in's force is wrong.
+FRESH_LEAPS, HALF_FREEDOM = 0.2, 1
 
 
 class BlockState(NamedTuple):
