@@ -30,9 +30,7 @@ from jbirl.targets.target import Point, Position
 from jbirl.tracing import AnyArray, lanes_last
 
 POPULATION, LEAP, GLIDE, CENTRED = range(4)
-# The share of leaps that are fresh draws, and half the degrees of freedom of their Student t. Its heavy tails are the
-# way back from a subject's own, where the stand-in's force is wrong.
-FRESH_LEAPS, HALF_FREEDOM = 0.2, 1
+FEW_SUBJECTS = 48
 
 
 class BlockState(NamedTuple):
@@ -62,11 +60,19 @@ class BlockTuning(NamedTuple):
     gain: ScalarLike
 
 
+def _fresh_draws(subjects: int) -> tuple[float, int]:
+    """Their share of the leaps, and half the degrees of freedom of their Student t.
+
+    Among many subjects, one is always far out where its stand-in's force is wrong, and heavy tails are its way back.
+    """
+    return (0.15, 4) if subjects <= FEW_SUBJECTS else (0.2, 1)
+
+
 def iterate(
     target: SubjectTarget, tuning: BlockTuning, state: BlockState, key: PRNGKeyArray
 ) -> tuple[BlockState, Info]:
     subjects = target.population.shape[1]
-    counts = 4 * target.size, (6 + HALF_FREEDOM) * subjects
+    counts = 4 * target.size, (6 + _fresh_draws(subjects)[1]) * subjects
     normals, uniforms = normals_and_uniforms(key, *counts)
     return _transition((target, tuning), (state, normals.reshape(4, -1), uniforms.reshape(-1, subjects)))
 
@@ -81,7 +87,8 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning], lanes: Any) -> tuple[
     (target, tuning), (state, normals, uniforms) = shared, lanes
     # Each move has its own momentum, since where one move ends depends on the one that it had.
     population, spare = target.population, target.population.split(normals[CENTRED])
-    is_fresh, jitter = uniforms[4] < jnp.where(tuning.is_climbing, 0.5, FRESH_LEAPS), uniforms[5]
+    fresh_share = jnp.where(tuning.is_climbing, 0.5, _fresh_draws(population.shape[1])[0])
+    is_fresh, jitter = uniforms[4] < fresh_share, uniforms[5]
     # Often a shorter step frees a chain from a place that is stiffer than the rest.
     jitter = jnp.minimum(0.8 + 0.4 * jitter, 0.1 + 3 * jitter)
     centred = functools.partial(_centred, target, tuning, spare[0], jitter[0], uniforms[CENTRED, 0])

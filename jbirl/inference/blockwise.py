@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jbirl.inference.block_moves import CENTRED, GLIDE, LEAP, POPULATION, BlockState, BlockTuning, iterate
+from jbirl.inference.block_moves import CENTRED, FEW_SUBJECTS, GLIDE, LEAP, POPULATION, BlockState, BlockTuning, iterate
 from jbirl.inference.hamiltonian import FINE_METRIC, METRIC, STEP_SIZE, within_chains
 from jbirl.inference.metric import dense_metric, metric_width
 from jbirl.inference.sampler import APPROACH, Ensemble, Info, Phase, StepOnce, Trace
@@ -36,8 +36,8 @@ ACCEPTANCE, ROUGH_ACCEPTANCE = (0.6, 0.5, 0.7, 0.8), 0.35
 # A trajectory of this length forgets its start. A leap may be longer, as a ridge is wider than its stand-in says.
 LENGTH, LONGEST_LEAPS = 1.6, (1.8, 2.6)
 CHEAP_LEAPFROGS, LEAP_LEAPFROGS, MAX_LEAPFROGS = 12, 6, 48
-# Up to this many subjects move with the population, along their curved ridges, and cheap moves take twice the steps.
-FEW_SUBJECTS, RIDGE_STRETCH = 48, 2.5
+# Few subjects move with the population, along their curved ridges, which take this many times as long to learn.
+RIDGE_STRETCH = 2.5
 # Moves on gradients cost about ten times as much. They pay below this length of a leap, and below this mean squared
 # jump of the population, in its variances.
 SHORTEST_LEAP, LEAST_JUMP = 0.45, 0.15
