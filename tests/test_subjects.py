@@ -151,7 +151,7 @@ def test_a_varying_alpha_beside_a_shared_weight_agrees_with_nested_quadrature():
     [
         ({"vary": "deck"}, [True, False, True]),
         ({"vary": "deck", "prior": dist.Dirichlet(np.ones(3))}, [True] * 3),
-        ({"vary": ["deck", "alpha"], "expert": jb.Boltzmann("uniform:1,3")}, [True, False, True, True]),
+        ({"vary": ["deck", "alpha"], "expert": jb.Boltzmann("uniform:1,3")}, [True, False, True, False]),
         ({"vary": ["reward", "alpha"], "expert": jb.Boltzmann("uniform:1,3")}, [False] * 4),
     ],
 )

@@ -87,7 +87,7 @@ class SubjectTarget(Target):
             arguments=arguments,
             links=Links.of(survey.low[arguments], survey.high[arguments]),
             scale=spread,
-            moves_likelihood=_moves_likelihood(population, is_plain, index),
+            moves_likelihood=_moves_likelihood(population),
             alpha_row=row,
             is_scaled=tuple(is_plain[arguments].tolist()),
             loose=population.size - dense,
@@ -140,18 +140,29 @@ class SubjectTarget(Target):
         x = jnp.concatenate([expected[:size] + deviations, expected[size:]])
         return x, head, log_prior, spread.log_density(deviations) + root.log_determinant
 
+    def _keeping_shared(self, scaled: Position, theta: Position) -> tuple[Position, PerLane | float]:
+        """Shared weights keep their values while the typical α changes their units. And the log Jacobian of that."""
+        if self.alpha_row is None or self.alpha_row >= self.population.shape[0]:
+            return scaled, 0.0
+        index, gain = self.coordinates.alpha_index, (self.moves_likelihood * self.coordinates.alpha_gain)[:, None]  # type: ignore[operator]
+        alpha = self.coordinates.prior.constrain(scaled).values[index]
+        ratio = jnp.hypot(1, alpha * gain) / jnp.hypot(1, theta[index] * gain)
+        return scaled * ratio, jnp.log(ratio).sum(0)
+
     def given_subjects(self, scaled: Position, theta: Position) -> PerLane:
         """The log density of the head's coordinates, while the subjects and all that they share stay at `theta`.
 
         It is NaN where θ is too near a bound to say where a subject is.
         """
+        scaled, log_jacobian = self._keeping_shared(scaled, theta)
         (head, log_prior), population = self._head(scaled), self.population
         linked = population.links.linked(population.split(theta)[1])
         members = population.spread(head).log_density(linked - population.centres(head)).sum(0)
-        return jnp.where(population.links.is_rounded(linked).any((0, 1)), jnp.nan, log_prior + members)
+        return jnp.where(population.links.is_rounded(linked).any((0, 1)), jnp.nan, log_prior + log_jacobian + members)
 
     def with_head(self, scaled: Position, visit: Visit) -> tuple[Position, Visit]:
         """Where that leads. The likelihood does not change."""
+        scaled, _ = self._keeping_shared(scaled, visit.theta)
         head, log_prior = self._head(scaled)
         theta = self.population.joined(head, self.population.split(visit.theta)[1])
         standard, members = self._standardised(theta)
@@ -304,15 +315,13 @@ class SubjectTarget(Target):
         return 10 * evidence + 30 * len(self.arguments) * self.population.shape[1]
 
 
-def _moves_likelihood(population: Population, is_scaled: np.ndarray, alpha: int | None) -> Bool[np.ndarray, " head"]:
+def _moves_likelihood(population: Population) -> Bool[np.ndarray, " head"]:
     is_shared = np.arange(population.head.size) < population.pooled
     is_shared[population.varying] = False
     for block, indices in zip(population.head.blocks, population.head.indices, strict=True):
         # A joint prior's coordinates may each move all its parameters.
         if getattr(getattr(block, "distribution", None), "event_dim", 0):
             is_shared[list(indices)] = is_shared[list(indices)].any()
-    if alpha is not None:
-        is_shared[alpha] |= (is_shared & is_scaled).any()
     return is_shared
 
 
