@@ -129,11 +129,11 @@ def _moves_for(
 ) -> BlockTuning:
     population, is_early = target.population, phase.name in (ALONE, APPROACH)
     is_exact, glides = bool(before.is_exact[POPULATION]), bool(before.leapfrogs[GLIDE])
+    # With many parameters a subject, a quadratic alone is never close enough.
+    is_rough = target.stand_ins.bends is None
     if is_early or phase.name in (STAND_INS, METRIC):
         # Stand-ins say nothing of probabilities, and at first little of other shared parameters.
-        is_exact = (population.shape[0] if is_early else len(target.arguments)) < population.pooled
-        # With many parameters a subject, a quadratic alone is never close enough.
-        is_exact, is_rough = is_exact or target.stand_ins.bends is None, target.stand_ins.bends is None
+        is_exact = is_rough or (population.shape[0] if is_early else len(target.arguments)) < population.pooled
         glides = is_early or is_rough or before.leapfrogs[LEAP] * np.median(steps[LEAP]) < SHORTEST_LEAP
     elif phase.name in (FINE_METRIC, STEP_SIZE):
         glides |= before.leapfrogs[LEAP] * steps[LEAP].min() < SHORTEST_LEAP
@@ -149,7 +149,7 @@ def _moves_for(
     if phase.name in (STAND_INS, METRIC, FINE_METRIC):
         # Trajectories may yet get by with fewer steps.
         longest = np.minimum(2 * longest, LONGEST_STEPS)
-    leapfrogs[LEAP], longest[LEAP] = leap * (target.stand_ins.bends is not None), LONGEST_LEAPS[are_few] / leap
+    leapfrogs[LEAP], longest[LEAP] = 0 if is_rough else leap, LONGEST_LEAPS[are_few] / leap
     moves = LEAP if phase.name == ALONE else POPULATION, GLIDE if glides or phase.name == STAND_INS else LEAP
     exact = np.array([is_exact, False, True])
     takes_subjects, acceptance = are_few and (is_exact or phase.name not in (STAND_INS, METRIC)), np.array(ACCEPTANCE)

@@ -38,8 +38,8 @@ class Bends:
             return None
         return Bends(np.zeros((size, size, subjects)), np.zeros((size, len(_factors(size, degree - 1)), subjects)))
 
-    def refitted(
-        self,
+    @staticmethod
+    def fitted(
         offsets: BySample,
         misses: Float[np.ndarray, "subjects samples"],
         kept: Bool[np.ndarray, "subjects samples"],

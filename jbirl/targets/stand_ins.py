@@ -99,10 +99,9 @@ class StandIns:
 
     def bent(self, x: Samples, values: PerSample, levels: PerSample) -> StandIns:
         """With bends that are fitted to these log likelihoods."""
-        assert self.bends is not None
         offsets = x - self.centre[..., None]
         misses = values - (offsets * (self.slope[..., None] + self.gradient(x))).sum(0) / 2
-        bends = self.bends.refitted(offsets.transpose(1, 2, 0), misses, _in_posterior(levels, len(x)))
+        bends = Bends.fitted(offsets.transpose(1, 2, 0), misses, _in_posterior(levels, len(x)))
         return dataclasses.replace(self, bends=bends)
 
     @staticmethod

@@ -235,9 +235,9 @@ class SubjectTarget(Target):
 
     def bent(self, theta: Points, totals: PerSample, levels: PerSample) -> Self:
         """As `refitted`, from values alone."""
-        (x, _, spread), values = self._arguments_at(theta.T), np.asarray(self.power) * totals
         if self.stand_ins.bends is None:
             return self
+        (x, _, spread), values = self._arguments_at(theta.T), np.asarray(self.power) * totals
         slopes = self.stand_ins.bent(x, values, levels).force(x)
         stand_ins = self.stand_ins.refitted(x, slopes, levels, np.median(spread.sd, axis=1))
         return dataclasses.replace(self, stand_ins=stand_ins.bent(x, values, levels))
