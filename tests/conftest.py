@@ -1,10 +1,14 @@
 import gc
 import os
+import shlex
+import sys
 from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import settings
+
+from jbirl.cli import main
 
 jax.config.update("jax_platforms", "cpu")
 # Most of the suite's time is compilation, which XLA's older code generator shortens. Later JAX has only the new one.
@@ -30,3 +34,19 @@ def reference_data():
     if "JBIRL_REFERENCE_DATA" not in os.environ:
         pytest.skip("set JBIRL_REFERENCE_DATA to the folder of reference tasks")
     return Path(os.environ["JBIRL_REFERENCE_DATA"])
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a `jbirl` command in this process, in `tmp_path`. Returns its status and what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["jbirl", *shlex.split(line)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        gc.unfreeze()
+        return stopped.value.code, "".join(capsys.readouterr())
+
+    return run

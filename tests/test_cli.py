@@ -1,6 +1,4 @@
-import gc
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -14,27 +12,16 @@ from cases import exact_values, ferry, ferry_posterior, ferry_problem
 from folders import contents
 
 import jbirl as jb
-from jbirl.cli import main
 
 FIT = "fit --transitions transitions.csv --demos demos.csv --discount 0.9 --alpha 2 --out run"
 
 
 @pytest.fixture
-def jbirl(tmp_path, monkeypatch, capsys):
-    """Runs a command in this process, in a folder with the ferry's files. Returns its status and what it printed."""
-    jb.write_table(jb.transitions_table(ferry()), tmp_path / "transitions.csv")
-    jb.write_table(jb.demonstrations_table(ferry_problem().demos), tmp_path / "demos.csv")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["jbirl", *shlex.split(line)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        gc.unfreeze()
-        return stopped.value.code, "".join(capsys.readouterr())
-
-    return run
+def jbirl(command):
+    """`command`, in a folder with the ferry's files."""
+    jb.write_table(jb.transitions_table(ferry()), "transitions.csv")
+    jb.write_table(jb.demonstrations_table(ferry_problem().demos), "demos.csv")
+    return command
 
 
 def metrics(path):

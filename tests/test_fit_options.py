@@ -1,7 +1,5 @@
 """What the options of `fit` make of their files. Nothing is sampled."""
 
-import gc
-import shlex
 import sys
 from pathlib import Path
 
@@ -9,7 +7,6 @@ import pytest
 from cases import ferry_posterior
 
 import jbirl as jb
-from jbirl.cli import main
 
 FILES = {
     "log.csv": "who,episode,pos,action Al,1,a,go Al,1,b,go Al,1,a,go Al,1,a,stop Al,1,z, Bo,1,b,go Bo,1,a,",
@@ -27,10 +24,8 @@ TRIPS = "fit --discount 0.9 --out run --transitions edges.csv --preferences pref
 
 
 @pytest.fixture
-def jbirl(tmp_path, monkeypatch, capsys):
+def jbirl(command, monkeypatch):
     """Returns a command's status, what it printed, and the problem that it would have sampled."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     for name, rows in FILES.items():
         Path(name).write_text("\n".join(rows.split()) + "\n")
 
@@ -42,11 +37,7 @@ def jbirl(tmp_path, monkeypatch, capsys):
             return posterior or sys.exit(0)
 
         monkeypatch.setattr(jb, "sample", sample)
-        monkeypatch.setattr(sys, "argv", ["jbirl", *shlex.split(line)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        gc.unfreeze()
-        return stopped.value.code, "".join(capsys.readouterr()), problems and problems[0]
+        return *command(line), problems and problems[0]
 
     return run
 

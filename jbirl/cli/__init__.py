@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import gc
 import io
-import re
-import shlex
 import sys
 import warnings
 from typing import Any
@@ -39,7 +37,7 @@ def _print_input_warnings() -> None:
 
     def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
         if issubclass(category, jb.InputWarning):
-            print(f"Note: {_with_flags(message)}")
+            print(f"Note: {message}")
         else:
             show_others(message, category, *place, **more)
 
@@ -54,21 +52,14 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     _print_input_warnings()
     try:
-        app(prog_name="jbirl")
+        with jb.options_as_flags():
+            app(prog_name="jbirl")
     except OSError as error:
         if isinstance(error, jb.InputError):
-            sys.exit(f"Error: {_with_flags(error)}")
+            sys.exit(f"Error: {error}")
         sys.exit(f"Error: could not write ({error}). Earlier results are untouched, and a fit can go on with --resume.")
     except jb.InputError as error:
-        print(f"Error: {_with_flags(error)}", file=sys.stderr)
+        print(f"Error: {error}", file=sys.stderr)
         sys.exit(BAD_INPUT)
     finally:
         gc.freeze()
-
-
-def _with_flags(message: Exception | str) -> str:
-    """The library's arguments, as options."""
-    text = re.sub(r"\b(overwrite|resume)=True\b", r"--\1", str(message))
-    text = re.sub(r"""\b(goal|vary|judge|population)=(["'])(\w+)\2""", r"--\1 \3", text)
-    pair = r"""\bcolumns=\{(["'])(.*?)\1: (["'])(.*?)\3\}"""
-    return re.sub(pair, lambda found: f"--column {shlex.quote(f'{found[2]}={found[4]}')}", text)

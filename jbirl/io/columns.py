@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from jbirl.errors import InputError
 from jbirl.io.cells import as_shown
+from jbirl.wording import either
 
 Theirs: TypeAlias = str | Sequence[str] | None
 LABELS = ("subject", "task", "episode", "state", "action", "next_state", "better", "worse")
@@ -46,7 +48,8 @@ class Rule(NamedTuple):
         return any(len(_places(one, headings)) > 1 for one in self.headings)
 
     def __str__(self) -> str:
-        return f"columns={{{self.name!r}: {','.join(self.headings)!r}}}"
+        theirs = ",".join(self.headings)
+        return either(f"columns={{{self.name!r}: {theirs!r}}}", f"--column {shlex.quote(f'{self.name}={theirs}')}")
 
 
 class Columns:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from jbirl.errors import InputError
 from jbirl.io.atomic import flush, require_folder, scratch_in
+from jbirl.wording import option
 
 RECORD = ".jbirl-written"
 """A line for each file that jbirl wrote: its SHA-256 and its name. Lines are only added, so writers cannot clash."""
@@ -79,7 +80,7 @@ class OutputFolder:
                 faults.append(f"{self.path / name} is a folder")
             elif os.path.lexists(self.path / name) and not self.overwrite and not self._is_ours(name):
                 foreign.append(name)
-        remedy = "Choose another folder" if faults else "Choose another folder, or pass overwrite=True"
+        remedy = "Choose another folder" if faults else f"Choose another folder, or pass {option('overwrite')}"
         if foreign:
             faults.append(
                 f"writing to {self.path} would replace files that jbirl did not write, or that were changed since: "

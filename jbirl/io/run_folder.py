@@ -17,6 +17,7 @@ from jbirl.io.runs import read_checkpoint, read_posterior, write_checkpoint, wri
 from jbirl.io.unrecorded import is_figure_of, is_summary_of
 from jbirl.io.writers import write_table
 from jbirl.model.problem import Problem
+from jbirl.wording import option
 
 POSTERIOR, SUMMARY, CHECKPOINT = "posterior.nc", "summary.csv", "checkpoint.nc"
 FIGURES = ("intervals.png", "world.png", "traces.png", "subjects.png")
@@ -114,7 +115,8 @@ class RunFolder(OutputFolder):
         if self._claimed and not (resume or self.overwrite):
             refusals.append(
                 f"{self.path} already holds a run ({', '.join(self._claimed)}). "
-                "Pass overwrite=True to replace it or resume=True to go on with it, or choose another folder"
+                f"Pass {option('overwrite')} to replace it or {option('resume')} to go on with it, "
+                "or choose another folder"
             )
         if any(refusals):
             raise InputError(". ".join(filter(None, refusals)))
@@ -163,7 +165,7 @@ def load_run(folder: PathLike, problem: Problem | None = None, *, allow_unconver
     path = Path(folder)
     file = path if path.is_file() else path / POSTERIOR
     if not file.exists():
-        unfinished = "; its fit is unfinished, so repeat that with resume=True" if (path / CHECKPOINT).exists() else ""
+        unfinished = f"; its fit is unfinished, so repeat that with {option('resume')}" * (path / CHECKPOINT).exists()
         raise InputError(f"{path} is not a finished run: it has no {POSTERIOR}{unfinished}")
     posterior = read_posterior(file, problem)
     if not allow_unconverged:

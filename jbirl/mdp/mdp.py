@@ -23,6 +23,7 @@ from jbirl.mdp.levels import levels_kernel
 from jbirl.mdp.moves import Entries
 from jbirl.sparse import find
 from jbirl.tracing import is_traced
+from jbirl.wording import option
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -415,7 +416,8 @@ class MDP:
                 cause = f"no policy is sure to reach a terminal state, from {self.states[state[0]]!r} or any other"
             raise InputError(
                 f"at discount 1 episodes must end, but there is no way to end: {cause}. "
-                "Add a terminal state (one with no rows of its own), let trips end where they do with goal='last', "
+                "Add a terminal state (one with no rows of its own), "
+                f"let trips end where they do with {option('goal', 'last')}, "
                 "or use a discount below 1 or a horizon"
             )
         return exits

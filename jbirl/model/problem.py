@@ -57,6 +57,7 @@ from jbirl.model.rewards import (
 )
 from jbirl.model.unseen_actions import UnseenActions
 from jbirl.tracing import AnyArray, in_float64, in_precision, is_traced, key_words, require_float64
+from jbirl.wording import option
 
 if TYPE_CHECKING:
     from jbirl.subjects.covariates import Covariates
@@ -125,7 +126,7 @@ class Problem:
         covariates: Covariates | None = None,
     ) -> None:
         if population is not None or covariates is not None:
-            cause = "the data do not name two subjects" if vary is None else 'vary="none" pools them'
+            cause = "the data do not name two subjects" if vary is None else f"{option('vary', 'none')} pools them"
             raise InputError(f"a population and covariates are of subjects who differ, and {cause}")
         if not isinstance(preferences, Preferences | None):
             raise InputError("preferences must come from `jbirl.read_preferences` or `jbirl.Preferences`")

@@ -18,6 +18,7 @@ from jbirl.model.problem import Problem
 from jbirl.subjects.covariates import Design
 from jbirl.subjects.population import Links, Population
 from jbirl.subjects.spread_priors import Correlations, HalfNormal, lkj_partials
+from jbirl.wording import option
 
 MAX_CORRELATED_BY_DEFAULT, MAX_CORRELATED = 10, 30
 
@@ -86,7 +87,7 @@ def _varying(pooled: Problem, vary: list[str] | None) -> np.ndarray:
         elif name == "reward":
             chosen += weights
         elif name == "none":
-            raise InputError('vary="none" pools the subjects, so it cannot stand beside other names')
+            raise InputError(f"{option('vary', 'none')} pools the subjects, so it cannot stand beside other names")
         elif name in SETTINGS:
             raise InputError(f"{name} cannot vary by subject, since it is not inferred; give it a prior")
         else:

@@ -12,6 +12,7 @@ from jbirl.model.problem import Problem
 from jbirl.targets.coordinates import Coordinates
 from jbirl.targets.target import Guess, Point, Points, Position, Target
 from jbirl.tracing import pytree
+from jbirl.wording import option
 
 
 @pytree
@@ -36,7 +37,8 @@ def mode_target(problem: Problem, *, with_prior: bool = True) -> ModeTarget:
     if problem.sections.subjects:
         raise InputError(
             "a hierarchy has no useful mode, since its density grows without bound as an sd goes to 0; "
-            'sample it, or pool the subjects with vary="none", or take one with `problem.of_subject(name)`'
+            f"sample it, or pool the subjects with {option('vary', 'none')}, "
+            "or take one with `problem.of_subject(name)`"
         )
     problem = problem.fastest_form
     return ModeTarget(
