@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from jbirl import limits
 from jbirl.errors import Origin
 from jbirl.io.seen import END
 from jbirl.io.tables import EMPTY, Table
@@ -21,6 +22,7 @@ def task_column(table: Table) -> tuple[Labels, Positions]:
     """The tasks that the table names, and each row's, or −1 for every task."""
     if "task" not in table:
         return Labels(), np.full(len(table.rows), SHARED, np.int32)
+    limits.require_within(len(table.labels["task"].texts), limits.MAX_TASKS, "tasks", table.name)
     names, (task,) = table.define("task", allow_empty=("task",))
     return names, task
 

@@ -99,7 +99,7 @@ def layout_table(mdp: MDP | Tasks) -> pd.DataFrame:
 
 def rewards_table(mdp: MDP, reward: Reward) -> pd.DataFrame:
     """A row for each state, or for each legal pair."""
-    values = np.asarray(reward, float)
+    values = np.asarray(mdp.aligned(reward, "reward"), float)
     if values.shape == mdp.legal.shape:
         return _pairs(mdp, *np.nonzero(mdp.legal)).assign(reward=values[mdp.legal])
     if values.shape != (mdp.n_states,):

@@ -15,6 +15,7 @@ from jaxtyping import ArrayLike, Bool, Float, Int
 from jbirl import limits
 from jbirl.digest import digest
 from jbirl.errors import InputError, Origin
+from jbirl.labelled import aligned, is_numbering, labels_along
 from jbirl.labels import Labels, counted
 from jbirl.mdp.absorbing import absorbing_kernel
 from jbirl.mdp.graph import Exits, exits_of, levels_of, reachable
@@ -112,7 +113,10 @@ class MDP:
         order = axes.replace(",", " ").split() if isinstance(axes, str) else list(axes)
         if len(order) != len(AXES) or set(order) != set(AXES):
             raise InputError(f"transitions: axes must be {AXES} in some order, got {axes!r}")
-        given = _as_floats(probabilities)
+        states = _own_labels(states, probabilities, order.index("state"), "state")
+        actions = _own_labels(actions, probabilities, order.index("action"), "action")
+        named = {"state": states, "action": actions, "next_state": states}
+        given = _as_floats(_in_order(probabilities, *((axis, named[axis]) for axis in order)))
         tensor = given.transpose([order.index(axis) for axis in AXES]) if given.ndim == 3 else given
         if tensor.ndim != 3 or tensor.shape[0] != tensor.shape[2]:
             raise InputError(
@@ -141,7 +145,12 @@ class MDP:
         layout: Int[ArrayLike, "states 2"] | None = None,
     ) -> MDP:
         """From one matrix P[state, next_state] an action, SciPy's sparse or dense. A row of zeros is illegal."""
-        parts = [_nonzero(matrix) for matrix in matrices]
+        if hasattr(matrices, "isel"):
+            order = "action", "state", "next_state"
+            return MDP.from_dense(matrices, discount, axes=order, states=states, actions=actions, layout=layout)
+        for matrix in (matrices := list(matrices)):
+            states = _own_labels(states, matrix, 0, "state")
+        parts = [_nonzero(_in_order(matrix, ("state", states), ("next_state", states))) for matrix in matrices]
         shapes = sorted({part.shape for part in parts})
         if len(shapes) != 1 or shapes[0][0] != shapes[0][1]:
             raise InputError(f"transitions: expected square matrices of one size, one an action, got {shapes}")
@@ -168,7 +177,16 @@ class MDP:
         layout: Int[ArrayLike, "states 2"] | None = None,
     ) -> MDP:
         """From the legal pairs and a matrix P[pair, next_state]: QuantEcon's `s_indices`, `a_indices` and `Q`."""
-        matrix, origin = _nonzero(probabilities), Origin("transitions")
+        if (
+            states is None
+            and (own := labels_along(probabilities)[1:])
+            and own[0] is not None
+            and not is_numbering(own[0])
+        ):
+            raise InputError("transitions: the matrix's columns have labels, so give `states` in the order of `state`")
+        states = _own_labels(states, None, 0, "state")
+        matrix = _nonzero(_in_order(probabilities, ("pair", None), ("next_state", states)))
+        origin = Origin("transitions")
         pairs, count = matrix.shape
         if not np.shape(state) == np.shape(action) == (pairs,):
             raise origin.error(f"expected a state and an action for each of the matrix's {pairs} rows")
@@ -214,7 +232,7 @@ class MDP:
         pairs = len(state_labels) * len(action_labels)
         limits.require_within(pairs, limits.MAX_PAIRS, "pairs of a state and an action", source.name)
         transitions = _normalised(entries, state_labels, action_labels, source, cite_rows=origin is not None)
-        cells = None if layout is None else np.asarray(layout, np.int32)
+        cells = None if layout is None else np.asarray(_cells(layout, state_labels), np.int32)
         return MDP(state_labels, action_labels, transitions, float(discount), cells)
 
     def with_horizon(self, horizon: int | None) -> MDP:
@@ -316,6 +334,22 @@ class MDP:
         keys, column = self._packed_pairs
         found = find(keys, state * np.int64(len(self.packing.names)) + action)
         return np.where((found < 0) | (action < 0), -1, column[found])
+
+    def aligned(self, table: Any, what: str, absent: float | None = None) -> Any:
+        """A labelled table [states], [states, actions] or [states, actions, states] in this world's order."""
+        if not (own := labels_along(table)):
+            return table
+        world = self.rolled
+        is_wide = world.packing is not None and len(own) > 1 and own[1] is not None
+        actions = world.action_names if is_wide else world.actions
+        wide = aligned(
+            table, what, ("state", world.states), ("action", actions), ("state", world.states), absent=absent
+        )
+        if world.packing is None or not is_wide or len(wide) != world.n_states:
+            return wide
+        packed = wide[np.arange(world.n_states)[:, None], world.packing.action]
+        packed[~world.legal] = 0
+        return packed
 
     @functools.cached_property
     def _packed_pairs(self) -> tuple[Int[np.ndarray, " pairs"], Int[np.ndarray, " pairs"]]:
@@ -531,6 +565,28 @@ def name_renormalised(origin: Origin, totals: Float[np.ndarray, " sums"], descri
 def _holds_sparse_matrices(values: Any) -> bool:
     listed = isinstance(values, list | tuple) or (isinstance(values, np.ndarray) and values.dtype == object)
     return listed and any(hasattr(value, "tocoo") for value in values)
+
+
+def _own_labels(given: Iterable[Any] | None, values: Any, axis: int, kind: str) -> Labels | None:
+    """Those given, or else any that `values` carry."""
+    own = [*labels_along(values), None, None, None][axis]
+    if given is None and (own is None or is_numbering(own)):
+        return None
+    names = given if isinstance(given, Labels) else list(own if given is None else given)  # type: ignore[arg-type]
+    return Labels.of(names, len(names), kind)
+
+
+def _in_order(values: Any, *axes: tuple[str, Any]) -> Any:
+    """Where the states have no labels they are numbered, so that rows and columns still agree."""
+    own = dict(zip((name for name, _ in axes), labels_along(values), strict=False))
+    numbers = None if (rows := own.get("state")) is None else Labels.of(None, len(rows), "state")
+    known = [(name.removeprefix("next_"), labels or (numbers if "state" in name else None)) for name, labels in axes]
+    return aligned(values, "transitions", *(axis if axis[1] else None for axis in known), absent=0)
+
+
+def _cells(layout: Any, states: Labels) -> Any:
+    is_named = {"row", "column"} == set(getattr(layout, "columns", ()))
+    return aligned(layout[["row", "column"]] if is_named else layout, "layout", ("state", states), absent=-1)
 
 
 def _as_floats(probabilities: Any) -> Float[np.ndarray, " *shape"]:

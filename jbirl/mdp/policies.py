@@ -5,11 +5,14 @@ With a horizon they are [steps, states, actions], and one table stands for every
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int, ScalarLike
 
 from jbirl.errors import InputError, Origin
+from jbirl.labelled import labels_along
 from jbirl.labels import as_label
 from jbirl.mdp.mdp import MDP, SUM_TOLERANCE, name_renormalised
 from jbirl.mdp.unrolled import Unrolled
@@ -61,7 +64,7 @@ def as_probabilities(
     origin = origin or Origin("policy")
     if mdp.horizon is not None:
         return mdp.unrolled.by_step(as_probabilities(mdp.unrolled, policy, origin))
-    table = jnp.asarray(policy) if is_traced(policy) else np.asarray(policy)
+    table = jnp.asarray(policy) if is_traced(policy) else np.asarray(_by_label(mdp.rolled, policy, origin))
     if isinstance(mdp, Unrolled) and table.shape != mdp.legal.shape:
         table = _unrolled_policy(mdp, table, origin)
     if table.shape == (mdp.n_states,) and table.dtype.kind in "iu":
@@ -92,6 +95,31 @@ def as_probabilities(
     return table / total[:, None]
 
 
+def _by_label(mdp: MDP, policy: Any, origin: Origin) -> Any:
+    """A labelled policy in the world's order. A Series may name its actions, as `values_table` does."""
+    if isinstance(policy, list | tuple) and labels_along(policy):
+        return [_by_label(mdp, step, origin) for step in policy]
+    if len(labels_along(policy)) != 1:
+        return mdp.aligned(policy, origin.name, absent=0)
+    import pandas as pd
+
+    (index,) = labels_along(policy)
+    row = mdp.aligned(pd.Series(range(len(policy)), index), origin.name, absent=-1)
+    if len(row) != mdp.n_states:
+        return policy
+    state = np.flatnonzero((row >= 0) & mdp.deciding)
+    given, column = np.asarray(policy)[row[state]], np.full(mdp.n_states, -1)
+    named = mdp.column_of(state, np.array([mdp.action_names.find(as_label(action)) for action in given], int))
+    are_positions = given.dtype.kind in "iu" and ((given >= 0) & (given < mdp.n_actions)).all()
+    if are_positions and (named >= 0).all() and (named != given).any():
+        raise origin.error("its numbers may be the actions' positions or their labels; give an array, or text")
+    if not are_positions and (named < 0).any():
+        at = np.argmin(named)
+        raise origin.error(f"there is no action {as_label(given[at])!r} at state {mdp.states[state[at]]!r}")
+    column[state] = given if are_positions else named
+    return column
+
+
 def _unrolled_policy(mdp: Unrolled, table: AnyArray, origin: Origin) -> AnyArray:
     by_step = mdp.steps, *mdp.rolled.legal.shape
     if table.shape != by_step and not (table.shape == by_step[:2] and table.dtype.kind in "iu"):
@@ -110,6 +138,7 @@ def start_distribution(
     mdp: MDP, start: str | int | tuple | Float[ArrayLike, " states"] | None
 ) -> Float[np.ndarray, " states"]:
     """From a state's label, from probabilities, or by default uniform over the non-terminal states."""
+    start = mdp.aligned(start, "start", absent=0)
     if isinstance(mdp, Unrolled):
         is_unrolled = isinstance(start, np.ndarray) and start.shape == (mdp.n_states,)
         first = np.asarray(start)[: mdp.rolled.n_states] if is_unrolled else start

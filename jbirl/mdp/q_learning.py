@@ -75,12 +75,14 @@ def q_learning(
     table, on = checked_reward(mdp, reward, reward_on)
     if mdp.horizon is not None:
         raise InputError("Q-learning keeps one table for every step, so it takes a world without a horizon")
-    initial = _numbers("initial_values", initial_values, (), mdp.legal.shape, legal=mdp.legal)
+    initial = _numbers(
+        "initial_values", mdp.aligned(initial_values, "initial_values"), (), mdp.legal.shape, legal=mdp.legal
+    )
     schedules = _schedule("learning_rate", learning_rate, episodes), _schedule("epsilon", epsilon, episodes)
     if on == "pair":
         initial = (jnp if is_traced(table, initial) else np).where(table == -np.inf, -np.inf, initial)
     if np.ndim(reward) == 3:
-        table = (jnp if is_traced(reward) else np).asarray(reward, float)
+        table = (jnp if is_traced(reward) else np).asarray(mdp.aligned(reward, "reward"), float)
     world = _Simulator.of(mdp, start_distribution(mdp, start), on)
     return _train(key, world, table, initial, schedules, episodes, max_steps, ties)
 

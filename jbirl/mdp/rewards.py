@@ -35,7 +35,7 @@ def checked_reward(
     if mdp.rolled is not mdp:
         table, on = checked_reward(mdp.rolled, reward, reward_on)
         return mdp.at_every_step(table), on
-    table = jnp.asarray(reward, float) if is_traced(reward) else np.array(reward, float)
+    table = jnp.asarray(reward, float) if is_traced(reward) else np.array(mdp.aligned(reward, "reward"), float)
     shapes = (mdp.n_states,), mdp.legal.shape, (*mdp.legal.shape, mdp.n_states)
     if table.shape not in shapes:
         raise InputError(f"expected a reward of shape {shapes[0]}, {shapes[1]} or {shapes[2]}, got {table.shape}")

@@ -119,6 +119,7 @@ def q_values(
     discount: ScalarLike | None = None,
 ) -> Float[AnyArray, "states actions"]:
     """One step of look-ahead from `values`, with −inf where the action is illegal. At `values` of 0 it is r(s, a)."""
+    values = mdp.aligned(values, "values")
     if np.shape(values) != (mdp.n_states,):
         raise InputError(f"expected {mdp.n_states} values, one a state, got the shape {np.shape(values)}")
     mdp.require_known()
@@ -135,6 +136,7 @@ def occupancy(
 
     With a horizon they are [steps + 1, states], since the state that the last decision reaches is visited too.
     """
+    start = mdp.aligned(start, "start", absent=0)
     if np.shape(start) != (mdp.n_states,):
         raise InputError(f"expected {mdp.n_states} start probabilities, got the shape {np.shape(start)}")
     if mdp.horizon is not None:

@@ -174,7 +174,7 @@ class Demonstrations:
 
     @staticmethod
     def from_counts(mdp: MDP, counts: Int[ArrayLike, "states actions"], *, n_episodes: int = 0) -> Demonstrations:
-        table, origin = np.asarray(counts), Origin("counts")
+        table, origin = np.asarray(mdp.aligned(counts, "counts", absent=0)), Origin("counts")
         if table.shape != mdp.legal.shape:
             raise origin.error(f"expected the shape {mdp.legal.shape}, got {table.shape}")
         table = whole_counts(table, origin)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jbirl.errors import InputError
+from jbirl.labelled import aligned
 from jbirl.labels import Labels
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
@@ -92,6 +93,8 @@ def solve_tasks(
 
     tasks = Tasks.of(world)
     if not isinstance(reward, TaskTable):
+        axes = ("state", tasks.states), ("action", tasks.actions), ("state", tasks.states)
+        reward = world.aligned(reward, "reward") if isinstance(world, MDP) else aligned(reward, "reward", *axes)
         reward = shared_table(world, np.asarray(reward, float)[..., None], Labels(["reward"]))
     elif tasks.n_shared and not tasks.by_goal:
         tasks = tasks.with_names(reward.tasks)

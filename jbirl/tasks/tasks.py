@@ -29,6 +29,10 @@ STATES_A_BATCH = 2**18
 GRID, POINTS = Labels(("row", "column")), Labels(("x", "y"))
 
 
+class _NotOneWorld(InputError, AttributeError):
+    """So that `hasattr` answers no."""
+
+
 class Places(NamedTuple):
     task: Positions
     state: Positions
@@ -74,6 +78,7 @@ class Tasks:
     def __post_init__(self) -> None:
         check_discount(self.discount)
         check_horizon(self.horizon, self.n_states, 1)
+        limits.require_within(len(self.names), limits.MAX_TASKS, "tasks", "the world")
 
     @staticmethod
     def from_rows(
@@ -210,7 +215,7 @@ class Tasks:
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and (hasattr(MDP, name) or name in MDP.__dataclass_fields__):
-            raise InputError(f"this needs one world, not tasks: take one as tasks[{self.names[0] or None!r}]")
+            raise _NotOneWorld(f"this needs one world, not tasks: take one as tasks[{self.names[0] or None!r}]")
         raise AttributeError(name)
 
     def with_horizon(self, horizon: int | None) -> Tasks:
