@@ -101,6 +101,7 @@ from .tasks.demonstrations import TaskDemonstrations as TaskDemonstrations
 from .tasks.solving import solve_tasks as solve_tasks
 from .tasks.table import TaskTable as TaskTable
 from .tasks.tasks import Tasks as Tasks
+from .version import __version__ as __version__
 from .wording import options_as_flags as options_as_flags
 from .worlds.balloons import balloon_study as balloon_study
 from .worlds.demo import demo_problem as demo_problem

@@ -72,7 +72,13 @@ def in_precision(tree: T) -> T:
 def key_words(key: PRNGKeyArray) -> UInt32[np.ndarray, " words"]:
     if not isinstance(key, jax.Array):
         raise InputError(f"expected a key such as jax.random.key(0), got {key!r}")
-    return np.asarray(jax.random.key_data(key))
+    try:
+        words = np.asarray(jax.random.key_data(key))
+    except TypeError:
+        raise InputError(f"expected a key such as jax.random.key(0), got an array of {key.dtype}") from None
+    if words.ndim != 1:
+        raise InputError(f"expected one key, got a batch of {words[..., 0].size}; take one, as in keys[0]")
+    return words
 
 
 def require_float64(reason: str) -> None:

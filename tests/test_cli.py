@@ -287,18 +287,18 @@ def test_a_file_that_appears_during_a_fit_survives_and_so_does_the_fit(jbirl, mo
     np.testing.assert_array_equal(jb.load_run("run/jbirl-new-1").draws, ferry_posterior().draws)
 
 
-@pytest.mark.parametrize("changed", [None, "summary.csv", "intervals.png"])
-def test_a_folder_without_its_record_resumes_unless_a_file_was_changed(jbirl, no_sampling, changed):
+def test_a_folder_without_its_record_resumes_and_loses_no_file(jbirl, no_sampling):
     assert jbirl(FIT)[0] == 0
     os.remove("run/.jbirl-written")
-    if changed:
-        if changed == "summary.csv":
-            pd.read_csv("run/summary.csv").round(2).to_csv("run/summary.csv", index=False)
-        else:
-            jb.plot_intervals(ferry_posterior()).savefig("run/intervals.png")
-        status, output = jbirl(f"{FIT} --resume")
-        assert (status, f"changed since: {changed}." in output) == (2, True)
-    assert jbirl(f"{FIT} --resume {'--overwrite' if changed else ''}")[0] == 0
+    Path("run/summary.csv").write_text("mine")
+    status, output = jbirl(f"{FIT} --resume")
+    assert (status, "jbirl-old-1" in output, Path("run/jbirl-old-1/summary.csv").read_text()) == (0, True, "mine")
+
+
+def test_the_version_is_shown_and_saved(jbirl, no_sampling):
+    assert jbirl("--version") == (0, f"jbirl {jb.__version__}\n")
+    assert jbirl(FIT)[0] == 0
+    assert jb.load_run("run").version == jb.__version__
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")

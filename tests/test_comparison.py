@@ -153,7 +153,7 @@ def test_the_tree_has_the_samplers_statistics():
     assert set(tree.sample_stats.data_vars) == {"lp", "energy", "diverging", "acceptance_rate"}
     assert tree.sample_stats["diverging"].dtype == bool
     totals = tree.log_likelihood["action"].sum("decision")
-    np.testing.assert_allclose(totals, posterior.checkpoint.stats["log_likelihood"], atol=0.01)
+    np.testing.assert_allclose(totals, posterior.checkpoint.stats["total_log_likelihood"], atol=0.01)
 
 
 def test_a_large_tree_is_thinned_and_then_refused():

@@ -106,9 +106,18 @@ def test_draws_without_their_chains_are_kept_only_if_new_chains_bear_them_out(si
     assert_agrees(posterior, *gate_moments(60))
 
 
-def test_one_mode_is_neither_tempered_nor_copied():
-    counters = fit(jax.random.key(0), ferry_problem()).checkpoint.counters
-    assert (counters.temperings, counters.restarts) == (0, 0)
+@pytest.mark.parametrize("chains", [None, 3, 4])
+def test_one_mode_is_neither_tempered_nor_copied(chains):
+    posterior = fit(jax.random.key(0), ferry_problem(), chains=chains)
+    assert (posterior.checkpoint.counters.temperings, posterior.cautions()) == (0, [])
+    assert len(posterior.draws) == (chains or len(posterior.draws))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_two_chains_do_not_hide_a_second_mode(seed):
+    prior = {None: "normal:1,0.1", "0": "normal:0,1"}
+    with pytest.raises(jb.NotConvergedError, match="several modes"):
+        fit(jax.random.key(seed), gates([0, 60, 60, 60], prior), chains=2)
 
 
 def test_the_way_in_of_a_late_chain_is_not_kept(monkeypatch):

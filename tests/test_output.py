@@ -84,8 +84,26 @@ def test_a_checkpoint_spares_a_file_that_took_its_place(tmp_path):
     assert (tmp_path / "checkpoint.nc").read_text() == "mine"
 
 
-def test_a_folder_of_the_first_release_is_extended_without_overwrite(tmp_path):
+def test_a_folder_without_a_record_is_extended_and_its_files_are_kept(tmp_path):
     run = shutil.copytree(Path(__file__).parent / "saved_runs" / "format_1", tmp_path / "run")
-    with jb.RunFolder(run, resume=True).writing(jb.load_run(run)):
+    before = (run / "summary.csv").read_bytes()
+    with pytest.warns(jb.InputWarning, match="jbirl-old-1"), jb.RunFolder(run, resume=True).writing(jb.load_run(run)):
         pass
     assert jb.load_run(run).converged
+    assert (run / "jbirl-old-1" / "summary.csv").read_bytes() == before
+
+
+def test_an_edited_inferred_world_outlives_overwrite(tmp_path):
+    with jb.staged(tmp_path) as scratch:
+        (scratch / "inferred_world.csv").write_text("state,next_state\na,b\n")
+    jb.RunFolder(tmp_path, overwrite=True, extras=["inferred_world.csv"]).close()
+    (tmp_path / "inferred_world.csv").write_text("state,next_state\na,b\nb,a\n")
+    with pytest.raises(jb.InputError, match=r"inferred_world.csv has been edited"):
+        jb.RunFolder(tmp_path, overwrite=True, extras=["inferred_world.csv"])
+
+
+def test_a_figure_in_another_format_goes_with_its_run(tmp_path):
+    for suffix in ("png", "svg"):
+        with jb.RunFolder(tmp_path, overwrite=True).writing(ferry_posterior()) as scratch:
+            (scratch / f"intervals.{suffix}").write_text(suffix)
+    assert [file.name for file in tmp_path.glob("intervals.*")] == ["intervals.svg"]

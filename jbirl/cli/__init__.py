@@ -6,7 +6,7 @@ import gc
 import io
 import sys
 import warnings
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -29,6 +29,18 @@ app = typer.Typer(
 )
 for command in (demo, fit, solve, evaluate, compare, decide, ask, simulate, report):
     app.command(cls=FitHelp if command is fit else None)(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"jbirl {jb.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None: ...
 
 
 def _print_input_warnings() -> None:

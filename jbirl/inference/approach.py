@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jbirl.inference.groups import Indices, chain_levels, floor_of, groups_of, level_sd
+from jbirl.inference.groups import Indices, chain_levels, floor_of, groups_of, level_sd, reach_of, spread_out
 from jbirl.inference.sampler import Trace
 
 # The windows over which a chain must have gained nothing to count as settled.
@@ -46,3 +46,10 @@ def replacements(window: Trace, hopeless: Bool[np.ndarray, " chains"]) -> Indice
         if leads[group].any():
             source[group[hopeless[group]]] = np.resize(group[leads[group]], hopeless[group].sum())
     return source
+
+
+def furthest_apart(window: Trace, may_stay: Bool[np.ndarray, " chains"], count: int) -> Indices:
+    """The chains to go on with, where more explored than were asked for."""
+    members = np.flatnonzero(may_stay) if may_stay.sum() >= count else np.arange(len(may_stay))
+    positions = window.point.position[members, -1] / reach_of(window)
+    return members[spread_out(positions, chain_levels(window)[members], count)]

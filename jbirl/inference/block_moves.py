@@ -128,11 +128,12 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning], lanes: Any) -> tuple[
         # A proposal at which values are infinite is refused in the ordinary way.
         diverged = is_joint & (jnp.isnan(joint) | (jnp.isfinite(joint) & (joint < -DIVERGENT_ENERGY)))
         share = acceptance.mean(0) / (tuning.moves[1] + 1 - tuning.moves[0])
-        info = info._replace(acceptance=info.acceptance + share, diverged=info.diverged | diverged)
+        kept = jnp.where(_for_each(target, head_moved, accepted & ~is_drawn), later, momentum)
+        info = Info(info.acceptance + share, info.diverged | diverged, (kept**2).sum(0) / 2 - point.log_density)
         return BlockState(point, visit, force, steps), info
 
     zero = jnp.zeros_like(state.point.log_density)
-    return jax.lax.fori_loop(tuning.moves[0], tuning.moves[1] + 1, move, (state, Info(zero, zero > 0, zero + jnp.nan)))
+    return jax.lax.fori_loop(tuning.moves[0], tuning.moves[1] + 1, move, (state, Info(zero, zero > 0, zero)))
 
 
 def _adapted(steps: Any, kind: Any, acceptance: Array, gain: ScalarLike, tuning: BlockTuning) -> Array:

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Callable
 
 import jax
+import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jbirl.errors import InputError
@@ -16,9 +17,10 @@ from jbirl.inference.hmc import HMC
 from jbirl.inference.nuts import NUTS
 from jbirl.inference.policywalk import PolicyWalk
 from jbirl.inference.posterior import Posterior
-from jbirl.inference.progress import progress_display
+from jbirl.inference.progress import Progress, progress_display
 from jbirl.inference.run import Limits, Run
 from jbirl.inference.sampler import Sampler
+from jbirl.inference.warmup import explorers_for
 from jbirl.model.precision import needs_float64
 from jbirl.model.problem import Problem
 from jbirl.targets.choice import fast_targets, smooth_target
@@ -52,9 +54,9 @@ def sample(
     every few seconds. `warm_start` begins from the chains and tuning of a run on the same model with other
     demonstrations.
     """
-    sampler, seed = sampler or HMC(), key_words(key).tolist()
-    if isinstance(sampler, type) or not hasattr(sampler, "step"):
+    if isinstance(sampler, type) or not hasattr(sampler := sampler or HMC(), "step"):
         raise InputError(f"the sampler must be one such as jbirl.NUTS(), got {sampler!r}")
+    seed = key_words(key).tolist()
     earlier = resume.checkpoint if isinstance(resume, Posterior) else resume
     warm = None if warm_start is None else warm_start.checkpoint
     _check_options(ess, chains, max_draws, max_seconds, draw_memory_mb)
@@ -83,9 +85,9 @@ def sample(
         )
         starts = None
         if problem.sections.subjects and not (earlier or warm) and targets[0].needs_pilot:  # type: ignore[attr-defined]
-            display.update("Warming up (the subjects pooled)")
-            pilot = {"chains": chains, "ess": 1, "max_draws": PILOT_DRAWS, "progress": False, "allow_unconverged": True}
-            starts = targets[0].starts_near(seed, sample(key, problem.pooled, **pilot).draws)  # type: ignore[attr-defined, arg-type]
+            with display.within("The subjects pooled, as a start"):
+                pooled = _pilot_draws(problem.pooled, seed, explorers_for(chains), display)
+            starts = targets[0].starts_near(seed, pooled)  # type: ignore[attr-defined]
         with jax.enable_x64(settings.precision == "float64"):
             run = Run(targets, problem.parameters, sampler, settings, limits, on_checkpoint, display)
             run.begin(earlier, warm, starts)
@@ -96,6 +98,15 @@ def sample(
     if not allow_unconverged:
         posterior.require_converged()
     return posterior
+
+
+def _pilot_draws(problem: Problem, seed: list[int], chains: int, display: Progress) -> np.ndarray:
+    settings = Settings(HMC.name, seed, chains, "float64" if needs_float64(problem) else "float32", {})
+    limits = Limits(1, PILOT_DRAWS, math.inf, resources.DRAW_MEMORY_MB)
+    with jax.enable_x64(settings.precision == "float64"):
+        run = Run(fast_targets(problem), problem.parameters, HMC(), settings, limits, None, display)
+        run.begin(None, None)
+        return run.finish()[0].draws
 
 
 def _check_options(

@@ -43,3 +43,19 @@ def level_sd(size: int) -> float:
 def floor_of(window: Trace) -> float:
     """The log density below which a chain is not in the best chain's typical set."""
     return float(chain_levels(window).max()) - 10 - 6 * level_sd(window.point.position.shape[-1])
+
+
+def reach_of(window: Trace) -> Float[np.ndarray, " size"]:
+    """The sd of each coordinate within a chain."""
+    return np.sqrt(window.point.position.var(axis=1, dtype=float).mean(axis=0)) + 1e-300
+
+
+def spread_out(
+    positions: Float[np.ndarray, "members size"], levels: Float[np.ndarray, " members"], count: int
+) -> Indices:
+    """The highest member, and then each time the one furthest from all so far, so that every mode keeps a chain."""
+    chosen, distance = [int(levels.argmax())], np.full(len(levels), np.inf)
+    while len(chosen) < count:
+        distance = np.minimum(distance, np.square(positions - positions[chosen[-1]]).sum(axis=1))
+        chosen.append(int(distance.argmax()))
+    return np.array(chosen)

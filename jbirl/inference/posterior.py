@@ -18,6 +18,7 @@ from jbirl.labels import Labels
 from jbirl.model.dynamics import move_labels
 from jbirl.model.parameters import Sections
 from jbirl.model.problem import Problem
+from jbirl.version import __version__
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,6 +46,8 @@ class Posterior:
     command: str | None = None
     """The command line that made the run, if one did."""
     sections: Sections = field(default_factory=Sections)
+    version: str | None = __version__
+    """Of the jbirl that made the latest draws. None for runs from before 0.3, which did not record it."""
 
     def part(self, name: str) -> slice:
         """Where the `reward`, `settings`, `beliefs`, `probabilities`, `population` or `subjects` are in a draw."""

@@ -20,12 +20,21 @@ class Progress:
 
     def __init__(self) -> None:
         self._began, self._status, self._left = time.monotonic(), "Starting", 0
+        self._stage = ""
         self._reports: deque[tuple[float, int]] = deque(maxlen=REPORTS_REMEMBERED)
 
     def update(self, status: str, iteration: int | None = None, left: int = 0) -> None:
         self._status, self._left = status, left
         if iteration is not None:
             self._reports.append((time.monotonic(), iteration))
+
+    @contextlib.contextmanager
+    def within(self, stage: str) -> Iterator[None]:
+        """For a run before the real one, with a count of its own."""
+        self._stage = f"{stage}. "
+        yield
+        self._stage = ""
+        self._reports.clear()
 
     def __str__(self) -> str:
         now, reports = time.monotonic(), self._reports.copy()
@@ -35,7 +44,7 @@ class Progress:
             facts.insert(0, f"iteration {last:,} of at least {last + self._left:,}")
             pace = (latest - then) / (last - first) if last > first else now - latest
             facts.append(f"about {_duration(max(self._left * pace - (now - latest), 1))} more")
-        return f"{self._status}: {', '.join(facts)}"
+        return f"{self._stage}{self._status}: {', '.join(facts)}"
 
 
 def _duration(seconds: float) -> str:

@@ -103,7 +103,9 @@ class Run:
             name, done = counters.phases[0], sum(trace.length for trace in self.window)
             detail = f"the chains settled apart, so tempering: power {counters.power:.1g}" if name == TEMPER else name
             left = sum(warmup.phase(name).iterations for name in counters.phases) - done
-            self.progress.update(f"Warming up ({detail})", counters.iteration, left + self._expected_draws())
+            self.progress.update(
+                f"Warming up ({detail})", counters.iteration, left + min(self._expected_draws(), self.limits.draws)
+            )
             with self._timed("warm-up"):
                 self.window.append(self._advance(warmup.phase(name).iterations - done))
                 if self._time_is_up():

@@ -8,7 +8,8 @@ from jaxtyping import Float
 from jbirl.inference.checkpoint import Counters
 from jbirl.inference.sampler import Trace
 
-STATS = "lp", "log_likelihood", "energy", "acceptance_rate", "diverging"
+# ArviZ would take a `log_likelihood` for that of one observation.
+STATS = "lp", "total_log_likelihood", "energy", "acceptance_rate", "diverging"
 # In posterior sds.
 MAX_INHERITED_GAP = 0.5
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Float
 
-from jbirl.inference.groups import Indices, chain_levels, groups_of, level_sd
+from jbirl.inference.groups import Indices, chain_levels, groups_of, level_sd, reach_of, spread_out
 from jbirl.inference.sampler import Trace
 
 ITERATIONS_A_STAGE = 4
@@ -54,16 +54,11 @@ def survivors(window: Trace, settled: Float[np.ndarray, "chains size"], settled_
     """
     chains, size = settled.shape
     levels = np.concatenate([chain_levels(window), settled_levels])
-    positions = np.concatenate([window.point.position[:, -1], settled])
-    positions = positions / (np.sqrt(window.point.position.var(axis=1, dtype=float).mean(axis=0)) + 1e-300)
+    positions = np.concatenate([window.point.position[:, -1], settled]) / reach_of(window)
     counts = np.arange(len(levels)) < len(levels) - chains
     counts |= levels > np.median(levels[counts]) - LEVEL_MARGIN - level_sd(size)
     source = np.empty(chains, int)
     for places, group in zip(groups_of(chains), groups_of(chains, len(levels) // chains), strict=True):
-        members, distance = group[counts[group]], np.full(counts[group].sum(), np.inf)
-        chosen = levels[members].argmax()
-        for place in places:
-            source[place] = members[chosen]
-            distance = np.minimum(distance, np.square(positions[members] - positions[source[place]]).sum(axis=1))
-            chosen = distance.argmax()
+        members = group[counts[group]]
+        source[places] = members[spread_out(positions[members], levels[members], len(places))]
     return source

@@ -32,6 +32,11 @@ MIN_CHAINS_TO_FIND_MODES = 8
 MAX_TEMPERINGS = 3
 
 
+def explorers_for(chains: int) -> int:
+    """How many chains approach the posterior, since a few can all miss a mode by chance. They take turns."""
+    return chains * math.ceil(MIN_CHAINS_TO_FIND_MODES / chains)
+
+
 class Warmup:
     """The chains and their tuning. All else that it knows is in `counters` and `settled`, for a checkpoint to hold."""
 
@@ -43,11 +48,13 @@ class Warmup:
         self.ensemble: Ensemble
         self.settled: State | None = None
         """While tempering, the chains as they were before, with their levels as their log densities."""
+        self.explorers = explorers_for(chains.count)
 
     def place(self, target: Target, theta: Float[np.ndarray, "chains parameters"] | None = None) -> None:
         """Put untuned chains at `theta`, or at draws from the prior, wherever the likelihood is above 0."""
         self.counters.target, self.untuned = target.name, target
-        theta = target.starts(self.seed, self.chains.count) if theta is None else theta
+        theta = target.starts(self.seed, self.explorers) if theta is None else theta
+        theta = np.resize(theta, (max(len(theta), self.explorers), target.size))
         theta = feasible_starts(target, self.names, self.seed, len(theta), theta)
         self.ensemble = self.sampler.start(target, unvisited(target, theta))
 
@@ -78,7 +85,8 @@ class Warmup:
         """From a run on other data. One group starts from the prior, in case the best mode is now another."""
         target, tuning, fresh = self.ensemble
         tuning, state = restored("tuning", tuning, earlier.arrays), restored("state", fresh, earlier.arrays)
-        theta = earlier.draws[:, -1].astype(float)
+        own = np.arange(self.explorers) % self.chains.count
+        theta, state = earlier.draws[own, -1].astype(float), copied(state, own)
         theta[groups_of(len(theta))[-1]] = fresh.point.theta[groups_of(len(theta))[-1]]
         self.place(target, theta)
         self.ensemble = Ensemble(target, tuning, state._replace(point=self.ensemble.state.point))
@@ -86,8 +94,9 @@ class Warmup:
 
     def begin_tempering(self, levels: Float[np.ndarray, " chains"]) -> None:
         target, _, state = self.ensemble
-        self.settled = state._replace(point=state.point._replace(log_density=levels))
-        count = self.chains.count * tempering.copies(self.chains.count, target.cost)
+        settled = state._replace(point=state.point._replace(log_density=levels))
+        self.settled = copied(settled, np.arange(self.explorers) % len(levels))
+        count = self.explorers * tempering.copies(self.explorers, target.cost)
         self.place(self.untuned, target.sample_prior([*self.seed, self.counters.iteration], count))
         self.counters.power, self.counters.temperings = 0.0, self.counters.temperings + 1
         self.begin([TEMPER, *self.tuning_phases])
@@ -131,7 +140,7 @@ class Warmup:
         if steady < (1 if approach.are_together(window) else approach.PATIENCE):
             return self._prepare()
         # Every second chain starts over, in case the scouts were bent towards the worse mode.
-        scouts, count = self.ensemble, self.chains.count
+        scouts, count = self.ensemble, len(window.info.acceptance)
         self.place(scouts.target)
         both = jax.tree.map(lambda *parts: np.concatenate(parts), scouts.state, self.ensemble.state)
         self.ensemble = scouts._replace(state=copied(both, np.arange(count) + count * (np.arange(count) % 2)))
@@ -146,9 +155,6 @@ class Warmup:
         has_arrived = (
             steady >= (1 if approach.are_together(window) else WAIT_FOR_THE_REST) and (hopeless == stuck).all()
         )
-        # A few chains can all miss a mode by chance.
-        if has_arrived and not counters.temperings and self.chains.count < MIN_CHAINS_TO_FIND_MODES:
-            return self.begin_tempering(chain_levels(window))
         if steady >= approach.PATIENCE and stuck.any():
             source = approach.replacements(window, stuck)
             is_a_group_lost = (stuck & (source == np.arange(len(source)))).any()
@@ -156,20 +162,24 @@ class Warmup:
                 return self.begin_tempering(chain_levels(window))
             counters.restarts += int((source != np.arange(len(source))).sum())
             self.ensemble = self.ensemble._replace(state=copied(state, source))
-        return self._go_on(window) if has_arrived else self._prepare()
+        if not has_arrived:
+            return self._prepare()
+        if len(hopeless) > self.chains.count:
+            kept = approach.furthest_apart(window, ~hopeless, self.chains.count)
+            self.ensemble = self.ensemble._replace(state=copied(self.ensemble.state, kept))
+        self._go_on(window)
 
     def _temper(self, window: Trace) -> None:
         counters, state = self.counters, self.ensemble.state
+        assert self.settled is not None
         if counters.power == 1:
-            assert self.settled is not None
             source = tempering.survivors(window, self.settled.point.position, self.settled.point.log_density)
             both = jax.tree.map(lambda *parts: np.concatenate(parts), state, self.settled)
             self.ensemble, self.settled = self.ensemble._replace(state=copied(both, source)), None
             return self._go_on(window)
         before, counters.power = counters.power, tempering.next_power(counters.power, state.point.log_likelihood)
         generator = np.random.default_rng([*self.seed, counters.iteration])
-        source = tempering.resampled(
-            (counters.power - before) * state.point.log_likelihood, self.chains.count, generator
-        )
+        log_weights = (counters.power - before) * state.point.log_likelihood
+        source = tempering.resampled(log_weights, len(self.settled.point.position), generator)
         self.ensemble = self.ensemble._replace(state=copied(state, source))
         self._prepare()

@@ -9,13 +9,15 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from jbirl.errors import InputError
+from jbirl.errors import InputError, Origin
 from jbirl.io.atomic import flush, require_folder, scratch_in
 from jbirl.wording import option
 
 RECORD = ".jbirl-written"
 """A line for each file that jbirl wrote: its SHA-256 and its name. Lines are only added, so writers cannot clash."""
 SCRATCH_PREFIX = ".jbirl-"
+MEANT_FOR_EDITING = frozenset({"inferred_world.csv"})
+"""A second fit needs `overwrite` for the run, which must not cost the user these edits."""
 
 PathLike = str | os.PathLike[str]
 
@@ -40,6 +42,8 @@ class OutputFolder:
     ) -> None:
         self.path, self.overwrite = Path(path), overwrite
         self.inputs = [Path(file) for file in inputs if file is not None]
+        self.keeps_foreign_files = False
+        """Whether files in the way move into a new folder inside this one, and so are no obstacle."""
         require_folder(self.path)
         if obstacles := self._obstacles(names):
             raise InputError(obstacles)
@@ -53,9 +57,14 @@ class OutputFolder:
             for file in files:
                 flush(file)
             if obstacles := self._obstacles(file.name for file in files):
-                aside = _new_folder(self.path)
+                aside = _new_folder(self.path, "new")
                 _move(files, aside)
                 raise SetAsideError(f"the results are in {aside} instead, because {obstacles}")
+            if self.keeps_foreign_files and (foreign := [file.name for file in files if self._is_foreign(file.name)]):
+                kept = _new_folder(self.path, "old")
+                for name in foreign:
+                    (self.path / name).replace(kept / name)
+                Origin(str(kept)).warn(f"this now holds the earlier {', '.join(foreign)}, of which there was no record")
             _move(files, self.path)
 
     def is_input(self, name: str) -> bool:
@@ -70,6 +79,9 @@ class OutputFolder:
         file = self.path / name
         return file.is_file() and not file.is_symlink() and entry(file) in recorded(self.path)
 
+    def _is_foreign(self, name: str) -> bool:
+        return os.path.lexists(self.path / name) and not self._is_ours(name)
+
     def _obstacles(self, names: Iterable[str]) -> str:
         """Why these files may not be written, or nothing."""
         faults, foreign = [], []
@@ -78,7 +90,9 @@ class OutputFolder:
                 faults.append(f"{self.path / name} is an input, which is never replaced")
             elif (self.path / name).is_dir():
                 faults.append(f"{self.path / name} is a folder")
-            elif os.path.lexists(self.path / name) and not self.overwrite and not self._is_ours(name):
+            elif name in MEANT_FOR_EDITING and self._is_foreign(name):
+                faults.append(f"{self.path / name} has been edited, and would be replaced; rename it to keep it")
+            elif not (self.overwrite or self.keeps_foreign_files) and self._is_foreign(name):
                 foreign.append(name)
         remedy = "Choose another folder" if faults else f"Choose another folder, or pass {option('overwrite')}"
         if foreign:
@@ -114,7 +128,8 @@ def _move(files: list[Path], folder: Path) -> None:
         file.replace(folder / file.name)
 
 
-def _new_folder(parent: Path) -> Path:
-    folder = next(path for number in itertools.count(1) if not os.path.lexists(path := parent / f"jbirl-new-{number}"))
+def _new_folder(parent: Path, word: str) -> Path:
+    paths = (parent / f"jbirl-{word}-{number}" for number in itertools.count(1))
+    folder = next(path for path in paths if not os.path.lexists(path))
     folder.mkdir()
     return folder

@@ -14,13 +14,12 @@ from jbirl.io.atomic import STAGING_PREFIX, flush, scratch_in
 from jbirl.io.lock import FolderLock
 from jbirl.io.output import OutputFolder, PathLike, entry, recorded
 from jbirl.io.runs import read_checkpoint, read_posterior, write_checkpoint, write_posterior
-from jbirl.io.unrecorded import is_figure_of, is_summary_of
 from jbirl.io.writers import write_table
 from jbirl.model.problem import Problem
 from jbirl.wording import option
 
 POSTERIOR, SUMMARY, CHECKPOINT = "posterior.nc", "summary.csv", "checkpoint.nc"
-FIGURES = ("intervals.png", "world.png", "traces.png", "subjects.png")
+FIGURES, FIGURE_FORMATS = ("intervals", "world", "traces", "subjects"), ("png", "svg", "pdf")
 BY_SUBJECT, TRANSITIONS = "by_subject.csv", "inferred_transitions.csv"
 
 
@@ -36,7 +35,7 @@ class RunFolder(OutputFolder):
         *,
         resume: bool = False,
         overwrite: bool = False,
-        extras: Iterable[str] = FIGURES[:3],
+        extras: Iterable[str] = ("intervals.png", "world.png", "traces.png"),
         inputs: Iterable[PathLike | None] = (),
     ) -> None:
         super().__init__(path, overwrite=overwrite, inputs=inputs)
@@ -52,12 +51,12 @@ class RunFolder(OutputFolder):
             raise
 
     @staticmethod
-    def extras_of(problem: Problem) -> list[str]:
-        """The figures and further tables that a fit of this problem has."""
+    def extras_of(problem: Problem, figures: str = "png") -> list[str]:
+        """The figures, in this format, and the further tables that a fit of this problem has."""
         has_subjects = bool(problem.sections.subjects)
-        present = {"world.png": problem.has_map, "subjects.png": has_subjects, BY_SUBJECT: has_subjects}
-        present[TRANSITIONS] = problem.dynamics is not None
-        return [name for name in (*FIGURES, BY_SUBJECT, TRANSITIONS) if present.get(name, True)]
+        drawn = {"world": problem.has_map, "subjects": has_subjects}
+        tables = [BY_SUBJECT] * has_subjects + [TRANSITIONS] * (problem.dynamics is not None)
+        return [f"{name}.{figures}" for name in FIGURES if drawn.get(name, True)] + tables
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         self._lock = FolderLock.on(self.path)
@@ -82,7 +81,8 @@ class RunFolder(OutputFolder):
                 if posterior.problem is not None and posterior.problem.dynamics is not None:
                     write_table(posterior.inferred_transitions(), scratch / TRANSITIONS)
                 yield scratch
-                optional = *FIGURES, BY_SUBJECT, TRANSITIONS, CHECKPOINT
+                figures = (f"{name}.{suffix}" for name in FIGURES for suffix in FIGURE_FORMATS)
+                optional = *figures, BY_SUBJECT, TRANSITIONS, CHECKPOINT
                 outdated = [name for name in optional if not (scratch / name).exists()]
             self._claim(POSTERIOR)
             for name in outdated:
@@ -110,7 +110,11 @@ class RunFolder(OutputFolder):
                 self._claim(CHECKPOINT)
         if POSTERIOR in earlier:
             with contextlib.suppress(InputError):
-                self._claim_finished_run()
+                if entry(self.path / POSTERIOR) not in recorded(self.path):
+                    read_posterior(self.path / POSTERIOR)
+                    # Nothing then tells the run's other files from the user's.
+                    self.keeps_foreign_files = resume and not self.overwrite
+                self._claim(POSTERIOR)
         refusals = [self._obstacles(names)]
         if self._claimed and not (resume or self.overwrite):
             refusals.append(
@@ -129,17 +133,6 @@ class RunFolder(OutputFolder):
                 raise
             instead = "go on with the finished run beside it" if POSTERIOR in earlier else "start afresh"
             raise InputError(f"{error}. Move it away to {instead}") from None
-
-    def _claim_finished_run(self) -> None:
-        if entry(self.path / POSTERIOR) in recorded(self.path):
-            self._claim(POSTERIOR)
-            return
-        posterior = read_posterior(self.path / POSTERIOR)
-        self._claim(POSTERIOR)
-        for name in (SUMMARY, *FIGURES):
-            belongs = is_summary_of if name == SUMMARY else is_figure_of
-            if (self.path / name).is_file() and belongs(posterior, self.path / name):
-                self._claim(name)
 
     def _claim(self, name: str) -> None:
         self._claimed[name] = _state(self.path / name)

@@ -38,6 +38,8 @@ def write_posterior(file: Path, posterior: Posterior) -> None:
     verdict = {"converged": int(posterior.converged), "verdict": posterior.verdict()}
     groups = _checkpoint_groups(posterior.checkpoint)
     groups[""].attrs |= {**verdict, "target_ess": posterior.target_ess, "seconds": json.dumps(posterior.seconds)}
+    if posterior.version is not None:
+        groups[""].attrs["inference_library_version"] = posterior.version
     if posterior.command is not None:
         # File names need not be UTF-8, and netCDF's text must be.
         groups[""].attrs["command"] = posterior.command.encode(errors="backslashreplace").decode()
@@ -75,6 +77,7 @@ def read_posterior(file: Path, problem: Problem | None = None) -> Posterior:
             json.loads(facts["seconds"]),
             facts.get("command"),
             _sections(groups["posterior"]),
+            facts.get("inference_library_version"),
         )
 
 
@@ -119,6 +122,8 @@ def _checkpoint_from(groups: Groups) -> Checkpoint:
         dict(np.load(io.BytesIO(sampler["state"].values.tobytes()), allow_pickle=False)) if "state" in sampler else {}
     )
     stats = {str(name): column.values for name, column in groups.get("sample_stats", xr.Dataset()).data_vars.items()}
+    if "log_likelihood" in stats:
+        stats["total_log_likelihood"] = stats.pop("log_likelihood")
     return Checkpoint(Settings(**settings), Counters(**json.loads(sampler.attrs["counters"])), arrays, draws, stats)
 
 
