@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
 from jbirl.errors import InputError, Origin
+from jbirl.spellings import ambiguous, as_shown, lookalikes
 
 
 def as_label(value: Any) -> str:
@@ -55,12 +55,39 @@ class Labels(tuple[str, ...]):
 
     @functools.cached_property
     def _composed(self) -> dict[str, int]:
-        return {unicodedata.normalize("NFC", label): position for position, label in enumerate(self)}
+        return {as_shown(label): position for position, label in enumerate(self)}
 
     def find(self, label: str) -> int:
-        """Its position, or −1. An accent may be joined to its letter or follow it."""
+        """Its position, or −1. An accent may be joined to its letter or follow it, and invisible marks do not count."""
         position = self.positions.get(label)
-        return self._composed.get(unicodedata.normalize("NFC", label), -1) if position is None else position
+        return self._composed.get(as_shown(label), -1) if position is None else position
+
+    def refuse_lookalikes(
+        self,
+        kind: str,
+        origin: Origin,
+        columns: Sequence[Int[np.ndarray, " rows"]] | None = None,
+        differ: Callable[[int, int], bool] = lambda one, other: False,
+    ) -> None:
+        """Refuse two labels that look the same, unless they are known to `differ`.
+
+        `columns` hold each row's position among these. The rows with the rarer spelling are the ones at fault.
+        """
+        if not (groups := lookalikes(self, kind)):
+            return
+        rows = np.arange(len(self))[None] if columns is None else np.stack(columns)
+        uses, twin = np.bincount(rows[rows >= 0], minlength=len(self)), np.full(len(self) + 1, -1)
+        for group in groups:
+            first, *others = sorted(group, key=lambda position: -uses[position])
+            twin[[other for other in others if not differ(first, other)]] = first
+
+        def cause(row: int) -> str:
+            label = next(label for label in rows[:, row] if twin[label] >= 0)
+            return ambiguous(kind, self[label], self[twin[label]])
+
+        if columns is None and (twin >= 0).any():
+            raise origin.error(cause(int(np.argmax(twin >= 0))))
+        origin.refuse(np.logical_or.reduce(twin[rows] >= 0), cause)
 
     def to_array(self) -> np.ndarray:
         """As objects, since NumPy's own strings are all as long as the longest."""

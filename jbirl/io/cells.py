@@ -12,18 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-# How R, pandas, spreadsheets and databases write an empty cell. Each is also a valid label.
-NO_VALUE = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"})
-INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+from jbirl.spellings import INTEGER as INTEGER
+from jbirl.spellings import NO_VALUE as NO_VALUE
+from jbirl.spellings import NUMBER, as_shown
 
 DITTO_MARKS = frozenset('"”〃')
 
 _TRUTH = {"true": 1.0, "false": 0.0}
 # As pandas writes an integer beside an empty cell, and as R writes a round one.
 _WHOLE = re.compile(rf"({INTEGER.pattern})\.0+|-?[1-9](\.[0-9]+)?[eE]\+[01][0-9]")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,9})?")
 _LEADING_ZERO = re.compile(r"[+-]?0\d")
-_INVISIBLE = re.compile("[\u200b\u2060\ufeff]")
 # Text without letters, a number with a unit, or a spreadsheet's error: all were meant as numbers.
 _QUANTITY = re.compile(r"[\W\d]*|\W*\d[\d.,\s]*\D{0,6}|#.*")
 _FORMULA = re.compile(r"['\s]*[=+\-@]")
@@ -39,16 +37,11 @@ _THOUSANDS = {mark: re.compile(rf"\d[{mark}]\d{{3}}[.,]\d") for mark in ".,"}
 
 def escape(text: str) -> str:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    return "'" + text if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    return "'" + text if _FORMULA.match(text) and not NUMBER.fullmatch(text) else text
 
 
 def unescape(text: str) -> str:
     return text[1:] if text.startswith("'") and escape(text[1:]) == text else text
-
-
-def as_shown(label: str) -> str:
-    """Each accent joined to its letter, and no invisible marks."""
-    return label if label.isascii() else unicodedata.normalize("NFC", _INVISIBLE.sub("", label))
 
 
 def plain_spelling(label: str) -> str:
@@ -67,7 +60,7 @@ def _as_integer(label: str) -> str:
 
 def numeric_value(label: str) -> Decimal | str:
     """What `1.5` and `1.50` share. Any other label stands for itself, and so does a code such as `007`."""
-    return Decimal(label) if _NUMBER.fullmatch(label) and not _LEADING_ZERO.match(label) else label
+    return Decimal(label) if NUMBER.fullmatch(label) and not _LEADING_ZERO.match(label) else label
 
 
 def loose_spelling(label: str) -> str:
@@ -115,7 +108,7 @@ class Notation(NamedTuple):
         return np.fromiter(map(self._number, texts), float, len(texts))
 
     def _number(self, cell: str) -> float:
-        text = cell.strip().replace("−", "-")
+        text = as_shown(cell.strip()).replace("−", "-")
         if text in NO_VALUE:
             return np.nan
         if text.lower() in _TRUTH:

@@ -53,7 +53,9 @@ def _separating_column(source: Source, schema: Schema, most_rows: int, columns: 
     tasks = {}
     for heading in others[:COLUMNS_TRIED]:
         with contextlib.suppress(InputError):
-            trial = read_table(source, schema, most_rows, Columns([*columns.rules, ("task", [heading])]))
+            trial = read_table(
+                source, schema, most_rows, Columns([*columns.rules, ("task", [heading])], encoding=columns.encoding)
+            )
             # A column that numbers the rows separates anything.
             if "task" in trial and 2 * len(trial.labels["task"].texts) <= len(trial.rows) and not _has_clash(trial):
                 tasks[heading] = len(trial.labels["task"].texts)

@@ -8,12 +8,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from jbirl.errors import InputError
-from jbirl.io.cells import as_shown
+from jbirl.spellings import as_shown
 from jbirl.wording import either
 
 Theirs: TypeAlias = str | Sequence[str] | None
-LABELS = ("subject", "task", "episode", "state", "action", "next_state", "better", "worse")
+IDENTIFIERS = ("subject", "task", "episode", "better", "worse")
+"""The labels among which `NA` and the like are always empty cells. A world may have a state of that name."""
+LABELS = (*IDENTIFIERS, "state", "action", "next_state")
 NUMBERS = ("step", "count", "probability", "moves_seen", "reward", "row", "column", "x", "y", "tie")
+USUAL_ENCODINGS = "Excel writes cp1252 in Western Europe and the Americas, cp1250 in Central Europe and cp932 in Japan"
 
 
 def squeezed(heading: str) -> str:
@@ -56,10 +59,20 @@ class Columns:
     """What every reader takes as `columns=`, kept across files, so that a name that none of them has can be refused.
 
     `{"task": "maze"}` reads a column under another name, `{"state": "x,y"}` joins several with a colon, and
-    `{"count": None}` ignores one. As a list of pairs, a name may come twice, for different files.
+    `{"count": None}` ignores one. As a list of pairs, a name may come twice, for different files. `encoding` is that of
+    the text files that have no byte-order mark, by any name that Python knows, such as `cp1252`.
     """
 
-    def __init__(self, columns: Mapping[str, Theirs] | Iterable[tuple[str, Theirs]] = ()) -> None:
+    def __init__(
+        self, columns: Mapping[str, Theirs] | Iterable[tuple[str, Theirs]] = (), *, encoding: str | None = None
+    ) -> None:
+        self.encoding = "UTF-8" if encoding is None else encoding
+        try:
+            "".encode(self.encoding)
+        except (LookupError, TypeError, ValueError):
+            raise InputError(
+                f"{encoding_option(str(encoding))}: there is no such encoding; {USUAL_ENCODINGS}"
+            ) from None
         try:
             pairs = columns.items() if isinstance(columns, Mapping) else columns
             self.rules = list(dict.fromkeys(_rule(name, theirs) for name, theirs in pairs))
@@ -97,6 +110,10 @@ class Columns:
 
 
 Renamed: TypeAlias = Mapping[str, Theirs] | Columns | None
+
+
+def encoding_option(name: str) -> str:
+    return either(f'columns=Columns(encoding="{name}")', f"--encoding {shlex.quote(name)}")
 
 
 def _rule(name: str, theirs: Theirs) -> Rule:

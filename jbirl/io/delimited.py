@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import csv
 import dataclasses
 import io
@@ -16,6 +17,7 @@ import webencodings
 
 from jbirl.errors import InputError, Origin, RowError
 from jbirl.io.cells import unescape
+from jbirl.io.columns import USUAL_ENCODINGS, encoding_option
 from jbirl.io.formats import HEADER_WITHIN
 
 DELIMITERS = ",;\t|"
@@ -37,9 +39,11 @@ class DelimitedFile:
     body_start: int
 
     @staticmethod
-    def of(name: str, data: bytes, score: Callable[[list[str]], int], delimiters: str = DELIMITERS) -> DelimitedFile:
+    def of(
+        name: str, data: bytes, score: Callable[[list[str]], int], encoding: str = "UTF-8", delimiters: str = DELIMITERS
+    ) -> DelimitedFile:
         """The header is the first of the top rows with the highest `score`, under any of the delimiters."""
-        data = _as_utf8(name, data)
+        data = _as_utf8(name, data, encoding)
         top = io.BytesIO(data)
         lines = [top.readline().decode() for _ in range(HEADER_WITHIN)]
         candidates = []
@@ -153,12 +157,17 @@ def _padded(data: bytes, start: int, delimiter: str, width: int) -> bytes:
     return data[: start - 1] + re.sub(blank + quoted, lambda at: row if at[0] == b"\n" else at[0], data[start - 1 :])
 
 
-def _as_utf8(name: str, content: bytes) -> bytes:
+def _as_utf8(name: str, content: bytes, encoding: str) -> bytes:
+    advice = f"name its encoding with {encoding_option('NAME')}, or save it as CSV UTF-8"
     try:
-        text, _ = webencodings.decode(content, "utf-8", errors="strict")
-    except UnicodeDecodeError as error:
-        line = len(error.object[: error.start + 1].splitlines())
-        raise InputError(f"{name}, line {line}: the text is not UTF-8; save the file as CSV UTF-8") from None
+        text, _ = webencodings.decode(content, webencodings.Encoding(encoding, codecs.lookup(encoding)), "strict")
+    except UnicodeError as error:
+        line = (
+            f", line {len(error.object[: error.start + 1].splitlines())}"
+            if isinstance(error, UnicodeDecodeError)
+            else ""
+        )
+        raise InputError(f"{name}{line}: the text is not {encoding}; {advice}. {USUAL_ENCODINGS}") from None
     if "\0" in text:
-        raise InputError(f"{name}: not a text file in UTF-8; save it as CSV UTF-8")
+        raise InputError(f"{name}: not a text file in {encoding}; {advice}")
     return text.encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n")

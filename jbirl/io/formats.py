@@ -79,15 +79,21 @@ def sheets(name: str, most_rows: int) -> list[Sheet]:
     return [_sheet(title, frame) for title, frame in frames.items() if frame.size]
 
 
-def parquet_frame(name: str, most_rows: int) -> pd.DataFrame:
+def parquet_frame(name: str, most_rows: int, *, true_categories: bool) -> pd.DataFrame:
+    """Unless only those saved as such may be categories, all columns of text are, which holds each text once."""
     parquet = _library(name, "pyarrow.parquet", "parquet")
     with _opened(name, "Parquet file") as file:
         facts = parquet.read_metadata(file)
         limits.require_within(facts.num_rows, most_rows, "rows", name)
         limits.require_within(facts.num_rows * facts.num_columns, limits.MAX_PARQUET_CELLS, "cells", name)
         _require_modest(name, sum(facts.row_group(group).total_byte_size for group in range(facts.num_row_groups)))
-        # Integers beside an empty cell stay integers, and each distinct text is held once.
-        return pd.read_parquet(file, "pyarrow", dtype_backend="numpy_nullable", read_dictionary=facts.schema.names)
+        compact = None if true_categories else facts.schema.names
+        # Integers beside an empty cell stay integers.
+        frame = pd.read_parquet(file, "pyarrow", dtype_backend="numpy_nullable", read_dictionary=compact)
+    # pyarrow restores only categories of text.
+    saved = (facts.schema.to_arrow_schema().pandas_metadata or {}).get("columns", ())
+    lost = {column["name"] for column in saved if column["pandas_type"] == "categorical"}.intersection(frame)
+    return frame.astype(dict.fromkeys(lost, "category"))
 
 
 def _sheet(title: str, frame: pd.DataFrame) -> Sheet:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from collections import Counter
@@ -15,13 +16,14 @@ from jaxtyping import Float, Int
 from jbirl import limits
 from jbirl.errors import InputError, Origin, RowError
 from jbirl.io import cells, formats
-from jbirl.io.columns import Columns, squeezed
+from jbirl.io.columns import IDENTIFIERS, Columns, squeezed
 from jbirl.io.delimited import DelimitedFile, SurplusCells
 from jbirl.io.lost_rows import check_titles, data_test, without_swallowed_rows
 from jbirl.io.schema import Header, Schema
 from jbirl.io.tables import EMPTY, LabelColumn, OnFault, Table, refuse_any
 from jbirl.labels import as_label
 from jbirl.mdp.mdp import MDP
+from jbirl.spellings import NO_VALUE, trimmed
 from jbirl.tasks.tasks import Tasks
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
@@ -43,12 +45,15 @@ def read_table(
         raise InputError(f"{schema.kind}: expected a path or a pandas DataFrame, got {type(source).__name__}")
     name = os.fspath(source)
     if formats.suffix(name) in formats.PARQUET:
-        return _of_frame(formats.parquet_frame(name, most_rows), name, schema, columns, on_fault)
+        frame = formats.parquet_frame(name, most_rows, true_categories=schema.all_labels)
+        return _of_frame(frame, name, schema, columns, on_fault)
     dates: dict[int, tuple[int, str]] = {}
     if formats.suffix(name) in formats.WORKBOOKS:
         file, dates = _one_sheet(name, formats.sheets(name, most_rows), schema, columns)
     else:
-        file = DelimitedFile.of(name, formats.text_bytes(name, most_rows), lambda row: schema.score(row, columns))
+        file = DelimitedFile.of(
+            name, formats.text_bytes(name, most_rows), lambda row: schema.score(row, columns), columns.encoding
+        )
     header = schema.header(file.header, columns, name)
     for column, places in header.places.items():
         for row, text in (dates[place] for place in places if place in dates and schema.holds_labels(column)):
@@ -78,7 +83,15 @@ def read_table(
 def _of_frame(frame: pd.DataFrame, name: str, schema: Schema, columns: Columns, on_fault: OnFault) -> Table:
     frame = frame.reset_index([level for level in frame.index.names if level and level not in frame])
     header = schema.header([str(heading).strip() for heading in frame.columns], columns, name)
-    return _collect([frame], header, schema, name, range(1, 1 + len(frame)), on_fault, usual_decimal=".", escaped=False)
+    rows = range(1, 1 + len(frame))
+    table = _collect([frame], header, schema, name, rows, on_fault, usual_decimal=".", escaped=False)
+    dtypes = {name: frame.dtypes.iloc[places[0]] for name, places in header.places.items() if len(places) == 1}
+    categories = {
+        name: list(dict.fromkeys(_cleaned(_factorised(pd.Series(dtype.categories)), escaped=False).texts))
+        for name, dtype in dtypes.items()
+        if schema.all_labels and isinstance(dtype, pd.CategoricalDtype)
+    }
+    return dataclasses.replace(table, categories=categories)
 
 
 def _one_sheet(
@@ -88,7 +101,7 @@ def _one_sheet(
     if not sheets:
         raise InputError(f"{name}: the workbook is empty")
     score = functools.partial(schema.score, columns=columns)
-    files = [DelimitedFile.of(name, sheet.text, score, ",") for sheet in sheets]
+    files = [DelimitedFile.of(name, sheet.text, score, delimiters=",") for sheet in sheets]
     found = [score(file.header) // 2 for file in files]
     needed = len(schema.required) - len(schema.dispensable)
     fitting = [at for at, count in enumerate(found) if count >= needed]
@@ -158,9 +171,9 @@ def _collect(
                 if others:
                     column, causes = _joined([column, *others], name, parts_of[name])
                     bad[name].add(column, causes, rows.start + count)
-                known = seen[name]
+                known, blanks = seen[name], NO_VALUE if name in IDENTIFIERS else {""}
                 whole[name][span] = column.recode(
-                    known.setdefault(one, len(known)) if one else EMPTY for one in column.texts
+                    EMPTY if one in blanks else known.setdefault(one, len(known)) for one in column.texts
                 )
             elif pd.api.types.is_numeric_dtype(series):
                 whole[name][span] = series.to_numpy(float, na_value=np.nan)
@@ -234,7 +247,7 @@ def _factorised(series: pd.Series) -> LabelColumn:
 
 
 def _cleaned(column: LabelColumn, escaped: bool) -> LabelColumn:
-    texts = map(str.strip, column.texts)
+    texts = map(trimmed, column.texts)
     return column._replace(texts=list(map(cells.unescape, texts) if escaped else texts))
 
 
@@ -251,7 +264,7 @@ def _joined(
         zip(*(np.array([*part.texts, ""], object)[part.codes[first]] for part in parts), strict=True)
     ):
         label, plain = cells.joined(row), tuple(map(cells.plain_spelling, row))
-        if cells.NO_VALUE.issuperset(row):
+        if NO_VALUE.issuperset(row):
             label = ""
         elif not all(row):
             causes[code] = f"a part of the {name} {label!r} is missing"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,6 +14,9 @@ from jbirl.errors import Cause, Origin, RowError
 from jbirl.io import cells
 from jbirl.io.schema import Header, Schema
 from jbirl.labels import Labels
+from jbirl.spellings import INTEGER, NO_VALUE, as_shown
+from jbirl.spellings import ambiguous as ambiguous
+from jbirl.spellings import twins as twins
 
 EMPTY = -1
 OnFault: TypeAlias = Callable[[RowError | None], None]
@@ -56,6 +60,10 @@ class Table:
     header: Header
     usual_decimal: str | None
     """The decimal mark of a file of this kind, unless its numbers show another."""
+    step_is_time: bool = False
+    """Whether the steps were dates or times. Their seconds order the rows, and do not count decisions."""
+    categories: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    """The levels, in their order, of each column that pandas or Parquet held as a category."""
 
     @property
     def origin(self) -> Origin:
@@ -93,7 +101,7 @@ class Table:
         """As `positions`, with `EMPTY` for the labels that are unknown; and which rows have those."""
         column = self.labels[name]
         found = [known.positions.get(text, EMPTY) for text in column.texts]
-        is_blank = [allow_empty and text in cells.NO_VALUE for text in column.texts]
+        is_blank = [allow_empty and text in NO_VALUE for text in column.texts]
         unmatched = [code for code, blank in enumerate(is_blank) if found[code] == EMPTY and not blank]
         spellings = _by_plain_spelling(known) if unmatched else {}
         for code in unmatched:
@@ -119,14 +127,46 @@ class Table:
         self.refuse(~is_first, cause)
 
     def define(self, *names: str, allow_empty: tuple[str, ...] = ()) -> tuple[Labels, list[Int[np.ndarray, " rows"]]]:
-        """The labels that these columns introduce, and each column as positions among them."""
+        """The labels that these columns introduce, and each column as positions among them.
+
+        Subjects, tasks and episodes that look the same are refused. For states and actions, see `refuse_lookalikes`.
+        """
         for name in names:
             if name not in allow_empty:
                 self.refuse(self.labels[name].codes == EMPTY, f"the {name} is missing")
         plain = {name: self._plain_spellings(name) for name in names}
         spellings = (pair for name in names for pair in zip(plain[name], self.labels[name].texts, strict=True))
         labels, position = in_order(spellings)
-        return labels, [self.labels[name].recode(map(position.__getitem__, plain[name])) for name in names]
+        columns = [self.labels[name].recode(map(position.__getitem__, plain[name])) for name in names]
+        if names == ("episode",):
+            self._refuse_lookalike_episodes(labels, columns[0])
+        elif names in (("subject",), ("task",)):
+            self.refuse_lookalikes(names[0], labels, columns)
+        return labels, columns
+
+    def refuse_lookalikes(
+        self,
+        kind: str,
+        labels: Labels,
+        columns: Sequence[Int[np.ndarray, " rows"]],
+        partner: Int[np.ndarray, " rows"] | None = None,
+    ) -> None:
+        """Refuse `Quay` beside `quay` among `labels`, in which `columns` hold positions.
+
+        Two are shown to differ if, in the first column, both have a row with the same `partner`.
+        """
+        partners = _values_beside(columns[0], partner)
+        labels.refuse_lookalikes(kind, self.origin, columns, lambda one, other: bool(partners(one) & partners(other)))
+
+    def _refuse_lookalike_episodes(self, labels: Labels, episode: Int[np.ndarray, " rows"]) -> None:
+        """Two differ if both have the same step, or no subject or no task has both."""
+        steps = _values_beside(episode, self.numbers.get("step"))
+        owners = [_values_beside(episode, self.labels[name].codes) for name in ("subject", "task") if name in self]
+
+        def differ(one: int, other: int) -> bool:
+            return bool(steps(one) & steps(other)) or any(own(one).isdisjoint(own(other)) for own in owners)
+
+        labels.refuse_lookalikes("episode", self.origin, [episode], differ)
 
     def _plain_spellings(self, name: str) -> list[str]:
         column = self.labels[name]
@@ -138,7 +178,7 @@ class Table:
             code: column.texts[first]
             for first, *others in twins(keys)
             for code in others
-            if cells.as_shown(column.texts[code]) != cells.as_shown(column.texts[first])
+            if as_shown(column.texts[code]) != as_shown(column.texts[first])
         }
         if twin_of:
             self.refuse(
@@ -146,6 +186,24 @@ class Table:
                 lambda row: ambiguous(name, self.label(name, row), twin_of[column.codes[row]]),
             )
         return keys
+
+
+def _values_beside(labels: Int[np.ndarray, " rows"], values: np.ndarray | None) -> Callable[[int], set[float]]:
+    """From a label to the values in its rows. Few tables have lookalikes, so the rows are sorted only on demand."""
+
+    @functools.cache
+    def by_label() -> tuple[np.ndarray, np.ndarray]:
+        order = np.argsort(labels, kind="stable")
+        return labels[order], order
+
+    def beside(label: int) -> set[float]:
+        if values is None:
+            return set()
+        in_turn, order = by_label()
+        start, stop = in_turn.searchsorted(np.array([label, label + 1], in_turn.dtype))
+        return set(values[order[start:stop]].tolist())
+
+    return beside
 
 
 def in_order(spellings: Iterable[tuple[str, str]]) -> tuple[Labels, dict[str, int]]:
@@ -156,25 +214,9 @@ def in_order(spellings: Iterable[tuple[str, str]]) -> tuple[Labels, dict[str, in
     text_of: dict[str, str] = {}
     for key, text in spellings:
         text_of.setdefault(key, text)
-    integers = all(map(cells.INTEGER.fullmatch, text_of))
+    integers = all(map(INTEGER.fullmatch, text_of))
     keys = sorted(text_of, key=int) if integers else list(text_of)
     return Labels(keys if integers else text_of.values()), {key: at for at, key in enumerate(keys)}
-
-
-def twins(keys: Sequence[Hashable]) -> list[list[int]]:
-    """The positions of each key that occurs more than once."""
-    groups: dict[Hashable, list[int]] = {}
-    if len(set(keys)) < len(keys):
-        for position, key in enumerate(keys):
-            groups.setdefault(key, []).append(position)
-    return [group for group in groups.values() if len(group) > 1]
-
-
-def ambiguous(kind: str, label: str, twin: str) -> str:
-    return (
-        f"the {kind} {label!r} is ambiguous beside {twin!r}: "
-        "spell them alike if they are the same, and rename one if they are not"
-    )
 
 
 def _by_plain_spelling(known: Labels) -> dict[str, int]:
