@@ -7,14 +7,17 @@ from __future__ import annotations
 
 import functools
 import io
+from collections.abc import Callable
 from typing import Any
 
-from matplotlib import font_manager
+from matplotlib import font_manager, rc_context
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 DPI = 100
+# Of the maps and colour bars inside a vector figure.
+PRINT_DPI = 300
 FONT_SIZE = 9
 BANNER_INCHES = 0.45
 POSTERIOR, PRIOR, TRUTH, ALARM, INK = "#1f5fa8", "#d9d9d9", "#d95f02", "#c00000", "#222222"
@@ -85,6 +88,21 @@ def as_png(figure: Figure, *, compression: int = 1) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=DPI, pil_kwargs={"compress_level": compression})
     return buffer.getvalue()
+
+
+def _as_vectors(figure: Figure, *, format: str, date: str) -> bytes:
+    """Text stays text that can be searched and edited, and the same figure gives the same bytes."""
+    buffer = io.BytesIO()
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "jbirl", "svg.image_inline": True, "pdf.fonttype": 42}):
+        figure.savefig(buffer, format=format, dpi=PRINT_DPI, metadata={date: None})
+    return buffer.getvalue()
+
+
+ENCODERS: dict[str, Callable[[Figure], bytes]] = {
+    "png": as_png,
+    "svg": functools.partial(_as_vectors, format="svg", date="Date"),
+    "pdf": functools.partial(_as_vectors, format="pdf", date="CreationDate"),
+}
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -13,12 +14,14 @@ from matplotlib.image import AxesImage
 from jbirl.analysis.batches import chunks, evenly_thinned
 from jbirl.analysis.numpy_solver import solve_in_numpy
 from jbirl.analysis.scenarios import Scenarios
+from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
 from jbirl.io.output import OutputFolder
 from jbirl.mdp.policies import greedy_policy, uniform_policy
-from jbirl.plot.canvas import BEHIND_ARROWS, FONT_SIZE, add_axes, as_png, new_figure, plain, set_title
+from jbirl.plot.canvas import BEHIND_ARROWS, ENCODERS, FONT_SIZE, add_axes, new_figure, plain, set_title
 from jbirl.plot.intervals import WIDTH, Intervals, Truth, draw_section, label_width, section_height, true_parameters
 from jbirl.plot.maps import draw_choices, draw_map
+from jbirl.plot.scales import Scale
 from jbirl.plot.sheet import MapSheet
 from jbirl.plot.subjects import plot_subjects
 from jbirl.plot.traces import MAX_TRACES, draw_ranks, draw_traces, worst_parameters
@@ -31,19 +34,29 @@ MAP_DRAWS = 4000
 
 
 def save_figures(
-    posterior: Posterior, folder: str | os.PathLike[str], *, truth: Truth = None, overwrite: bool = False
+    posterior: Posterior,
+    folder: str | os.PathLike[str],
+    *,
+    truth: Truth = None,
+    overwrite: bool = False,
+    format: Literal["png", "svg", "pdf"] = "png",
 ) -> list[Path]:
-    """Write `intervals.png`, `world.png` with a layout, `subjects.png` with those, `traces.png` if unconverged."""
-    figures = {"intervals.png": plot_intervals(posterior, truth=truth)}
+    """Write `intervals.png`, `world.png` with a layout, `subjects.png` with those, `traces.png` if unconverged.
+
+    In another `format` the names end in it, and text stays text.
+    """
+    if format not in ENCODERS:
+        raise InputError(f"the format of figures must be 'png', 'svg' or 'pdf', got {format!r}")
+    figures = {f"intervals.{format}": plot_intervals(posterior, truth=truth)}
     if posterior.problem is not None and posterior.problem.has_map:
-        figures["world.png"] = plot_world(posterior, truth=truth)
+        figures[f"world.{format}"] = plot_world(posterior, truth=truth)
     if posterior.sections.subjects:
-        figures["subjects.png"] = plot_subjects(posterior, truth=truth)
+        figures[f"subjects.{format}"] = plot_subjects(posterior, truth=truth)
     if not posterior.converged:
-        figures["traces.png"] = plot_traces(posterior)
+        figures[f"traces.{format}"] = plot_traces(posterior)
     with OutputFolder(folder, figures, overwrite=overwrite).writing() as scratch:
         for name, figure in figures.items():
-            (scratch / name).write_bytes(as_png(figure))
+            (scratch / name).write_bytes(ENCODERS[format](figure))
     return [Path(folder, name) for name in figures]
 
 
@@ -72,12 +85,13 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
     mean, sd = reward_on_map(scenarios, posterior)
     subject = "reward, mean over actions" if on_pairs else "reward"
 
-    shared = None
-    if truth is not None:
-        reward = _by_state(scenarios, scenarios.rewards(true_parameters(posterior, truth)[None])[0])
-        largest = float(np.nanmax(np.abs([reward, mean]))) or 1.0
-        shared = -largest, largest
-        sheet.add_scale(draw_map(sheet.next_panel(), mdp, reward, title=f"True {subject}", limits=shared))
+    true = (
+        None if truth is None else _by_state(scenarios, scenarios.rewards(true_parameters(posterior, truth)[None])[0])
+    )
+    scale = Scale.of_rewards(mean if true is None else np.append(true, mean))
+    coloured: dict[str, Any] = {"limits": scale.limits, "cmap": scale.colours}
+    if true is not None:
+        sheet.add_scale(draw_map(sheet.next_panel(), mdp, true, title=f"True {subject}", **coloured), scale.extend)
 
     if has_demos:
         ax, visits = sheet.next_panel(), problem.demos.visits
@@ -85,14 +99,18 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
         sheet.add_scale(draw_map(ax, mdp, visits, title=title, limits=(0, max(visits.max(), 1)), cmap=BEHIND_ARROWS))
         draw_choices(ax, mdp, problem.demos.likely_counts())
 
-    sheet.add_scale(draw_map(sheet.next_panel(), mdp, mean, title=f"Posterior mean {subject}", limits=shared))
+    sheet.add_scale(
+        draw_map(sheet.next_panel(), mdp, mean, title=f"Posterior mean {subject}", **coloured), scale.extend
+    )
     limits = (0, np.nan_to_num(sd).max() or 1.0)
     sheet.add_scale(
         draw_map(sheet.next_panel(), mdp, sd, title="Posterior sd of the reward", limits=limits, cmap="Purples")
     )
 
     ax = sheet.next_panel()
-    draw_map(ax, mdp, mean, title=f"Policy{' at step 0' * bool(mdp.horizon)} for the mean reward").set_alpha(0.45)
+    draw_map(
+        ax, mdp, mean, title=f"Policy{' at step 0' * bool(mdp.horizon)} for the mean reward", **coloured
+    ).set_alpha(0.45)
     ax.set_facecolor("white")
     draw_choices(ax, mdp, mean_choices_on_map(scenarios, posterior))
     return sheet.figure

@@ -44,8 +44,9 @@ class MapSheet:
         self.bottom = 0.2 + (self.down - 1 - row) * (self.height + TITLE_INCHES)
         return add_axes(self.figure, self.left, self.bottom, self.width, self.height)
 
-    def add_scale(self, image: AxesImage) -> None:
+    def add_scale(self, image: AxesImage, extend: str = "neither") -> None:
         """A colour bar beside the latest panel."""
         ax = add_axes(self.figure, self.left + self.width + 0.08, self.bottom, 0.12, self.height)
-        self.figure.colorbar(image, ax)
+        self.figure.colorbar(image, ax, extend=extend)
         ax.locator_params(axis="y", nbins=4)
+        ax.ticklabel_format(axis="y", useOffset=False)

@@ -5,11 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 from jbirl.analysis.scenarios import Scenarios
@@ -19,15 +16,11 @@ from jbirl.mdp.mdp import MDP
 from jbirl.plot.canvas import BEHIND_ARROWS, FONT_SIZE, INK, add_axes, new_figure, plain
 from jbirl.plot.figures import map_note, mean_choices_on_map, reward_on_map
 from jbirl.plot.maps import cells_of, draw_choices, draw_map, map_shape
+from jbirl.plot.scales import Scale
 from jbirl.tasks.problem import TaskProblem
 
 TASKS_SHOWN = 4
 PANEL_INCHES, GAP_INCHES, LEFT_INCHES = 2.4, 0.15, 0.5
-# Colours reach this quantile of the sizes, if the largest is this many times further out.
-# In medians. Few cells of a sparse reward are not 0, so goals can be a large share of them.
-OUTLYING = 4.0
-# Pale enough for arrows to show on the darkest cells.
-SIGNED = LinearSegmentedColormap.from_list("signed", colormaps["RdBu"](np.linspace(0.15, 0.85, 15)))
 
 
 def plot_tasks(posterior: Posterior) -> Figure:
@@ -48,15 +41,12 @@ def plot_tasks(posterior: Posterior) -> Figure:
     problems, scenarios = [run.require_problem() for run in runs], [Scenarios.unchecked(run) for run in runs]
     means, sds = zip(*(reward_on_map(one, posterior) for one in scenarios), strict=True)
     policies = [mean_choices_on_map(one, posterior) for one in scenarios]
+    visits, choices = [one.demos.visits for one in problems], [one.demos.likely_counts() for one in problems]
+    rewarded = "Mean reward, and its policy" + "\nat step 0" * bool(tasks.horizon)
     rows: Any = (
-        (
-            "Decisions",
-            [one.demos.visits for one in problems],
-            BEHIND_ARROWS,
-            [one.demos.likely_counts() for one in problems],
-        ),
-        ("Mean reward, and its policy" + "\nat step 0" * bool(tasks.horizon), means, SIGNED, policies),
-        ("Posterior sd of the reward", sds, "Purples", None),
+        ("Decisions", visits, Scale.of_sizes(np.concatenate(visits), BEHIND_ARROWS), choices),
+        (rewarded, means, Scale.of_rewards(np.concatenate(means)), policies),
+        ("Posterior sd of the reward", sds, Scale.of_sizes(np.concatenate(sds), "Purples"), None),
     )
     has_demos = problem.preferences is None or demos.n_decisions > 0
     rows = rows if has_demos else rows[1:]
@@ -69,9 +59,8 @@ def plot_tasks(posterior: Posterior) -> Figure:
     figure = new_figure(
         max(right + 0.8, 6.5 if typical else 4.5), top + 0.85 + 0.15 * bool(typical), converged=posterior.converged
     )
-    for row, (title, values, colours, arrows) in enumerate(rows):
-        bottom, (limit, is_cut) = top - (row + 1) * (height + GAP_INCHES) + 0.2, _colour_limit(np.concatenate(values))
-        limits = -limit * (colours is SIGNED), limit
+    for row, (title, values, (limits, colours, ends), arrows) in enumerate(rows):
+        bottom = top - (row + 1) * (height + GAP_INCHES) + 0.2
         for column, (task, one) in enumerate(zip(sorted(shown), problems, strict=True)):
             ax = add_axes(figure, LEFT_INCHES + column * (width + GAP_INCHES), bottom, width, height)
             name = ": ".join(
@@ -83,7 +72,6 @@ def plot_tasks(posterior: Posterior) -> Figure:
             draw_walls(ax, one.mdp)
             if not column:
                 ax.set_ylabel(title, fontsize=FONT_SIZE)
-        ends = ("both" if limits[0] else "max") if is_cut else "neither"
         figure.colorbar(image, add_axes(figure, right, bottom, 0.12, height), extend=ends)
     note = "Dark lines and grey cells are walls."
     which = f"the {len(runs)} of {len(tasks):,} tasks with the most decisions" if has_demos else "some of the tasks"
@@ -107,12 +95,3 @@ def draw_walls(ax: Axes, mdp: MDP) -> None:
         corner = np.argwhere(is_wall)[:, ::-1] + 0.5
         lines += list(np.stack([corner - along, corner], axis=1))
     ax.add_collection(LineCollection(lines, colors=INK, linewidths=1.8, capstyle="projecting"), autolim=False)
-
-
-def _colour_limit(values: Float[np.ndarray, " cells"]) -> tuple[float, bool]:
-    """And whether some values lie beyond it. One large goal would otherwise leave all else white."""
-    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
-    if not len(sizes):
-        return 1.0, False
-    limit = sizes[sizes <= OUTLYING * np.quantile(sizes, 0.5, method="lower")].max()
-    return float(limit), bool(limit < sizes.max())
