@@ -52,13 +52,16 @@ def decide(
     names = ["risk.csv"] if in_place else ["policy.csv", "risk.csv"]
     folder = _output(run, out, names, overwrite, policy, transitions, features)
     whole = load(run)
-    is_other_world = transitions is not None and features is not None
+    fitted = whole.require_problem().mdp
+    goals = fitted.names if isinstance(fitted, jb.Tasks) and fitted.by_goal else ()
+    is_other_world = transitions is not None and features is not None and not goals
     posterior = _in_task(_of_subject(whole, subject), task, any_will_do=is_other_world)
     mdp = posterior.require_problem().mdp
     world: dict[str, Any] = {}
     columns = options.columns(column)
     if transitions is not None:
-        mdp = world["mdp"] = jb.read_mdp(transitions, mdp.discount, horizon=mdp.horizon, columns=columns)
+        mdp = jb.read_mdp(transitions, mdp.discount, horizon=mdp.horizon, columns=columns)
+        mdp = world["mdp"] = _to_goal(mdp, task or goals[0], transitions) if goals else mdp
     if features is not None:
         world["features"] = jb.read_features(features, mdp, columns=columns)
     given = None if policy is None else jb.read_policy(policy, mdp, columns=columns)
@@ -183,6 +186,13 @@ def _in_task(posterior: jb.Posterior, task: str | None, *, any_will_do: bool = F
             raise jb.InputError(f"this run has {len(tasks):,} tasks, so choose one, as in --task {tasks.names[0]}")
         task = tasks.names[0]
     return posterior.in_task(task)
+
+
+def _to_goal(network: jb.MDP | jb.Tasks, goal: str, file: Path) -> jb.MDP:
+    try:
+        return jb.Tasks.of(network).with_goals([goal])[goal]
+    except jb.InputError as error:
+        raise jb.InputError(f"{file}: the run's trips end at the goal {goal!r}: {error}") from None
 
 
 def run_file(run: Path) -> Path:

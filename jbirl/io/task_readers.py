@@ -11,7 +11,7 @@ from jbirl import limits
 from jbirl.errors import Origin
 from jbirl.io.seen import END
 from jbirl.io.tables import EMPTY, Table
-from jbirl.labels import Labels, counted
+from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP
 from jbirl.tasks.demonstrations import goals_as_tasks
 from jbirl.tasks.table import SHARED, Positions, TaskTable
@@ -82,14 +82,7 @@ def tasks_of_goals(
 
     origin.among(last).refuse((goal == EMPTY) | ((goal == tasks.states.find(END)) & (next_state == EMPTY)), unknown)
 
-    was_by_goal, (tasks, task) = tasks.by_goal, goals_as_tasks(tasks, goal)
-    reached = np.unique(tasks.outcomes.next_state)
-    dead_ends = reached[tasks.is_terminal(0 * reached + SHARED, reached)]
-    if len(dead_ends) and len(tasks) > 1 and not was_by_goal:
-        origin.warn(
-            f"no move leaves {counted(len(dead_ends), 'state')}, such as {tasks.states[dead_ends[0]]!r}. Reaching one "
-            "counts as ending the trip, whatever its goal; if it should not, give it a way out or remove the ways in"
-        )
+    tasks, task = goals_as_tasks(tasks, goal)
     return tasks, np.repeat(task, np.diff(last, prepend=-1))
 
 

@@ -99,7 +99,7 @@ class Absorbing(Solver):
                 found = _settle(lambda inside: inside & (backup.choose(staying(inside)) >= enough), candidates)
                 kept = jnp.where(infinite, held, best_slot(staying(found)))
 
-            infinite = _settle(lambda some: some | _leads(kernel, open_slots, some), infinite | found)
+            infinite = leading_to(kernel, open_slots, infinite | found)
             gap = jnp.where(infinite, 0, gap)
             step = self.linear(kernel, policy * ~infinite, DAMPING * backup.discount, gap, transposed=False)
             if backup.alpha is not None:
@@ -114,6 +114,11 @@ class Absorbing(Solver):
         point = jax.lax.while_loop(lambda point: point.unfinished(100 + len(start)), advance, begun)
         # The actions that are barred here would not be at a lower discount.
         return point._replace(converged=point.converged & ((backup.discount == 1) | ~jnp.any(self.hopeless)))
+
+
+def leading_to(kernel: Kernel, slots: Bool[Array, "slots states lanes"], goal: States) -> States:
+    """`goal`, and the states from which `slots` may get there in the end."""
+    return _settle(lambda some: some | _leads(kernel, slots, some), goal)
 
 
 def _leads(kernel: Kernel, slots: Bool[Array, "slots states lanes"], goal: States) -> States:

@@ -1,4 +1,4 @@
-"""Refusals at discount 1, where episodes must end."""
+"""Refusals where episodes must end: at discount 1, or at a goal."""
 
 from __future__ import annotations
 
@@ -27,6 +27,18 @@ def paying_cycle(mdp: MDP, action: Int[np.ndarray, " states"], *, soft: bool) ->
         f"at discount 1 the values are infinite: the cycle {cycle} pays{counting}. "
         "Lower the rewards on it, or use a discount below 1 or a horizon"
     )
+
+
+def require_no_dead_end(
+    mdp: MDP, policy: Float[np.ndarray, "states actions"], start: Bool[np.ndarray, " states"]
+) -> None:
+    state, action, next_state, _ = mdp.transitions
+    on = policy[state, action] > 0
+    for one, taken in np.argwhere((policy > 0) & ~mdp.safe & reachable(state[on], next_state[on], start)[:, None]):
+        raise InputError(
+            f"only the goal ends a trip, and after action {mdp.action_label(one, taken)!r} at state "
+            f"{mdp.states[one]!r} this policy is not sure to reach it"
+        )
 
 
 def unending(mdp: MDP, policy: Float[np.ndarray, "states actions"]) -> Bool[np.ndarray, " states"]:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jbirl.sparse import spans
+
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
@@ -42,6 +44,24 @@ def levels_of(state: Edges, next_state: Edges, terminal: States) -> Int[np.ndarr
         np.subtract.at(waiting, before, 1)
         front, level = np.unique(before[waiting[before] == 0]), level + 1
     return levels if levels.min() >= 0 else None
+
+
+def doomed(transitions: Transitions, dead_ends: Int[np.ndarray, " some"], count: int) -> States:
+    """The dead ends, and the states at which every action risks a doomed one."""
+    state, action, next_state, _ = transitions
+    is_first = np.append(True, (np.diff(state) != 0) | (np.diff(action) != 0))
+    order, owner = np.argsort(next_state, kind="stable"), state[is_first]
+    pair, arrivals = (np.cumsum(is_first) - 1)[order], np.searchsorted(next_state[order], np.arange(count + 1))
+    is_safe, left, is_doomed = np.ones(len(owner), bool), np.bincount(owner, minlength=count), np.zeros(count, bool)
+    front = dead_ends
+    while len(front):
+        is_doomed[front] = True
+        risky = np.unique(pair[spans(arrivals[front], arrivals[front + 1])[1]])
+        risky = risky[is_safe[risky]]
+        is_safe[risky] = False
+        np.subtract.at(left, owner[risky], 1)
+        front = np.unique(owner[risky][left[owner[risky]] == 0])
+    return is_doomed
 
 
 def reachable(source: Edges, target: Edges, start: States) -> States:

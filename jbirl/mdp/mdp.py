@@ -18,8 +18,8 @@ from jbirl.errors import InputError, Origin
 from jbirl.labelled import aligned, is_numbering, labels_along
 from jbirl.labels import Labels, counted
 from jbirl.mdp.absorbing import absorbing_kernel
-from jbirl.mdp.graph import Exits, exits_of, levels_of, reachable
-from jbirl.mdp.kernel import MAX_SWEPT_DISCOUNT, Kernel, slot_of
+from jbirl.mdp.graph import Exits, doomed, exits_of, levels_of, reachable
+from jbirl.mdp.kernel import BARRED, MAX_SWEPT_DISCOUNT, Kernel, slot_of
 from jbirl.mdp.levels import levels_kernel
 from jbirl.mdp.moves import Entries
 from jbirl.sparse import find
@@ -75,6 +75,7 @@ class MDP:
     empty, a task has a `packing`: each state's actions fill the first columns, and `action_label` names them.
     With a `horizon`, an episode has at most that many decisions, and values and policies have a first axis of steps.
     If the probabilities are `unknown`, those in `transitions` only mark the possible moves, and a fit infers them.
+    `dead_ends` are terminal states with the value −∞, as all but the goal are in a task of reaching one.
     """
 
     states: Labels
@@ -86,6 +87,7 @@ class MDP:
     packing: Packing | None = dataclasses.field(default=None, kw_only=True)
     horizon: int | None = dataclasses.field(default=None, kw_only=True)
     unknown: bool = dataclasses.field(default=False, kw_only=True)
+    dead_ends: Int[np.ndarray, " some"] | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_discount(self.discount)
@@ -379,8 +381,14 @@ class MDP:
 
     @property
     def hopeless(self) -> Bool[np.ndarray, " states"]:
-        """At discount 1, the states from which no policy is sure to end. They have the value −∞ and no decisions."""
-        return self._exits.hopeless if self.may_not_end else np.zeros(self.n_states, bool)
+        """Where no policy is sure to avoid a dead end or, at discount 1, to end. The value there is −∞."""
+        return self._exits.hopeless if self.may_not_end else self._doomed
+
+    @functools.cached_property
+    def _doomed(self) -> Bool[np.ndarray, " states"]:
+        if (world := self.rolled).dead_ends is None:
+            return np.zeros(self.n_states, bool)
+        return self.at_every_step(doomed(world.transitions, world.dead_ends, world.n_states))
 
     @property
     def deciding(self) -> Bool[np.ndarray, " states"]:
@@ -389,11 +397,12 @@ class MDP:
     @functools.cached_property
     def safe(self) -> Bool[np.ndarray, "states actions"]:
         """The legal actions that cannot lead to a `hopeless` state. Only a lapse takes the others."""
-        if not self.may_not_end:
+        if not self.hopeless.any():
             return self.legal
-        safe = np.zeros_like(self.legal)
-        safe[self.transitions.state, self.transitions.action] = self._exits.safe
-        return safe
+        (state, action, next_state, _), safe = self.rolled.transitions, self.rolled.legal.copy()
+        risky = self.hopeless[next_state]
+        safe[state[risky], action[risky]] = False
+        return self.at_every_step(safe) & self.legal
 
     def reached_from(self, start: Bool[np.ndarray, " states"], *, lapses: bool = True) -> Bool[np.ndarray, " states"]:
         state, action, next_state, _ = self.transitions
@@ -407,10 +416,18 @@ class MDP:
     def kernel_for(self, discount: float) -> Kernel:
         """The kernel whose solver suits discounts up to `discount`, or in a world with cycles only 1 if that is 1."""
         if self.levels is not None:
-            return self._levels_kernel
+            return self._avoiding_dead_ends(self._levels_kernel)
         if discount == 1:
             return self._absorbing_kernel
-        return self._newton_kernel if discount > MAX_SWEPT_DISCOUNT else self.swept_kernel
+        return self._avoiding_dead_ends(self._newton_kernel if discount > MAX_SWEPT_DISCOUNT else self.swept_kernel)
+
+    def _avoiding_dead_ends(self, kernel: Kernel) -> Kernel:
+        """A hopeless state keeps one slot open, so that its value is finite. No safe action ever reads it."""
+        if self.rolled.dead_ends is None:
+            return kernel
+        is_open = np.asarray(kernel.to_slots(self.safe), bool)
+        is_open[0] |= ~is_open.any(axis=0)
+        return dataclasses.replace(kernel, barred=np.where(is_open, 0.0, BARRED))
 
     @functools.cached_property
     def swept_kernel(self) -> Kernel:
@@ -443,7 +460,8 @@ class MDP:
     def exits(self, allowed: Bool[np.ndarray, "states actions"] | None = None) -> Exits:
         """How episodes can be sure to end, by any actions or by those `allowed`."""
         state, action, _, _ = self.transitions
-        exits = exits_of(self.transitions, self.terminal, None if allowed is None else allowed[state, action])
+        ends = self.terminal & ~np.isin(np.arange(self.n_states), () if self.dead_ends is None else self.dead_ends)
+        exits = exits_of(self.transitions, ends, None if allowed is None else allowed[state, action])
         if not exits.safe.any():
             cause = f"the world of state {self.states[state[0]]!r} has no terminal state"
             if self.terminal.any():
@@ -476,7 +494,7 @@ class MDP:
         """Of the labels, the transitions and any horizon. The discount has its own."""
         moves = *self.transitions[:3], np.float32(self.transitions.probability)
         others = *([] if self.horizon is None else [int(self.horizon)]), *(self.packing or ()), *[True] * self.unknown
-        return digest(self.states, self.actions, *moves, *others)
+        return digest(self.states, self.actions, *moves, *others, *([] if self.dead_ends is None else [self.dead_ends]))
 
     def to_dense(self) -> Float[np.ndarray, "states actions states"]:
         tensor = np.zeros((self.n_states, self.n_actions, self.n_states))
@@ -501,6 +519,8 @@ class MDP:
             variables |= {"row": ("state", self.layout[:, 0]), "column": ("state", self.layout[:, 1])}
         if self.points is not None:
             variables |= {"x": ("state", self.points[:, 0]), "y": ("state", self.points[:, 1])}
+        if self.dead_ends is not None:
+            variables["dead_ends"] = "dead_end", self.dead_ends
         labels = {"state": self.states.to_array(), "action": self.actions.to_array()}
         if self.packing is not None:
             labels["action_name"] = self.packing.names.to_array()
@@ -522,6 +542,7 @@ class MDP:
             else None,
             horizon=int(saved.attrs.get("horizon", 0)) or None,
             unknown=bool(saved.attrs.get("unknown", 0)),
+            dead_ends=saved["dead_ends"].values if "dead_ends" in saved else None,
         )
 
     def __repr__(self) -> str:
@@ -581,7 +602,7 @@ def _in_order(values: Any, *axes: tuple[str, Any]) -> Any:
     own = dict(zip((name for name, _ in axes), labels_along(values), strict=False))
     numbers = None if (rows := own.get("state")) is None else Labels.of(None, len(rows), "state")
     known = [(name.removeprefix("next_"), labels or (numbers if "state" in name else None)) for name, labels in axes]
-    return aligned(values, "transitions", *(axis if axis[1] else None for axis in known), absent=0)
+    return aligned(values, "transitions", *((kind, labels) if labels else None for kind, labels in known), absent=0)
 
 
 def _cells(layout: Any, states: Labels) -> Any:

@@ -8,8 +8,9 @@ A reward is an array [states], paid on `occupying` or on `arrival`, or [states, 
 states]. In the last two, −inf makes an action illegal. A plain call computes in float64 and returns NumPy arrays.
 Under `jit`, `vmap` or `grad` the functions follow JAX's precision setting.
 With a horizon, values, Q and policies have a first axis of steps.
-At discount 1 only policies that are sure to end count, and a state without one has the value −inf. If a cycle pays,
-a plain call names it in an `InputError`, and a transformed one gives +inf.
+At discount 1 only policies that are sure to end count, and a state without one has the value −inf. So has one that
+cannot be sure to avoid a dead end, at any discount. If a cycle pays, a plain call names it in an `InputError`, and a
+transformed one gives +inf.
 `discount` replaces the world's. It may be traced, and is then solved for by the method that suits the world's own.
 """
 
@@ -27,9 +28,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, ScalarLike
 from jbirl import limits
 from jbirl.errors import InputError
 from jbirl.mdp import methods
-from jbirl.mdp.absorbing import Absorbing, absorbing_kernel
+from jbirl.mdp.absorbing import Absorbing, absorbing_kernel, leading_to
 from jbirl.mdp.accuracy import levelled_q
-from jbirl.mdp.endings import paying_cycle, unending
+from jbirl.mdp.endings import paying_cycle, require_no_dead_end, unending
 from jbirl.mdp.fixed_point import Ending
 from jbirl.mdp.kernel import BARRED, MAX_SWEPT_DISCOUNT, Backup, Kernel, RewardOn
 from jbirl.mdp.mdp import MDP, check_discount
@@ -145,6 +146,8 @@ def occupancy(
     gamma = _checked_discount(mdp, discount)
     mdp = _at_discount(mdp, gamma)
     table, idle = as_probabilities(mdp, policy), np.zeros(mdp.n_states, bool)
+    if mdp.rolled.dead_ends is not None and not is_traced(table, start):
+        require_no_dead_end(mdp, np.asarray(table), np.asarray(start) != 0)
     if mdp.may_not_end and not is_traced(table):
         idle = unending(mdp, np.asarray(table))
         if not is_traced(start) and (lost := idle & (np.asarray(start) != 0)).any():
@@ -237,7 +240,21 @@ def _solve(
     )
     if mdp.may_not_end and not is_traced(solution) and (infinite := np.asarray(solution.values) == np.inf).any():
         raise paying_cycle(mdp, np.where(infinite, np.asarray(solution.policy), -1), soft=alpha is not None)
+    if mdp.rolled.dead_ends is not None and not mdp.may_not_end:
+        return _with_dead_ends(solution, kernel, fixed, mdp.hopeless.copy())
     return solution
+
+
+@jax.jit
+def _with_dead_ends(
+    solution: Solution, kernel: Kernel, policy: Float[Array, "states actions"] | None, hopeless: Bool[Array, " states"]
+) -> Solution:
+    lost = hopeless[:, None]
+    if policy is not None:
+        lost = leading_to(kernel, _policy_slots(kernel, policy) > 0, lost)
+    q = jnp.where(kernel.from_slots(kernel.moves.expect(lost.astype(float))[..., 0], 0) > 0, -jnp.inf, solution.q)
+    best = jnp.where(q.max(-1) == -jnp.inf, -1, q.argmax(-1))
+    return solution._replace(values=jnp.where(lost[:, 0], -jnp.inf, solution.values), q=q, policy=best)
 
 
 def _policy_slots(kernel: Kernel, policy: Float[Array, "states actions"]) -> PerSlot:

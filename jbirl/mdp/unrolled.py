@@ -61,7 +61,7 @@ class Unrolled(MDP):
 
     @functools.cached_property
     def _kernel(self) -> Kernel:
-        return staged_kernel(self.rolled.swept_kernel, self.steps)
+        return self._avoiding_dead_ends(staged_kernel(self.rolled.swept_kernel, self.steps))
 
     def transitions_from(self, states: Int[np.ndarray, " some"]) -> Transitions:
         step, state = np.divmod(states, self.rolled.n_states)

@@ -53,7 +53,7 @@ class RouteValues:
 
     def __init__(self, payments: Payments, asked: Places, visited: Places, *, is_reused: bool) -> None:
         self.payments, self.asked, self.visited, tasks = payments, asked, visited, payments.tasks
-        self.at_end = tasks.is_terminal(*asked)
+        self.at_end = tasks.ends_well(*asked)
         self.end_rows = payments.for_ends(*(part[self.at_end] for part in asked))
         self.used = np.unique(visited.task)
         self.shared = _SharedTasks.of(self, is_reused=is_reused)
@@ -128,7 +128,7 @@ class _SharedTasks:
         self.members, states = members, tasks.n_states
         pair = np.flatnonzero((tasks.pairs.task == SHARED) | np.isin(tasks.pairs.task, members))
         owner, tail, head = tasks.pairs.task[pair], tasks.pairs.state[pair], tasks.outcomes.next_state[pair]
-        ends = tasks.is_terminal(owner, head)
+        ends = tasks.ends_well(owner, head)
         rows = np.stack([payments.for_pairs(owner, pair), np.where(ends, payments.for_ends(owner, head), NOTHING)])
         head = np.where(ends, states + np.where(owner == SHARED, 0, 1 + np.searchsorted(members, owner)), head)
         goal_task, goal = _goals(payments, members)
@@ -164,7 +164,7 @@ class _SharedTasks:
         """And the tasks for which these cannot be trusted."""
         log_weights = self.arcs.log_weights(paid)
         weights = np.exp(log_weights)
-        if log_weights.max() > LARGEST_LOG_WEIGHT or (sums := self.sums(weights)) is None:
+        if log_weights.max(initial=-np.inf) > LARGEST_LOG_WEIGHT or (sums := self.sums(weights)) is None:
             return None, self.members
         elsewhere, own, goal_elsewhere, returns = np.append(sums.values, 0)[self.which]
         has_goal, goal_row = self.which[3] >= 0, self.goal_row[self.sink]
@@ -197,7 +197,7 @@ class _OneTask:
         places = tasks.places_of(np.array([task]))
         place, pair = tasks.options(*places)
         owner, head = np.full(len(pair), task), tasks.outcomes.next_state[pair]
-        ends = tasks.is_terminal(owner, head)
+        ends = tasks.ends_well(owner, head)
         rows = np.stack([payments.for_pairs(owner, pair), np.where(ends, payments.for_ends(owner, head), NOTHING)])
         head, starts = np.where(ends, tasks.n_states, head), routes.visited.state[routes.visited.task == task]
         self.arcs = Arcs.of(places.state[place], head, rows, (tasks.n_states, 1), starts)
@@ -251,10 +251,10 @@ class _OneTask:
 
 
 def _goals(payments: Payments, among: Indices) -> Places:
-    """The terminal states of these tasks that the shared rows go on from."""
+    """The terminal states of these tasks at which the shared rows do not end a trip."""
     tasks = payments.tasks
     task, state = tasks.ends
-    is_goal = np.isin(task, among) & ~tasks.is_terminal(0 * task + SHARED, state)
+    is_goal = np.isin(task, among) & ~tasks.ends_well(0 * task + SHARED, state)
     return Places(task[is_goal], state[is_goal])
 
 
@@ -272,7 +272,7 @@ def _differ_only_in_ends(payments: Payments, among: Indices) -> Bool[np.ndarray,
 
     pair = np.arange(tasks.n_shared)
     head, nobody = tasks.outcomes.next_state[pair], 0 * pair + SHARED
-    ends = head[tasks.is_terminal(nobody, head)]
+    ends = head[tasks.ends_well(nobody, head)]
     usual = payments.for_pairs(nobody, pair), payments.for_ends(0 * ends + SHARED, ends)
     for at in np.flatnonzero(fits & payments.table.has_own_rows(among)):
         is_taken = ~np.isin(deciding, goals.state[goals.task == among[at]])

@@ -101,4 +101,5 @@ def _world(tasks: Tasks, places: Places, labels: Labels, small: int = 0) -> MDP:
     positions = (part.astype(np.int32) for part in (place[option], column[option], reached))
     transitions = Transitions(*positions, tasks.outcomes.probability[outcome])  # type: ignore[call-arg]
     facts: dict[str, Any] = {"packing": packing, "horizon": tasks.horizon, "unknown": tasks.unknown}
-    return MDP(labels, actions, transitions, tasks.discount, **facts)
+    dead_ends = np.flatnonzero(tasks.is_dead_end(*places)).astype(np.int32)
+    return MDP(labels, actions, transitions, tasks.discount, dead_ends=dead_ends if len(dead_ends) else None, **facts)

@@ -61,6 +61,7 @@ class Tasks:
 
     Build them with `jbirl.read_mdp` or `Tasks.from_worlds`. A task's own `pairs` add to the shared ones or replace
     them, and its `ends` are terminal in it. With `by_goal`, each task is named after the state that it ends at.
+    `dead_ends` have the value −∞, in every task that does not have them among its own `ends`.
     """
 
     names: Labels
@@ -74,6 +75,7 @@ class Tasks:
     by_goal: bool = False
     horizon: int | None = None
     unknown: bool = False
+    dead_ends: Positions | None = None
 
     def __post_init__(self) -> None:
         check_discount(self.discount)
@@ -129,7 +131,8 @@ class Tasks:
         outcomes = Outcomes(moves.pair, moves.next_state, world.transitions.probability)
         rows = pairs, outcomes, Places(0 * terminal + SHARED, terminal)
         labels = Labels([UNNAMED]), world.states, world.action_names
-        return Tasks(*labels, *rows, world.discount, _layout_of(world), False, world.horizon, world.unknown)
+        facts = world.horizon, world.unknown, world.dead_ends
+        return Tasks(*labels, *rows, world.discount, _layout_of(world), False, *facts)
 
     @staticmethod
     def from_worlds(worlds: Mapping[Any, MDP]) -> Tasks:
@@ -139,6 +142,8 @@ class Tasks:
         names, parts = Labels.of(worlds, len(worlds), "task"), [Tasks.of(one) for one in worlds.values()]
         if len({(part.discount, part.horizon, part.unknown) for part in parts}) > 1:
             raise InputError("these worlds differ in their discount, their horizon, or whether probabilities are known")
+        if any(part.dead_ends is not None for part in parts):
+            raise InputError("these worlds have dead ends, since they are tasks of goals; use `Tasks.with_goals`")
         states = Labels(dict.fromkeys(label for part in parts for label in part.states))
         actions = Labels(dict.fromkeys(label for part in parts for label in part.actions))
         rows, spots = [], []
@@ -228,7 +233,7 @@ class Tasks:
         return dataclasses.replace(self, names=Labels([*known, *new])) if new else self
 
     def with_goals(self, goals: Any) -> Tasks:
-        """With a task for each of these states, which is terminal in it."""
+        """With a task for each of these states, which is terminal in it. Other terminal states become dead ends."""
         if self.are_named and not self.by_goal:
             raise InputError("goals make the tasks, so the transitions cannot name tasks too")
         labels = (self.states[self.states.position(as_label(goal), "state")] for goal in goals)
@@ -237,7 +242,11 @@ class Tasks:
             return self
         shared, goal = self.ends.state[self.ends.task == SHARED], [self.states.positions[name] for name in tasks.names]
         ends = Places(np.append(0 * shared + SHARED, np.arange(len(goal))), np.append(shared, goal).astype(int))
-        return dataclasses.replace(tasks, ends=ends, by_goal=True)
+        dead_ends = self.dead_ends
+        if not self.are_named:
+            dead_ends = np.setdiff1d(self.outcomes.next_state, self.pairs.state).astype(np.int32)
+            dead_ends = dead_ends if len(dead_ends) else None
+        return dataclasses.replace(tasks, ends=ends, by_goal=True, dead_ends=dead_ends)
 
     def key(self, task: Positions | int, state: Positions) -> Positions:
         return (np.asarray(task, np.int64) + 1) * self.n_states + state
@@ -298,6 +307,22 @@ class Tasks:
         has_pairs = (find(deciding, key) >= 0) | (find(deciding, self.key(SHARED, state)) >= 0)
         return ~has_pairs | (find(self.key(*self.ends), key) >= 0)
 
+    def is_dead_end(self, task: Positions, state: Positions) -> Bool[np.ndarray, " n"]:
+        if self.dead_ends is None:
+            return np.zeros(len(state), bool)
+        is_own_end = (task != SHARED) & (find(self.key(*self.ends), self.key(task, state)) >= 0)
+        return np.isin(state, self.dead_ends) & ~is_own_end
+
+    def ends_well(self, task: Positions, state: Positions) -> Bool[np.ndarray, " n"]:
+        return self.is_terminal(task, state) & ~self.is_dead_end(task, state)
+
+    @property
+    def has_dead_ends(self) -> bool:
+        """The goal of the only task is none."""
+        if self.dead_ends is None:
+            return False
+        return len(self) > 1 or bool(self.is_dead_end(0 * self.dead_ends, self.dead_ends).any())
+
     def outcomes_of(self, pair: Positions) -> tuple[Positions, Positions]:
         """Of these pairs: which one each outcome belongs to, and its position in `outcomes`."""
         return spans(np.searchsorted(self.outcomes.pair, pair), np.searchsorted(self.outcomes.pair, pair, "right"))
@@ -311,7 +336,8 @@ class Tasks:
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.names, self._rows_digest, *self.ends, int(self.horizon or 0), *[True] * self.unknown)
+        others = *[True] * self.unknown, *[self.dead_ends] * self.has_dead_ends
+        return digest(self.names, self._rows_digest, *self.ends, int(self.horizon or 0), *others)
 
     def describe(self) -> str:
         parts = [counted(self.n_states, "state"), counted(len(self.pairs.state), "legal pair")]
@@ -329,6 +355,8 @@ class Tasks:
             for kind, part in parts.items()
             for name, column in part._asdict().items()
         }
+        if self.dead_ends is not None:
+            variables["dead_ends"] = "dead_end", self.dead_ends
         labels = {"task": self.names.to_array(), "state": self.states.to_array(), "action": self.actions.to_array()}
         facts = {"discount": self.discount, "by_goal": int(self.by_goal), "horizon": self.horizon or 0}
         saved = xr.Dataset(variables, labels, facts | {"unknown": int(self.unknown)})
@@ -343,7 +371,8 @@ class Tasks:
         )
         layout, facts = TaskTable.from_dataset(saved, "layout", states, actions), saved.attrs
         settings = float(facts["discount"]), layout, bool(facts["by_goal"]), int(facts["horizon"]) or None
-        return Tasks(names, states, actions, pairs, outcomes, ends, *settings, bool(facts["unknown"]))  # type: ignore[arg-type]
+        more = bool(facts["unknown"]), saved["dead_ends"].values if "dead_ends" in saved else None
+        return Tasks(names, states, actions, pairs, outcomes, ends, *settings, *more)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         return f"Tasks({self.describe()}, discount {self.discount})"
