@@ -212,7 +212,10 @@ def test_other_formats_keep_their_labels_and_a_damaged_file_is_refused(tmp_path,
 def test_a_workbook_names_its_rows_its_other_sheets_and_its_dates(tmp_path):
     path, header = tmp_path / "in.xlsx", ["state", "action"]
     workbook(path, Notes=[["by Ada"]], Log=[[], ["March"], header, ["quay", "wait"], [], ["quay", "#REF!"]], Blank=[])
-    with noted("from the sheet 'Log', and ignored 'Notes'"), refused("row 6: unknown action '#ERROR!'"):
+    with (
+        noted("from the sheet 'Log', and ignored 'Notes'"),
+        refused("row 6: the cell in the column 'action' is a spreadsheet's error"),
+    ):
         jb.read_demonstrations(path, ferry())
     workbook(path, Ada=[header, ["quay", "wait"]], Bo=[header, ["quay", "sail"]])
     with refused("the sheets 'Ada', 'Bo' could each be the demonstrations"):

@@ -18,6 +18,15 @@ from jbirl.spellings import NUMBER, as_shown
 
 DITTO_MARKS = frozenset('"”〃')
 
+ERROR, NOT_CALCULATED, MERGED_ACROSS = "#ERROR!", "#NOT CALCULATED!", "#MERGED!"
+FAULTS = {
+    **dict.fromkeys((ERROR, "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"), "is a spreadsheet's error"),
+    NOT_CALCULATED: "is a formula with no stored value; open the workbook in a spreadsheet, and save it again",
+    MERGED_ACROSS: "is merged with the cell to its left; unmerge them, and fill in each",
+}
+"""Cells that are neither labels nor numbers, and why."""
+YES_OR_NO = {"yes": "1", "y": "1", "t": "1", "no": "0", "n": "0", "f": "0"}
+
 _TRUTH = {"true": 1.0, "false": 0.0}
 # As pandas writes an integer beside an empty cell, and as R writes a round one.
 _WHOLE = re.compile(rf"({INTEGER.pattern})\.0+|-?[1-9](\.[0-9]+)?[eE]\+[01][0-9]")
@@ -33,6 +42,12 @@ _DECIMAL = {
 }
 _NOT_NUMERIC = re.compile(r"^[\d .,eE%+−'’\xa0\u202f-]*[^\d .,eE%+−'’\xa0\u202f\n-].*", re.MULTILINE)
 _THOUSANDS = {mark: re.compile(rf"\d[{mark}]\d{{3}}[.,]\d") for mark in ".,"}
+
+
+class Typed(str):
+    """The text of a cell that held a number. It has one reading, and tells nothing of how other cells are written."""
+
+    __slots__ = ()
 
 
 def escape(text: str) -> str:
@@ -88,7 +103,7 @@ class Notation(NamedTuple):
     @staticmethod
     def of(texts: Sequence[str], usual: str | None) -> Notation:
         """From cells such as `0,5` or `1,234.5` that have only one reading, and without any, the `usual` mark."""
-        lines = "\n".join(map(str.strip, texts))
+        lines = "\n".join(text.strip() for text in texts if type(text) is not Typed)
         # The punctuation of remarks settles nothing. Most tables have none, which is quicker to see.
         if lines.encode(errors="replace").translate(None, b"0123456789.,eE+-\n"):
             lines = _NOT_NUMERIC.sub("", lines)
@@ -108,6 +123,8 @@ class Notation(NamedTuple):
         return np.fromiter(map(self._number, texts), float, len(texts))
 
     def _number(self, cell: str) -> float:
+        if type(cell) is Typed:
+            return float(cell)
         text = as_shown(cell.strip()).replace("−", "-")
         if text in NO_VALUE:
             return np.nan

@@ -20,8 +20,8 @@ USUAL_ENCODINGS = "Excel writes cp1252 in Western Europe and the Americas, cp125
 
 
 def squeezed(heading: str) -> str:
-    """What `Next State` and `next_state` share."""
-    return re.sub(r"[\s_.-]", "", as_shown(heading)).casefold()
+    """What `Next State` and `next_state` share. NumPy and others put a comment's mark before a header."""
+    return re.sub(r"^#(?=.)|[\s_.-]", "", as_shown(heading)).casefold()
 
 
 class Rule(NamedTuple):

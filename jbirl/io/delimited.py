@@ -19,6 +19,7 @@ from jbirl.errors import InputError, Origin, RowError
 from jbirl.io.cells import unescape
 from jbirl.io.columns import USUAL_ENCODINGS, encoding_option
 from jbirl.io.formats import HEADER_WITHIN
+from jbirl.spellings import trimmed
 
 DELIMITERS = ",;\t|"
 BLOCK_CELLS = 500_000
@@ -39,20 +40,17 @@ class DelimitedFile:
     body_start: int
 
     @staticmethod
-    def of(
-        name: str, data: bytes, score: Callable[[list[str]], int], encoding: str = "UTF-8", delimiters: str = DELIMITERS
-    ) -> DelimitedFile:
+    def of(name: str, data: bytes, score: Callable[[list[str]], int]) -> DelimitedFile:
         """The header is the first of the top rows with the highest `score`, under any of the delimiters."""
-        data = _as_utf8(name, data, encoding)
         top = io.BytesIO(data)
         lines = [top.readline().decode() for _ in range(HEADER_WITHIN)]
         candidates = []
-        for delimiter in delimiters:
+        for delimiter in DELIMITERS:
             reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
             # A wrong delimiter can make a cell too long for `csv`. Real faults are met again in `blocks`.
             try:
                 for row, cells in enumerate(reader, 1):
-                    if any(header := [unescape(cell.strip()) for cell in cells]):
+                    if any(header := [unescape(trimmed(cell)) for cell in cells]):
                         candidates.append((header, delimiter, row, reader.line_num))
             except csv.Error:
                 continue
@@ -62,33 +60,41 @@ class DelimitedFile:
         start = len("".join(lines[:line]).encode())
         return DelimitedFile(name, _padded(data, start, delimiter, len(header)), delimiter, header, row, start)
 
-    def lines_above(self) -> Iterator[tuple[int, list[str]]]:
-        """The number and the cells of each line above the header that holds anything."""
-        lines = self.data[: self.body_start].decode().removesuffix("\n").split("\n")
-        for number, line in enumerate(lines[: -1 - "".join(self.header).count("\n")], 1):
-            if any(cells := [cell.strip() for cell in next(self._reader([line]))]):
-                yield number, cells
+    @property
+    def above(self) -> list[list[str]]:
+        """The cells of each line above the header."""
+        lines = (
+            self.data[: self.body_start]
+            .decode()
+            .removesuffix("\n")
+            .split("\n")[: -1 - "".join(self.header).count("\n")]
+        )
+        return [[cell.strip() for cell in next(self._reader([line]))] for line in lines]
 
     def rows_of_several_lines(self) -> Iterator[tuple[int, list[list[str]]]]:
         """The number of each row in which quotation marks span a line break, and its lines' cells without them."""
-        for row, (_, lines) in enumerate(self._records(), self.header_row + 1):
+        for row, (_, lines) in enumerate(self.records(), self.header_row + 1):
             if len(lines) > 1:
                 yield row, [[cell.strip() for cell in line.split(self.delimiter)] for line in lines]
 
+    def without(self, indices: Collection[int]) -> DelimitedFile:
+        """The file with these rows under the header left blank."""
+        blank = [self.delimiter * len(self.header)]
+        body = (line for at, (_, lines) in enumerate(self.records()) for line in (blank if at in indices else lines))
+        return dataclasses.replace(self, data=self.data[: self.body_start] + "\n".join(body).encode())
+
     def without_long_rows(self) -> tuple[DelimitedFile, RowError | None]:
         """The file with the rows that have more cells than the header left blank, and their fault."""
-        width, body, faulty = len(self.header), [], []
-        for cells, lines in self._records():
-            faulty.append(any(map(str.strip, cells[width:])))
-            body += [self.delimiter] if faulty[-1] else lines
+        width = len(self.header)
+        faulty = [any(map(str.strip, cells[width:])) for cells, _ in self.records()]
         cause = (
             f"there are more cells than the header's {width}; "
             f"put quotation marks around a cell that holds {self.delimiter!r}"
         )
-        rest = dataclasses.replace(self, data=self.data[: self.body_start] + "\n".join(body).encode())
+        rest = self.without(set(np.flatnonzero(faulty).tolist()))
         return rest, Origin(self.name, self.rows()).fault(np.array(faulty), cause)
 
-    def _records(self) -> Iterator[tuple[list[str], list[str]]]:
+    def records(self) -> Iterator[tuple[list[str], list[str]]]:
         """The cells and the lines of each row under the header."""
         lines = self.data[self.body_start :].decode().split("\n")
         reader, first, count = self._reader(lines), 0, 0
@@ -157,7 +163,7 @@ def _padded(data: bytes, start: int, delimiter: str, width: int) -> bytes:
     return data[: start - 1] + re.sub(blank + quoted, lambda at: row if at[0] == b"\n" else at[0], data[start - 1 :])
 
 
-def _as_utf8(name: str, content: bytes, encoding: str) -> bytes:
+def as_utf8(name: str, content: bytes, encoding: str) -> bytes:
     advice = f"name its encoding with {encoding_option('NAME')}, or save it as CSV UTF-8"
     try:
         text, _ = webencodings.decode(content, webencodings.Encoding(encoding, codecs.lookup(encoding)), "strict")
@@ -170,4 +176,5 @@ def _as_utf8(name: str, content: bytes, encoding: str) -> bytes:
         raise InputError(f"{name}{line}: the text is not {encoding}; {advice}. {USUAL_ENCODINGS}") from None
     if "\0" in text:
         raise InputError(f"{name}: not a text file in {encoding}; {advice}")
-    return text.encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    # `cat` leaves each file's byte-order mark at the start of a line.
+    return text.encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n").replace(b"\n" + codecs.BOM_UTF8, b"\n")

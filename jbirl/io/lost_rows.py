@@ -10,21 +10,29 @@ import pandas as pd
 from jbirl.errors import InputError, Origin
 from jbirl.io import cells
 from jbirl.io.delimited import DelimitedFile
+from jbirl.io.workbooks import Sheet
 from jbirl.mdp.mdp import MDP
 from jbirl.tasks.tasks import Tasks
 
 DataTest = Callable[[list[str]], bool]
 
 
-def data_test(
-    places: dict[str, tuple[int, ...]], holds_labels: Callable[[str], bool], mdp: MDP | Tasks | None
-) -> DataTest:
-    """Whether a line's cells may be a row and not prose: they name the world's labels, or hold numbers."""
+def label_test(mdp: MDP | Tasks | None) -> Callable[[str, str], bool]:
+    """Whether a cell of the column `name` is one of the world's labels."""
 
     @functools.cache
     def known(name: str) -> set[str]:
         labels = () if mdp is None else mdp.action_names if name == "action" else mdp.states
         return set(map(cells.plain_spelling, labels))
+
+    return lambda name, cell: cells.plain_spelling(cells.unescape(cell.strip('"'))) in known(name)
+
+
+def data_test(
+    places: dict[str, tuple[int, ...]], holds_labels: Callable[[str], bool], mdp: MDP | Tasks | None
+) -> DataTest:
+    """Whether a line's cells may be a row and not prose: they name the world's labels, or hold numbers."""
+    is_label = label_test(mdp)
 
     def is_data(line: list[str]) -> bool:
         filled = {place for place, cell in enumerate(line) if cell}
@@ -35,7 +43,7 @@ def data_test(
             return False
         labels = (name for name in ("state", "action", "next_state") if name in row)
         return (
-            any(cells.plain_spelling(cells.unescape(row[name].strip('"'))) in known(name) for name in labels)
+            any(is_label(name, row[name]) for name in labels)
             or any(not holds_labels(name) and cells.is_number(row[name].strip('"')) for name in row)
             # Transitions and a log alone bring the labels, so any line that names a move counts.
             or (
@@ -49,10 +57,10 @@ def data_test(
     return is_data
 
 
-def check_titles(file: DelimitedFile, is_data: DataTest) -> None:
-    titles = dict(file.lines_above())
+def check_titles(file: DelimitedFile | Sheet, is_data: DataTest) -> None:
+    titles = {number: line for number, line in enumerate(file.above, 1) if any(line)}
     for number, line in titles.items():
-        if is_data(line):
+        if is_data(line) and not line[0].startswith("# "):
             raise InputError(
                 f"{file.name}, row {number}: this looks like data, but the header is below it, in row "
                 f"{file.header_row}; move the header to the top"

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import numbers
 import os
 from collections import Counter
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import TypeAlias
 
 import numpy as np
@@ -15,12 +18,14 @@ from jaxtyping import Float, Int
 
 from jbirl import limits
 from jbirl.errors import InputError, Origin, RowError
-from jbirl.io import cells, formats
-from jbirl.io.columns import IDENTIFIERS, Columns, squeezed
-from jbirl.io.delimited import DelimitedFile, SurplusCells
-from jbirl.io.lost_rows import check_titles, data_test, without_swallowed_rows
+from jbirl.io import cells, formats, times
+from jbirl.io.columns import IDENTIFIERS, Columns
+from jbirl.io.delimited import DelimitedFile, SurplusCells, as_utf8
+from jbirl.io.lost_rows import check_titles, data_test, label_test, without_swallowed_rows
+from jbirl.io.not_rows import RepeatedHeaders, plain_tntp, without_comments
 from jbirl.io.schema import Header, Schema
 from jbirl.io.tables import EMPTY, LabelColumn, OnFault, Table, refuse_any
+from jbirl.io.workbooks import Sheet, one_sheet
 from jbirl.labels import as_label
 from jbirl.mdp.mdp import MDP
 from jbirl.spellings import NO_VALUE, trimmed
@@ -44,34 +49,35 @@ def read_table(
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"{schema.kind}: expected a path or a pandas DataFrame, got {type(source).__name__}")
     name = os.fspath(source)
-    if formats.suffix(name) in formats.PARQUET:
-        frame = formats.parquet_frame(name, most_rows, true_categories=schema.all_labels)
+    if parts := formats.parquet_parts(name):
+        frame = formats.parquet_frame(name, parts, most_rows, true_categories=schema.all_labels)
         return _of_frame(frame, name, schema, columns, on_fault)
-    dates: dict[int, tuple[int, str]] = {}
+    file: DelimitedFile | Sheet
     if formats.suffix(name) in formats.WORKBOOKS:
-        file, dates = _one_sheet(name, formats.sheets(name, most_rows), schema, columns)
+        file = one_sheet(name, most_rows, schema, columns)
     else:
-        file = DelimitedFile.of(
-            name, formats.text_bytes(name, most_rows), lambda row: schema.score(row, columns), columns.encoding
-        )
+        score = functools.partial(schema.score, columns=columns)
+        data = as_utf8(name, formats.text_bytes(name, most_rows), columns.encoding)
+        file = DelimitedFile.of(name, plain_tntp(name, data, score), score)
+        del data
     header = schema.header(file.header, columns, name)
-    for column, places in header.places.items():
-        for row, text in (dates[place] for place in places if place in dates and schema.holds_labels(column)):
-            if row > file.header_row:
-                Origin(name, [row]).warn(
-                    f"the {column} is a date or a time, and is read as the label {text!r}. If the spreadsheet made it "
-                    "of a label such as 1-2 or 3:4, format the column as text and enter it again",
-                    0,
-                )
     is_data = data_test(header.places, schema.holds_labels, mdp)
     check_titles(file, is_data)
 
-    def table_of(file: DelimitedFile) -> Table:
+    def table_of(file: DelimitedFile | Sheet) -> Table:
         wanted, rows = {*header.nameless, *(place for some in header.places.values() for place in some)}, file.rows()
-        blocks = without_swallowed_rows(file, file.blocks(wanted), len(rows), is_data)
-        decimal = "." if file.delimiter == "," else None
+        read = functools.partial(file.blocks, wanted)
+        blocks = RepeatedHeaders(read, header, schema, Origin(name, rows), file.above, is_data).blanked()
+        if isinstance(file, DelimitedFile):
+            blocks = without_swallowed_rows(file, blocks, len(rows), is_data)
+        decimal = "." if isinstance(file, Sheet) or file.delimiter == "," else None
         return _collect(blocks, header, schema, name, rows, on_fault, usual_decimal=decimal, escaped=True)
 
+    if isinstance(file, Sheet):
+        file.note_dates(header, schema)
+        return table_of(file)
+    first = next((column for column, places in header.places.items() if places == (0,)), "state")
+    file = without_comments(file, header, functools.partial(label_test(mdp), first), on_fault)
     try:
         return table_of(file)
     except SurplusCells:
@@ -82,9 +88,10 @@ def read_table(
 
 def _of_frame(frame: pd.DataFrame, name: str, schema: Schema, columns: Columns, on_fault: OnFault) -> Table:
     frame = frame.reset_index([level for level in frame.index.names if level and level not in frame])
-    header = schema.header([str(heading).strip() for heading in frame.columns], columns, name)
+    header = schema.header([trimmed(str(heading)) for heading in frame.columns], columns, name)
     rows = range(1, 1 + len(frame))
-    table = _collect([frame], header, schema, name, rows, on_fault, usual_decimal=".", escaped=False)
+    blocks = RepeatedHeaders(lambda: iter([frame]), header, schema, Origin(name)).blanked()
+    table = _collect(blocks, header, schema, name, rows, on_fault, usual_decimal=".", escaped=False)
     dtypes = {name: frame.dtypes.iloc[places[0]] for name, places in header.places.items() if len(places) == 1}
     categories = {
         name: list(dict.fromkeys(_cleaned(_factorised(pd.Series(dtype.categories)), escaped=False).texts))
@@ -92,30 +99,6 @@ def _of_frame(frame: pd.DataFrame, name: str, schema: Schema, columns: Columns, 
         if schema.all_labels and isinstance(dtype, pd.CategoricalDtype)
     }
     return dataclasses.replace(table, categories=categories)
-
-
-def _one_sheet(
-    name: str, sheets: list[formats.Sheet], schema: Schema, columns: Columns
-) -> tuple[DelimitedFile, dict[int, tuple[int, str]]]:
-    """The sheet with the columns of this kind of table, or among several the one named after it; and its dates."""
-    if not sheets:
-        raise InputError(f"{name}: the workbook is empty")
-    score = functools.partial(schema.score, columns=columns)
-    files = [DelimitedFile.of(name, sheet.text, score, delimiters=",") for sheet in sheets]
-    found = [score(file.header) // 2 for file in files]
-    needed = len(schema.required) - len(schema.dispensable)
-    fitting = [at for at, count in enumerate(found) if count >= needed]
-    titles = {schema.kind, "demos" if schema.kind == "demonstrations" else None}
-    fitting = [at for at in fitting if squeezed(sheets[at].name) in titles] or fitting
-    if len(fitting) > 1:
-        raise InputError(
-            f"{name}: the sheets {', '.join(repr(sheets[at].name) for at in fitting)} could each be the {schema.kind}; "
-            f"put all their rows on one sheet, or name the right one {schema.kind!r}"
-        )
-    best = fitting[0] if fitting else int(np.argmax(found))
-    if others := ", ".join(repr(sheet.name) for sheet in sheets if sheet is not sheets[best]):
-        Origin(name).warn(f"read the {schema.kind} from the sheet {sheets[best].name!r}, and ignored {others}")
-    return files[best], sheets[best].dates
 
 
 class _BadCells:
@@ -157,6 +140,8 @@ def _collect(
     bad = {name: _BadCells() for name in header.places}
     remarks: Counter[str] = Counter()
     notation, count, nameless = None, 0, {}
+    clock: times.Times | None = None
+    may_be_times = "episode" in schema.names
     for block in blocks:
         for place in header.nameless:
             if any(map(str.strip, _factorised(block.iloc[:, place]).texts)):
@@ -167,18 +152,39 @@ def _collect(
         for name, places in header.places.items():
             series = block.iloc[:, places[0]]
             if name in seen:
-                column, *others = (_cleaned(_factorised(block.iloc[:, place]), escaped) for place in places)
-                if others:
-                    column, causes = _joined([column, *others], name, parts_of[name])
+                is_covariate = name not in schema.names
+                parts = [_cleaned(_factorised(block.iloc[:, place], is_covariate), escaped) for place in places]
+                for part in parts:
+                    bad[name].add(part, _faults(part, name), rows.start + count)
+                column = parts[0]
+                if len(parts) > 1:
+                    column, causes = _joined(parts, name, parts_of[name])
                     bad[name].add(column, causes, rows.start + count)
                 known, blanks = seen[name], NO_VALUE if name in IDENTIFIERS else {""}
                 whole[name][span] = column.recode(
-                    EMPTY if one in blanks else known.setdefault(one, len(known)) for one in column.texts
+                    EMPTY if one in blanks or one in cells.FAULTS else known.setdefault(one, len(known))
+                    for one in column.texts
                 )
             elif pd.api.types.is_numeric_dtype(series):
                 whole[name][span] = series.to_numpy(float, na_value=np.nan)
+            elif name == "step" and may_be_times and series.dtype.kind in "Mm":
+                clock = clock or times.Times(len(rows))
+                clock.add_typed(series, span)
             else:
-                written[name] = _factorised(series)
+                written[name] = _factorised(series, typed=True)
+        if "tie" in written and "tie" in schema.names:
+            answers = [cells.YES_OR_NO.get(text.strip().lower(), text) for text in written["tie"].texts]
+            written["tie"] = written["tie"]._replace(texts=answers)
+        if may_be_times and "step" in written:
+            step = written["step"]
+            if clock is None and _are_times(step) and np.isnan(whole["step"][:count]).all():
+                clock = times.Times(len(rows))
+            if clock is not None:
+                unread = (
+                    code for code in clock.add(*written.pop("step"), span) if step.texts[code].strip() not in NO_VALUE
+                )
+                causes = {code: _cause(step.texts[code], "step", "is not a date or a time") for code in unread}
+                bad["step"].add(step, causes, rows.start + count)
         texts = [text for column in written.values() for text in column.texts]
         notation = notation or cells.Notation.of(texts, usual_decimal)
         for name, column in written.items():
@@ -196,6 +202,10 @@ def _collect(
             del whole[name]
     for name in whole:
         on_fault(bad[name].fault(source))
+    if clock is not None:
+        owners = pd.DataFrame({name: whole[name][:count] for name in ("subject", "task", "episode") if name in whole})
+        episode = owners.groupby(list(owners)).ngroup().to_numpy() if len(owners.columns) else np.zeros(count, int)
+        whole["step"] = clock.seconds(episode, Origin(source, rows))
     if ignored:
         Origin(source).warn(f"ignored the column{'s' * (len(set(ignored)) > 1)} {', '.join(dict.fromkeys(ignored))}")
 
@@ -214,7 +224,26 @@ def _collect(
         {name: values[kept] for name, values in present.items() if name not in seen},
         header._replace(nameless=list(nameless)),
         usual_decimal,
+        step_is_time=clock is not None,
     )
+
+
+def _are_times(column: LabelColumn) -> bool:
+    """By most of its first few texts, so that one mistyped cell is the one that is refused."""
+    some = list(itertools.islice((text for text in column.texts if text.strip() not in NO_VALUE), 9))
+    return 2 * sum(map(times.is_time, some)) > len(some)
+
+
+def _faults(column: LabelColumn, name: str) -> dict[int, str]:
+    if cells.FAULTS.keys().isdisjoint(column.texts):
+        return {}
+    return {code: _cause(text, name, "") for code, text in enumerate(column.texts) if text in cells.FAULTS}
+
+
+def _cause(text: str, name: str, fault: str) -> str:
+    if text in cells.FAULTS:
+        return f"the cell in the column {name!r} {cells.FAULTS[text]}"
+    return f"{text.strip()[:40]!r} in the column {name!r} {fault}"
 
 
 def numbers_in(
@@ -230,11 +259,12 @@ def numbers_in(
             try:
                 (values[code],) = notation.numbers([text])
             except cells.BadNumber as bad:
-                causes[code] = f"{text.strip()[:40]!r} in the column {name!r} {bad.cause}"
+                causes[code] = _cause(text, name, bad.cause)
     return np.append(values, np.nan)[column.codes], causes
 
 
-def _factorised(series: pd.Series) -> LabelColumn:
+def _factorised(series: pd.Series, typed: bool = False) -> LabelColumn:
+    """With `typed`, the text of a number says that it was one."""
     try:
         codes, distinct = pd.factorize(series)
     except TypeError:
@@ -243,12 +273,18 @@ def _factorised(series: pd.Series) -> LabelColumn:
     # As a Python float, a single-precision 0.1 would be 0.10000000149.
     is_single = str(distinct.dtype).lower() == "float32"
     values = list(np.asarray(distinct, np.float32)) if is_single else np.asarray(distinct, object).tolist()
-    return LabelColumn([value if type(value) is str else as_label(value) for value in values], codes)
+    spell = _typed if typed else as_label
+    return LabelColumn([value if type(value) is str else spell(value) for value in values], codes)
+
+
+def _typed(value: object) -> str:
+    is_number = isinstance(value, numbers.Real | Decimal) and not isinstance(value, bool)
+    return cells.Typed(as_label(value)) if is_number else as_label(value)
 
 
 def _cleaned(column: LabelColumn, escaped: bool) -> LabelColumn:
-    texts = map(trimmed, column.texts)
-    return column._replace(texts=list(map(cells.unescape, texts) if escaped else texts))
+    clean = (lambda text: cells.unescape(trimmed(text))) if escaped else trimmed
+    return column._replace(texts=[text if type(text) is cells.Typed else clean(text) for text in column.texts])
 
 
 def _joined(

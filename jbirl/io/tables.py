@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jbirl.errors import Cause, Origin, RowError
-from jbirl.io import cells
+from jbirl.io import cells, times
 from jbirl.io.schema import Header, Schema
 from jbirl.labels import Labels
 from jbirl.spellings import INTEGER, NO_VALUE, as_shown
@@ -74,6 +74,10 @@ class Table:
 
     def label(self, name: str, row: int) -> str:
         return self.labels[name].texts[self.labels[name].codes[row]]
+
+    def step_text(self, row: int) -> str:
+        step = self.numbers["step"][row]
+        return times.as_text(step) if self.step_is_time and np.isfinite(step) else f"{step:.15g}"
 
     def among(self, rows: Bool[np.ndarray, " rows"]) -> Table:
         labels = {name: column.among(rows) for name, column in self.labels.items()}

@@ -1,0 +1,185 @@
+"""Lines under the header that are not data: the header again, comments, and what TNTP adds to a network."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from jbirl.errors import Origin
+from jbirl.io import cells
+from jbirl.io.columns import squeezed
+from jbirl.io.delimited import DelimitedFile
+from jbirl.io.lost_rows import DataTest
+from jbirl.io.schema import Header, Schema
+from jbirl.io.tables import OnFault
+from jbirl.labels import as_label, counted
+from jbirl.spellings import NO_VALUE, trimmed
+
+COMMENT_MARKS = ("#", "~", "%", "//")
+
+
+class RepeatedHeaders:
+    """As `cat` leaves them, each perhaps under a title like the first one's."""
+
+    def __init__(
+        self,
+        blocks: Callable[[], Iterator[pd.DataFrame]],
+        header: Header,
+        schema: Schema,
+        origin: Origin,
+        titles: Sequence[list[str]] = (),
+        is_data: DataTest = lambda line: False,
+    ) -> None:
+        """`titles` are all the lines above the header."""
+        self.read, self.origin, self.titles, self.is_data = blocks, origin, titles, is_data
+        self.names = {
+            place: {squeezed(header.headings[place]), squeezed(name)}
+            for name, places in header.places.items()
+            for place in places
+        }
+        self.key = set().union(*(self.names[place] for place in header.places[schema.required[0]]))
+        self.known = set().union(*self.names.values(), map(squeezed, header.headings)) - {""}
+        texts = {*header.headings, *header.places} - {""}
+        self.words = list({spell(text) for text in texts for spell in (str, str.lower, str.upper, str.title)})
+        self.may_be_labels = all(
+            schema.holds_labels(name) and not schema.column(header.headings[places[0]])
+            for name, places in header.places.items()
+        )
+        self.rows: list[int] = []
+
+    def blanked(self) -> Iterator[pd.DataFrame]:
+        """The blocks, with those rows empty."""
+        held, done = None, 0
+        for block in self.read():
+            if held is not None and len(held):
+                block = pd.concat([held, block])
+            if found := [at for at in self._suspects(block) if self._is_header(block, at, done)]:
+                self.rows += [done + at for at in found]
+                titles = [above for at in found for above in self._title_rows(block, at)]
+                block = block.astype(object)
+                block.iloc[found + titles] = ""
+            # The last rows may be the title of a header in the next block.
+            ready = max(len(block) - len(self.titles), 0)
+            held, done = block.iloc[ready:], done + ready
+            yield block.iloc[:ready]
+        if held is not None and len(held):
+            yield held
+        if self.rows:
+            self.origin.warn(f"skipped {counted(len(self.rows), 'repeat')} of the header, from here on", self.rows[0])
+
+    def _suspects(self, block: pd.DataFrame) -> list[int]:
+        """The rows with a heading in one of two columns, and with the key's anywhere."""
+
+        def has(words: list[str], rows: pd.DataFrame, places: Collection[int]) -> np.ndarray:
+            texts = (rows.iloc[:, place] for place in places if rows.dtypes.iloc[place].kind in "OU")
+            return np.logical_or.reduce([np.zeros(len(rows), bool), *(_among(column, words) for column in texts)])
+
+        some = np.flatnonzero(has(self.words, block, list(self.names)[:2]))
+        keys = [word for word in self.words if squeezed(word) in self.key]
+        return some[has(keys, block.iloc[some], self.names)].tolist() if len(some) else []
+
+    def _is_header(self, block: pd.DataFrame, at: int, done: int) -> bool:
+        line = self._line(block, at)
+        found = {place: squeezed(line[place]) for place in self.names}
+        if len(self.known.intersection(found.values())) < min(2, len(found)) or self._are_labels:
+            return False
+        if any(found[place] not in names for place, names in self.names.items()):
+            cause = "this is another header, with other columns than the first; give all the parts the same ones"
+            raise self.origin.error(cause, done + at)
+        return True
+
+    @functools.cached_property
+    def _are_labels(self) -> bool:
+        """Under the header `u,v`, the row `u,v` is an edge if other edges meet those nodes."""
+        if not self.may_be_labels:
+            return False
+        words = (np.array([_among(block.iloc[:, at], self.words) for at in self.names]) for block in self.read())
+        return any((found.any(axis=0) & ~found.all(axis=0)).any() for found in words)
+
+    def _title_rows(self, block: pd.DataFrame, at: int) -> Iterator[int]:
+        for row, title in zip(range(at - 1, -1, -1), reversed(self.titles), strict=False):
+            line = self._line(block, row)
+            filled = {place for place, cell in enumerate(title) if cell and place in self.names}
+            if filled != {place for place, cell in enumerate(line) if cell} or self.is_data(line):
+                return
+            yield row
+
+    def _line(self, block: pd.DataFrame, at: int) -> list[str]:
+        """The cells that are read."""
+        row = [block.iat[at, place] if place in self.names else None for place in range(max(self.names) + 1)]
+        return ["" if pd.isna(cell) is True else trimmed(as_label(cell)) for cell in row]
+
+
+def _among(column: pd.Series, words: list[str]) -> np.ndarray:
+    """A file's padding and a byte-order mark may have come along."""
+    return column.isin(
+        [f"{mark}{word}{pad}" for word in words for mark in ("", "\ufeff") for pad in ("", " ")]
+    ).to_numpy(bool)
+
+
+def without_comments(
+    file: DelimitedFile, header: Header, is_label: Callable[[str], bool], on_fault: OnFault
+) -> DelimitedFile:
+    """Comments are skipped where they cannot be rows, or the file opens with some. Elsewhere they are faults.
+
+    A mark is part of the labels if most lines begin with it, or a label that has it is known or is moved to.
+    """
+    counts = {mark: file.data.count(b"\n" + mark.encode(), file.body_start - 1) for mark in COMMENT_MARKS}
+    if not (marks := tuple(mark for mark, count in counts.items() if 0 < count < len(file.rows()))):
+        return file
+    marked, later, n_filled = dict[int, list[str]](), set[str](), 0
+    places = [place for name in ("next_state", "better", "worse") for place in header.places.get(name, ()) if place]
+    for index, (row, lines) in enumerate(file.records()):
+        n_filled += any(row)
+        if lines[0].startswith(marks) and row[0] not in NO_VALUE and row[0] not in cells.FAULTS:
+            marked[index] = row
+        later.update(row[place] for place in places if place < len(row) and row[place].startswith(marks))
+    above = tuple(mark for mark in marks if re.search(b"^" + mark.encode(), file.data[: file.body_start], re.MULTILINE))
+    skipped, doubtful = [], np.zeros(len(file.rows()), bool)
+    for mark in marks:
+        rows = {index: row for index, row in marked.items() if row[0].startswith(mark)}
+        full = [index for index, row in rows.items() if len(row) == len(file.header)]
+        if 2 * len(full) > n_filled or any(row[0] in later or is_label(row[0]) for row in rows.values()):
+            continue
+        skipped += [index for index, row in rows.items() if len(row) == 1 or (mark in above and index not in full)]
+        doubtful[list(rows.keys() - skipped)] = True
+    origin = Origin(file.name, file.rows())
+    cause = "this row may be commented out. If it is, delete it, and if not, put its first cell in quotation marks"
+    on_fault(origin.fault(doubtful, cause))
+    if skipped:
+        origin.warn(f"skipped {counted(len(skipped), 'comment')}, from here on", min(skipped))
+    return file.without({*skipped, *np.flatnonzero(doubtful).tolist()}) if skipped or doubtful.any() else file
+
+
+def plain_tntp(name: str, data: bytes, score: Callable[[list[str]], int]) -> bytes:
+    """A network of the Transportation Networks collection as tab-separated lines, which keep their numbers.
+
+    Metadata comes first. The header is one of the comments, which begin with `~`, and links end in `;`.
+    """
+    if not (
+        data.lstrip().startswith((b"<", b"~")) and (end := re.search(rb"^<END OF METADATA>.*\n", data, re.MULTILINE))
+    ):
+        return data
+    metadata, lines = data[: end.end()].decode(), [line.strip() for line in data[end.end() :].decode().split("\n")]
+    first = next((at for at, line in enumerate(lines) if line and not line.startswith("~")), len(lines))
+    rows = [[] if line.startswith("~") else line.removesuffix(";").split() for line in lines]
+    comments = {at: line.strip("~; \t") for at, line in enumerate(lines[:first]) if line}
+    headers = {at: re.split(r"\s*\t\s*" if "\t" in text else r"\s+", text) for at, text in comments.items()}
+    origin = Origin(name, range(metadata.count("\n") + 1, metadata.count("\n") + 1 + len(lines)))
+    if not headers:
+        raise origin.error("this TNTP file has no header: put one above the links, as `~ init_node term_node ...`")
+    at = max(headers, key=lambda at: (score(headers[at]), len(headers[at])))
+    rows[at] = headers[at]
+    is_uneven = np.array([len(row) not in (0, len(rows[at])) for row in rows])
+    origin.refuse(is_uneven, lambda row: f"the link has {len(rows[row])} cells, and the header {len(rows[at])}")
+    if dropped := [row for row, line in enumerate(lines) if re.match(r"~\s*\d+\s+\d+\s", line)]:
+        origin.warn(f"skipped {counted(len(dropped), 'link')} commented out with '~', from here on", dropped[0])
+    if (through := re.search(r"<FIRST THRU NODE>\s*(\d+)", metadata)) and int(through[1]) > 1:
+        origin.warn(
+            f"the file lets no trip pass through the nodes below {through[1]}, but here they are like any other"
+        )
+    return ("\n" * metadata.count("\n") + "\n".join(map("\t".join, rows))).encode()
