@@ -4,6 +4,7 @@ from .analysis.decisions import cvar_frontier as cvar_frontier
 from .analysis.decisions import cvar_policy as cvar_policy
 from .analysis.decisions import mean_policy as mean_policy
 from .analysis.decisions import optimal_action_probabilities as optimal_action_probabilities
+from .analysis.effects import joint_effects as joint_effects
 from .analysis.episode_checks import check_episodes as check_episodes
 from .analysis.evaluation import Evaluation as Evaluation
 from .analysis.evaluation import evaluate as evaluate

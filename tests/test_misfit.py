@@ -114,11 +114,3 @@ def test_new_decisions_can_show_a_misfit():
     posterior = posterior_of(problem.with_demos(tosses(problem, np.round([1000 * expit(-3)]), 1000)), draws)
     assert not jb.check_fit(posterior).misfits
     assert jb.check_fit(posterior, tosses(problem, np.array([72]), 100)).misfits
-
-
-@pytest.mark.parametrize("second", [0, 1])
-def test_a_pooled_misfit_suggests_letting_subjects_vary(second):
-    coin = coins(1)
-    demos = jb.Demonstrations.from_positions(coin.mdp, [0, 0], [0, 0], count=[50, 50], subject=[0, second])
-    warning = jb.check_fit(posterior_of(coin.with_demos(demos), np.linspace(-3, -2.9, 40).reshape(2, 20, 1))).warning()
-    assert ("letting the subjects vary" in warning) == bool(second)

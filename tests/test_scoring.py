@@ -14,7 +14,7 @@ from test_cli import jbirl, metrics  # noqa: F401
 from test_comparison import WORTH, shop, standard_error
 
 import jbirl as jb
-from jbirl.analysis import comparison, forecasts, misfit, pareto, tasks
+from jbirl.analysis import comparison, forecasts, pareto, predictions, tasks
 
 FERRY = cases.ferry()
 NAMES = ["ann", "bob", "cy"]
@@ -249,12 +249,15 @@ def test_expected_counts_and_misfit_follow_subjects_and_habits():
     problem, table = shoppers(visits, expert=jb.Boltzmann(repeat=1.5))
     run = run_of(problem, np.tile([-6.0, 1.0, 8.0, -7.0], (4, 1)))
     high = expit(np.array([2 * 8 + 1.5, 2 * -7 - 1.5]))
-    counts = misfit.expected_counts(run).set_index(["state", "outcome"])
+    counts = predictions.expected_counts(run).set_index(["state", "outcome"])
     assert counts.loc["high", "take"].tolist()[1:] == pytest.approx(
         [400, 300, high @ [300, 100], np.sqrt(high * (1 - high) @ [300, 100])]
     )
     assert counts["expected"]["low", "leave"] == pytest.approx(expit(np.array([-4, 3.5])) @ [300, 100])
-    assert not jb.check_fit(run).misfits
+    # Counting by state is far worse. The model's one fault is to expect 8 exceptions, where there are none.
+    assert [finding.partition(" at ")[0] for finding in jb.check_fit(run).findings] == [
+        "Counting by subject and last action"
+    ]
     exchanged = table.replace({"subject": {"ann": "bob", "bob": "ann"}})
     assert jb.check_fit(run, jb.read_demonstrations(exchanged, problem.mdp)).misfits
     with pytest.raises(jb.InputError, match="repeat needs each episode's decisions in order"):

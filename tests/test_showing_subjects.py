@@ -81,7 +81,7 @@ def test_an_unconverged_run_with_rewards_by_state_gets_every_figure_marked(facto
 
 def test_the_report_leads_with_the_population_and_keeps_labels_as_text():
     page = Page(report())
-    headings = [link for link in page.links if link.startswith("#")]
+    headings = [link for link in Page(report().partition("<nav>")[2]).links if link.startswith("#")]
     assert headings[:4] == ["#population", "#group-effects", "#subjects", "#episodes"]
     assert headings[-1] == "#policy-and-risk" and not page.tags & {"b", "i"}
     group, prize, _ = cells(page, "<b>a")

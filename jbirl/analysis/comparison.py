@@ -8,8 +8,9 @@ Each run computes a term once for each observation that its own model tells apar
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,18 +20,22 @@ from jaxtyping import Float
 from jbirl.analysis.batches import evenly_thinned
 from jbirl.analysis.forecasts import Forecast
 from jbirl.analysis.judgements import JudgementForecast
-from jbirl.analysis.matching import Matching, Observed
-from jbirl.analysis.pareto import left_out
+from jbirl.analysis.matching import Matching, Observed, require_same_offers
+from jbirl.analysis.pareto import has_small_weights, left_out
 from jbirl.analysis.pointwise import Pointwise
 from jbirl.analysis.tasks import WORK, Decisions
+from jbirl.analysis.units import Rows
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
+from jbirl.inference.progress import progress_display
+from jbirl.wording import either
 
 MAX_PARETO_K = 0.7
 MIN_DRAWS, MAX_DRAWS = 2000, 40_000
 # Of a run with many large tasks or many subjects.
 MIN_DRAWS_IF_COSTLY = 320
 VALUES_A_BLOCK = 2**25
+BAR_WIDTH = 20
 # Weights that all lie within this of each other, in logs, can do no harm whatever their tail's shape.
 EVEN_WEIGHTS = 0.01
 # With draws thinned to a few hundred, some of thousands of estimates of k are high by chance, so more count as even.
@@ -45,19 +50,24 @@ class Comparison:
     """How many subjects, episodes, decisions or judgements the standard errors treat as independent."""
     cautions: tuple[str, ...]
     """A sentence for each run whose `elpd` cannot be trusted."""
+    basis: str = ""
+    """What was left out, and what the standard errors treat as independent, in words."""
 
     def __repr__(self) -> str:
-        return "\n".join([self.table.to_string(index=False, float_format="{:z.2f}".format), *self.cautions])
+        table = self.table.to_string(index=False, float_format="{:z.2f}".format)
+        return "\n".join([table, self.basis, *self.cautions])
 
 
 class LeaveOneOut(NamedTuple):
     elpd: Float[np.ndarray, " rows"]
     pareto_k: Float[np.ndarray, " rows"]
-    """−inf where the weights are even."""
+    """−inf where the weights are even, or too small for their tail to matter."""
     trusted_k: float
 
 
-def compare(runs: Mapping[str, Posterior] | Sequence[Posterior], *, names: Sequence[str] | None = None) -> Comparison:
+def compare(
+    runs: Mapping[str, Posterior] | Sequence[Posterior], *, names: Sequence[str] | None = None, progress: bool = True
+) -> Comparison:
     """Rank runs on the same observations by `elpd`. They are named by their keys, by `names`, or from 0."""
     labels, posteriors = _named(runs, names)
     decisions = [Decisions.of(run) for run in posteriors]
@@ -68,8 +78,16 @@ def compare(runs: Mapping[str, Posterior] | Sequence[Posterior], *, names: Seque
     matchings = [Matching.of(observed[base], one, (labels[base], at)) for at, one in zip(labels, observed, strict=True)]
     if not len((rows := observed[base].rows).counts):
         raise InputError("there are no decisions or preferences to compare the runs on")
+    require_same_offers(decisions, labels)
 
-    results = [_leave_one_out(*run) for run in zip(posteriors, decisions, observed, strict=True)]
+    with progress_display(progress) as shown:
+
+        def report(run: int, share: float) -> None:
+            bar = f"{'#' * int(BAR_WIDTH * (run + share) / len(labels)):.<{BAR_WIDTH}}"
+            shown.update(f"[{bar}] Scoring run {run + 1} of {len(labels)}, {share:.0%} done")
+
+        inputs = enumerate(zip(posteriors, decisions, observed, strict=True))
+        results = [_leave_one_out(*run, functools.partial(report, at)) for at, run in inputs]
     elpd = np.array([matching.moved(result.elpd) for matching, result in zip(matchings, results, strict=True)])
     difference = elpd - elpd[np.argmax(elpd @ rows.counts)]
     worst = np.array([result.pareto_k.max() for result in results])
@@ -87,20 +105,34 @@ def compare(runs: Mapping[str, Posterior] | Sequence[Posterior], *, names: Seque
         table.sort_values("elpd", ascending=False, kind="stable", ignore_index=True),
         rows.n_units,
         tuple(caution for run in zip(labels, observed, results, strict=True) for caution in _cautions(*run)),
+        _basis(rows, any(run.sections.subjects for run in posteriors)),
     )
 
 
-def _leave_one_out(posterior: Posterior, decisions: Decisions, observed: Observed) -> LeaveOneOut:
-    by_row, fewest = np.empty((2, len(observed.what))), MAX_DRAWS
+def _leave_one_out(
+    posterior: Posterior, decisions: Decisions, observed: Observed, report: Callable[[float], None]
+) -> LeaveOneOut:
+    by_row, fewest, done = np.empty((2, len(observed.what))), MAX_DRAWS, 0
+    report(0)
     for first_row, forecast in _forecasts(posterior, decisions):
         draws, found = len(forecast.draws), []
         efficiency = min(1.0, float(np.median(posterior.diagnostics.ess_bulk)) / draws)
         even = EVEN_WEIGHTS_IF_THINNED if draws < min(MIN_DRAWS, len(posterior.flat_draws)) else EVEN_WEIGHTS
         # Solving again for each block keeps the memory bounded.
         for first in range(0, len(forecast), size := max(1, VALUES_A_BLOCK // draws)):
-            found.append(left_out(forecast.terms(first, min(first + size, len(forecast))), efficiency, even))
+            terms = forecast.terms(first, end := min(first + size, len(forecast)))
+            elpd, shape = left_out(terms, efficiency, even)
+            high = np.flatnonzero(shape > _trusted_k(draws))
+            shape[high[has_small_weights(terms[high])]] = -np.inf
+            found.append((elpd, shape))
+            report((done + len(forecast.rows) * end / len(forecast)) / len(observed.what))
         by_row[:, first_row + forecast.rows], fewest = np.hstack(found)[:, forecast.observation], min(fewest, draws)
-    return LeaveOneOut(by_row[0], by_row[1], min(MAX_PARETO_K, 1 - 1 / math.log10(max(fewest, 2))))
+        done += len(forecast.rows)
+    return LeaveOneOut(by_row[0], by_row[1], _trusted_k(fewest))
+
+
+def _trusted_k(draws: int) -> float:
+    return min(MAX_PARETO_K, 1 - 1 / math.log10(max(draws, 2)))
 
 
 def _forecasts(posterior: Posterior, decisions: Decisions) -> Iterator[tuple[int, Pointwise]]:
@@ -129,6 +161,19 @@ def _named(
     if len(labels) != len(posteriors):
         raise InputError(f"expected {len(posteriors)} names, one a run, got {len(labels)}")
     return list(map(str, labels)), list(posteriors)
+
+
+def _basis(rows: Rows, has_population: bool) -> str:
+    units = "subjects" if rows.are_by_subject else "episodes" if (rows.episode >= 0).all() else "units"
+    errors = f"The standard errors treat {rows.n_units:,} {units} as independent."
+    if not (has_population or rows.are_by_subject):
+        return f"Single decisions or judgements were left out. {errors}"
+    return (
+        "Single decisions or judgements of known subjects were left out, and not whole subjects. So this does not "
+        "rank the runs for new subjects, and it says little of a group effect, which a subject's other decisions "
+        f"stand in for. For that, fit without some subjects and score them with {either('', 'jbirl ')}evaluate. "
+        + errors
+    )
 
 
 def _cautions(name: str, observed: Observed, result: LeaveOneOut) -> list[str]:

@@ -41,7 +41,7 @@ class CvarProgram:
     ) -> None:
         mdp = scenarios.mdp
         self.legal, self.reference = mdp.legal, visits
-        if mdp.may_not_end:
+        if mdp.may_not_end or mdp.rolled.dead_ends is not None:
             # Visits could otherwise go round a cycle that pays, without ever having arrived there.
             self.legal = mdp.safe & mdp.reached_from(start > 0, lapses=False)[:, None]
         flow, collected = (matrix[:, self.legal[mdp.legal]] for matrix in _flow_and_collection(scenarios))

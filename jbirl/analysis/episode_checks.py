@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from scipy.special import stdtrit
 
 from jbirl.analysis.players import Players
 from jbirl.analysis.playing import Observed, decisions
@@ -31,6 +32,8 @@ MIN_DRAWS, LONGEST = 4, 20_000
 PATIENCE = 10
 SWEEPS_AT_DISCOUNT_1, WORK_A_NETWORK = 50, 1e6
 LOGIT_TOLERANCE = 1e-3
+# For the mean of a subject's or a task's episodes to be near normal.
+MIN_EPISODES = 10
 UNFINISHED, GOAL = -1, -2
 SUFFIXES = "", "_simulated", "_q05", "_q95"
 
@@ -91,6 +94,23 @@ class EpisodeCheck:
                 name + suffix: part for suffix, part in zip(SUFFIXES, observed_and_simulated(means), strict=True)
             }
         return pd.DataFrame(columns, pd.Index(names.to_array()[present], name=by))
+
+    def far_off(self, by: str, measure: str, false_alarms: float) -> list[str]:
+        """The subjects or tasks that fail on their own, worst first, by t tests that share the `false_alarms`.
+
+        Lengths are tested in logs and shares in angles, in which their means are nearest to normal.
+        """
+        names, unit = self.units[by]
+        present, unit, sizes = np.unique(unit, return_inverse=True, return_counts=True)
+        values = self.length if measure == "length" else self.end == self.usual_end
+        means = np.array([np.bincount(unit, study) / sizes for study in values])
+        scaled = np.log(means.clip(1)) if measure == "length" else np.arcsin(np.sqrt(means))
+        # Simulations that never vary do not show that a rare excursion is impossible.
+        least = 1 / sizes if measure == "length" else 0.5 / np.sqrt(sizes)
+        studies, gap = len(scaled) - 1, np.abs(scaled[0] - scaled[1:].mean(axis=0))
+        sds = gap / np.maximum(scaled[1:].std(axis=0, ddof=1) * math.sqrt(1 + 1 / studies), least)
+        is_far = (sds > -stdtrit(studies - 1, false_alarms / (2 * len(sizes)))) & (sizes >= MIN_EPISODES)
+        return [names[present[at]] for at in np.argsort(-sds) if is_far[at]]
 
 
 def observed_and_simulated(values: ByStudy) -> Float[np.ndarray, "4 units"]:

@@ -17,6 +17,7 @@ from jbirl.analysis.scenarios import Scenarios
 from jbirl.analysis.situations import Probabilities
 from jbirl.analysis.tasks import Menus, Part
 from jbirl.inference.posterior import Posterior
+from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import greedy_policy
 
 VALUES_AT_ONCE, NOT_WORTH_COMPILING = 2**19, 2**21
@@ -105,7 +106,7 @@ class Forecast(Pointwise):
         if (mdp.rolled.levels is not None or mdp.rolled.horizon is not None) and (is_few or tolerance is not None):
             # One pass is exact, and mostly overhead, whereas sweeps are fastest within the processor's cache.
             return scenarios.rough_optimum(lanes, 0.0)
-        if tolerance is None or mdp.may_not_end:
+        if tolerance is None or _has_infinite_values(mdp):
             return np.concatenate([self._planner(chunk)[:count] for chunk, count in chunks(mdp, lanes)])
         return np.concatenate(
             [scenarios.rough_optimum(chunk[:count], tolerance) for chunk, count in chunks(mdp, lanes)]
@@ -117,8 +118,14 @@ class Forecast(Pointwise):
 
     def _mean_optima(self, members: range) -> Float[np.ndarray, "members states actions"]:
         scenarios, draws = self.scenarios, list(map(self.own, members))
-        is_plain = not (isinstance(self.part.problem, Menus) or scenarios.dynamics or scenarios.mdp.may_not_end)
+        is_plain = not (
+            isinstance(self.part.problem, Menus) or scenarios.dynamics or _has_infinite_values(scenarios.mdp)
+        )
         if not is_plain or (len(self.members) == 1 and self.tolerance is None):
             return np.array([scenarios.mean_optimum(own, as_expert=True) for own in draws])
         rewards, discounts = (np.array(list(map(of, draws))) for of in (scenarios.mean_reward, scenarios.mean_discount))
         return solve_in_numpy(scenarios.mdp, rewards, scenarios.problem.reward_on, discounts)
+
+
+def _has_infinite_values(mdp: MDP) -> bool:
+    return mdp.may_not_end or mdp.rolled.dead_ends is not None

@@ -101,12 +101,11 @@ def _variables(
 def _by_decision(posterior: Posterior, decisions: Decisions, draws: Draws) -> tuple[list[np.ndarray], Any, Any]:
     world, count = decisions.pooled.mdp, decisions.demos.n_decisions
     terms, replicated = np.empty((len(draws), count)), np.empty((len(draws), count), _action_type(decisions))
-    generator, done, observed, states, rows = np.random.default_rng(0), 0, [], [], []
+    generator, done, observed, rows = np.random.default_rng(0), 0, [], []
     for part in decisions.parts():
         forecast, situations = Forecast(posterior, part, draws), part.situations
         row, observation = _one_by_one(forecast, decisions.rows)
-        situation, actions = situations.situation[observation], len(world.action_names)
-        codes = np.append(np.arange(actions), actions + part.states)[situations.codes]
+        situation, codes = situations.situation[observation], part.codes
         for member, some, log_outcomes in forecast.outcomes(forecast.members):
             own = situations.of_member(member)[0]
             begin, end = np.searchsorted(situation, [own.start, own.stop])
@@ -114,13 +113,10 @@ def _by_decision(posterior: Posterior, decisions: Decisions, draws: Draws) -> tu
             terms[some, here] = log_outcomes[:, at, situations.column[observation[begin:end]]]
             replicated[some, here] = codes[situations.place[own][at], _drawn(generator, log_outcomes, at)]
         observed.append(codes[situations.place[situation], situations.column[observation]])
-        states.append(part.problem.mdp.states.to_array()[situations.state[situation] % part.problem.mdp.n_states])
         rows.append(row)
         done += len(row)
     row = np.concatenate(rows)
-    labels = {"state": np.concatenate(states)} | _who("decided_by", decisions.rows, row)
-    if world.horizon is not None and decisions.order.times is not None:
-        labels["step"] = decisions.order.times[row]
+    labels = decisions.labels_of(row) | _who("decided_by", decisions.rows, row)
     names = [*world.action_names, *(f"to {state}" for state in world.states if _has_unseen_actions(decisions))]
     return [terms, replicated, np.concatenate(observed).astype(replicated.dtype)], labels, {"labels": names}
 

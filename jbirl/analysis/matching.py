@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from jbirl.model.demonstrations import UNSEEN, Demonstrations
 from jbirl.model.preferences import Preferences
 from jbirl.model.tallies import Indices
 from jbirl.sparse import rank_in_group
+from jbirl.tasks.tasks import Tasks
+from jbirl.wording import option
 
 
 class Observed(NamedTuple):
@@ -93,6 +96,33 @@ class Matching(NamedTuple):
         return np.bincount(self.first, self.counts * terms[self.other]) / np.bincount(self.first, self.counts)
 
 
+def require_same_offers(runs: Sequence[Decisions], names: Sequence[str]) -> None:
+    """A run that rules an action out predicts the others better for that alone, whatever its reward."""
+    first = _offers(runs[0])
+    for run, name in zip(runs[1:], names[1:], strict=True):
+        other = _offers(run)
+        if differing := [place for place, actions in other.items() if actions != first.get(place, actions)]:
+            place = differing[0]
+            action = min(other[place] ^ first[place])
+            has, lacks = (names[0], name) if action in first[place] else (name, names[0])
+            raise InputError(
+                f"runs {names[0]!r} and {name!r} offer different actions at {counted(len(differing), 'state')} with "
+                f"decisions: at {place}, action {action!r} is on offer in {has!r} and not in {lacks!r}, which would "
+                "gain from that alone. Fit both in one world, or a log alone with "
+                f"{option('offered', 'all')} if every action was on offer"
+            )
+
+
+def _offers(decisions: Decisions) -> dict[str, set[str]]:
+    """The legal actions at each state with a decision."""
+    tasks, steps = Tasks.of(decisions.demos.mdp), decisions.steps
+    task, state = tasks.places(np.unique(tasks.key(steps.task, steps.state)))
+    offers, (place, pair) = [set[str]() for _ in state], tasks.options(task, state)
+    for at, action in zip(place.tolist(), tasks.pairs.action[pair].tolist(), strict=True):
+        offers[at].add(tasks.actions[action])
+    return dict(zip(map(tasks.describe_place, task.tolist(), state.tolist()), offers, strict=True))
+
+
 def _combined(keys: Indices, more: Indices) -> Indices:
     return np.unique(keys * np.int64(more.max() + 2) + more + 1, return_inverse=True)[1]
 
@@ -112,13 +142,7 @@ def _scrambled(numbers: np.ndarray) -> np.ndarray:
 
 
 def _decided(decisions: Decisions) -> tuple[list[str], Indices]:
-    demos = decisions.demos
-    if isinstance(demos, Demonstrations):
-        assert demos.steps is not None
-        _, state, column, next_state = demos.steps
-        task, action = 0 * state, demos.mdp.action_at(state, column)
-    else:
-        task, state, action, next_state = demos.decisions
+    demos, (task, state, action, next_state) = decisions.demos, decisions.steps
     world, names = demos.mdp, demos.mdp.action_names
     outcome = np.where(action == UNSEEN, len(names) + next_state, action)
     keys = (task.astype(np.int64) * world.n_states + state) * (len(names) + world.n_states) + outcome

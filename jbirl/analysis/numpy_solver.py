@@ -33,7 +33,7 @@ def solve_in_numpy(
 
     `mdp` has no horizon, or is unrolled. Each draw may have its own `probabilities`.
     """
-    if mdp.may_not_end:
+    if mdp.may_not_end or mdp.rolled.dead_ends is not None:
         # Only the compiled solver tells infinite values from large ones.
         with jax.enable_x64(True):
             return np.asarray(solve_chunk(mdp, rewards, reward_on, Worlds(discount, probabilities), alpha))

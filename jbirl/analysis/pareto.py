@@ -8,13 +8,15 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jbirl.analysis.choices import log_sum
 
 # Far below any difference that matters. It gives a constant tail, which a forced move has, a shape.
 TIE_BREAK = 1e-9
 MIN_TAIL, PRIOR_DRAWS, PRIOR_K = 5, 10, 0.5
+# Below this shape, weights have a finite fourth moment, so that even the error of their variance is finite.
+HARMLESS_K = 0.25
 VALUES_AT_ONCE = 2**17
 
 PerObservation = Float[np.ndarray, " observations"]
@@ -46,6 +48,17 @@ def left_out(
                 products[uneven] += np.exp(np.log(smoothed) - logs[:, 1:]).sum(axis=1) - tail
             elpd[first : first + size] = np.where(lowest > -np.inf, lowest + np.log(products / total), -np.inf)
     return elpd, shape
+
+
+def has_small_weights(terms: Float[np.ndarray, "observations draws"]) -> Bool[np.ndarray, " observations"]:
+    """Whether no weight is large enough to do harm, whatever shape was fitted to their tail.
+
+    The largest of S weights with the shape k is about Sᵏ times their mean. A fit knows no scale, so it also gives a
+    high k to weights that are nearly all equal.
+    """
+    with np.errstate(invalid="ignore"):
+        mean = np.exp(terms.min(axis=1, keepdims=True) - terms).mean(axis=1)
+    return mean > terms.shape[1] ** -HARMLESS_K
 
 
 def _smoothed(weights: Float[np.ndarray, "observations tail+1"]) -> tuple[np.ndarray, PerObservation]:

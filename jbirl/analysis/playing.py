@@ -11,6 +11,7 @@ from jaxtyping import Bool, PRNGKeyArray
 from jbirl import limits
 from jbirl.analysis.players import Menu, Players
 from jbirl.errors import InputError
+from jbirl.labelled import aligned
 from jbirl.model.demonstrations import UNSEEN
 from jbirl.model.problem import Parameters, Problem
 from jbirl.tasks.demonstrations import TaskDemonstrations
@@ -69,7 +70,7 @@ def replay(key: PRNGKeyArray, problem: Problem, theta: Parameters, *, times: int
     One that reached a terminal state is played until it does, and any other for as many decisions as it had. If all
     those others are as long as the longest episode, that is a time limit, and holds for every episode.
     """
-    players = Players.of(problem, np.array(theta, float)[None])
+    players = Players.of(problem, np.array(aligned(theta, "theta", ("parameter", problem.parameters)), float)[None])
     demos, starts = players.problem.demos, Observed.of(players.problem.demos).starts
     if not (np.issubdtype(type(times), np.integer) and times >= 1):
         raise InputError(f"times must be a whole number, 1 or more, got {times!r}")

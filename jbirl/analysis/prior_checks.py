@@ -1,17 +1,22 @@
-"""Signs, after a fit, that the prior rather than the data decided a parameter."""
+"""Signs, after a fit, that the prior rather than the data decided a parameter, or a combination of several."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jbirl.analysis.batches import Draws, evenly_thinned
+from jbirl.analysis.combinations import FREE_VARIANCE, Tie, ties
 from jbirl.inference.posterior import Posterior
-from jbirl.labels import Labels
+from jbirl.labels import Labels, counted
 from jbirl.model.parameters import SETTINGS
-from jbirl.model.priors import NORMAL_IQR, PriorDraws
+from jbirl.model.priors import NORMAL_IQR, PriorDraws, quartile_sd
+from jbirl.wording import either
 
 UNMOVED_SPREAD = 0.9
 UNMOVED_SHIFT = 0.3
@@ -19,15 +24,49 @@ UNMOVED_SHIFT = 0.3
 TOUCHING = 0.25
 TAIL_SDS = 3.0
 MIN_PRIOR_DRAWS = 256
-NAMES_SHOWN = 4
+NAMES_SHOWN, MEMBERS_SHOWN = 4, 8
+DRAWS, DRAWS_A_PARAMETER = 20_000, 10
 
 
-class PriorChecks(NamedTuple):
-    """The names of the parameters that show each sign."""
+class Combinations(NamedTuple):
+    """Parameters that the data do not tell apart. Each combination maps some of their names to coefficients."""
 
+    parameters: tuple[str, ...]
+    free: tuple[dict[str, float], ...]
+    """Directions in which they move together as far as the prior lets them."""
+    pinned: tuple[dict[str, float], ...]
+    intervals: tuple[tuple[float, float, float], ...]
+    """The mean and the 90% interval of each that is `pinned`."""
+
+    def __str__(self) -> str:
+        advice = "Their separate intervals rest on the prior; quote what is pinned, or drop one or add data."
+        if len(self.parameters) > MEMBERS_SHOWN:
+            return (
+                f"Of {_listed(self.parameters)}, the data leave {counted(len(self.free), 'combination')} to the prior, "
+                f"and pin {len(self.pinned):,}. Their separate intervals rest on the prior; "
+                f"{either('', 'jbirl.')}check_priors(posterior).combinations lists both kinds."
+            )
+        pinned = (
+            "{} at {} [{}, {}]".format(_sum(terms), *_to_its_width(*interval))
+            for terms, interval in zip(self.pinned, self.intervals, strict=True)
+        )
+        return f"The data leave {_joined(map(_sum, self.free))} to the prior, and pin {_joined(pinned)}. {advice}"
+
+
+class _Names(NamedTuple):
     unmoved: tuple[str, ...]
     at_bounds: tuple[str, ...]
     in_tail: tuple[str, ...]
+
+
+class PriorChecks(_Names):
+    """The names of the parameters that show each sign, and what the data leave free among several."""
+
+    combinations: tuple[Combinations, ...] = ()
+    has_free_level: bool = False
+    """Whether the data leave the common level of rewards by state to the prior."""
+    scaled_by: str | None = None
+    """An inferred rationality, if the data pin only its products with the weights."""
 
     def messages(self) -> list[str]:
         """A sentence for each sign that some parameter shows."""
@@ -36,7 +75,16 @@ class PriorChecks(NamedTuple):
             "The draws of {} press against the prior's bounds; try wider ones.",
             "The draws of {} sit far in the prior's tail; try a wider prior.",
         )
-        return [form.format(_listed(names)) for form, names in zip(forms, self, strict=True) if names]
+        level = (
+            "The data leave the common level of the rewards to the prior. Read the differences between states, and "
+            "not whether one reward is above 0."
+        )
+        scale = (
+            f"The data pin only the products of {self.scaled_by!r} with the weights, and leave the scale of each to "
+            f"the prior. Quote those products or the weights' ratios, or fix {self.scaled_by!r}."
+        )
+        signs = [form.format(_listed(names)) for form, names in zip(forms, self, strict=True) if names]
+        return [*map(str, self.combinations), *[level] * self.has_free_level, *[scale] * bool(self.scaled_by), *signs]
 
 
 def check_priors(posterior: Posterior) -> PriorChecks:
@@ -66,11 +114,48 @@ def check_priors(posterior: Posterior) -> PriorChecks:
     def names(chosen: Bool[np.ndarray, " parameters"]) -> tuple[str, ...]:
         return tuple(labels[index] for index in np.flatnonzero(chosen))
 
-    return PriorChecks(
+    checks = PriorChecks(
         unmoved=names((spread > UNMOVED_SPREAD * prior_spread) & (shift < UNMOVED_SHIFT)),
         at_bounds=names(at_low | at_high),
         in_tail=names((shift > TAIL_SDS) & ((median < lowest) | (median > highest))),
     )
+    draws, by_state = (
+        evenly_thinned(own.flat_draws, DRAWS).astype(float),
+        problem.space.weights * (problem.reward is None),
+    )
+    if problem.demos.n_decisions or problem.preferences is not None:
+        checks.scaled_by = _scaled_by(problem)
+    if by_state > 1:
+        level, before = (np.mean(some[:, :by_state], axis=1) for some in (draws, prior.draws))
+        is_free = quartile_sd(level[:, None]) ** 2 > FREE_VARIANCE * quartile_sd(before[:, None]) ** 2
+        checks.has_free_level = bool(is_free[0]) and not set(labels[:by_state]) <= set(checks.unmoved)
+    # With fewer draws than this for each parameter, a covariance is mostly noise.
+    if 1 < len(shown) <= min(len(draws), len(prior.draws), posterior.diagnostics.ess_bulk.min()) / DRAWS_A_PARAMETER:
+        found = ties(draws, prior, prior_spread)
+        # The common level alone is said more simply.
+        found = [tie for tie in found if not (checks.has_free_level and _is_the_level(tie, by_state))]
+        checks.combinations = tuple(_combinations(tie, labels, draws) for tie in found)
+    return checks
+
+
+def _scaled_by(problem: Any) -> str | None:
+    """Evidence of one kind at a fixed rationality sets the scale for the other kind too."""
+    has_both = problem.demos.n_decisions and problem.preferences is not None
+    return None if has_both and "judge_alpha" not in problem.space.inferred else problem.pooled.scaled_by
+
+
+def _is_the_level(tie: Tie, by_state: int) -> bool:
+    return len(tie.free) == 1 and tie.members.max() < by_state and bool((tie.free > 0).all())
+
+
+def _combinations(tie: Tie, labels: Labels, draws: Draws) -> Combinations:
+    names, values = tuple(labels[at] for at in tie.members), draws[:, tie.members] @ tie.pinned.T
+    free, pinned = (
+        tuple({name: weight for name, weight in zip(names, row, strict=True) if weight} for row in rows.tolist())
+        for rows in (tie.free, tie.pinned)
+    )
+    intervals = np.vstack([values.mean(axis=0), np.quantile(values, [0.05, 0.95], axis=0)]).T.tolist()
+    return Combinations(names, free, pinned, tuple(map(tuple, intervals)))
 
 
 def _limits(problem: Any, size: int) -> Float[np.ndarray, "2 summarised"]:
@@ -90,4 +175,19 @@ def _listed(names: tuple[str, ...]) -> str:
     parts = [repr(name) for name in names[:NAMES_SHOWN]]
     if len(names) > NAMES_SHOWN:
         parts.append(f"{len(names) - NAMES_SHOWN:,} more")
-    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+    return _joined(parts)
+
+
+def _joined(parts: Iterable[str]) -> str:
+    *others, last = parts
+    return " and ".join(filter(None, [", ".join(others), last]))
+
+
+def _sum(terms: dict[str, float]) -> str:
+    parts = (f"{'+' if x > 0 else '-'} {f'{abs(x):.8g} * ' * (abs(x) != 1)}{name!r}" for name, x in terms.items())
+    return " ".join(parts).removeprefix("+ ")
+
+
+def _to_its_width(mean: float, low: float, high: float) -> list[str]:
+    decimals = max(0, 1 - math.floor(math.log10(high - low))) if high > low else 6
+    return [f"{value:z.{decimals}f}" for value in (mean, low, high)]

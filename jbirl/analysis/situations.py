@@ -36,7 +36,7 @@ class Situations:
             row, column[unseen] = np.argwhere(moves.counts)[moves.observation_of(state[unseen], next_state[unseen])].T
             place[unseen] = self.first_move + row
 
-        before = _rows_before(decisions.steps.episode) if has_habit else np.full(len(state), -1)
+        before = rows_before(decisions.steps.episode) if has_habit else np.full(len(state), -1)
         repeated = np.where(before >= 0, self._column_of(state, state[before], action[before]), -1)
         # After an action that was not seen, the whole history matters, so such a decision is like no other.
         is_hidden = (before >= 0) & unseen[before]
@@ -154,7 +154,7 @@ class Situations:
         return log_choices(logits, np.ones(len(q)), named["lapse"], self.mdp.legal[state])
 
 
-def _rows_before(episode: Indices) -> Indices:
+def rows_before(episode: Indices) -> Indices:
     """The row before each in its episode, or −1."""
     order, before = np.argsort(episode, kind="stable"), np.empty(len(episode), np.int64)
     before[order] = np.where(np.diff(episode[order], prepend=-1) == 0, np.roll(order, 1), -1)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jbirl.analysis.batches import Draws, evenly_thinned
 from jbirl.analysis.pointwise import Member, members_of
@@ -22,15 +22,16 @@ from jbirl.analysis.units import Rows
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
 from jbirl.mdp.mdp import MDP, is_mostly_illegal
-from jbirl.model.demonstrations import Demonstrations
+from jbirl.model.demonstrations import UNSEEN, Demonstrations
 from jbirl.model.habits import require_order
 from jbirl.model.problem import Problem
 from jbirl.model.rewards import Gathered, rewards_on_host
 from jbirl.model.tallies import Indices
+from jbirl.tasks.demonstrations import Decisions as TaskSteps
 from jbirl.tasks.demonstrations import TaskDemonstrations
 from jbirl.tasks.glued import Glued
 from jbirl.tasks.problem import TaskProblem, as_tasks, has_tasks, in_tasks
-from jbirl.tasks.tasks import Places
+from jbirl.tasks.tasks import Places, Tasks
 
 # Draws are thinned to about this many pairs × tasks × members × draws, which takes some tens of seconds.
 WORK = 1e9
@@ -52,6 +53,18 @@ class Part(NamedTuple):
     states: Indices
     """The position of each of its world's states among those of the tasks."""
     tolerance: float | None
+
+    @property
+    def row_at_each_place(self) -> Indices:
+        situations, row = self.situations, np.empty(len(self.situations.possible), np.int64)
+        row[situations.place[situations.situation[situations.observation]]] = self.rows
+        return row
+
+    @property
+    def codes(self) -> Int[np.ndarray, "places outcomes"]:
+        """An action's position, or the number of actions plus a next state's position among those of the tasks."""
+        actions = len(self.problem.mdp.action_names)
+        return np.append(np.arange(actions), actions + self.states)[self.situations.codes]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -99,6 +112,39 @@ class Decisions:
     @functools.cached_property
     def rows(self) -> Rows:
         return Rows.of_decisions(self.order)
+
+    @functools.cached_property
+    def steps(self) -> TaskSteps:
+        """In one world, all are in task 0."""
+        if isinstance(self.demos, TaskDemonstrations):
+            return self.demos.decisions
+        assert self.demos.steps is not None
+        _, state, column, next_state = self.demos.steps
+        return TaskSteps(0 * state, state, self.demos.mdp.action_at(state, column), next_state)
+
+    def labels_of(self, rows: Indices) -> dict[str, np.ndarray]:
+        """The `state` of these rows, with any `task` and `step`, as the user knows them."""
+        world, labels = self.demos.mdp, {}
+        if isinstance(world, Tasks) and world.are_named:
+            labels["task"] = world.names.to_array()[self.steps.task[rows]]
+        labels["state"] = world.states.to_array()[self.steps.state[rows]]
+        if self.pooled.mdp.horizon is not None and self.order.times is not None:
+            labels["step"] = self.order.times[rows]
+        return labels
+
+    def describe_place(self, row: int) -> str:
+        labels = {name: column.tolist()[0] for name, column in self.labels_of(np.array([row])).items()}
+        forms = {"state": "state {!r}", "task": " in task {!r}", "step": " (step {})"}
+        return "".join(form.format(labels[name]) for name, form in forms.items() if name in labels)
+
+    def describe_outcome(self, row: int) -> str:
+        action, actions = self.steps.action[row], len(self.demos.mdp.action_names)
+        return self.describe_code(actions + self.steps.next_state[row] if action == UNSEEN else action)
+
+    def describe_code(self, code: int) -> str:
+        """Of `Part.codes`."""
+        actions, states = self.demos.mdp.action_names, self.demos.mdp.states
+        return f"action {actions[code]!r}" if code < len(actions) else f"a move to {states[code - len(actions)]!r}"
 
     def affordable(self, draws: Draws, least: int, work: float = WORK) -> Draws:
         """At least so many of the draws. One member in one world gets them all."""

@@ -22,7 +22,6 @@ def compare(
     folder = jb.OutputFolder(out, ["comparison.csv"], overwrite=overwrite, inputs=files)
     comparison = jb.compare([load(Path(run)) for run in runs], names=runs)
     print("elpd is the log probability of the left-out observations in nats, so higher is better.")
-    print(f"Independent units behind the standard errors: {comparison.units:,}.")
     print(comparison)
     with folder.writing() as scratch:
         jb.write_table(comparison.table, scratch / "comparison.csv")

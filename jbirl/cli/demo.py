@@ -10,7 +10,7 @@ from typer import Option
 
 import jbirl as jb
 from jbirl.cli import options
-from jbirl.cli.fitting import FIGURES, fitted, set_up_jax
+from jbirl.cli.fitting import Figures, fitted, set_up_jax
 
 DEMO_INPUTS = ("transitions.csv", "demos.csv", "layout.csv", "rewards.csv")
 STUDY_INPUTS = ("transitions", "features", "demos", "subjects")
@@ -26,39 +26,44 @@ def demo(
         int, Option(min=3, max=32, help="The side of the grid, the town's in junctions, or a balloon's most pumps.")
     ] = 8,
     seed: options.Seed = 0,
+    figures: Figures = "png",
     overwrite: options.Overwrite = False,
     out: options.Out = Path("jbirl-demo"),
 ) -> None:
     """Make a small study, write it as input files, and infer its reward."""
     set_up_jax()
-    {"grid": _grid_demo, "routes": _routes_demo, "subjects": _subjects_demo}[example](size, seed, overwrite, out)
+    {"grid": _grid_demo, "routes": _routes_demo, "subjects": _subjects_demo}[example](
+        size, seed, overwrite, out, figures
+    )
 
 
-def _subjects_demo(size: int, seed: int, overwrite: bool, out: Path) -> None:
+def _subjects_demo(size: int, seed: int, overwrite: bool, out: Path, figures: Figures) -> None:
     study, files = jb.balloon_study(seed, size), {name: f"{name}.csv" for name in STUDY_INPUTS}
     mdp, covariates = jb.read_mdp(study.transitions, 1), jb.read_subjects(study.subjects)
     demos, features = jb.read_demonstrations(study.demos, mdp), jb.read_features(study.features, mdp)
     problem = jb.Problem(mdp, demos, reward=features, prior="normal:0,2", expert=jb.MaxEnt(), covariates=covariates)
-    folder = jb.RunFolder(out, overwrite=overwrite, extras=[*jb.RunFolder.extras_of(problem), *files.values()])
+    folder = jb.RunFolder(out, overwrite=overwrite, extras=[*jb.RunFolder.extras_of(problem, figures), *files.values()])
     print("Simulated subjects in two groups pump balloons for points, and bank them or burst the balloon.")
     with fitted(problem, folder, seed) as (posterior, scratch):
-        jb.save_figures(posterior, scratch, truth=[study.truth[name] for name in posterior.parameters])
+        jb.save_figures(posterior, scratch, truth=[study.truth[name] for name in posterior.parameters], format=figures)
         for option, name in files.items():
             jb.write_table(getattr(study, option), scratch / name)
         print("The truth:", ", ".join(f"{name} {study.truth[name]:g}" for name in posterior.summary().index))
     inputs = (f"--{option}={out / name}" for option, name in files.items())
     command = ["jbirl", "fit", *inputs, "--discount=1", "--expert=maxent", f"--prior={problem.prior}"]
-    print(f"Open {out / 'subjects.png'} to see the subjects. This fits the same files:\n  {shlex.join(command)}")
+    print(f"Open {out / f'subjects.{figures}'} to see the subjects. This fits the same files:\n  {shlex.join(command)}")
 
 
-def _routes_demo(size: int, seed: int, overwrite: bool, out: Path) -> None:
-    folder = jb.RunFolder(out, overwrite=overwrite, extras=[*FIGURES, *TOWN_INPUTS.values()])
+def _routes_demo(size: int, seed: int, overwrite: bool, out: Path, figures: Figures) -> None:
     town = jb.random_town(seed, size)
     mdp = jb.read_mdp(town.network, 1, layout=town.layout)
     trips, features = jb.read_demonstrations(town.trips, mdp, goal="last"), jb.read_features(town.features, mdp)
     problem = jb.Problem(mdp, trips, reward=features, prior="normal:0,5", expert=jb.MaxEnt())
+    folder = jb.RunFolder(
+        out, overwrite=overwrite, extras=[*jb.RunFolder.extras_of(problem, figures), *TOWN_INPUTS.values()]
+    )
     with fitted(problem, folder, seed) as (posterior, scratch):
-        jb.save_figures(posterior, scratch, truth=town.truth)
+        jb.save_figures(posterior, scratch, truth=town.truth, format=figures)
         for name, table in zip(TOWN_INPUTS.values(), town, strict=False):
             jb.write_table(table, scratch / name)
         print(
@@ -66,12 +71,12 @@ def _routes_demo(size: int, seed: int, overwrite: bool, out: Path) -> None:
         )
     files = (f"--{option}={out / name}" for option, name in TOWN_INPUTS.items())
     command = ["jbirl", "fit", *files, "--goal=last", "--discount=1", "--expert=maxent", f"--prior={problem.prior}"]
-    print(f"Open {out / 'world.png'} to see the flows. This fits the same files:\n  {shlex.join(command)}")
+    print(f"Open {out / f'world.{figures}'} to see the flows. This fits the same files:\n  {shlex.join(command)}")
 
 
-def _grid_demo(size: int, seed: int, overwrite: bool, out: Path) -> None:
-    folder = jb.RunFolder(out, overwrite=overwrite, extras=[*FIGURES, *DEMO_INPUTS])
+def _grid_demo(size: int, seed: int, overwrite: bool, out: Path, figures: Figures) -> None:
     world, problem = jb.demo_problem(seed, size)
+    folder = jb.RunFolder(out, overwrite=overwrite, extras=[*jb.RunFolder.extras_of(problem, figures), *DEMO_INPUTS])
     mdp = world.mdp
     tables = (
         jb.transitions_table(mdp),
@@ -80,9 +85,9 @@ def _grid_demo(size: int, seed: int, overwrite: bool, out: Path) -> None:
         jb.rewards_table(mdp, world.reward),
     )
     with fitted(problem, folder, seed) as (posterior, scratch):
-        jb.save_figures(posterior, scratch, truth=world.reward)
+        jb.save_figures(posterior, scratch, truth=world.reward, format=figures)
         for name, table in zip(DEMO_INPUTS, tables, strict=True):
             jb.write_table(table, scratch / name)
         inferred, true = (jb.zero_one_loss(mdp, reward, problem.demos) for reward in (posterior.mean, world.reward))
         print(f"0-1 policy loss on the demonstrations: {inferred:.3f} (the true reward's is {true:.3f})")
-    print(f"Open {out / 'world.png'} to see the world and what was inferred.")
+    print(f"Open {out / f'world.{figures}'} to see the world and what was inferred.")

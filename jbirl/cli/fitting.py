@@ -8,7 +8,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -26,7 +26,9 @@ ANALYSES = (
     "simulated.csv",
 )
 INFERRED_WORLD, SKIPPED = "inferred_world.csv", "skipped.csv"
-FIGURES = ("intervals.png", "world.png", "traces.png")
+FIGURES = [f"{name}.{kind}" for name in ("intervals", "world", "traces", "subjects") for kind in ("png", "svg", "pdf")]
+
+Figures = Annotated[Literal["png", "svg", "pdf"], typer.Option(help="The format of the figures.")]
 
 
 def set_up_jax() -> None:
@@ -96,3 +98,5 @@ def _print_posterior(posterior: jb.Posterior) -> None:
         print(message)
     if (problem := posterior.require_problem()).demos.n_decisions or problem.preferences is not None:
         print(jb.check_fit(posterior))
+    for statement in (*jb.check_priors(posterior).messages(), *jb.joint_effects(posterior)):
+        print(statement)

@@ -18,6 +18,7 @@ from jbirl.labels import Labels
 from jbirl.model.dynamics import move_labels
 from jbirl.model.parameters import Sections
 from jbirl.model.problem import Problem
+from jbirl.tasks.observed_moves import observed_moves
 from jbirl.version import __version__
 
 if TYPE_CHECKING:
@@ -117,7 +118,10 @@ class Posterior:
         return self._table(self.part("subjects"), pd.MultiIndex.from_product(names, names=["subject", "parameter"]))
 
     def inferred_transitions(self) -> pd.DataFrame:
-        """The mean, sd and 90% interval of each transition's probability. With subjects, the typical one's."""
+        """The mean, sd and 90% interval of each transition's probability, and how often it was seen.
+
+        With subjects it is the typical one's probability.
+        """
         import pandas as pd
 
         problem = self.require_problem()
@@ -126,7 +130,9 @@ class Posterior:
         draws, table = problem.space.split(self.flat_draws)["world"], pd.DataFrame(move_labels(problem.mdp))
         found = problem.dynamics.on_host(draws[:: math.ceil(len(draws) * len(table) / MAX_PROBABILITIES)])
         q05, q95 = np.quantile(found, [0.05, 0.95], axis=0)
-        return self._marked(table.assign(mean=found.mean(axis=0), sd=found.std(axis=0), q05=q05, q95=q95))
+        table, (made, taken) = table.assign(mean=found.mean(axis=0), sd=found.std(axis=0)), observed_moves(problem)
+        share = np.where(taken > 0, made / np.maximum(taken, 1), np.nan)
+        return self._marked(table.assign(q05=q05, q95=q95, observed=made, observed_share=share))
 
     def _table(self, rows: Any, index: pd.Index) -> pd.DataFrame:
         import pandas as pd

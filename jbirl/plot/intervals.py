@@ -13,6 +13,8 @@ from matplotlib.figure import Figure
 
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
+from jbirl.labelled import aligned
+from jbirl.labels import Labels
 from jbirl.plot.canvas import FONT_SIZE, INK, POSTERIOR, PRIOR, TRUTH, add_axes, plain, plain_style
 
 WIDTH = 10.0
@@ -65,8 +67,9 @@ def interval_as_text(mean: float, low: float, high: float) -> list[str]:
 
 def true_parameters(posterior: Posterior, truth: Truth) -> Float[np.ndarray, " parameters"]:
     """A value for every parameter, with NaN for all but the reward's if `truth` leaves them out."""
-    values, total = np.asarray(() if truth is None else truth, float), len(posterior.parameters)
-    count = posterior.part("reward").stop
+    count, total = posterior.part("reward").stop, len(posterior.parameters)
+    named = Labels(posterior.parameters[: count if np.shape(truth) == (count,) else total])  # type: ignore[arg-type]
+    values = np.asarray(() if truth is None else aligned(truth, "truth", ("parameter", named)), float)
     if truth is not None and values.shape not in ((count,), (total,)):
         whole = f" of the reward, or of all {total:,}" * (total > count)
         raise InputError(f"expected the true values of {count} parameters{whole}, got the shape {values.shape}")

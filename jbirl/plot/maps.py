@@ -40,7 +40,7 @@ def draw_map(
     By default red is negative and blue positive, within `limits` that are symmetric about 0.
     `annotate` writes each value in its cell.
     """
-    table = np.asarray(values, float)
+    table = np.asarray(mdp.aligned(values, "values"), float)
     if table.shape != (mdp.n_states,):
         raise InputError(f"expected {mdp.n_states} values, one a state, got the shape {table.shape}")
     cells, shown = cells_of(mdp)

@@ -34,9 +34,15 @@ th {{ position: sticky; top: 0; background: #f4f4f4 }}
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
+class Caution(str):
+    """The markup of a check that failed. The page repeats its `text` at the top."""
+
+    text: str
+
+
 def page(title: str, lead: str, sections: dict[str, list[str]]) -> str:
     """`lead` and each section's pieces are markup from the functions below."""
-    anchors = {heading: escape(heading.lower().replace(" ", "-")) for heading in sections}
+    anchors = {heading: _anchor(heading) for heading in sections}
     links = "".join(f'<a href="#{anchor}">{escape(heading)}</a>' for heading, anchor in anchors.items())
     body = "\n".join(
         "\n".join([f'<h2 id="{anchors[heading]}">{escape(heading)}</h2>', *pieces])
@@ -55,6 +61,26 @@ def page(title: str, lead: str, sections: dict[str, list[str]]) -> str:
 
 def paragraph(text: str, kind: str = "") -> str:
     return f'<p class="{kind}">{escape(text)}</p>' if kind else f"<p>{escape(text)}</p>"
+
+
+def caution(text: str) -> Caution:
+    markup = Caution(paragraph(text, "caution"))
+    markup.text = text
+    return markup
+
+
+def cautions_in(sections: dict[str, list[str]]) -> list[str]:
+    """Each again, with a link to its section."""
+    return [
+        f'<p class="caution"><a href="#{_anchor(heading)}">{escape(heading)}</a>: {escape(piece.text)}</p>'
+        for heading, pieces in sections.items()
+        for piece in pieces
+        if isinstance(piece, Caution)
+    ]
+
+
+def _anchor(heading: str) -> str:
+    return escape(heading.lower().replace(" ", "-"))
 
 
 def code(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import jbirl
 from jbirl.inference.posterior import Posterior
 from jbirl.model.experts import Expert
 from jbirl.model.parameters import saved_setting
@@ -11,7 +12,9 @@ from jbirl.model.prior_text import portable
 def describe_run(posterior: Posterior) -> dict[str, str]:
     settings = posterior.checkpoint.settings
     sampler = f"{settings.sampler}, {settings.chains} chains, {settings.precision}"
-    return posterior.require_problem().describe() | {"Sampler": sampler}
+    fitted = "a version that did not record itself" if posterior.version is None else f"jbirl {posterior.version}"
+    versions = f"fitted by {fitted}, reported by jbirl {jbirl.__version__}"
+    return posterior.require_problem().describe() | {"Sampler": sampler, "Version": versions}
 
 
 def python_settings(posterior: Posterior) -> str:

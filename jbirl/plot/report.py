@@ -22,11 +22,12 @@ from jbirl.plot import report_checks, report_subjects
 from jbirl.plot.canvas import BEHIND_ARROWS
 from jbirl.plot.figures import plot_intervals, plot_traces, plot_world
 from jbirl.plot.maps import draw_map, draw_policy
-from jbirl.plot.markup import code, facts, image, page, paragraph, table
+from jbirl.plot.markup import caution, cautions_in, code, facts, image, page, paragraph, table
 from jbirl.plot.provenance import describe_run, python_settings
 from jbirl.plot.report_tables import estimate, longest_list, number, parameter_table
 from jbirl.plot.sheet import MapSheet
 from jbirl.subjects.problem import SubjectProblem
+from jbirl.tasks.observed_moves import observed_moves
 from jbirl.tasks.problem import TaskProblem
 
 PerPair = Float[np.ndarray, "states actions"]
@@ -52,7 +53,7 @@ def report_html(
     decision += _policy(posterior.of_subject().in_task(task), policy, level, start)
 
     fit, sections = check_fit(posterior) if problem.demos.n_decisions or problem.preferences else None, {}
-    cautions = [paragraph(message, "caution") for message in check_priors(posterior).messages()]
+    cautions = [caution(message) for message in check_priors(posterior).messages()]
     if isinstance(problem, SubjectProblem):
         sections["Population"] = cautions + report_subjects.population(posterior, problem)
         if problem.covariates is not None:
@@ -71,14 +72,15 @@ def report_html(
     if isinstance(problem, SubjectProblem):
         sections["All parameters"] = _parameters(posterior)
     sections |= {"Convergence": _convergence(posterior), "Reproduce": _reproduction(posterior)}
-    lead = _banner(posterior, fit) + facts(describe_run(posterior))
-    return page("jbirl report", lead, sections | {"Policy and risk": decision})
+    sections["Policy and risk"] = decision
+    return page("jbirl report", _banner(posterior, fit, sections) + facts(describe_run(posterior)), sections)
 
 
-def _banner(posterior: Posterior, fit: FitCheck | None) -> str:
-    if fit is not None and fit.misfits:
-        return paragraph(fit.warning(), "alarm") + paragraph(posterior.verdict())
-    return paragraph(posterior.verdict(), "good")
+def _banner(posterior: Posterior, fit: FitCheck | None, sections: dict[str, list[str]]) -> str:
+    """Every failed check, and only then that the sampler converged, which says nothing of the model."""
+    failed = [paragraph(fit.warning(), "alarm")] if fit is not None and fit.misfits else []
+    failed += cautions_in(sections)
+    return "".join([*failed, paragraph(posterior.verdict(), "" if failed else "good")])
 
 
 def _parameters(posterior: Posterior) -> list[str]:
@@ -90,16 +92,25 @@ def _parameters(posterior: Posterior) -> list[str]:
 
 
 def _probabilities(posterior: Posterior) -> list[str]:
-    dynamics, moves = posterior.require_problem().dynamics, posterior.inferred_transitions()
+    problem, moves = posterior.require_problem(), posterior.inferred_transitions()
+    dynamics, (made, taken) = problem.dynamics, observed_moves(problem)
     assert dynamics is not None
-    moves, names = moves[moves["q05"] < moves["q95"]], list(moves.columns[: moves.columns.get_loc("mean")])
+    names = list(moves.columns[: moves.columns.get_loc("mean")])
+    moves = moves.assign(made=made, taken=taken)[moves["q05"] < moves["q95"]]
     listed, note = longest_list(moves["sd"].to_numpy(), "moves whose probabilities are least certain")
-    rows = ([*row[: len(names)], estimate(row.mean, row.q05, row.q95)] for row in moves.iloc[listed].itertuples(False))
+    rows = (
+        [
+            *row[: len(names)],
+            estimate(row.mean, row.q05, row.q95),
+            f"{row.made / row.taken:.3f} ({row.made:,} of {row.taken:,})" if row.taken else "never seen",
+        ]
+        for row in moves.iloc[listed].itertuples(False)
+    )
     whose = "typical subject" if posterior.sections.subjects else "expert"
     text = f"These are the probabilities that the {whose} believes in. The world moves by its own."
     if dynamics.are_true:
         text = "These were inferred together with the reward, from the observed moves and from the choices."
-    header = [*(name.replace("_", " ") for name in names), "probability: mean [90% interval]"]
+    header = [*(name.replace("_", " ") for name in names), "probability: mean [90% interval]", "observed share"]
     rest = " Those that no parameter changes are left out; inferred_transitions.csv has them all."
     return [paragraph(text + rest), *note, table(header, rows, labels=len(names))]
 
@@ -115,9 +126,7 @@ def _convergence(posterior: Posterior) -> list[str]:
         ),
         image(plot_traces(posterior), "Trace and rank plots of the parameters with the worst diagnostics"),
     ]
-    for caution in posterior.cautions():
-        pieces.append(paragraph(caution, "caution"))
-    return pieces
+    return [*pieces, *map(caution, posterior.cautions())]
 
 
 def _policy(posterior: Posterior, given: Policy | None, level: float, start: Start) -> list[str]:
@@ -129,7 +138,7 @@ def _policy(posterior: Posterior, given: Policy | None, level: float, start: Sta
     except InputError as error:
         if given is not None or start is not None:
             raise
-        return [paragraph(f"No policy is shown: {error}.", "caution")]
+        return [caution(f"No policy is shown: {error}.")]
     policy, optimal = np.asarray(as_probabilities(mdp, chosen)), optimal_action_probabilities(posterior)
     optimal = optimal.reshape(-1, mdp.n_actions)
     subject = "the policy of lowest mean regret" if given is None else "the given policy"

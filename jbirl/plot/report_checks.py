@@ -9,8 +9,9 @@ from scipy.special import bdtrc
 
 from jbirl.analysis.batches import evenly_thinned
 from jbirl.analysis.episode_checks import MIN_STUDIES, EpisodeCheck, check_episodes, observed_and_simulated
-from jbirl.analysis.misfit import FitCheck, expected_counts
+from jbirl.analysis.misfit import FitCheck
 from jbirl.analysis.players import Players
+from jbirl.analysis.predictions import expected_counts
 from jbirl.analysis.simulation import chances_of_better, chosen_again, has_episodes
 from jbirl.errors import InputError
 from jbirl.inference.posterior import Posterior
@@ -19,7 +20,7 @@ from jbirl.plot.canvas import add_axes, new_figure, plain
 from jbirl.plot.choices import plot_choices, plot_judgements
 from jbirl.plot.episodes import columns_of, draw_against, is_outside, plot_episodes, usual_end
 from jbirl.plot.intervals import interval_as_text
-from jbirl.plot.markup import image, paragraph, table
+from jbirl.plot.markup import caution, image, paragraph, table
 from jbirl.plot.report_tables import estimate, number
 from jbirl.tasks.demonstrations import TaskDemonstrations
 from jbirl.tasks.problem import as_tasks
@@ -27,6 +28,7 @@ from jbirl.tasks.problem import as_tasks
 MISFITS_SHOWN, UNITS_LISTED = 8, 100
 FALSE_ALARMS = 0.005
 BY_CHANCE = "A right model leaves about one in ten outside, or fewer."
+ADVICE = "Do not rely on it for whole episodes; try other features, another discount or a habit."
 
 
 def episodes(posterior: Posterior) -> list[str]:
@@ -54,8 +56,8 @@ def episodes(posterior: Posterior) -> list[str]:
     observed, _, low, high = np.array([columns_of(whole, name) for name in names]).T
     # Twice as wide as a 90% interval, which the data of a right model would often leave.
     is_off = bool(is_outside(observed, low - (high - low) / 2, high + (high - low) / 2).any())
-    sentences += ["The data lie well outside what the model does."] * is_off
-    pieces = [paragraph(text), paragraph(" ".join(sentences), "caution" * is_off)]
+    sentences += [f"The data lie well outside what the model does. {ADVICE}"] * is_off
+    pieces = [paragraph(text), (caution if is_off else paragraph)(" ".join(sentences))]
     pieces.append(image(plot_episodes(check), "The lengths and the ends of observed and simulated episodes"))
     return pieces + [piece for kind in check.units for piece in _by_unit(check, kind)]
 
@@ -87,8 +89,21 @@ def _by_unit(check: EpisodeCheck, kind: Any) -> list[str]:
         f"Of {counted(len(summary), kind)}, those outside their intervals (orange diamonds) are {counts}. {BY_CHANCE} "
         f"The table begins with those furthest from the simulations{listed}."
     )
-    is_off = bdtrc(max(outside.values()) - 1, len(summary), 0.1) < FALSE_ALARMS
-    return [paragraph(text, "caution" * bool(is_off)), table(header, rows)]
+    far = {name: check.far_off(kind, name, FALSE_ALARMS / len(names)) for name in names}
+    faults = [
+        "The {} is far from the simulations for {:,} of the {}, as for {!r}: {}, and in simulations {}.".format(
+            names[name], len(units), counted(len(summary), kind), units[0], *_cells(summary.loc[units[0]], name)
+        )
+        for name, units in far.items()
+        if units
+    ]
+    if not faults and _are_too_many(max(outside.values()), len(summary)):
+        faults = [f"Of {counted(len(summary), kind)}, too many lie outside the simulations' 90% intervals: {counts}."]
+    return [*([caution(" ".join([*faults, ADVICE]))] if faults else []), paragraph(text), table(header, rows)]
+
+
+def _are_too_many(outside: int, units: int) -> bool:
+    return bool(bdtrc(outside - 1, units, 0.1) < FALSE_ALARMS)
 
 
 def _cells(row: Any, name: str) -> tuple[str, str]:
@@ -118,21 +133,32 @@ def _shares_by_subject(posterior: Posterior) -> list[str]:
     figure, action = new_figure(5.4, 3.9), demos.mdp.actions[usual]
     title = f"Share of decisions that are {plain(action, 16)!r}, by subject"
     draw_against(add_axes(figure, 0.9, 0.55, 4.2, 3.0), values, title, subjects.labels)
+    outside = is_outside(observed, low, high).sum()
     text = (
         f"Instead each decision was made again at its state, under {len(studies)} draws from the posterior. How often "
-        f"a subject takes action {action!r} lies outside its interval for {is_outside(observed, low, high).sum():,} of "
+        f"a subject takes action {action!r} lies outside its interval for {outside:,} of "
         f"the {len(observed):,} subjects (orange diamonds). {BY_CHANCE}"
     )
-    return [paragraph(text), image(figure, "Each subject's observed share of an action against the simulated one")]
+    fault = (
+        f"How often they take action {action!r} lies outside the model's 90% interval for {outside:,} of the "
+        f"{len(observed):,} subjects, which is too many. Let more parameters vary by subject."
+    )
+    failed = [caution(fault)] * _are_too_many(outside, len(observed))
+    return [
+        *failed,
+        paragraph(text),
+        image(figure, "Each subject's observed share of an action against the simulated one"),
+    ]
 
 
 def choices(posterior: Posterior, fit: FitCheck) -> list[str]:
     counts, total = expected_counts(posterior), posterior.require_problem().demos.n_decisions
     counts = counts.assign(surprise=(counts["observed"] - counts["expected"]) / np.maximum(counts["sd"], 1e-6))
     worst = counts.sort_values("surprise", key=lambda sds: -sds.abs().round(6), kind="stable").drop_duplicates("place")
+    where = [name for name in ("task", "state", "step") if name in counts]
     rows = (
         [
-            row.state,
+            *(str(getattr(row, name)) for name in where),
             row.outcome,
             f"{row.decisions:,}",
             f"{row.observed:,}",
@@ -141,7 +167,7 @@ def choices(posterior: Posterior, fit: FitCheck) -> list[str]:
         ]
         for row in worst[:MISFITS_SHOWN].itertuples()
     )
-    header = ["state", "choice", "decisions there", "times it was made", "times the model expects it"]
+    header = [*where, "choice", "decisions there", "times it was made", "times the model expects it"]
     seen = counts["observed"].sum()
     return [
         paragraph(
@@ -154,7 +180,7 @@ def choices(posterior: Posterior, fit: FitCheck) -> list[str]:
         ),
         image(plot_choices(counts), "Observed shares of choices against the model's probabilities"),
         paragraph("The states at which a count is furthest from what the model expects:"),
-        table([*header, "difference, in sds of the count"], rows, labels=2),
+        table([*header, "difference, in sds of the count"], rows, labels=len(where) + 1),
     ]
 
 

@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jbirl.analysis.batches import evenly_thinned
+from jbirl.analysis.effects import joint_effects
 from jbirl.inference.posterior import Posterior
-from jbirl.labels import as_label
 from jbirl.plot.markup import image, paragraph, table
 from jbirl.plot.report_tables import estimate, estimate_of, longest_list, number
 from jbirl.plot.subjects import MAX_PANELS, Groups, full_name, most_varied, plot_subjects, population_ranges
@@ -79,7 +79,8 @@ def effects(posterior: Posterior, problem: SubjectProblem) -> list[str]:
             " A bounded parameter's effect is on the log or logit scale, so the last column has it in its own units."
         )
         header.append("difference in its own units")
-    return [paragraph(text), *note, table(header, (row[: len(header)] for row in rows), labels=2)]
+    jointly = [paragraph(str(joint)) for joint in joint_effects(posterior)]
+    return [*jointly, paragraph(text), *note, table(header, (row[: len(header)] for row in rows), labels=2)]
 
 
 def subjects(posterior: Posterior, problem: SubjectProblem) -> list[str]:
@@ -121,9 +122,16 @@ def _covariates(problem: SubjectProblem) -> dict[str, np.ndarray]:
     return {name: cells[rows] for name, cells in problem.covariates.columns.items()}
 
 
+def _levels(problem: SubjectProblem, name: str) -> list[str]:
+    assert problem.covariates is not None
+    return problem.covariates.levels(name, problem.subjects)
+
+
 def _reference(problem: SubjectProblem) -> str:
     parts = [
-        f"{name} {as_label(cells[0])!r}" if cells.dtype == object else f"{name} at its mean of {number(cells.mean())}"
+        f"{name} {_levels(problem, name)[0]!r}"
+        if cells.dtype == object
+        else f"{name} at its mean of {number(cells.mean())}"
         for name, cells in _covariates(problem).items()
     ]
     return f", with {' and '.join(parts)}" * bool(parts)
@@ -134,7 +142,8 @@ def _meanings(problem: SubjectProblem) -> list[str]:
     meanings = []
     for name, cells in _covariates(problem).items():
         if cells.dtype == object:
-            meanings += [f"{name} {level!r} less {cells[0]!r}" for level in list(dict.fromkeys(cells))[1:]]
+            first, *others = _levels(problem, name)
+            meanings += [f"{name} {level!r} less {first!r}" for level in others]
         else:
             meanings.append(f"for {name} higher by one sd ({number(cells.std(ddof=1))})")
     return meanings

@@ -35,7 +35,7 @@ class Groups(NamedTuple):
         if covariates is not None:
             rows = np.array(covariates.rows_of(subjects))
             for name, cells in covariates.columns.items():
-                if cells.dtype == object and len(levels := list(dict.fromkeys(cells[np.sort(rows)]))) <= len(COLOURS):
+                if cells.dtype == object and len(levels := covariates.levels(name, subjects)) <= len(COLOURS):
                     return Groups(levels, np.array([levels.index(cell) for cell in cells[rows]]), name)
         return Groups([""], np.zeros(len(subjects), int))
 

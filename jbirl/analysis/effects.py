@@ -1,0 +1,69 @@
+"""One statement for all the effects of a covariate. Correlated effects can each seem null, and together not be."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jbirl.analysis.batches import evenly_thinned
+from jbirl.inference.posterior import Posterior
+from jbirl.labels import counted
+
+DRAWS = 20_000
+# With fewer effective draws than this for each effect, their covariance is mostly noise.
+DRAWS_AN_EFFECT = 10
+LEVEL = 0.9
+
+
+class JointEffect(NamedTuple):
+    covariate: str
+    effects: tuple[str, ...]
+    """On every varying parameter, and of every level."""
+    distance: float
+    """From their posterior mean to 0, in sds (Mahalanobis). NaN if the draws are too few to tell."""
+    level: float
+    """The share of the draws that are nearer to the mean than 0 is: that of the largest region which leaves 0 out."""
+
+    def __str__(self) -> str:
+        whose = f"The {counted(len(self.effects), 'effect')} of {self.covariate!r}"
+        if math.isnan(self.distance):
+            return (
+                f"{whose} are too many to judge jointly; that takes an ESS of {DRAWS_AN_EFFECT * len(self.effects):,}."
+            )
+        are = "is" if len(self.effects) == 1 else "are jointly"
+        share = "over 99%" if self.level > 0.99 else f"{self.level:.0%}"
+        verdict = f"outside the {LEVEL:.0%} region, so the data show an effect"
+        if self.level <= LEVEL:
+            verdict = f"inside the {LEVEL:.0%} region, so the data neither show an effect nor rule one out"
+        return (
+            f"{whose} {are} {self.distance:.1f} sd from 0, and {share} of the draws are nearer to the mean than 0 is. "
+            f"0 lies {verdict}."
+        )
+
+
+def joint_effects(posterior: Posterior) -> list[JointEffect]:
+    """For each covariate, how far its effects are from all being 0, given any other covariates."""
+    posterior.require_converged()
+    problem: Any = posterior.require_problem()
+    if getattr(problem, "covariates", None) is None:
+        return []
+    varying = posterior.sections.varying
+    effects = np.arange(problem.population.first_effect, posterior.part("population").stop).reshape(len(varying), -1)
+    columns = [posterior.parameters[at].removeprefix(f"{varying[0]}:") for at in effects[0]]
+    names = list(problem.covariates.columns)
+    owners = [max((x for x in names if column == x or column.startswith(f"{x}[")), key=len) for column in columns]
+    return [_joint(posterior, name, effects[:, np.array(owners) == name].ravel()) for name in dict.fromkeys(owners)]
+
+
+def _joint(posterior: Posterior, covariate: str, positions: np.ndarray) -> JointEffect:
+    names = tuple(posterior.parameters[at] for at in positions)
+    draws = evenly_thinned(posterior.flat_draws[:, positions], max(DRAWS, DRAWS_AN_EFFECT * len(names))).astype(float)
+    if min(len(draws), posterior.diagnostics.ess_bulk.min()) < DRAWS_AN_EFFECT * len(names):
+        return JointEffect(covariate, names, math.nan, math.nan)
+    mean, sd = draws.mean(axis=0), draws.std(axis=0).clip(1e-150)
+    offsets = np.vstack([mean, draws - mean]) / sd
+    precision = np.linalg.pinv(offsets[1:].T @ offsets[1:] / len(draws), hermitian=True)
+    squares = ((offsets @ precision) * offsets).sum(axis=1)
+    return JointEffect(covariate, names, math.sqrt(squares[0]), float(np.mean(squares[1:] < squares[0])))
