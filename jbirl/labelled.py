@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jbirl.errors import InputError
+from jbirl.errors import InputError, Origin
 from jbirl.labels import Labels, as_label
 
 Axis = tuple[str, Labels] | None
 """What an axis is of, such as "state", and its labels. None leaves it as it is."""
 
 
+@dataclass(frozen=True)
+class Labelled:
+    """An array, and the labels of its first axes."""
+
+    values: np.ndarray
+    axes: list[Sequence[Any] | None]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values, dtype)
+
+
 def labels_along(values: Any) -> list[Sequence[Any] | None]:
     """Each axis's own labels, of a Series, a DataFrame, a DataArray or a list of them. Empty for anything else."""
     if isinstance(values, list | tuple):
         return [None, *inner] if values and (inner := labels_along(values[0])) else []
-    if hasattr(values, "iloc"):
+    if isinstance(values, Labelled) or hasattr(values, "iloc"):
         return list(values.axes)
     return [values.indexes.get(name) for name in values.dims] if hasattr(values, "isel") else []
 
@@ -50,6 +62,25 @@ def aligned(values: Any, what: str, *axes: Axis, absent: float | None = None) ->
 def is_numbering(index: Sequence[Any]) -> bool:
     """Whether it is 0, 1, 2, ..., which pandas gives to data without labels."""
     return np.asarray(index).dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
+
+
+def is_empty(value: Any) -> bool:
+    """Whether it is what NumPy or pandas put in an empty cell."""
+    if isinstance(value, float | np.floating):
+        return bool(np.isnan(value))
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def defined(values: Iterable[Any] | None, kind: str, origin: Origin) -> tuple[Labels, np.ndarray | None]:
+    """The labels that these introduce, and each one's position, or None if all are empty. Some must not be."""
+    texts = ["" if is_empty(value) else as_label(value) for value in (() if values is None else values)]
+    if not any(texts):
+        return Labels(), None
+    origin.refuse(np.array([not text for text in texts]), f"the {kind} is missing")
+    labels = Labels(dict.fromkeys(texts))
+    positions = np.array([labels.positions[text] for text in texts])
+    labels.refuse_lookalikes(kind, origin, [positions])
+    return labels, positions
 
 
 def _sources(index: Sequence[Any], what: str, kind: str, labels: Labels) -> np.ndarray | None:

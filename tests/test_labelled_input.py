@@ -79,3 +79,19 @@ def test_an_index_that_only_numbers_the_rows_gives_positions():
 def test_labels_that_do_not_match_are_refused(reward, cause):
     with pytest.raises(jb.InputError, match=cause):
         jb.solve(MDP, reward)
+
+
+@pytest.mark.parametrize("world", [MDP, jb.Tasks.of(MDP)])
+def test_features_are_aligned_and_named_by_their_labels(world):
+    values = np.array([[0, 1.0], [1, 0], [3, 2]])
+    frame, demos = pd.DataFrame(values, STATES, ["far", "wet"]), jb.Demonstrations.from_arrays(MDP, ["quay"], ["sail"])
+    problems = [
+        jb.Problem(world, demos, reward=features, prior="normal:0,1")
+        for features in (
+            jb.Features(values, ["far", "wet"]),
+            jb.Features(frame.iloc[::-1]),
+            jb.Features(frame.iloc[::-1, ::-1], ["far", "wet"]),
+        )
+    ]
+    assert {problem.parameters for problem in problems} == {("far", "wet")}
+    assert len({float(problem.log_likelihood([1.0, -2.0])) for problem in problems}) == 1

@@ -41,6 +41,7 @@ def decide(
     features: Annotated[Path | None, Option(metavar="FILE", help="The other world's features.")] = None,
     max_regret: Annotated[float | None, Option(help="Say whether the data are enough for this regret.")] = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     overwrite: Overwrite = False,
     out: Out = None,
 ) -> None:
@@ -58,7 +59,7 @@ def decide(
     posterior = _in_task(_of_subject(whole, subject), task, any_will_do=is_other_world)
     mdp = posterior.require_problem().mdp
     world: dict[str, Any] = {}
-    columns = options.columns(column)
+    columns = options.columns(column, encoding)
     if transitions is not None:
         mdp = jb.read_mdp(transitions, mdp.discount, horizon=mdp.horizon, columns=columns)
         mdp = world["mdp"] = _to_goal(mdp, task or goals[0], transitions) if goals else mdp
@@ -112,6 +113,7 @@ def ask(
     start: Start = None,
     count: Annotated[int | None, Option(help="How many to list. By default, all states or 100 pairs.")] = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     overwrite: Overwrite = False,
     out: Out = None,
 ) -> None:
@@ -121,9 +123,10 @@ def ask(
     posterior, problem = _in_task(_of_subject(whole, subject), task), whole.require_problem().pooled
     if about == "pairs" and segments is None and problem.preferences is None:
         raise jb.InputError("this run has no preferences, so give the segments to choose pairs from: --segments FILE")
-    columns = options.columns(column)
+    columns = options.columns(column, encoding)
     if segments is not None:
-        problem = problem.with_demos(problem.demos, jb.read_preferences(None, segments, problem.mdp, columns=columns))
+        unjudged = jb.read_preferences(None, segments, problem.mdp, columns=columns)
+        problem = problem.with_demos(problem.demos, unjudged.timed_like(problem.preferences))
     columns.require_used()
     pool = None if about == "states" and segments is None else problem.in_task(task).preferences
     # A subject may be asked about segments that only others have judged, unless each has their own of one label.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -23,11 +23,10 @@ def evaluate(
     preferences: Annotated[Path | None, Option(metavar="FILE", help="Held-out preferences.")] = None,
     segments: Annotated[Path | None, Option(metavar="FILE", help="The episodes that the preferences name.")] = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     skip_invalid: Annotated[
         bool,
-        Option(
-            "--skip-invalid", help=f"Drop the rows of --demos that would be refused, and list them in {SKIPPED_HERE}."
-        ),
+        Option("--skip-invalid", help=f"Drop the rows that would be refused, and list them in {SKIPPED_HERE}."),
     ] = False,
     overwrite: options.Overwrite = False,
     out: Out = None,
@@ -39,20 +38,22 @@ def evaluate(
         raise jb.InputError("--preferences FILE and --segments FILE go together")
     if demos is None and preferences is None:
         raise jb.InputError("give what to score with --demos FILE, or with --preferences FILE and --segments FILE")
-    if demos is None and skip_invalid:
-        raise jb.InputError("--skip-invalid needs --demos FILE")
-    file, columns, tables = run_file(run), options.columns(column), dict[str, pd.DataFrame]()
+    file, columns, tables = run_file(run), options.columns(column, encoding), dict[str, pd.DataFrame]()
     names, inputs = [SCORES, BY_SUBJECT, *[SKIPPED_HERE] * skip_invalid], [file, demos, preferences, segments]
     folder = jb.OutputFolder(out or file.parent, names, overwrite=overwrite, inputs=inputs)
     posterior, held_out, judged = load(run), None, None
-    world = posterior.require_problem().mdp
+    problem = posterior.require_problem()
+    reading: dict[str, Any] = {"columns": columns, "skip_invalid": skip_invalid}
     if demos is not None:
-        held_out = jb.read_demonstrations(demos, world, columns=columns, skip_invalid=skip_invalid)
+        # Only choices are scored, so it does not matter where a last action led.
+        known: dict[str, Any] = {"first_step": problem.demos.first_step, "expert": problem.expert, "last_action": "cut"}
+        held_out = jb.read_demonstrations(demos, problem.mdp, **reading, **known).timed_like(problem.demos)
         if not held_out.n_decisions:
             raise jb.InputError(f"{demos}: there are no decisions to score")
-        tables |= {SKIPPED_HERE: held_out.skipped} if skip_invalid else {}
     if preferences is not None and segments is not None:
-        judged = jb.read_preferences(preferences, segments, world, columns=columns)
+        judged = jb.read_preferences(preferences, segments, problem.mdp, **reading).timed_like(problem.preferences)
+    if skip_invalid:
+        tables[SKIPPED_HERE] = options.skipped_rows((demos, held_out), (preferences, judged))
     columns.require_used()
 
     scores = jb.evaluate(posterior, held_out, judged)

@@ -45,6 +45,10 @@ def fit(
     goal: Annotated[
         Literal["last"] | None, Option(help="Make a task of each state that an episode ends at, terminal in it.")
     ] = None,
+    offered: Annotated[
+        Literal["seen", "all"] | None,
+        Option(help="Without --transitions: whether a state offers only the actions seen there, or all of them."),
+    ] = None,
     layout: Annotated[
         Path | None, Option(metavar="FILE", help="Table of state and row, column or x, y, for maps.")
     ] = None,
@@ -53,6 +57,13 @@ def fit(
         Option(
             metavar="FILE",
             help="Table of state, action (where seen), and optionally subject, task, episode, step, next_state, count.",
+        ),
+    ] = None,
+    last_action: Annotated[
+        Literal["ends", "cut"] | None,
+        Option(
+            help="Where probabilities are inferred: whether an action that an episode stops on ended it, or the "
+            "log was cut off there."
         ),
     ] = None,
     preferences: Annotated[
@@ -69,6 +80,7 @@ def fit(
         str | None, Option(metavar=SETTING, help="The judge's rationality, by default 1. With a prior it is inferred.")
     ] = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     skip_invalid: options.SkipInvalid = False,
     features: Annotated[
         Path | None,
@@ -92,6 +104,12 @@ def fit(
     subjects: Annotated[
         Path | None, Option(metavar="FILE", help="Table of subject and a column a covariate, of numbers or text.")
     ] = None,
+    factor: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="A covariate whose numbers name groups. Repeatable.")
+    ] = None,
+    numeric: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="A covariate whose numbers are amounts. Repeatable.")
+    ] = None,
     vary: Annotated[
         list[str] | None,
         Option(
@@ -112,6 +130,7 @@ def fit(
     ] = None,
     seed: options.Seed = 0,
     out: options.Out = Path("jbirl-fit"),
+    figures: options.Figures = "png",
     resume: Annotated[bool, Option("--resume", help="Go on with, or extend, the run that --out holds.")] = False,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -124,7 +143,10 @@ def fit(
         raise jb.InputError("give the evidence with --demos FILE, or with --preferences FILE and --segments FILE")
     _require("--segments FILE", segments, preferences=preferences)
     _require("--preferences FILE", preferences, segments=segments, judge=judge, judge_alpha=judge_alpha)
-    _require("--demos FILE", demos, skip_invalid=skip_invalid)
+    _require("--demos FILE", demos, last_action=last_action)
+    _require("--subjects FILE", subjects, factor=factor or None, numeric=numeric or None)
+    if offered is not None and (transitions or gym):
+        raise jb.InputError("--offered is for a log alone; here the world says which actions are on offer")
     set_up_jax()
     behaviour = {"--alpha": alpha, "--lapse": lapse, "--repeat": repeat}
     model: dict[str, Any] = {
@@ -142,11 +164,12 @@ def fit(
         raise jb.InputError("--features needs a --prior, such as normal:0,10, since only you know their scale")
 
     own = UNUSED_DISCOUNT if isinstance(model["discount"], str) else model["discount"]
-    columns, tables = options.columns(column), {}
-    reading: dict[str, Any] = {"goal": goal, "columns": columns, "skip_invalid": skip_invalid}
+    columns, tables = options.columns(column, encoding), {}
+    reading: dict[str, Any] = {"goal": goal, "last_action": last_action, "columns": columns}
+    reading |= {"skip_invalid": skip_invalid, "expert": model["expert"]}
     if transitions is None and gym is None:
         mdp, decisions, tables[INFERRED_WORLD] = jb.read_world_of_log(
-            demos, own, segments=segments, horizon=horizon, **reading
+            demos, own, segments=segments, horizon=horizon, offered=offered, **reading
         )
     else:
         mdp = (
@@ -155,8 +178,6 @@ def fit(
             else jb.read_mdp(transitions, own, columns=columns)
         ).with_horizon(horizon)
         decisions = None if demos is None else jb.read_demonstrations(demos, mdp, **reading)
-    if skip_invalid:
-        tables[SKIPPED] = decisions.skipped
     if layout is not None:
         mdp = jb.read_layout(layout, mdp, columns=columns)
     if preferences is not None and segments is not None:
@@ -164,21 +185,25 @@ def fit(
             # With no demonstrations to make the tasks, the segments do.
             mdp = dataclasses.replace(jb.Tasks.of(mdp).with_goals([]), by_goal=True)
         world = decisions.mdp if isinstance(decisions, jb.TaskDemonstrations) else mdp
-        model["preferences"] = jb.read_preferences(preferences, segments, world, columns=columns)
+        model["preferences"] = jb.read_preferences(
+            preferences, segments, world, columns=columns, skip_invalid=skip_invalid
+        )
+    if skip_invalid:
+        tables[SKIPPED] = options.skipped_rows((demos, decisions), (preferences, model.get("preferences")))
     if features is not None:
         model["reward"] = jb.read_features(features, mdp, columns=columns)
     if subjects is not None:
-        model["covariates"] = jb.read_subjects(subjects, columns=columns)
+        model["covariates"] = jb.read_subjects(subjects, factor=factor, numeric=numeric, columns=columns)
     columns.require_used()
     given = {name: value for name, value in model.items() if value is not None}
     problem = jb.Problem(mdp, decisions, reward_on=reward_on, **given)
 
-    extras = [*jb.RunFolder.extras_of(problem), *tables]
+    extras = [*jb.RunFolder.extras_of(problem, figures), *tables]
     inputs = transitions, demos, preferences, segments, features, layout, subjects
     folder = jb.RunFolder(out, resume=resume, overwrite=overwrite, extras=extras, inputs=inputs)
     settings = {"ess": ess, "chains": chains, "max_draws": max_draws, "draw_memory_mb": draw_memory}
     with fitted(problem, folder, seed, sampler=jb.SAMPLERS[sampler], **settings) as (posterior, scratch):
-        jb.save_figures(posterior, scratch)
+        jb.save_figures(posterior, scratch, format=figures)
         for name, table in tables.items():
             jb.write_table(table, scratch / name)
         for message in jb.check_priors(posterior).messages() if posterior.converged else ():

@@ -40,10 +40,15 @@ Column = Annotated[
         "one. Repeatable.",
     ),
 ]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="Of text files that are not UTF-8, such as cp1252.")]
 SkipInvalid = Annotated[
     bool,
-    Option("--skip-invalid", help="Drop the rows of --demos that would be refused, and list them in skipped.csv."),
+    Option(
+        "--skip-invalid",
+        help="Drop the rows of --demos and --preferences that would be refused, and list them in skipped.csv.",
+    ),
 ]
+Figures = Annotated[Literal["png", "svg", "pdf"], Option(help="The format of the figures.")]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder to write into.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The same seed gives the same result.")]
 Overwrite = Annotated[
@@ -72,7 +77,7 @@ class GroupedHelp(TyperCommand):
                 formatter.write_dl(records)
 
 
-def columns(texts: list[str] | None) -> jb.Columns:
+def columns(texts: list[str] | None, encoding: str | None) -> jb.Columns:
     """To give every reader. Once all files are read, `require_used` refuses a column that none has."""
     pairs = []
     for text in texts or []:
@@ -80,7 +85,17 @@ def columns(texts: list[str] | None) -> jb.Columns:
         if not (name.strip() and equals):
             raise jb.InputError(f"--column {text!r}: expected NAME=THEIRS, such as task=maze, state=x,y or count=")
         pairs.append((name, theirs))
-    return jb.Columns(pairs)
+    return jb.Columns(pairs, encoding=encoding)
+
+
+def skipped_rows(*evidence: tuple[Path | None, Any]) -> Any:
+    """One table of what was skipped in each file. Its `file` is named where there are several."""
+    import pandas as pd
+
+    tables = {str(file): read.skipped for file, read in evidence if file is not None}
+    if len(tables) == 1:
+        return tables.popitem()[1]
+    return pd.concat(tables, names=["file"]).reset_index("file").reset_index(drop=True)
 
 
 def require_one_world(

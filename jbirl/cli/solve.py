@@ -26,6 +26,7 @@ def solve(
     expert: options.ExpertName = "boltzmann",
     alpha: Annotated[float, Option(help="The rationality of the maxent expert.")] = 1.0,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     overwrite: options.Overwrite = False,
     out: options.Out = Path("jbirl-solve"),
 ) -> None:
@@ -33,7 +34,7 @@ def solve(
     options.require_one_world(transitions, gym, gym_option)
     folder = jb.OutputFolder(out, ["values.csv"], overwrite=overwrite, inputs=[transitions, rewards])
     jb.use_compilation_cache()
-    planner, world, columns = jb.EXPERTS[expert](alpha), None, options.columns(column)
+    planner, world, columns = jb.EXPERTS[expert](alpha), None, options.columns(column, encoding)
     if gym is not None:
         world = options.gym_world(gym, discount, gym_option)
         mdp, reward = (

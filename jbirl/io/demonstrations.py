@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from jbirl import limits
-from jbirl.errors import InputError, Origin
-from jbirl.io import cells
+from jbirl.errors import InputError, Origin, RowError
 from jbirl.io.clashes import explaining_clashes
-from jbirl.io.columns import Renamed
+from jbirl.io.columns import Renamed, Rule
 from jbirl.io.log import Flags, Log, read_log
 from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import DEMONSTRATIONS
 from jbirl.io.skips import Skips
-from jbirl.io.tables import EMPTY, Table, twins
+from jbirl.io.tables import EMPTY, Table
 from jbirl.io.task_readers import require_goals_as_tasks, tasks_of_goals, tasks_of_rows
-from jbirl.labels import Labels
+from jbirl.labels import Labels, counted
 from jbirl.mdp.mdp import MDP
 from jbirl.model.demonstrations import Demonstrations
+from jbirl.model.episodes import LastAction, check_last_action, with_last_moves
+from jbirl.model.experts import Expert
+from jbirl.model.problem import Problem
 from jbirl.tasks.demonstrations import TaskDemonstrations
 from jbirl.tasks.glued import Glued
 from jbirl.tasks.table import SHARED, Positions
@@ -29,19 +32,40 @@ from jbirl.tasks.tasks import Tasks
 Goal = Literal["last"] | None
 
 
+class Reading(NamedTuple):
+    """What the file itself cannot say. See `read_demonstrations`."""
+
+    by_goal: bool
+    last_action: LastAction
+    first_step: float | None
+    expert: Expert | None
+
+
 def read_demonstrations(
-    source: Source, mdp: MDP | Tasks, *, goal: Goal = None, columns: Renamed = None, skip_invalid: bool = False
+    source: Source,
+    mdp: MDP | Tasks,
+    *,
+    goal: Goal = None,
+    last_action: LastAction = None,
+    first_step: float | None = None,
+    columns: Renamed = None,
+    skip_invalid: bool = False,
+    expert: Expert | None = None,
 ) -> Any:
     """From `state, action` and optionally `subject, task, episode, next_state`, and `step` or `count`.
 
     An episode may end on a bare state. A decision may lack its action, if its next state is known. With
-    `goal="last"`, each state that an episode ends at makes a task, in which it is terminal. Where there are tasks, the
-    result's `mdp` has them all. With `skip_invalid`, rows that would be refused are listed in its `skipped` instead.
+    `goal="last"`, each state that an episode ends at makes a task, which only that state ends. Where there are tasks,
+    the result's `mdp` has them all. Where probabilities are unknown, `last_action` says whether an action that an
+    episode stops on `"ends"` it, or the log was `"cut"` there. With a horizon, times count from `first_step`, by
+    default the file's smallest. With `skip_invalid`, rows that would be refused are listed in the result's `skipped`
+    instead, and so are decisions that a problem with this `expert` would refuse.
     """
-    by_goal, skips = is_by_goal(goal, mdp), Skips(skip_invalid)
+    check_last_action(last_action)
+    reading, skips = Reading(is_by_goal(goal, mdp), last_action, first_step, expert), Skips(skip_invalid)
     with explaining_clashes(source, DEMONSTRATIONS, limits.MAX_DECISIONS, columns) as renamed:
         return demonstrations_of(
-            read_table(source, DEMONSTRATIONS, limits.MAX_DECISIONS, renamed, mdp, skips.take), mdp, by_goal, skips
+            read_table(source, DEMONSTRATIONS, limits.MAX_DECISIONS, renamed, mdp, skips.take), mdp, reading, skips
         )
 
 
@@ -66,32 +90,36 @@ def log_in_world(
         tasks, task = tasks_of(rows)
         return mdp.terminal[state] if tasks is None else tasks.is_terminal(task, state) & tasks.has(task, state)
 
-    log = read_log(table, mdp.states, mdp.action_names, is_terminal, skips, consecutive=consecutive)
+    # A goal comes from an episode's last row, and without steps a time from its first.
+    is_whole = by_goal or (mdp.horizon is not None and "step" not in table)
+    log = read_log(
+        table, mdp.states, mdp.action_names, is_terminal, skips, consecutive=consecutive, whole_episodes=is_whole
+    )
     tasks, task = tasks_of(log.table)
     return log, tasks, task[log.order]
 
 
 def demonstrations_of(
-    table: Table, mdp: MDP | Tasks, by_goal: bool, skips: Skips
+    table: Table, mdp: MDP | Tasks, reading: Reading, skips: Skips
 ) -> Demonstrations | TaskDemonstrations:
     # Moves are the evidence for unknown probabilities, so there an episode's order is enough to show them.
-    log, tasks, task = log_in_world(table, mdp, by_goal, skips, consecutive=mdp.unknown)
+    log, tasks, task = log_in_world(table, mdp, reading.by_goal, skips, consecutive=mdp.unknown)
     if len(log.order) and not log.decided.any():
         skips.require_some(log.decided)
         raise table.origin.error("no row has an action or a next state")
     subjects, (subject,) = log.table.define("subject") if "subject" in table else (None, [None])
-    if subjects is not None and (alike := twins(list(map(cells.loose_spelling, subjects)))):
-        first, other = alike[0][:2]
-        table.origin.warn(f"the subject {subjects[other]!r} is taken to differ from {subjects[first]!r}")
-    if by_goal:
+    if reading.by_goal:
         tasks, task = skips.until_sound(lambda: goals_of(log, mdp, skips))
+    if mdp.unknown:
+        log = _with_last_moves(log, Tasks.of(mdp) if tasks is None else tasks, task, reading, skips)
     columns = {"task": task, "state": log.state, "action": log.action, "next_state": log.next_state}
     columns |= {"episode": log.episode, "row": log.rows}
     for name, values in (("subject", subject), ("count", log.table.numbers.get("count"))):
         if values is not None:
             columns[name] = values[log.order]
     if mdp.horizon is not None:
-        columns["time"] = _times(log, table, skips)
+        columns["time"] = _times(log, skips)
+    steps = (columns["time"], log.rows) if "time" in columns and "step" in table else None
     if skips.allowed and ("episode" in table or "step" in table) and "count" not in table:
         columns["after_hole"] = log.after_hole
     if not log.decided.all():
@@ -105,17 +133,20 @@ def demonstrations_of(
         skips.require_some(kept)
         rows: dict[str, Any] = {name: values[kept] if skips.faults else values for name, values in columns.items()}
         origin, task = Origin(source, rows.pop("row")), rows.pop("task")
+        if steps is not None:
+            first = first_step_of(steps[0][~skips.has(steps[1])]) if reading.first_step is None else reading.first_step
+            rows |= {"time": rows["time"] - first, "first_step": first}
         if "after_hole" in rows:
             # What follows a skipped row starts afresh, so that no habit carries across it.
             rows["episode"] = rows["episode"] + np.cumsum(rows.pop("after_hole") | np.roll(~kept, 1)[kept])
         if tasks is None:
             assert isinstance(mdp, MDP)
-            return Demonstrations.from_positions(mdp, **rows, subjects=subjects, origin=origin)
+            return Demonstrations.from_positions(mdp, **rows, subjects=subjects, check_episodes=False, origin=origin)
         world, task = _without_idle_tasks(mdp, tasks, task) if skips.faults else (tasks, task)
         demos = TaskDemonstrations.from_positions(world, task, **rows, subjects=subjects, origin=origin)
         return demos.on(Glued.itself(mdp)) if isinstance(mdp, MDP) and not world.are_named else demos
 
-    demos = skips.until_sound(attempt)
+    demos = skips.until_sound(lambda: _possible_for(reading.expert if skips.allowed else None, attempt()))
     return demos if as_read is None else dataclasses.replace(demos, skipped=skips.report(as_read))
 
 
@@ -135,10 +166,47 @@ def goals_of(log: Log, mdp: MDP | Tasks, skips: Skips) -> tuple[Tasks, Positions
     return tasks, task
 
 
-def _times(log: Log, whole: Table, skips: Skips) -> np.ndarray:
-    """Skipped rows count too, so that the others keep their times."""
-    if "step" in whole:
-        return log.times(np.nanmin(whole.numbers["step"], initial=np.inf))
+def first_step_of(steps: Float[np.ndarray, " rows"]) -> float:
+    """The smallest. Beside whole steps, one with a fraction is a fault of its own row."""
+    whole = steps[steps == np.round(steps)]
+    return float(np.nanmin(whole if len(whole) else steps)) if len(steps) else 0.0
+
+
+def _with_last_moves(log: Log, tasks: Tasks, task: Positions, reading: Reading, skips: Skips) -> Log:
+    is_sound = ~skips.has(log.rows)
+    if log.has_order and (gaps := log.is_open & is_sound & (np.diff(log.episode, append=-1) == 0)).any():
+        log.origin.warn(
+            f"the steps have {counted(gaps.sum(), 'gap')}, as after this row, so where {gaps.sum():,} of the "
+            f"{log.decided.sum():,} decisions led is not known. If no row is missing, as when steps are times, number "
+            f"them 0, 1, 2, ..., or to use the rows' order pass {Rule('step', ())}",
+            np.argmax(gaps),
+        )
+    if reading.by_goal:
+        # The last action led to the goal.
+        return log
+    (stops, is_short), moves = log.stops(tasks.horizon), (task, log.state, log.action, log.next_state)
+    next_state, fault = with_last_moves(tasks, moves, stops & is_sound, is_short, reading.last_action, log.origin)
+    skips.take(fault)
+    return log._replace(next_state=next_state)
+
+
+def _possible_for(expert: Expert | None, demos: Any) -> Any:
+    """`demos`, unless some are decisions that only a problem can tell to be impossible."""
+    if expert is not None and (demos.mdp.discount == 1 or demos.mdp.dead_ends is not None):
+        try:
+            Problem(demos.mdp, demos, expert=expert, vary="none")
+        except RowError:
+            raise
+        except InputError:
+            # No row is at fault, and the rest of the user's problem may settle it.
+            pass
+    return demos
+
+
+def _times(log: Log, skips: Skips) -> np.ndarray:
+    """Steps as they stand. Without them skipped rows count too, so that the others keep their times."""
+    if "step" in log.table:
+        return log.times(0)
     if log.after_hole.any():
         is_late = np.maximum.accumulate(np.where(log.after_hole, log.episode, -1)) == log.episode
         cause = "the decision's time is unknown, since a skipped row before it may be of its episode"

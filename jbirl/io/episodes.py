@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jbirl.errors import RowError
 from jbirl.io.tables import OnFault, Table
 
 
@@ -55,8 +56,8 @@ def timeline(
         starts[1:] |= inside & ~has_next[order[:-1]]
     followed, moved = np.zeros((2, len(order)), bool)
     moved[:-1] = inside & ~starts[1:]
-    # Steps with fractions are times, which do not show whether a row was left out.
-    shows_gaps = step is not None and bool(((step == np.round(step)) | padding).all())
+    # Times, and so steps with fractions, do not show whether a row was left out.
+    shows_gaps = step is not None and not table.step_is_time and bool(((step == np.round(step)) | padding).all())
     if step is not None and shows_gaps:
         is_next = np.diff(step[order]) == 1
         followed[:-1] = (labelled or consecutive) & ~starts[1:] & is_next
@@ -64,7 +65,36 @@ def timeline(
             on_gap(table.origin.among(order).fault(gaps, "the action is missing, and so is the episode's next step"))
     elif consecutive and (labelled or step is not None) and "count" not in table:
         followed[:-1] = ~starts[1:]
-    return Timeline(order, np.cumsum(starts, dtype=np.int32) - 1, followed, moved, shows_gaps)
+    episode = np.cumsum(starts, dtype=np.int32) - 1
+    if labelled and step is None:
+        on_gap(_reused_labels(table, order, episode, (followed | moved) & ~has_next[order]))
+    return Timeline(order, episode, followed, moved, shows_gaps)
+
+
+def _reused_labels(
+    table: Table,
+    order: Int[np.ndarray, " rows"],
+    episode: Int[np.ndarray, " rows"],
+    leads_on: Bool[np.ndarray, " rows"],
+) -> RowError | None:
+    """Episodes whose label comes back after other rows, where only their order would show the move in between.
+
+    Where most rows are apart from their neighbours, the episodes ran side by side.
+    """
+    goes_on = np.diff(episode) == 0
+    is_apart = goes_on & (np.diff(order) != 1)
+    if 2 * is_apart.sum() >= goes_on.sum() or not len(resumed := np.flatnonzero(is_apart & leads_on[:-1]) + 1):
+        return None
+
+    def cause(row: int) -> str:
+        return (
+            f"episode {table.label('episode', order[row])!r} may not join up, since it goes on after other episodes' "
+            "rows; give each episode its own label or, if it is one, add a column 'step'"
+        )
+
+    return table.origin.among(order).fault(
+        np.isin(episode, episode[resumed]), cause, resumed[np.argmin(order[resumed])]
+    )
 
 
 def _by_step(

@@ -9,11 +9,13 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jbirl.errors import Origin
+from jbirl.io.columns import Rule
 from jbirl.io.episodes import timeline
 from jbirl.io.skips import Skips
 from jbirl.io.tables import EMPTY, Table
 from jbirl.io.task_readers import task_column
 from jbirl.labels import Labels
+from jbirl.model.episodes import break_in, stops_in
 from jbirl.sparse import rank_in_group
 from jbirl.tasks.table import Positions
 
@@ -45,8 +47,36 @@ class Log(NamedTuple):
     def origin(self) -> Origin:
         return Origin(self.table.name, self.rows)
 
+    @property
+    def is_open(self) -> Flags:
+        """Whether the row has an action, and nothing shows where that led."""
+        return (self.action != EMPTY) & (self.next_state == EMPTY) & ~self.before_hole
+
+    @property
+    def has_order(self) -> bool:
+        return ("episode" in self.table or "step" in self.table) and "count" not in self.table
+
+    def stops(self, horizon: int | None) -> tuple[Flags, Flags]:
+        """As `stops_in`. Where rows have no order, any empty `next_state` may be where an episode stopped."""
+        if not self.has_order:
+            return self.is_open & ("next_state" in self.table), np.ones(len(self.order), bool)
+        stops, is_short = stops_in(self.episode, self.decided, self.is_open, horizon)
+        if "step" in self.table and stops.any():
+            # One that runs to the last step only lacks some rows.
+            step = self.table.numbers["step"][self.order]
+            is_short &= step < step[self.decided].max()
+        return stops, is_short
+
+    def name(self, row: int) -> str:
+        return f"episode {self.table.label('episode', self.order[row])!r}" if "episode" in self.table else "the episode"
+
     def times(self, first_step: float) -> Float[np.ndarray, " rows"]:
         """How many decisions of its episode came before each row."""
+        if self.table.step_is_time:
+            raise self.table.origin.error(
+                "with a horizon, steps must count the decisions, and these are dates or times; number them, or to use "
+                f"the rows' order pass {Rule('step', ())}"
+            )
         if "step" in self.table:
             return self.table.numbers["step"][self.order] - first_step
         time = rank_in_group(self.episode)
@@ -62,7 +92,10 @@ def read_log(
     skips: Skips,
     *,
     consecutive: bool,
+    whole_episodes: bool = False,
 ) -> Log:
+    """Every file of episodes is read here. With `whole_episodes`, a row's meaning depends on all of its episode."""
+    consecutive |= whole_episodes
     state = whole.positions("state", states, on_fault=skips.take)
     action = given = np.full(len(state), EMPTY, np.int32)
     no_action = np.ones(len(state), bool)
@@ -89,7 +122,7 @@ def read_log(
         placeless.require_some(kept)
         table, rows = (whole, slice(None)) if kept.all() else (whole.among(kept), kept)
         columns = state[rows], action[rows], given[rows], no_action[rows]
-        return _in_order(table, *columns, is_terminal, skips, placeless, consecutive)
+        return _in_order(table, states, *columns, is_terminal, skips, placeless, consecutive, whole_episodes)
 
     log = placeless.until_sound(attempt)
     for fault in placeless.faults:
@@ -99,6 +132,7 @@ def read_log(
 
 def _in_order(
     table: Table,
+    states: Labels,
     state: Positions,
     action: Positions,
     given: Positions,
@@ -107,6 +141,7 @@ def _in_order(
     skips: Skips,
     placeless: Skips,
     consecutive: bool,
+    whole_episodes: bool,
 ) -> Log:
     group = table.define("subject")[1][0] if "subject" in table else None
     at_terminal = is_terminal(table, state) & (state != EMPTY)
@@ -136,4 +171,11 @@ def _in_order(
     # In a log that has all its actions, a last row that repeats its state is a bare one.
     if (decided & no_action & ~skips.has(table.rows[order])).any() or no_action.all():
         decided |= has_next
-    return Log(table, order, episode, state, action, next_state, decided, before_hole, after_hole)
+    log = Log(table, order, episode, state, action, next_state, decided, before_hole, after_hole)
+    if "next_state" in table and "count" not in table and ("episode" in table or whole_episodes):
+        goes_on = (np.diff(episode, append=-1) == 0) & ~before_hole & (followed | (not shows_gaps))
+        advice = "" if "step" in table else ", or show its order and any gaps with a column 'step'"
+        advice = f"; give each episode its own label{advice}"
+        spoilt = episode if whole_episodes else None
+        skips.take(break_in(states, state, given, goes_on, log.origin, log.name, episode=spoilt, advice=advice))
+    return log

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,21 +17,28 @@ from jbirl.errors import InputError, Origin
 from jbirl.io import cells
 from jbirl.io.clashes import explaining_clashes
 from jbirl.io.columns import Columns, Renamed
-from jbirl.io.demonstrations import Goal, demonstrations_of, is_by_goal
+from jbirl.io.demonstrations import Goal, Reading, demonstrations_of, is_by_goal
 from jbirl.io.log import Flags, read_log
 from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import DEMONSTRATIONS, SEGMENTS, TRANSITIONS
-from jbirl.io.seen import END
 from jbirl.io.skips import Skips
 from jbirl.io.tables import EMPTY, Table, in_order
 from jbirl.io.worlds import world_of
 from jbirl.labels import Labels, counted
 from jbirl.mdp.mdp import check_discount
 from jbirl.model.demonstrations import whole_counts
+from jbirl.model.episodes import END, LastAction, ask_about_last_actions, check_last_action
+from jbirl.model.experts import Expert
+from jbirl.spellings import NO_VALUE, ambiguous, lookalikes
 from jbirl.tasks.table import Positions
+from jbirl.wording import option
 
 PLACE, PAIR, MOVE = ["task", "state"], ["task", "state", "action"], ["task", "state", "action", "next_state"]
 FEW, STATES_NAMED = 5, 20
+# Each is a parameter of the fit, with a thousand draws or more to store.
+MAX_UNSEEN_MOVES = 1_000_000
+
+Offered = Literal["seen", "all"] | None
 
 
 class LoggedWorld(NamedTuple):
@@ -49,15 +57,27 @@ def read_world_of_log(
     segments: Source | None = None,
     horizon: int | None = None,
     goal: Goal = None,
+    last_action: LastAction = None,
+    offered: Offered = None,
     columns: Renamed = None,
     skip_invalid: bool = False,
+    expert: Expert | None = None,
 ) -> LoggedWorld:
     """The pairs and successors that demonstrations and any `segments` show, with unknown probabilities.
 
     A state that is never left is terminal, and a pair that is never seen to lead anywhere leads to the terminal state
     `(end)`. Without actions the world is an edge list. An `InputWarning` says how much rests on how little data.
+    Where a state lacks an action that others have, `offered` says whether only those `"seen"` were on offer there, or
+    `"all"`, under which an untaken pair may lead to any state. The other arguments are those of `read_demonstrations`.
     """
     check_discount(discount)
+    check_last_action(last_action)
+    if offered not in (None, "seen", "all"):
+        raise InputError(f"the actions offered must be 'seen', 'all' or None, got {offered!r}")
+    if goal is not None and last_action == "ends":
+        raise InputError(
+            f"with {option('goal', 'last')} an episode ends at its goal, not by {option('last_action', 'ends')}"
+        )
     by_goal, skips, columns = is_by_goal(goal), Skips(skip_invalid), Columns.of(columns)
     logs: list[tuple[Table, Skips]] = []
     with contextlib.ExitStack() as stack:
@@ -75,16 +95,20 @@ def read_world_of_log(
         if not logs:
             raise InputError("a world needs transitions, or else demonstrations or segments that show them")
         origin = Origin(" and ".join(dict.fromkeys(log.name for log, _ in logs)))
-        labels = _labels([log for log, _ in logs], by_goal)
+        labels = _labels(logs, by_goal, origin)
         with warnings.catch_warnings(action="ignore"):
-            visits = pd.concat([_visits(log, labels, skipped) for log, skipped in logs])
-        moves = _moves(visits, labels, origin)
+            # Segments are cut from longer episodes, and with goals a last action leads to one.
+            endings = ["cut" if at or source is None or by_goal else last_action for at in range(len(logs))]
+            parts = zip(logs, endings, strict=True)
+            visits = pd.concat([_visits(log, labels, skipped, ending, horizon) for (log, skipped), ending in parts])
+        moves = _with_untaken_pairs(_moves(visits, labels, origin), labels, offered, origin)
         frame = _named(moves, labels)
         rows = read_table(frame, TRANSITIONS, limits.MAX_TRANSITIONS, Columns())
         rows = dataclasses.replace(rows, name=origin.name, rows=moves["row"].to_numpy())
         mdp = world_of(rows, discount).with_horizon(horizon)
-        demos = None if source is None else demonstrations_of(table, mdp, by_goal, skips)
-    _say_what_it_rests_on(moves, labels, origin)
+        reading = Reading(by_goal, last_action or "cut", None, expert)
+        demos = None if source is None else demonstrations_of(table, mdp, reading, skips)
+    _say_what_it_rests_on(moves, labels, offered, origin)
     return LoggedWorld(mdp, demos, frame)
 
 
@@ -94,20 +118,24 @@ def _are_one(first: Source, other: Source | None) -> bool:
     return first is other
 
 
-def _labels(logs: list[Table], by_goal: bool) -> dict[str, Labels]:
+def _labels(logs: list[tuple[Table, Skips]], by_goal: bool, origin: Origin) -> dict[str, Labels]:
     def shown(*names: str) -> Labels:
         texts = (
             text
             for name in names
-            for log in logs
+            for log, _ in logs
             for text in (log.labels[name].texts if name in log else ())
-            if text not in cells.DITTO_MARKS and (name in ("task", "state") or text not in cells.NO_VALUE)
+            if text not in cells.DITTO_MARKS and (name in ("task", "state") or text not in NO_VALUE)
         )
-        return in_order((cells.plain_spelling(text), text) for text in texts)[0]
+        labels = in_order((cells.plain_spelling(text), text) for text in texts)[0]
+        if names == ("task",):
+            limits.require_within(len(labels), limits.MAX_TASKS, "tasks", origin.name)
+            return labels
+        return _without_lookalikes(labels, names, logs)
 
     states = shown("state", "next_state")
-    if blanks := sorted(cells.NO_VALUE.intersection(states)):
-        Origin(logs[0].name).warn(f"{blanks[0]!r} is taken to be a state; if it means that one is missing, clear it")
+    if blanks := sorted(NO_VALUE.intersection(states)):
+        origin.warn(f"{blanks[0]!r} is taken to be a state; if it means that one is missing, clear it")
     states = Labels(dict.fromkeys([*states, END]))
     return {
         "task": Labels() if by_goal else shown("task"),
@@ -117,7 +145,26 @@ def _labels(logs: list[Table], by_goal: bool) -> dict[str, Labels]:
     }
 
 
-def _visits(table: Table, labels: dict[str, Labels], skips: Skips) -> pd.DataFrame:
+def _without_lookalikes(labels: Labels, names: tuple[str, ...], logs: list[tuple[Table, Skips]]) -> Labels:
+    """The rarer of two spellings is refused in the rows that have it, or else left out, so that they are skipped."""
+    if not (groups := lookalikes(labels, names[0])):
+        return labels
+    columns = [(log, skips, log.find(name, labels)[0]) for log, skips in logs for name in names if name in log]
+    uses = np.bincount(np.concatenate([column for *_, column in columns]) + 1, minlength=len(labels) + 1)[1:]
+    ranked = (sorted(group, key=lambda at: -uses[at]) for group in groups)
+    twin = {other: first for first, *others in ranked for other in others}
+
+    def cause(column: Positions, row: int) -> str:
+        return ambiguous(names[0], labels[column[row]], labels[twin[column[row]]])
+
+    for log, skips, column in columns:
+        skips.take(log.origin.fault(np.isin(column, list(twin)), functools.partial(cause, column)))
+    return Labels(label for at, label in enumerate(labels) if at not in twin)
+
+
+def _visits(
+    table: Table, labels: dict[str, Labels], skips: Skips, last_action: LastAction, horizon: int | None
+) -> pd.DataFrame:
     """Each distinct `MOVE`, which for a bare state has neither action nor next state, its `count` and first `row`."""
     states, actions, has_tasks = labels["state"], labels["action"], bool(labels["task"]) and "task" in table
     # Until the world is known, rows may pad an episode at any state where no action is ever taken.
@@ -140,8 +187,15 @@ def _visits(table: Table, labels: dict[str, Labels], skips: Skips) -> pd.DataFra
 
     task = log.table.positions("task", labels["task"])[log.order] if has_tasks else 0 * log.state + EMPTY
     next_state = np.where(log.decided, log.next_state, EMPTY)
+    stops, is_short = log.stops(horizon)
+    if last_action == "ends":
+        next_state[stops] = states.find(END)
     rows = pd.DataFrame(dict(zip(MOVE, (task, log.state, log.action, next_state), strict=True)))
-    rows = rows.assign(count=count, row=log.rows).iloc[skips.until_sound(sound_rows)]
+    rows = rows.assign(count=count, row=log.rows).iloc[kept := skips.until_sound(sound_rows)]
+    if last_action is None and (stops & is_short).any():
+        # A pair that is never seen to lead anywhere leads to the end either way.
+        may_go_on = (rows.groupby(PAIR)["next_state"].transform("max") != EMPTY).to_numpy()
+        ask_about_last_actions(log.origin.among(kept), (stops & is_short)[kept] & may_go_on)
     return rows.groupby(MOVE, as_index=False).agg({"count": "sum", "row": "min"})
 
 
@@ -176,24 +230,62 @@ def _moves(visits: pd.DataFrame, labels: dict[str, Labels], origin: Origin) -> p
     return pd.concat([moves, alone]).sort_values(MOVE, ignore_index=True)
 
 
+def _with_untaken_pairs(
+    moves: pd.DataFrame, labels: dict[str, Labels], offered: Offered, origin: Origin
+) -> pd.DataFrame:
+    if offered == "all" and not labels["action"]:
+        raise origin.error(f"{option('offered', 'all')} needs actions, and this log has only states")
+    if offered == "seen" or not labels["action"]:
+        return moves
+    pairs = moves.loc[moves["action"] != EMPTY, PAIR].drop_duplicates()
+    actions, menus = pairs[["action"]].drop_duplicates(), pairs.groupby(PLACE).size()
+    if not len(lacking := (len(actions) - menus)[menus < len(actions)]):
+        return moves
+    if offered is None:
+        task, state = lacking.index[0]
+        action = np.setdiff1d(actions, pairs.loc[(pairs["task"] == task) & (pairs["state"] == state), "action"])[0]
+        within = f" in task {labels['task'][task]!r}" if labels["task"] else ""
+        raise origin.error(
+            f"action {labels['action'][action]!r} is never taken at state {labels['state'][state]!r}{within}, and the "
+            f"log does not say whether it was on offer there ({counted(lacking.sum(), 'such pair')}). If each state "
+            f"offers only the actions seen there, pass {option('offered', 'seen')}; if all offer every action, pass "
+            f"{option('offered', 'all')}. The estimates depend on which"
+        )
+    reached = moves.loc[moves["next_state"] != EMPTY, ["task", "next_state"]]
+    anywhere = pd.concat([moves[PLACE].set_axis(list(reached), axis=1), reached]).drop_duplicates()
+    unseen = int(lacking.groupby("task").sum().mul(anywhere.groupby("task").size()).sum())
+    if unseen > MAX_UNSEEN_MOVES:
+        raise origin.error(
+            f"with {option('offered', 'all')}, {counted(lacking.sum(), 'untaken pair')} may lead to any state, and "
+            f"their {unseen:,} unknown probabilities are more than the limit of {MAX_UNSEEN_MOVES:,}; give the "
+            "transitions, which need only list where each pair may lead"
+        )
+    untaken = lacking.index.to_frame(index=False).merge(actions, "cross")
+    untaken = untaken[~pd.MultiIndex.from_frame(untaken).isin(pd.MultiIndex.from_frame(pairs))]
+    added = untaken.merge(anywhere, on="task").assign(count=0, decisions=0, row=moves["row"].min())
+    return pd.concat([moves, added]).sort_values(MOVE, ignore_index=True)
+
+
 def _named(moves: pd.DataFrame, labels: dict[str, Labels]) -> pd.DataFrame:
     columns = {name: np.array([*labels[name], None], object)[moves[name]] for name in MOVE if labels[name]}
     return pd.DataFrame(columns).assign(moves_seen=moves["count"].astype(np.int64))
 
 
-def _say_what_it_rests_on(rows: pd.DataFrame, labels: dict[str, Labels], origin: Origin) -> None:
+def _say_what_it_rests_on(rows: pd.DataFrame, labels: dict[str, Labels], offered: Offered, origin: Origin) -> None:
     states, end = labels["state"], labels["state"].find(END)
     moves = rows[rows["action"] != EMPTY]
     pairs = moves.drop_duplicates(PAIR)
     seen, menus = pairs["decisions"], pairs.groupby(PLACE).size()
     pair, within = ("pair" if labels["action"] else "edge"), " in their tasks" * bool(labels["task"])
+    untaken = f"Pairs never taken, which may lead to any state: {(seen == 0).sum():,}. " * (offered == "all")
     origin.warn(
         f"with no transitions given, the world is what the log shows: {counted(len(pairs), f'legal {pair}')} at "
         f"{counted(len(menus), 'state')}{within}, from {counted(int(moves['count'].sum()), 'move')}. "
         f"{pair.capitalize()}s seen only once: {(seen == 1).sum():,}; fewer than {FEW} times: {(seen < FEW).sum():,}. "
-        f"States with one legal action, where no choice is left to explain: {(menus == 1).sum():,}. An action that was "
-        "never taken at a state is illegal there, and an outcome that was never seen is impossible. That can shift "
-        "estimates a long way, and the intervals do not allow for it"
+        + untaken
+        + f"States with one legal action, where no choice is left to explain: {(menus == 1).sum():,}. "
+        + ("A taken pair has only the outcomes that were seen" if labels["action"] else "An unseen edge is illegal")
+        + ", and the intervals do not allow for others"
     )
     reached = rows.assign(state=rows["next_state"].where(rows["action"] != EMPTY, rows["state"]))
     arrivals = reached[reached["state"] != end].groupby(PLACE)["count"].sum()
@@ -208,7 +300,7 @@ def _say_what_it_rests_on(rows: pd.DataFrame, labels: dict[str, Labels], origin:
             f"these states are never left, and so are terminal (with the number of arrivals): "
             f"{', '.join(names)}{more}. A log that was merely cut off makes false terminal states"
         )
-    if len(cut := moves[(moves["next_state"] == end) & (moves["count"] == 0)]):
+    if len(cut := moves[(moves["next_state"] == end) & (moves["count"] == 0) & (moves["decisions"] > 0)]):
         first = f"action {labels['action'][cut['action'].iloc[0]]!r} at state {states[cut['state'].iloc[0]]!r}"
         origin.warn(
             f"the log never shows what follows {counted(len(cut), 'pair')}, such as {first}, so each leads to the "

@@ -10,14 +10,14 @@ import pandas as pd
 from jbirl import limits
 from jbirl.io.clashes import explaining_clashes
 from jbirl.io.columns import Columns, Renamed
-from jbirl.io.demonstrations import goals_of, is_by_goal, log_in_world
+from jbirl.io.demonstrations import first_step_of, goals_of, is_by_goal, log_in_world
 from jbirl.io.log import Log
 from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import PREFERENCES, SEGMENTS
 from jbirl.io.skips import Skips
 from jbirl.io.tables import EMPTY, Table
 from jbirl.mdp.mdp import MDP
-from jbirl.model.preferences import Preferences, Segments
+from jbirl.model.preferences import Preferences, Segments, checked_judgements
 from jbirl.tasks.demonstrations import goals_as_tasks
 from jbirl.tasks.table import Positions
 from jbirl.tasks.tasks import Tasks
@@ -27,37 +27,48 @@ SETTLED_BY: tuple[list[str], ...] = ([], ["task"], ["subject"], ["task", "subjec
 
 
 def read_preferences(
-    preferences: Source | None, segments: Source, mdp: MDP | Tasks, *, columns: Renamed = None
+    preferences: Source | None,
+    segments: Source,
+    mdp: MDP | Tasks,
+    *,
+    columns: Renamed = None,
+    skip_invalid: bool = False,
 ) -> Preferences:
     """From `better, worse` and optionally `tie, subject, count, task`. They name episodes among the `segments`.
 
     Those are in the format of demonstrations, and an episode's rows are consecutive steps. Where tasks are goals, a
     segment's is the one that its `task` names, or else the state that it ends at. With None for the `preferences`,
-    the segments are yet to be judged.
+    the segments are yet to be judged. With `skip_invalid`, the preferences that would be refused are listed in the
+    result's `skipped` instead.
     """
-    columns = Columns.of(columns)
+    columns, skips = Columns.of(columns), Skips(skip_invalid)
     with explaining_clashes(segments, SEGMENTS, limits.MAX_DECISIONS, columns):
         log, world, task = _placed(read_table(segments, SEGMENTS, limits.MAX_DECISIONS, columns, mdp), mdp)
-        visits, rows = _visits(log, task, has_horizon=mdp.horizon is not None)
+        has_times = mdp.horizon is not None and "step" in log.table
+        first = first_step_of(log.times(0)) if has_times else None
+        visits, rows = _visits(log, task, first)
+        pool = Preferences.from_positions(world, visits, rows[:0], rows[:0], segments_origin=log.origin.among(rows))
+        pool = dataclasses.replace(pool, first_step=first)
     if preferences is None:
-        return Preferences.from_positions(world, visits, rows[:0], rows[:0], segments_origin=log.origin.among(rows))
+        return pool
     with explaining_clashes(preferences, PREFERENCES, limits.MAX_DECISIONS, columns):
-        table = read_table(preferences, PREFERENCES, limits.MAX_DECISIONS, columns)
+        table = read_table(preferences, PREFERENCES, limits.MAX_DECISIONS, columns, on_fault=skips.take)
         if not len(table.rows):
+            skips.require_some(np.zeros(0, bool), "judgement")
             raise table.origin.error("there are no preferences")
-        subjects, (subject,) = table.define("subject") if "subject" in table else (None, [None])
-        tie = table.numbers.get("tie")
-        return Preferences.from_positions(
-            world,
-            visits,
-            *(_named_segments(table, side, log) for side in ("better", "worse")),
-            tie=None if tie is None else np.where(np.isnan(tie), 0, tie),
-            count=table.numbers.get("count"),
-            subject=subject,
-            subjects=subjects,
-            origin=table.origin,
-            segments_origin=log.origin.among(rows),
-        )
+        judged = skips.until_sound(lambda: _judged(pool, table, log, skips))
+    return dataclasses.replace(judged, skipped=skips.report(table)) if skip_invalid else judged
+
+
+def _judged(pool: Preferences, whole: Table, log: Log, skips: Skips) -> Preferences:
+    skips.require_some(kept := ~skips.has(whole.rows), "judgement")
+    table = whole if kept.all() else whole.among(kept)
+    subjects, (subject,) = table.define("subject") if "subject" in table else (None, [None])
+    better, worse = (_named_segments(table, side, log) for side in ("better", "worse"))
+    tie, count = table.numbers.get("tie"), table.numbers.get("count")
+    tie = None if tie is None else np.where(np.isnan(tie), 0, tie)
+    judged, who = checked_judgements(pool.segments.labels, better, worse, tie, count, subject, subjects, table.origin)
+    return dataclasses.replace(pool, judged=judged, subjects=who)
 
 
 def _placed(table: Table, mdp: MDP | Tasks) -> tuple[Log, MDP | Tasks, Positions]:
@@ -74,7 +85,7 @@ def _placed(table: Table, mdp: MDP | Tasks) -> tuple[Log, MDP | Tasks, Positions
     return log, mdp if tasks is None else tasks, task
 
 
-def _visits(log: Log, task: Positions, *, has_horizon: bool) -> tuple[Segments, Positions]:
+def _visits(log: Log, task: Positions, first_step: float | None) -> tuple[Segments, Positions]:
     """And their positions in the log."""
     table, is_first = log.table, np.diff(log.episode, prepend=-1) > 0
     labels = [table.label("episode", row) for row in log.order[is_first]]
@@ -82,9 +93,7 @@ def _visits(log: Log, task: Positions, *, has_horizon: bool) -> tuple[Segments, 
         log.decided & (log.next_state == EMPTY) & ~np.roll(is_first, -1),
         lambda row: f"segment {labels[log.episode[row]]!r} has no row for the step after this one",
     )
-    time = np.zeros(len(task))
-    if has_horizon and "step" in table:
-        time = log.times(np.nanmin(table.numbers["step"]))
+    time = np.zeros(len(task)) if first_step is None else log.times(first_step)
     # One row at a terminal state is a visit, and any more are padding.
     rows = np.flatnonzero(log.decided | is_first | np.roll(log.decided, 1))
     cause = "with a horizon, steps must be whole numbers that count the decisions"

@@ -10,11 +10,10 @@ from jbirl.errors import Origin
 from jbirl.io.tables import EMPTY, Table
 from jbirl.labels import Labels, counted
 from jbirl.mdp.mdp import MDP
+from jbirl.model.episodes import END
+from jbirl.spellings import ambiguous, lookalike_pairs
 from jbirl.tasks.table import SHARED, TaskTable
 from jbirl.tasks.tasks import Tasks
-
-END = "(end)"
-"""Where a pair leads if no log shows where."""
 
 
 class SeenStates(Labels):
@@ -33,6 +32,8 @@ def shown_by_log(table: Table, world: MDP | Tasks) -> Table:
     for name in names:
         table.refuse(table.labels[name].codes == EMPTY, f"the {name} is missing")
     keys = [table.find(name, labels[name])[0] for name in names]
+    for name, key in zip(names, keys, strict=True):
+        _require_spelt_alike(table, name, key == EMPTY, labels[name])
     is_shown = np.logical_and.reduce([key != EMPTY for key in keys])
     if len(names) > 1:
         shape = [len(labels[name]) for name in names]
@@ -48,6 +49,17 @@ def shown_by_log(table: Table, world: MDP | Tasks) -> Table:
         f"left out {counted((~is_shown).sum(), 'row')} for {kind} that the log never shows, such as {first}"
     )
     return table.among(is_shown)
+
+
+def _require_spelt_alike(table: Table, name: str, is_unshown: np.ndarray, known: Labels) -> None:
+    """A row for `Quay` is not left out while the log's `quay` has none."""
+    column = table.labels[name]
+    twins, listed = (
+        lookalike_pairs(column.among(is_unshown).texts, known, name.removeprefix("next_")),
+        set(column.texts),
+    )
+    is_twin = column.where(text in twins and twins[text] not in listed for text in column.texts)
+    table.refuse(is_twin, lambda row: ambiguous(name, table.label(name, row), twins[table.label(name, row)]))
 
 
 def with_free_end(rows: TaskTable, world: MDP | Tasks) -> TaskTable:

@@ -1,4 +1,4 @@
-"""The rows of demonstrations that are left out, and why."""
+"""The rows of demonstrations or preferences that are left out, and why."""
 
 from __future__ import annotations
 
@@ -50,10 +50,10 @@ class Skips:
                     raise
                 self.take(fault)
 
-    def require_some(self, kept: Bool[np.ndarray, " rows"]) -> None:
+    def require_some(self, kept: Bool[np.ndarray, " rows"], unit: str = "decision") -> None:
         if self.faults and not kept.any():
             commonest = max(self.faults, key=lambda fault: len(fault.rows))
-            raise InputError(f"{commonest}. Skipping the invalid rows would leave no decision")
+            raise InputError(f"{commonest}. Skipping the invalid rows would leave no {unit}")
 
     def report(self, table: Table) -> pd.DataFrame:
         """Say how many rows were skipped. Each is listed with its first fault and its cells, as they were read."""

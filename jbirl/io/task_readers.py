@@ -9,10 +9,11 @@ from jaxtyping import Int
 
 from jbirl import limits
 from jbirl.errors import Origin
-from jbirl.io.seen import END
 from jbirl.io.tables import EMPTY, Table
 from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP
+from jbirl.model.episodes import END
+from jbirl.spellings import ambiguous, lookalike_pairs
 from jbirl.tasks.demonstrations import goals_as_tasks
 from jbirl.tasks.table import SHARED, Positions, TaskTable
 from jbirl.tasks.tasks import Tasks
@@ -54,7 +55,11 @@ def tasks_of_rows(table: Table, world: MDP | Tasks) -> tuple[Tasks, Positions]:
     if "task" not in table:
         return tasks, 0 * task
     table.refuse(task == SHARED, "the task is missing")
-    tasks = tasks.with_names(Labels(np.array(names, object)[np.logical_not(table.are_among(names, tasks.names))]))
+    new = Labels(np.array(names, object)[np.logical_not(table.are_among(names, tasks.names))])
+    if twins := lookalike_pairs(new, tasks.names, "task"):
+        is_twin = np.array([name in twins for name in names])[task]
+        table.refuse(is_twin, lambda row: ambiguous("task", names[task[row]], twins[names[task[row]]]))
+    tasks = tasks.with_names(new)
     return tasks, table.positions("task", tasks.names)
 
 

@@ -6,13 +6,12 @@ import dataclasses
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
-from jbirl.io import cells
 from jbirl.io.columns import Rule
 from jbirl.io.schema import TRANSITIONS
 from jbirl.io.seen import SeenStates
-from jbirl.io.tables import EMPTY, Table, ambiguous, twins
+from jbirl.io.tables import EMPTY, Table
 from jbirl.io.task_readers import task_column
 from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP, is_mostly_illegal
@@ -39,9 +38,9 @@ def world_of(table: Table, discount: float) -> MDP | Tasks:
         table.refuse((action != EMPTY) & (next_state == EMPTY), "the next_state is missing")
         moves = (next_state != EMPTY) & (next_state != state)
         table.refuse((action == EMPTY) & moves, "the action is missing, though the row has a next_state")
-        _check_lookalikes(table, "action", actions, (action,), state)
+        table.refuse_lookalikes("action", actions, (action,), state)
         probability = _uniform(task, state, action, next_state) if is_unknown else table.numbers["probability"]
-    _check_lookalikes(table, "state", states, (state, next_state), action)
+    table.refuse_lookalikes("state", states, (state, next_state), action)
     origin = table.origin
     # Building the MDP is the peak of memory, and the table's own codes are no longer needed.
     del table
@@ -54,6 +53,10 @@ def world_of(table: Table, discount: float) -> MDP | Tasks:
     else:
         rows = Pairs(task, state, action)
         world = tasks = Tasks.from_rows(names, states, actions, rows, next_state, probability, discount, origin)
+        if names:
+            world = dataclasses.replace(
+                tasks, origin=origin.among(np.unique(task, return_index=True)[1][-len(names) :])
+            )
         # One state with very many actions would pad all the others.
         if not (names or is_mostly_illegal(len(states), np.bincount(tasks.pairs.state).max(), len(state))):
             world = tasks[None]
@@ -99,31 +102,3 @@ def _uniform(task: Positions, state: Positions, action: Positions, next_state: P
     rows = pd.DataFrame({"task": task, "state": state, "action": action, "next_state": next_state})
     is_first = ~rows.duplicated()
     return (is_first / is_first.groupby([task, state, action]).transform("sum")).to_numpy(float)
-
-
-def _check_lookalikes(
-    table: Table,
-    kind: str,
-    labels: Labels,
-    columns: tuple[Int[np.ndarray, " rows"], ...],
-    partner: Int[np.ndarray, " rows"],
-) -> None:
-    """Refuse `1.50` beside `1.5`, and name `Worn` beside `worn`, unless the world shows them to differ.
-
-    States differ if both have rows for one action, and actions if both have rows at one state.
-    """
-    if all(map(cells.INTEGER.fullmatch, labels)):
-        return
-    for key in (cells.numeric_value, cells.loose_spelling):
-        if not (groups := twins(list(map(key, labels)))):
-            continue
-        theirs = np.isin(columns[0], np.concatenate(groups))
-        partners = pd.Series(partner[theirs]).groupby(columns[0][theirs]).agg(frozenset).to_dict()
-        for first, *others in groups:
-            for other in others:
-                if not partners.get(first, frozenset()) & partners.get(other, frozenset()):
-                    rows = np.logical_or.reduce([column == other for column in columns])
-                    if key is cells.numeric_value:
-                        table.refuse(rows, ambiguous(kind, labels[other], labels[first]))
-                    cause = f"the {kind} {labels[other]!r} is taken to differ from {labels[first]!r}"
-                    return table.origin.warn(cause, np.argmax(rows))

@@ -60,11 +60,19 @@ def demonstrations_table(demos: Demonstrations | TaskDemonstrations) -> pd.DataF
 def _in_episodes(table: pd.DataFrame, demos: Demonstrations) -> pd.DataFrame:
     assert demos.steps is not None
     episode, first = demos.steps.episode, int("task" in table)
+    before = table.groupby(episode)["next_state"].shift()
+    is_break = before.notna() & (before != table["state"])
     table.insert(first, "episode", episode)
     if demos.repeats is not None:
         table["count"] = demos.repeats
     elif demos.times is not None:
-        table.insert(first + 1, "step", demos.times)
+        table.insert(first + 1, "step", demos.times + int(demos.first_step or 0))
+        # Steps are times here and cannot be made to show a gap, so the rest becomes another episode.
+        if (is_break := is_break & (table.groupby(episode)["step"].diff() == 1)).any():
+            table["episode"] = table.groupby([episode, is_break.groupby(episode).cumsum()]).ngroup()
+    elif is_break.any():
+        # Rows are missing, which a gap in the steps shows.
+        table.insert(first + 1, "step", (1 + (before != table["state"])).groupby(episode).cumsum() - 2)
     # Without next states the rows may not be consecutive, which step numbers would claim.
     elif not (table.duplicated("episode", keep="last") & table["next_state"].isna()).any():
         table.insert(first + 1, "step", table.groupby("episode").cumcount())

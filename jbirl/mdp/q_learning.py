@@ -69,7 +69,7 @@ def q_learning(
     _check_count("max_steps", max_steps)
     if ties not in ("random", "first"):
         raise InputError(f"ties go to a 'random' action or to the 'first', got {ties!r}")
-    if not isinstance(key, jax.Array):
+    if not (isinstance(key, jax.Array) and (jnp.issubdtype(key.dtype, jax.dtypes.prng_key) or key.dtype == np.uint32)):
         raise InputError(f"expected a key such as jax.random.key(0), got {key!r}")
     mdp.require_known()
     table, on = checked_reward(mdp, reward, reward_on)

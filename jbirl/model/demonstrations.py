@@ -14,8 +14,10 @@ from jaxtyping import ArrayLike, Bool, Float, Int
 from jbirl import limits
 from jbirl.digest import digest
 from jbirl.errors import InputError, Origin
+from jbirl.labelled import defined, is_empty
 from jbirl.labels import Labels, as_label, counted
 from jbirl.mdp.mdp import MDP
+from jbirl.model.episodes import LastAction, break_in, check_last_action, shift_to, stops_in, with_last_moves
 from jbirl.model.tallies import ActionTally, MoveTally, Tally
 from jbirl.sparse import rank_in_group
 
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
     from scipy.sparse import csr_array
+
+    from jbirl.tasks.demonstrations import TaskDemonstrations
 
 UNSEEN = -1
 
@@ -57,6 +61,10 @@ class Demonstrations:
     """In a world with a horizon, how many decisions of its episode came before each of `steps`."""
     skipped: pd.DataFrame | None = dataclasses.field(default=None, kw_only=True)
     """If they were read with `skip_invalid`, the rows that were left out, with their causes."""
+    first_step: float | None = dataclasses.field(default=None, kw_only=True)
+    """If `times` were read from steps, the step of an episode's first decision."""
+    origin: Origin = dataclasses.field(default=Origin("demonstrations"), kw_only=True)
+    """Of each of `steps`."""
 
     @staticmethod
     def none(mdp: MDP) -> Demonstrations:
@@ -74,14 +82,19 @@ class Demonstrations:
         subject: Int[ArrayLike, " decisions"] | None = None,
         subjects: Iterable[Any] | None = None,
         time: ArrayLike | None = None,
+        first_step: float | None = None,
+        last_action: LastAction = None,
+        check_episodes: bool = True,
         origin: Origin | None = None,
     ) -> Demonstrations:
         """From positions in `mdp.states`, `mdp.actions` and `subjects`. A row stands for `count` decisions, or one.
 
         An episode is known by `subject` and `episode` together. Without them, all decisions are one episode.
         An action of −1 was not seen, and needs a next state. With a horizon, `time` is by default the row's place in
-        its episode, from 0.
+        its episode, from 0. With `check_episodes`, each `next_state` must be the state of its episode's next decision,
+        and `last_action` is as for `read_demonstrations`.
         """
+        check_last_action(last_action)
         origin = origin or Origin("demonstrations")
         rows = np.size(state)
         limits.require_within(rows, limits.MAX_DECISIONS, "decisions", origin.name)
@@ -98,22 +111,26 @@ class Demonstrations:
         taken = np.ones(rows, bool) if repeats is None else repeats > 0
         _check_possible(mdp, steps, taken, origin)
         steps = _with_evident_actions(mdp, steps, taken)
+        if subject is not None and taken.any():
+            names = list(range(np.max(subject) + 1) if subjects is None else subjects)
+            position = _positions(subject, 0, len(names), "subject", origin)
         if mdp.horizon is not None and repeats is not None:
             raise origin.error("with a horizon each decision needs its time, which a counted row does not have")
         if repeats is not None:
             steps, repeats = Steps(*(part[taken] for part in steps)), repeats[taken]
-            steps = steps._replace(episode=_ranks(steps.episode))
+            steps, origin = steps._replace(episode=_ranks(steps.episode)), origin.among(np.flatnonzero(taken))
         who = None
         if subject is not None and taken.any():
-            names = list(range(np.max(subject) + 1) if subjects is None else subjects)
-            position = _positions(subject, 0, len(names), "subject", origin)[taken]
-            numbers, who = _episodes_of_subjects(steps.episode, position, Labels.of(names, len(names), "subject"))
+            labels = Labels.of(names, len(names), "subject")
+            numbers, who = _episodes_of_subjects(steps.episode, position[taken], labels)
             steps = steps._replace(episode=numbers)
         times = None
         if mdp.horizon is not None:
             times = _checked_times(mdp, steps.state, rank_in_group(steps.episode) if time is None else time, origin)
-        episodes = int(steps.episode.max(initial=-1)) + 1
-        return Demonstrations(mdp, _counts(mdp, steps, repeats), episodes, steps, repeats, who, times)
+        if check_episodes and episode is not None and next_state is not None and repeats is None:
+            steps = _in_whole_episodes(mdp, steps, times, np.asarray(episode), last_action, origin)
+        parts = _counts(mdp, steps, repeats), int(steps.episode.max(initial=-1)) + 1, steps, repeats, who, times
+        return Demonstrations(mdp, *parts, first_step=first_step, origin=origin)
 
     @staticmethod
     def from_arrays(
@@ -124,23 +141,25 @@ class Demonstrations:
         next_states: Iterable[Any] | None = None,
         episodes: ArrayLike | None = None,
         subjects: Iterable[Any] | None = None,
+        last_action: LastAction = None,
     ) -> Demonstrations:
         """From the labels of each decision's state and action. The number 3 is the label "3".
 
         With `episodes` and no `next_states`, each decision leads to the state of its episode's next one.
-        An action that is None was not seen. If no next state is known either, the row must end its episode.
+        None and NaN are empty cells. An empty action was not seen, and with no next state its row must end an episode.
         """
         origin = Origin("demonstrations")
         state = mdp.states.locate(states, "state", origin)
-        given = [None] * len(state) if actions is None else list(actions)
-        action, seen = np.full(len(given), UNSEEN), np.flatnonzero([one is not None for one in given])
-        action[seen] = mdp.action_names.locate([given[row] for row in seen], "action", Origin(origin.name, seen + 1))
-        action = _in_columns(mdp, state, action, origin)
-        next_state = None if next_states is None else mdp.states.locate(next_states, "state", origin)
-        names: dict[str, int] = {}
-        subject = None
-        if subjects is not None:
-            subject = np.array([names.setdefault(as_label(name), len(names)) for name in subjects], int)
+        action = _in_columns(
+            mdp,
+            state,
+            _found([None] * len(state) if actions is None else actions, mdp.action_names, "action", origin),
+            origin,
+        )
+        next_state = None if next_states is None else _found(next_states, mdp.states, "state", origin)
+        names, subject = defined(subjects, "subject", origin)
+        if episodes is not None and (values := np.asarray(episodes)).ndim == 1 and values.dtype.kind not in "iu":
+            episodes = None if defined(values, "episode", origin)[1] is None else values
         _require_one_length(origin, state, action, next_state, episodes, subject)
         if episodes is not None and next_state is None:
             episode = _ranks(episodes) * max(len(names), 1) + (0 if subject is None else subject)
@@ -154,10 +173,13 @@ class Demonstrations:
         columns = {"next_state": next_state, "episode": episodes, "subject": subject}
         kept: dict[str, Any] = {name: np.asarray(one)[rows] for name, one in columns.items() if one is not None}
         origin = Origin(origin.name, rows + 1)
-        return Demonstrations.from_positions(mdp, state[rows], action[rows], subjects=names, origin=origin, **kept)
+        kept |= {"subjects": names, "last_action": last_action, "origin": origin}
+        return Demonstrations.from_positions(mdp, state[rows], action[rows], **kept)
 
     @staticmethod
-    def from_episodes(mdp: MDP, episodes: Iterable[Iterable[Sequence[Any]]]) -> Demonstrations:
+    def from_episodes(
+        mdp: MDP, episodes: Iterable[Iterable[Sequence[Any]]], *, last_action: LastAction = None
+    ) -> Demonstrations:
         """From lists of labelled steps `(state, action)` or `(state, action, next_state)`.
 
         An episode may end with the state that it reached, as `(state,)` or `(state, None)`. Before its
@@ -170,7 +192,9 @@ class Demonstrations:
             except InputError as error:
                 raise InputError(f"demonstrations, episode {number}: {error}") from None
         episode_of, state, action, next_state = np.array(rows, np.int32).reshape(-1, 4).T
-        return Demonstrations.from_positions(mdp, state, action, next_state=next_state, episode=episode_of)
+        return Demonstrations.from_positions(
+            mdp, state, action, next_state=next_state, episode=episode_of, last_action=last_action
+        )
 
     @staticmethod
     def from_counts(mdp: MDP, counts: Int[ArrayLike, "states actions"], *, n_episodes: int = 0) -> Demonstrations:
@@ -228,7 +252,15 @@ class Demonstrations:
         next_state = np.where(next_state == UNSEEN, UNSEEN, before + mdp.n_states + next_state)
         steps = self.steps._replace(state=before + state, next_state=next_state)
         counts = _counts(mdp.unrolled, steps, None)
-        return Demonstrations(mdp.unrolled, counts, self.n_episodes, steps, subjects=self.subjects)
+        return Demonstrations(mdp.unrolled, counts, self.n_episodes, steps, subjects=self.subjects, origin=self.origin)
+
+    def timed_like(self, fitted: Demonstrations | TaskDemonstrations) -> Demonstrations:
+        """With times that count from the first step of the `fitted` ones, which held-out rows need not include."""
+        if self.steps is None or self.times is None or self.first_step in (None, fitted.first_step):
+            return self
+        times = self.times + shift_to(fitted.first_step, self.first_step, self.origin)
+        times = _checked_times(self.mdp, self.steps.state, times, self.origin)
+        return dataclasses.replace(self, times=times, first_step=fitted.first_step)
 
     def of_subject(self, name: str) -> Demonstrations:
         if self.steps is None or self.subjects is None:
@@ -238,7 +270,8 @@ class Demonstrations:
         repeats, times = (None if part is None else part[rows] for part in (self.repeats, self.times))
         episodes = int(steps.episode.max(initial=-1)) + 1
         who = Subjects(Labels([name]), np.zeros(episodes, int))
-        return Demonstrations(self.mdp, _counts(self.mdp, steps, repeats), episodes, steps, repeats, who, times)
+        parts = _counts(self.mdp, steps, repeats), episodes, steps, repeats, who, times
+        return Demonstrations(self.mdp, *parts, first_step=self.first_step, origin=self.origin.among(rows))
 
     def rows_of_subject(self, name: str) -> Int[np.ndarray, " rows"]:
         assert self.subjects is not None
@@ -305,14 +338,27 @@ class Demonstrations:
             _checked_times(mdp, self.steps.state, self.times, origin)
 
     def require_no_lapses(self) -> None:
-        for tally in self.tallies if self.mdp.may_not_end else ():
-            seen = np.argwhere(tally.counts)
-            for row, column in seen[~(tally.chances() * self.mdp.safe[tally.state[seen[:, 0]]]).any(axis=1)]:
-                raise InputError(
-                    f"at discount 1 only a lapse takes {tally.outcome(row, column)} at state "
-                    f"{self.mdp.states[tally.state[row]]!r}, since it risks a state from which no policy is sure to "
-                    "end; give the expert a lapse rate"
-                )
+        mdp = self.mdp
+        if not (self.n_decisions and mdp.hopeless.any()):
+            return
+        state, action = np.nonzero(self.counts) if self.steps is None else self.steps[1:3]
+        next_state, is_lapse = state if self.steps is None else self.steps.next_state, ~mdp.safe[state, action]
+        if len(unseen := np.flatnonzero(action == UNSEEN)):
+            known, size = mdp.transitions, np.int64(mdp.n_states)
+            safe_moves = (known.state * size + known.next_state)[mdp.safe[known.state, known.action]]
+            is_lapse[unseen] = ~np.isin(state[unseen] * size + next_state[unseen], safe_moves)
+
+        def cause(row: int) -> str:
+            (when, goal), taken = _what_must_be_sure(mdp), f"a move to {mdp.states[next_state[row]]!r}"
+            taken = taken if action[row] == UNSEEN else f"action {mdp.action_label(state[row], action[row])!r}"
+            return (
+                f"{when}only a lapse takes {taken} at state {mdp.states[state[row]]!r}, since it risks a state from "
+                f"which no policy is sure to {goal}; give the expert a lapse rate"
+            )
+
+        if self.steps is None and is_lapse.any():
+            raise InputError(cause(int(is_lapse.argmax())))
+        self.origin.refuse(is_lapse, cause)
 
     def describe(self) -> str:
         units = [counted(self.n_episodes, "episode")] if self.n_episodes and self.repeats is None else []
@@ -337,7 +383,8 @@ class Demonstrations:
         if self.subjects is not None:
             labels["subject"] = self.subjects.labels.to_array()
             variables["episode_subject"] = "episode", self.subjects.of_episode
-        return xr.Dataset(variables, labels, {"episodes": self.n_episodes})
+        first = {} if self.first_step is None else {"first_step": self.first_step}
+        return xr.Dataset(variables, labels, {"episodes": self.n_episodes, **first})
 
     @staticmethod
     def from_dataset(saved: xr.Dataset, mdp: MDP) -> Demonstrations:
@@ -349,9 +396,8 @@ class Demonstrations:
         if "subject" in saved:
             subjects = Subjects(Labels(saved["subject"].values.tolist()), saved["episode_subject"].values)
         times = saved["decision_time"].values if "decision_time" in saved else None
-        return Demonstrations(
-            mdp, saved["counts"].values, int(saved.attrs["episodes"]), steps, repeats, subjects, times
-        )
+        parts = saved["counts"].values, int(saved.attrs["episodes"]), steps, repeats, subjects, times
+        return Demonstrations(mdp, *parts, first_step=saved.attrs.get("first_step"))
 
     def __add__(self, other: Demonstrations) -> Demonstrations:
         """The episodes stay apart. Subjects are matched by label, and are kept if both sides name them."""
@@ -368,7 +414,9 @@ class Demonstrations:
             repeats = np.concatenate([self.decisions_by_row(), other.decisions_by_row()])
         subjects = _joined([side.subjects for side in (self, other) if side.n_episodes])
         times = None if self.times is None or other.times is None else np.concatenate([self.times, other.times])
-        return Demonstrations(*totals, steps, repeats, subjects, times)
+        firsts = {side.first_step for side in (self, other) if side.n_episodes}
+        first = firsts.pop() if len(firsts) == 1 else None
+        return Demonstrations(*totals, steps, repeats, subjects, times, first_step=first)
 
     def __repr__(self) -> str:
         subjects = "" if self.subjects is None else f"{len(self.subjects.labels)} subjects, "
@@ -389,6 +437,7 @@ def _checked_times(
     mdp: MDP, state: Int[np.ndarray, " decisions"], time: ArrayLike, origin: Origin
 ) -> Int[np.ndarray, " decisions"]:
     times = np.asarray(time, float)
+    origin.refuse(times < 0, "the step comes before the first step of the run's episodes")
     faulty = ~(times >= 0) | (times != np.round(times))
     origin.refuse(faulty, "with a horizon, steps must be whole numbers that count the decisions")
     origin.refuse(
@@ -415,7 +464,39 @@ def _with_evident_actions(mdp: MDP, steps: Steps, taken: Bool[np.ndarray, " deci
 
 
 def _ranks(values: ArrayLike) -> Int[np.ndarray, " decisions"]:
-    return np.unique(values, return_inverse=True)[1]
+    """Numbers keep their order, and text that of its first appearance."""
+    if (array := np.asarray(values)).dtype.kind not in "OUS":
+        return np.unique(array, return_inverse=True)[1]
+    numbers: dict[str, int] = {}
+    return np.array([numbers.setdefault(as_label(value), len(numbers)) for value in array], int)
+
+
+def _found(values: Iterable[Any], labels: Labels, kind: str, origin: Origin) -> Int[np.ndarray, " decisions"]:
+    given = list(values)
+    positions, seen = np.full(len(given), UNSEEN), np.flatnonzero([not is_empty(one) for one in given])
+    positions[seen] = labels.locate([given[row] for row in seen], kind, origin.among(seen))
+    return positions
+
+
+def _in_whole_episodes(
+    mdp: MDP, steps: Steps, times: np.ndarray | None, label: np.ndarray, last_action: LastAction, origin: Origin
+) -> Steps:
+    """Checked to join up, and with the moves that `last_action` adds."""
+    order = np.lexsort((steps.episode,) if times is None else (times, steps.episode))
+    (episode, state, column, next_state), origin = (part[order] for part in steps), origin.among(order)
+    goes_on = (np.diff(episode, append=-1) == 0) & (times is None or np.diff(times[order], append=-1) == 1)
+    fault = break_in(
+        mdp.states, state, next_state, goes_on, origin, lambda at: f"episode {as_label(label[order[at]])!r}"
+    )
+    if fault is None and mdp.unknown:
+        from jbirl.tasks.tasks import Tasks
+
+        stops = stops_in(episode, np.ones(len(state), bool), next_state == UNSEEN, mdp.horizon)
+        moves = 0 * state, state, mdp.action_at(state, column), next_state
+        steps.next_state[order], fault = with_last_moves(Tasks.of(mdp), moves, *stops, last_action, origin)
+    if fault is not None:
+        raise fault
+    return steps
 
 
 def _require_one_length(origin: Origin, state: ArrayLike, *others: Any) -> None:
@@ -496,13 +577,18 @@ def _check_legal(mdp: MDP, counts: Int[np.ndarray, "states actions"], origin: Or
         raise origin.error(_why_illegal(mdp, *illegal[0]))
 
 
+def _what_must_be_sure(mdp: MDP) -> tuple[str, str]:
+    return ("at discount 1 ", "end") if mdp.rolled.dead_ends is None else ("", "reach the goal")
+
+
 def _why_illegal(mdp: MDP, state: int, action: int) -> str:
     if mdp.terminal[state] and action == UNSEEN:
         return f"state {mdp.states[state]!r} is terminal, so no action makes a move from there"
     if mdp.terminal[state]:
         return f"state {mdp.states[state]!r} is terminal, so action {mdp.actions[action]!r} cannot be taken there"
     if mdp.hopeless[state]:
-        return f"at discount 1 there is no decision at state {mdp.states[state]!r}: no policy is sure to end from there"
+        when, goal = _what_must_be_sure(mdp)
+        return f"{when}there is no decision at state {mdp.states[state]!r}: no policy is sure to {goal} from there"
     legal = ", ".join(repr(mdp.action_label(state, a)) for a in np.flatnonzero(mdp.legal[state])[:8])
     return (
         f"action {mdp.action_label(state, action)!r} is illegal at state {mdp.states[state]!r} (legal there: {legal})"

@@ -13,12 +13,15 @@ from jaxtyping import ArrayLike, Bool, Int
 from jbirl import limits
 from jbirl.digest import digest
 from jbirl.errors import InputError, Origin
-from jbirl.labels import Labels, as_label, counted
+from jbirl.labelled import defined, is_empty
+from jbirl.labels import Labels, counted
 from jbirl.mdp.mdp import MDP
 from jbirl.model.demonstrations import UNSEEN, whole_counts
+from jbirl.model.episodes import break_in, shift_to
 from jbirl.sparse import find, rank_in_group, spans
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
 
     from jbirl.tasks.glued import Glued
@@ -64,6 +67,10 @@ class Preferences:
     judged: Judged
     subjects: Labels
     """Who judged. Empty if that is not known."""
+    first_step: float | None = dataclasses.field(default=None, kw_only=True)
+    """As in `Demonstrations`, of the segments."""
+    skipped: pd.DataFrame | None = dataclasses.field(default=None, kw_only=True)
+    """As in `Demonstrations`, of the judgements."""
 
     @staticmethod
     def from_positions(
@@ -81,7 +88,7 @@ class Preferences:
     ) -> Preferences:
         """From positions in `segments.labels` and in `subjects`. A row stands for `count` judgements, or one."""
         origin = origin or Origin("preferences")
-        judged, labels = _judged(segments.labels, better, worse, tie, count, subject, subjects, origin)
+        judged, labels = checked_judgements(segments.labels, better, worse, tie, count, subject, subjects, origin)
         tasks = world.names if not isinstance(world, MDP) and world.are_named else Labels()
         checked = _checked(world, segments, segments_origin or Origin("segments"))
         return Preferences(world.states, world.action_names, tasks, checked, judged, labels)
@@ -102,7 +109,7 @@ class Preferences:
         rows = [(number, *step, None)[:3] for number, steps in enumerate(segments.values()) for step in steps]
         segment, blank = np.array([row[0] for row in rows], int), np.zeros(len(rows), int)
         state = mdp.states.locate([row[1] for row in rows], "state", Origin("segments"))
-        action = np.array([UNSEEN if row[2] is None else mdp.action_names.position(row[2], "action") for row in rows])
+        action = np.array([UNSEEN if is_empty(row[2]) else mdp.action_names.position(row[2], "action") for row in rows])
         visits = Segments(labels, segment, blank, state, action, blank + UNSEEN, blank)
         unjudged = Preferences.from_positions(mdp, visits, blank[:0], blank[:0])
         return unjudged.with_judgements(judgements, subjects=subjects)
@@ -111,14 +118,13 @@ class Preferences:
         self, judgements: Iterable[Sequence[Any]], *, subjects: Iterable[Any] | None = None
     ) -> Preferences:
         """The same segments, with these judgements alone. They are given as to `from_episodes`."""
-        listed, names, origin = [(*one, False)[:3] for one in judgements], dict[str, int](), Origin("preferences")
+        listed, origin = [(*one, False)[:3] for one in judgements], Origin("preferences")
         labels, uses = Labels(self.segments.labels), Counter(self.segments.labels if listed else ())
         better, worse = (labels.locate([one[side] for one in listed], "segment", origin) for side in (0, 1))
         for label in (labels[at] for at in (*better, *worse) if uses[labels[at]] > 1):
             raise origin.error(f"{uses[label]} segments are called {label!r}, so that name picks none")
-        named = [names.setdefault(as_label(one), len(names)) for one in (() if subjects is None else subjects)]
-        subject, tie = None if subjects is None else np.array(named, int), np.array([one[2] for one in listed])
-        judged, who = _judged(labels, better, worse, tie, None, subject, names, origin)
+        (names, subject), tie = defined(subjects, "subject", origin), np.array([one[2] for one in listed])
+        judged, who = checked_judgements(labels, better, worse, tie, None, subject, names, origin)
         return dataclasses.replace(self, judged=judged, subjects=who)
 
     @property
@@ -132,6 +138,15 @@ class Preferences:
     def check_world(self, world: MDP | Tasks) -> None:
         if (self.states, self.actions) != (world.states, world.action_names):
             raise InputError("the preferences were read for a world with other states or actions")
+
+    def timed_like(self, fitted: Preferences | None) -> Preferences:
+        """As `Demonstrations.timed_like`."""
+        if fitted is None or not (shift := shift_to(fitted.first_step, self.first_step, Origin("segments"))):
+            return self
+        if shift < 0 or shift % 1:
+            raise InputError(f"segments: step {self.first_step:.15g} is none of the run's, which start later")
+        segments = self.segments._replace(time=self.segments.time + int(shift))
+        return dataclasses.replace(self, segments=segments, first_step=fitted.first_step)
 
     def with_judged(self, judged: Judged) -> Preferences:
         """Other judgements of the same segments."""
@@ -187,7 +202,8 @@ class Preferences:
         judged = Judged(*map(np.append, self.judged, judged))
         if any(one.n_judgements and not one.subjects for one in (self, other)):
             judged, subjects = judged._replace(subject=0 * judged.subject), Labels()
-        return Preferences(self.states, self.actions, tasks, segments, judged, subjects)
+        first = self.first_step if self.first_step == other.first_step else None
+        return Preferences(self.states, self.actions, tasks, segments, judged, subjects, first_step=first)
 
     @property
     def fingerprint(self) -> str:
@@ -205,7 +221,8 @@ class Preferences:
         variables: dict[str, Any] = {name: ("judgement", part) for name, part in self.judged._asdict().items()}
         variables |= {f"visit_{name}": ("visit", getattr(self.segments, name)) for name in Segments._fields[1:]}
         names = {"segment": self.segments.labels, "task": self.tasks, "judge": self.subjects}
-        return xr.Dataset(variables, {name: np.array(labels, object) for name, labels in names.items() if labels})
+        coordinates = {name: np.array(labels, object) for name, labels in names.items() if labels}
+        return xr.Dataset(variables, coordinates, {} if self.first_step is None else {"first_step": self.first_step})
 
     @staticmethod
     def from_dataset(saved: xr.Dataset, world: MDP | Tasks) -> Preferences:
@@ -214,13 +231,14 @@ class Preferences:
         )
         segments = Segments(labels, *(saved[f"visit_{name}"].values for name in Segments._fields[1:]))
         judged = Judged(*(saved[name].values for name in Judged._fields))
-        return Preferences(world.states, world.action_names, tasks, segments, judged, subjects)
+        first = saved.attrs.get("first_step")
+        return Preferences(world.states, world.action_names, tasks, segments, judged, subjects, first_step=first)
 
     def __repr__(self) -> str:
         return f"Preferences({self.describe()})"
 
 
-def _judged(
+def checked_judgements(
     segments: Sequence[str],
     better: ArrayLike,
     worse: ArrayLike,
@@ -269,13 +287,10 @@ def _checked(world: MDP | Tasks, segments: Segments, origin: Origin) -> Segments
         raise origin.error(f"segment {segments.labels[empty[0]]!r} is empty")
     goes_on, place = np.diff(segment, append=-1) == 0, rank_in_group(segment)
     next_state = np.where(goes_on, np.roll(state, -1), given)
-    origin.refuse(
-        (given != UNSEEN) & (given != next_state),
-        lambda row: (
-            f"segment {segments.labels[segment[row]]!r} is impossible: this row leads to state "
-            f"{tasks.states[given[row]]!r}, and its next row is at state {tasks.states[next_state[row]]!r}"
-        ),
-    )
+    if fault := break_in(
+        tasks.states, state, given, goes_on, origin, lambda row: f"segment {segments.labels[segment[row]]!r}"
+    ):
+        raise fault
     origin.refuse(~tasks.has(task, state), lambda row: f"there is no {tasks.describe_place(task[row], state[row])}")
     time = place + (time[place == 0][segment] if tasks.horizon else 0)
     moves = np.flatnonzero((action != UNSEEN) | (next_state != UNSEEN))

@@ -56,6 +56,7 @@ from jbirl.model.rewards import (
     reward_model,
 )
 from jbirl.model.unseen_actions import UnseenActions
+from jbirl.spellings import ambiguous, lookalike_pairs
 from jbirl.tracing import AnyArray, in_float64, in_precision, is_traced, key_words, require_float64
 from jbirl.wording import option
 
@@ -149,9 +150,12 @@ class Problem:
         self._take_data(mdp, demos)
         if preferences is not None:
             preferences.check_world(self.mdp)
+            deciding = subjects_of(self.demos, None)
+            for judging, twin in lookalike_pairs(preferences.subjects, deciding, "subject").items():
+                raise InputError(f"preferences and demonstrations: {ambiguous('subject', judging, twin)}")
         self.dynamics = _dynamics_of(self.mdp, self.demos, beliefs)
         self.expert = expert or Boltzmann()
-        self._take_reward(reward, reward_on)
+        self._take_reward(reward.in_world(mdp) if isinstance(reward, Features) else reward, reward_on)
         if prior is None and reward is not None:
             raise InputError("features and reward functions need a prior, since only you know their scale")
         if isinstance(prior, Mapping) and reward is None:

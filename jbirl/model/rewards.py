@@ -14,8 +14,9 @@ from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jbirl.digest import digest, probes, rounded
-from jbirl.errors import InputError
-from jbirl.labels import Labels, counted
+from jbirl.errors import InputError, Origin
+from jbirl.labelled import Labelled, aligned, is_numbering, labels_along
+from jbirl.labels import Labels, as_label, counted
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.rewards import check_reward_on
@@ -24,6 +25,8 @@ from jbirl.tracing import AnyArray, in_precision, pytree, static
 
 if TYPE_CHECKING:
     import xarray as xr
+
+    from jbirl.tasks.tasks import Tasks
 
 PAID = {"occupying": "on occupying", "arrival": "on arrival", "pair": "on state-action pairs"}
 
@@ -42,6 +45,8 @@ class Features:
     values: Float[np.ndarray, "states features"] | Float[np.ndarray, "states actions features"]
     names: Labels
     by_transition: Float[np.ndarray, "transitions features"] | None
+    labelled: list[Any]
+    """The states and actions that a DataFrame or the like named, until `in_world` puts them in order."""
 
     def __init__(
         self, values: ArrayLike, names: Iterable[Any] | None = None, by_transition: ArrayLike | None = None
@@ -49,9 +54,29 @@ class Features:
         table = np.array(values, float)
         if table.ndim not in (2, 3) or not table.shape[-1]:
             raise InputError(f"features: expected (states, features) or (states, actions, features), got {table.shape}")
+        own = labels_along(values)
+        if (
+            own
+            and isinstance(values, list | tuple)
+            and len({str([*map(list, labels_along(part))]) for part in values}) > 1
+        ):
+            raise InputError("features: the tables in the list must have the same labels, in the same order")
+        columns = Labels() if not own or own[-1] is None or is_numbering(own[-1]) else Labels(map(as_label, own[-1]))
+        names = Labels.of((columns or None) if names is None else names, table.shape[-1], "feature")
+        # Names that are not the columns' own rename them.
+        if set(names) & set(columns):
+            table = table[..., columns.locate(names, "feature", Origin("features"))]
+        object.__setattr__(self, "labelled", own[:-1])
         object.__setattr__(self, "values", table)
-        object.__setattr__(self, "names", Labels.of(names, table.shape[-1], "feature"))
+        object.__setattr__(self, "names", names)
         object.__setattr__(self, "by_transition", None if by_transition is None else np.array(by_transition, float))
+
+    def in_world(self, world: MDP | Tasks) -> Features:
+        if not self.labelled:
+            return self
+        table, axes = Labelled(self.values, self.labelled), (("state", world.states), ("action", world.action_names))
+        values = world.aligned(table, "features") if isinstance(world, MDP) else aligned(table, "features", *axes)
+        return Features(values, self.names, self.by_transition)
 
 
 @jax.tree_util.register_static

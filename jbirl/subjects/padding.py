@@ -81,5 +81,12 @@ def _padded_world(mdp: MDP, states: int, actions: int, slots: int) -> MDP:
     labels = Labels([*mdp.states, *(f"padding {number}" for number in range(mdp.n_states, states))])
     columns = Labels([*mdp.actions, *(f"#{rank}" for rank in range(mdp.n_actions, actions))])
     return PaddedWorld(
-        labels, columns, transitions, mdp.discount, packing=packing, horizon=mdp.horizon, unknown=mdp.unknown
+        labels,
+        columns,
+        transitions,
+        mdp.discount,
+        packing=packing,
+        horizon=mdp.horizon,
+        unknown=mdp.unknown,
+        dead_ends=mdp.dead_ends,
     )

@@ -122,6 +122,10 @@ class TaskDemonstrations:
         return self.order.subjects
 
     @property
+    def first_step(self) -> float | None:
+        return self.order.first_step
+
+    @property
     def n_episodes(self) -> int:
         return self.order.n_episodes
 
@@ -174,7 +178,15 @@ class TaskDemonstrations:
             next_state[:] = UNSEEN
         column = glued.mdp.column_of(state, steps.action[rows])
         others, origin = _order_of(self.order, rows), self.origin.among(rows)
-        return Demonstrations.from_positions(glued.mdp, state, column, next_state=next_state, origin=origin, **others)
+        others |= {"next_state": next_state, "check_episodes": False, "origin": origin}
+        return Demonstrations.from_positions(glued.mdp, state, column, **others)
+
+    def timed_like(self, fitted: Demonstrations | TaskDemonstrations) -> TaskDemonstrations:
+        if (order := self.order.timed_like(fitted)) is self.order:
+            return self
+        timed = dataclasses.replace(self, order=order)
+        timed._check_possible()
+        return timed
 
     def in_world(self, world: MDP | Tasks) -> Tasks:
         """`world`, with the tasks of these demonstrations too."""
@@ -315,7 +327,8 @@ def _order_of(demos: Demonstrations, rows: Positions | slice = slice(None)) -> d
     assert demos.steps is not None
     episode = demos.steps.episode[rows]
     columns = {"count": demos.repeats, "time": demos.times}
-    arguments = {"episode": episode} | {name: column[rows] for name, column in columns.items() if column is not None}
+    arguments: dict[str, Any] = {"episode": episode, "first_step": demos.first_step}
+    arguments |= {name: column[rows] for name, column in columns.items() if column is not None}
     if demos.subjects is None:
         return arguments
     return arguments | {"subject": demos.subjects.of_episode[episode], "subjects": demos.subjects.labels}

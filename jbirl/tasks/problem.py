@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +21,9 @@ from jbirl.model.problem import Parameters, Problem
 from jbirl.model.rewards import Features, Gathered, Linear, OneAState, RewardFunction
 from jbirl.tasks.demonstrations import TaskDemonstrations
 from jbirl.tasks.glued import Glued
+from jbirl.tasks.names import require_known_tasks, require_used_tasks
 from jbirl.tasks.rewards import Payments, features_table, shared_table
-from jbirl.tasks.table import SHARED, Positions, TaskTable
+from jbirl.tasks.table import Positions, TaskTable
 from jbirl.tasks.tasks import Tasks
 from jbirl.tasks.turns import Turns
 
@@ -45,6 +47,8 @@ class TaskProblem(Problem):
             self.mdp = demos.in_world(mdp)
         else:
             self.mdp = Tasks.of(mdp)
+        if self.mdp.origin is not None:
+            self.mdp = dataclasses.replace(self.mdp, origin=None)
         if self.preferences is not None:
             named = self.preferences.tasks
             self.mdp = self.mdp.with_goals(named) if self.mdp.by_goal else self.mdp.with_names(named)
@@ -56,12 +60,13 @@ class TaskProblem(Problem):
         if isinstance(reward, Features):
             reward = features_table(self._given, reward)
         self.reward = reward
+        tables = [table for table in (reward, tasks.layout) if isinstance(table, TaskTable)]
+        if isinstance(self._given, Tasks) and self._given.origin is not None:
+            require_used_tasks(self._given, tasks, self.used, tables)
+            self._given = dataclasses.replace(self._given, origin=None)
+        for table in tables:
+            require_known_tasks(tasks, table)
         if isinstance(reward, TaskTable):
-            if not tasks.are_named and len(own := np.flatnonzero(reward.task != SHARED)):
-                cause = (
-                    f"this row is for task {reward.tasks[reward.task[own[0]]]!r}, but the demonstrations name no tasks"
-                )
-                raise reward.origin.error(cause, own[0])
             self.payments = Payments.of(tasks, reward, reward_on, "features")
             self.reward_map, self.reward_parameters = Linear(self.payments.table.values), reward.columns
         elif reward is None or isinstance(reward, RewardFunction):

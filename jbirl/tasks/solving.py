@@ -18,6 +18,7 @@ from jbirl.mdp.solvers import Reward
 from jbirl.model.experts import Expert
 from jbirl.sparse import find
 from jbirl.tasks.glued import Glued
+from jbirl.tasks.names import require_known_tasks, require_spelt_alike
 from jbirl.tasks.rewards import Payments, shared_table
 from jbirl.tasks.table import Positions, TaskTable
 from jbirl.tasks.tasks import Places, Tasks
@@ -97,7 +98,10 @@ def solve_tasks(
         reward = world.aligned(reward, "reward") if isinstance(world, MDP) else aligned(reward, "reward", *axes)
         reward = shared_table(world, np.asarray(reward, float)[..., None], Labels(["reward"]))
     elif tasks.n_shared and not tasks.by_goal:
+        require_spelt_alike(tasks, reward)
         tasks = tasks.with_names(reward.tasks)
+    else:
+        require_known_tasks(tasks, reward)
     payments = Payments.of(tasks, reward, reward_on, "rewards", may_forbid=True)
     chosen, tables = np.arange(len(tasks)) if task is None else np.array([tasks.position(task)]), []
     for solved in _solved_batches(payments, expert, chosen):

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float
 from jbirl import limits
 from jbirl.digest import digest
 from jbirl.errors import InputError, Origin
+from jbirl.labelled import is_empty
 from jbirl.labels import Labels, as_label, counted
 from jbirl.mdp.mdp import MDP, ListedMoves, check_discount, check_horizon, normalised_outcomes
 from jbirl.sparse import find, spans
@@ -76,6 +77,8 @@ class Tasks:
     horizon: int | None = None
     unknown: bool = False
     dead_ends: Positions | None = None
+    origin: Origin | None = None
+    """The file's first row of each task that it names, until a problem has checked them against its evidence."""
 
     def __post_init__(self) -> None:
         check_discount(self.discount)
@@ -139,6 +142,8 @@ class Tasks:
         """From each task's whole world. States and actions are matched by label."""
         if not (isinstance(worlds, Mapping) and worlds and all(isinstance(one, MDP) for one in worlds.values())):
             raise InputError("expected a mapping from the tasks' names to their worlds, each a jbirl.MDP")
+        if any(map(is_empty, worlds)):
+            raise InputError("the worlds: a task's name is missing")
         names, parts = Labels.of(worlds, len(worlds), "task"), [Tasks.of(one) for one in worlds.values()]
         if len({(part.discount, part.horizon, part.unknown) for part in parts}) > 1:
             raise InputError("these worlds differ in their discount, their horizon, or whether probabilities are known")

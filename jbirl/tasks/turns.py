@@ -116,7 +116,7 @@ class Turns(Problem):
         """None if the tasks are better glued, or need what only gluing offers."""
         tasks, used = problem.mdp, np.unique(stand_in[problem.demos.used])
         glued_pairs = len(used) * tasks.n_shared
-        if glued_pairs <= MAX_GLUED_PAIRS or tasks.discount == 1 or tasks.horizon:
+        if glued_pairs <= MAX_GLUED_PAIRS or tasks.discount == 1 or tasks.horizon or tasks.has_dead_ends:
             return None
         if not (problem.demos.has_all_actions and problem.has_choices_alone):
             return None

@@ -48,6 +48,7 @@ def simulate(
     if isinstance(mdp, Tasks):
         if not isinstance(policy, Mapping):
             raise InputError("each task needs its own policy: give a mapping from the tasks' names to them")
+        key_words(key)  # refuses what is not one key
         keys = jax.random.split(key, len(policy))
         settings: dict[str, Any] = {"episodes": episodes, "steps": steps, "start": start}
         played = {
