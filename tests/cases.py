@@ -19,7 +19,13 @@ def ferry(discount=0.9):
     p = np.zeros((3, 3, 3))
     p[0, 0, 0] = p[1, 0, 1] = p[1, 2, 0] = 1
     p[0, 1, :2], p[1, 1, 1:] = (0.3, 0.7), (0.25, 0.75)
-    return jb.MDP.from_dense(p, discount, states=["quay", "deck", "shore"], actions=["wait", "sail", "return"])
+    return jb.MDP.from_dense(
+        p,
+        discount,
+        axes="state action next_state",
+        states=["quay", "deck", "shore"],
+        actions=["wait", "sail", "return"],
+    )
 
 
 def ferry_problem(**options):
@@ -38,7 +44,7 @@ def random_mdp(seed, states=4, actions=3, discount=0.9, successors=2, illegal=0.
     for state, action in itertools.product(range(states - terminal), range(actions)):
         if action == state % actions or rng.random() > illegal:
             p[state, action, rng.choice(states, successors, replace=False)] = rng.dirichlet(np.ones(successors))
-    return jb.MDP.from_dense(p, discount)
+    return jb.MDP.from_dense(p, discount, axes="state action next_state")
 
 
 def pair_rewards(mdp, reward, on="occupying"):

@@ -32,6 +32,7 @@ def shuffled_ferry(discount=0.9):
     other = jb.MDP.from_dense(
         mdp.to_dense()[np.ix_(states, actions, states)],
         discount,
+        axes="state action next_state",
         states=[mdp.states[state] for state in states],
         actions=[mdp.actions[action] for action in actions],
     )
@@ -87,7 +88,9 @@ def test_another_world_is_matched_by_label(kind):
 
 def test_another_world_with_its_own_states_and_features():
     posterior = uncertain_ferry("pairs")[0]
-    other = jb.MDP.from_dense(cases.ferry().to_dense(), 0.9, states="xyz", actions="abc")
+    other = jb.MDP.from_dense(
+        cases.ferry().to_dense(), 0.9, axes="state action next_state", states="xyz", actions="abc"
+    )
     values = np.random.default_rng(2).normal(size=(3, 3, 3))
     world = {"mdp": other, "features": jb.Features(values[..., ::-1], ["view", "time", "fuel"])}
     table = regret_table(other, np.einsum("sak,nk->nsa", values, posterior.flat_draws))
@@ -97,7 +100,7 @@ def test_another_world_with_its_own_states_and_features():
 
 def test_worlds_that_do_not_match_are_refused():
     states, pairs, ferry = uncertain_ferry("occupying")[0], uncertain_ferry("pairs")[0], cases.ferry()
-    renamed = jb.MDP.from_dense(ferry.to_dense(), 0.9, states=["quay", "deck", "reef"])
+    renamed = jb.MDP.from_dense(ferry.to_dense(), 0.9, axes="state action next_state", states=["quay", "deck", "reef"])
     freer = jb.MDP.from_dense(np.full((3, 3, 3), 1 / 3), 0.9, states=ferry.states, actions=ferry.actions)
     names = ["fuel", "time", "view"]
     for posterior, mdp, features, cause in [

@@ -66,8 +66,8 @@ def test_numbers_used_again_without_subjects_are_new_episodes_and_named():
 
 
 @pytest.mark.parametrize("twin", ["AL", "Al.", "Ａｌ"])
-def test_subjects_that_look_alike_are_named(twin):
-    with pytest.warns(jb.InputWarning, match=f"subject '{twin}' is taken to differ from 'Al'"):
+def test_subjects_that_look_alike_are_refused(twin):
+    with pytest.raises(jb.InputError, match=f"subject '{twin}' is ambiguous beside 'Al'"):
         read(f"subject,state,action / Al,quay,wait / {twin},quay,wait")
 
 

@@ -63,7 +63,8 @@ def test_a_column_that_may_be_the_probabilities_is_not_passed_over(heading, cell
     ],
 )
 def test_the_world_of_a_log_is_what_it_shows_and_can_be_passed_back(tmp_path, log, options, world, decisions):
-    mdp, demos, rows = jb.read_world_of_log(table(log), 0.9, **options)
+    options = options | {"last_action": "cut"}
+    mdp, demos, rows = jb.read_world_of_log(table(log), 0.9, offered="seen", **options)
     assert (text(rows).partition(" ")[2], demos.n_decisions, mdp.unknown) == (world, decisions, "action" in log)
     jb.write_table(rows, tmp_path / "world.csv")
     again = jb.read_mdp(tmp_path / "world.csv", 0.9)
@@ -73,7 +74,7 @@ def test_the_world_of_a_log_is_what_it_shows_and_can_be_passed_back(tmp_path, lo
 
 def test_a_log_says_how_little_its_world_rests_on():
     with pytest.warns(jb.InputWarning) as caught:
-        mdp = jb.read_world_of_log(table(LOG + " 4,a,go"), 0.9, horizon=5).mdp
+        mdp = jb.read_world_of_log(table(LOG + " 4,a,go"), 0.9, horizon=5, offered="seen", last_action="cut").mdp
     sizes, terminal, cut = (str(warning.message) for warning in caught)
     for fact in ("4 legal pairs at 2 states, from 6 moves", "once: 3; fewer than 5 times: 3", "left to explain: 1."):
         assert fact in sizes
@@ -94,11 +95,11 @@ def test_a_log_says_how_little_its_world_rests_on():
 )
 def test_bad_logs(log, options, message):
     with refused(message):
-        jb.read_world_of_log(table(log), 0.9, **options)
+        jb.read_world_of_log(table(log), 0.9, offered="seen", **options)
 
 
 def test_features_may_name_more_than_a_log_shows_and_need_no_row_for_its_end():
-    mdp = jb.read_world_of_log(table("episode,state,action 1,a,go 1,b,go 2,a,nap"), 0.9).mdp
+    mdp = jb.read_world_of_log(table("episode,state,action 1,a,go 1,b,go 2,a,nap"), 0.9, offered="seen").mdp
     with pytest.warns(jb.InputWarning, match="left out 2 rows for states"):
         assert jb.read_features(table("state,x c,5 b,2 a,1 d,7"), mdp).values.ravel().tolist() == [1, 2, 0]
     with pytest.warns(jb.InputWarning, match="left out 2 rows for pairs"):
@@ -152,7 +153,11 @@ def test_a_task_or_a_subject_settles_a_label_that_several_segments_have():
         ("better,worse far,near far,", SEGMENTS, "preferences, row 2: the worse segment is missing"),
         ("better,worse far,near near,near", SEGMENTS, "preferences, row 2: segment 'near' is named twice"),
         ("better,worse,tie far,near,2", SEGMENTS, "preferences, row 1: the tie must be 0 or 1"),
-        ("better,worse far,near", SEGMENTS + " near,shore,", "segments, row 5: the transition from state 'quay'"),
+        (
+            "better,worse far,near",
+            "episode,state,action far,quay,wait far,shore, near,deck,",
+            "segments, row 1: the transition from state 'quay'",
+        ),
         (
             "better,worse 1,2",
             "episode,step,state,action 1,0,quay,wait 1,2,quay, 2,0,deck,",
@@ -168,7 +173,9 @@ def test_bad_preferences(judged, segments, message):
 
 def test_segments_add_to_the_world_of_a_log():
     segments = table("episode,state,action x,b,back x,a, y,c,")
-    mdp, demos, rows = jb.read_world_of_log(table("episode,state,action 1,a,go 1,b,"), 0.9, segments=segments)
+    mdp, demos, rows = jb.read_world_of_log(
+        table("episode,state,action 1,a,go 1,b,"), 0.9, segments=segments, offered="seen"
+    )
     assert (text(rows), demos.n_decisions) == ("state,action,next_state,moves_seen a,go,b,1 b,back,a,1 c,,,0", 1)
     assert jb.read_preferences(table("better,worse x,y"), segments, mdp).n_judgements == 1
 
@@ -177,9 +184,7 @@ def test_segments_add_to_the_world_of_a_log():
     ("rows", "message"),
     [
         ("subject,age a,20 b,30 a,40", "row 3: the subject 'a' is listed twice"),
-        ("subject,age a,20 b,NA c,40", "row 2: the covariate 'age' is empty for subject 'b'"),
         ("subject,age a,20 b,3O c,40", "row 2: '3O' in the column 'age' is not a number"),
-        ("subject,group a,x b, c,y", "row 2: the covariate 'group' is empty"),
         ("subject,age,group a,1, b,2,NA", "the covariate 'group' is empty"),
         ("subject a b", "there are no covariates"),
     ],

@@ -18,7 +18,7 @@ FILES = {
     "subjects.csv": "who,age Al,20 Bo,30",
     "rewards.csv": "state,reward a,0 b,0 z,1",
 }
-LOG = "fit --discount 0.9 --out run --demos log.csv --column state=pos"
+LOG = "fit --discount 0.9 --out run --demos log.csv --column state=pos --offered seen"
 JUDGED = "--preferences preferences.csv --segments segments.csv"
 TRIPS = "fit --discount 0.9 --out run --transitions edges.csv --preferences preferences.csv --segments trips.csv"
 
@@ -61,7 +61,7 @@ def test_the_world_of_a_log_and_its_skipped_rows_are_written_and_protected(jbirl
     status, output, problem = jbirl(command, ferry_posterior())
     assert (status, "skipped 1 invalid row of 8" in output, "'z' (1)" in output) == (0, True, True)
     assert Path("run/skipped.csv").read_text().splitlines()[1] == "9,the state is missing,,Bo:2,go"
-    mended = jbirl(f"{command} --transitions run/inferred_world.csv --out again")[2]
+    mended = jbirl(f"{command.replace('--offered seen', '')} --transitions run/inferred_world.csv --out again")[2]
     assert mended.fingerprint == problem.fingerprint
     for name in ("skipped.csv", "inferred_world.csv"):
         Path("run", name).write_text("mine")
@@ -79,7 +79,9 @@ def test_the_world_of_a_log_and_its_skipped_rows_are_written_and_protected(jbirl
         (f"{LOG} --preferences preferences.csv", "--preferences has no meaning without --segments"),
         (f"{LOG} --column subject=who --vary none --vary a", "--vary none pools"),
         (f"{LOG} --column subject=who --vary none --subjects subjects.csv", "--vary none pools"),
-        (f"{TRIPS} --skip-invalid", "--skip-invalid has no meaning without --demos"),
+        (f"{TRIPS} --last-action cut", "--last-action has no meaning without --demos"),
+        (f"{TRIPS} --offered all", "--offered is for a log alone"),
+        (f"{TRIPS} --factor age", "--factor has no meaning without --subjects"),
         (f"{TRIPS} --alpha uniform:0,3", "the judge has --judge-alpha"),
         ("fit --discount 0.9 --transitions world.csv", "give the evidence"),
         ("fit --discount 0.9 --demos log.csv", "pass --column state=THEIRS"),

@@ -123,3 +123,12 @@ def test_each_kind_of_world_gets_its_kernel_and_memory_follows_the_entries():
     ):
         assert isinstance(mdp.kernel.moves, kind)
         assert sum(leaf.size for leaf in jax.tree.leaves(mdp.kernel)) < 10 * len(mdp.transitions.state)
+
+
+def test_a_cube_needs_its_axes_unless_both_readings_agree():
+    by_action = np.array([np.eye(2), [[0, 1], [0, 1]]])
+    by_action[1, 0] = 0.5
+    with pytest.raises(jb.InputError, match="pass axes="):
+        jb.MDP.from_dense(by_action, 0.9)
+    assert jb.MDP.from_dense(by_action, 0.9, axes="action state next_state").to_dense()[0, 1].tolist() == [0.5, 0.5]
+    assert jb.MDP.from_dense(np.array([np.eye(2), np.eye(2)[::-1]]), 0.9).to_dense()[0, 1].tolist() == [0, 1]

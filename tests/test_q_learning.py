@@ -71,7 +71,12 @@ def test_epsilon_follows_its_schedule():
     np.testing.assert_allclose(epsilon, [1, 0.5, 0, 0, 0])
     reward = np.array([[0, 1], [np.nan, np.nan]])
     training = jb.q_learning(
-        keys, jb.MDP.from_dense(p, 0.9), reward, episodes=5, epsilon=epsilon, initial_values=reward
+        keys,
+        jb.MDP.from_dense(p, 0.9, axes="state action next_state"),
+        reward,
+        episodes=5,
+        epsilon=epsilon,
+        initial_values=reward,
     )
     np.testing.assert_allclose(training.rewards.mean(axis=0), 1 - epsilon / 2, atol=4 * 0.5 / np.sqrt(4000))
 

@@ -54,7 +54,7 @@ def test_a_new_world_of_the_same_shape_compiles_nothing():
 
     analyse(cases.ferry())
     with compilations() as events:
-        analyse(jb.MDP.from_dense(cases.ferry().to_dense(), 0.9))
+        analyse(jb.MDP.from_dense(cases.ferry().to_dense(), 0.9, axes="state action next_state"))
         assert not events
         jax.jit(lambda x: x + 1)(1)
         assert len(events) == 1

@@ -148,7 +148,7 @@ def test_bad_arguments(call, cause):
 
 
 def test_a_huge_penalty_on_one_pair_makes_no_ties_elsewhere():
-    mdp = jb.MDP.from_dense(np.repeat(np.eye(2)[:, None], 2, axis=1), 0.0)
+    mdp = jb.MDP.from_dense(np.repeat(np.eye(2)[:, None], 2, axis=1), 0.0, axes="state action next_state")
     assert jb.solve(mdp, [[-1e9, 0], [0.045, 0.05]]).policy.tolist() == [1, 1]
 
 
@@ -176,7 +176,7 @@ def without_sailing(discount=0.9):
     """The ferry with no sailing from the deck: as a reward of −inf, and as a world that lacks the action."""
     p, reward = ferry().to_dense(), np.random.default_rng(0).normal(size=(3, 3))
     p[1, 1], reward[1, 1] = 0, -np.inf
-    return reward, jb.MDP.from_dense(p, discount)
+    return reward, jb.MDP.from_dense(p, discount, axes="state action next_state")
 
 
 @pytest.mark.parametrize(

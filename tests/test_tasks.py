@@ -47,10 +47,12 @@ FEATURES = pd.DataFrame(
     columns=["task", "state", "wet", "dark"],
 )
 THETA = np.array([-0.6, -0.9])
+# It names the task that has no demonstrations, which could otherwise be a misnamed one.
+LAYOUT = pd.DataFrame({"task": ["unseen"], "state": "a", "row": 0, "column": 0})
 
 
 def problem_of(features=FEATURES, demos=DEMOS, discount=0.8, **model):
-    world = jb.read_mdp(TRANSITIONS, discount)
+    world = jb.read_mdp(TRANSITIONS, discount, layout=LAYOUT)
     reward = None if features is None else jb.read_features(features, world)
     return jb.Problem(world, jb.read_demonstrations(demos, world), reward=reward, prior="normal:0,1", **model)
 

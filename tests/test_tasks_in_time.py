@@ -5,7 +5,7 @@ import posteriors
 import pytest
 
 import jbirl as jb
-from tests.test_tasks import DEMOS, FEATURES, THETA, TRANSITIONS, WORLDS, by_hand, feature_reward
+from tests.test_tasks import DEMOS, FEATURES, LAYOUT, THETA, TRANSITIONS, WORLDS, by_hand, feature_reward
 
 SOME_UNSEEN = DEMOS.assign(action=DEMOS["action"].mask(DEMOS.index % 2 == 0))
 
@@ -19,7 +19,7 @@ def test_undiscounted_tasks_with_some_actions_unseen(horizon):
         chances = {action: moves.get(row.next_state, 0) for action, moves in options.items()}
         weights = {row.action: 1} if row.action in options else chances
         expected += np.log(sum(w * np.exp(policies[row.task][row.state, action]) for action, w in weights.items()))
-    tasks = jb.read_mdp(TRANSITIONS, 1, horizon=horizon)
+    tasks = jb.read_mdp(TRANSITIONS, 1, horizon=horizon, layout=LAYOUT)
     reward = jb.read_features(FEATURES, tasks)
     problem = jb.Problem(tasks, jb.read_demonstrations(SOME_UNSEEN, tasks), reward=reward, prior="normal:0,1")
     assert problem.log_likelihood(THETA) == pytest.approx(expected)

@@ -27,7 +27,9 @@ def ferry_with(stays, discount=0.9):
     """`stays` are the chances that sailing fails at the quay and on deck."""
     p = cases.ferry().to_dense()
     p[0, 1, :2], p[1, 1, 1:] = (stays[0], 1 - stays[0]), (stays[1], 1 - stays[1])
-    return jb.MDP.from_dense(p, discount, states=cases.ferry().states, actions=cases.ferry().actions)
+    return jb.MDP.from_dense(
+        p, discount, axes="state action next_state", states=cases.ferry().states, actions=cases.ferry().actions
+    )
 
 
 @functools.cache
@@ -150,7 +152,9 @@ def test_another_world_has_its_own_probabilities():
     assert jb.regret(posterior, POLICY, mdp=worlds[3])[0, 3] == pytest.approx(expected[0])
     shortcut = cases.ferry().to_dense()
     shortcut[0, 1] = 0, 0, 1
-    other = jb.MDP.from_dense(shortcut, 0.9, states=worlds[0].states, actions=worlds[0].actions)
+    other = jb.MDP.from_dense(
+        shortcut, 0.9, axes="state action next_state", states=worlds[0].states, actions=worlds[0].actions
+    )
     with pytest.raises(jb.InputError, match="'sail' at state 'quay' does not lead to 'shore'"):
         jb.mean_policy(posterior, mdp=other)
 

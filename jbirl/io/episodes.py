@@ -117,7 +117,7 @@ def _by_step(
     if "episode" in table:
 
         def cause(at: int) -> str:
-            text = f"episode {table.label('episode', at)!r} has step {step[at]:.15g} more than once"
+            text = f"episode {table.label('episode', at)!r} has step {table.step_text(at)} more than once"
             return f"in task {table.label('task', at)!r}, {text}" if "task" in table else text
 
         if "subject" in table:

@@ -100,19 +100,19 @@ class MDP:
         probabilities: Float[ArrayLike, "states actions states"],
         discount: float,
         *,
-        axes: str | Sequence[str] = AXES,
+        axes: str | Sequence[str] | None = None,
         states: Iterable[Any] | None = None,
         actions: Iterable[Any] | None = None,
         layout: Int[ArrayLike, "states 2"] | None = None,
     ) -> MDP:
         """From P[state, action, next_state], or with the `axes` in another order. A row of zeros is an illegal action.
 
-        One matrix an action, as in MDPtoolbox, is `axes=("action", "state", "next_state")`. The shape cannot show that
-        when there are as many actions as states.
+        One matrix an action, as in MDPtoolbox, is `axes=("action", "state", "next_state")`. With as many actions as
+        states the shape cannot show that, so `axes` must be given, unless both readings are the same world.
         """
         if _holds_sparse_matrices(probabilities):
             return MDP.from_matrices(probabilities, discount, states=states, actions=actions, layout=layout)
-        order = axes.replace(",", " ").split() if isinstance(axes, str) else list(axes)
+        order = axes.replace(",", " ").split() if isinstance(axes, str) else list(axes or AXES)
         if len(order) != len(AXES) or set(order) != set(AXES):
             raise InputError(f"transitions: axes must be {AXES} in some order, got {axes!r}")
         states = _own_labels(states, probabilities, order.index("state"), "state")
@@ -124,6 +124,11 @@ class MDP:
             raise InputError(
                 f"transitions: the shape {given.shape} does not fit P[{', '.join(order)}]; "
                 "give another order as, say, axes=('action', 'state', 'next_state')"
+            )
+        if axes is None and len(set(tensor.shape)) == 1 and not np.array_equal(tensor, tensor.swapaxes(0, 1), True):
+            raise InputError(
+                f"transitions: with as many actions as states, the shape {given.shape} does not show the order of the "
+                f"axes; pass axes={AXES}, or for one matrix an action axes=('action', 'state', 'next_state')"
             )
         state, action, next_state = np.nonzero(tensor)
         return MDP.from_sparse(
