@@ -115,7 +115,7 @@ def test_features_may_name_more_than_a_log_shows_and_need_no_row_for_its_end():
         [0, 1],
         [-1, -1],
     ]
-    with refused("no row for state 'b'"):
+    with refused("the state 'B' is ambiguous beside 'b'"):
         jb.read_features(table("state,x a,1 B,2"), mdp)
 
 

@@ -207,13 +207,17 @@ def _output(run: Path, out: Path | None, names: list[str], overwrite: bool, *inp
     return jb.OutputFolder(out or file.parent, names, overwrite=overwrite, inputs=[file, *inputs])
 
 
-def print_misfit(posterior: jb.Posterior, held_out: jb.Demonstrations | None = None) -> None:
-    problem = posterior.require_problem()
+def print_misfit(
+    posterior: jb.Posterior, held_out: jb.Demonstrations | None = None, judged: jb.Preferences | None = None
+) -> None:
+    """Of the scored data if there are any, whose counts are then the only ones quoted."""
+    problem, is_scoring = posterior.require_problem(), held_out is not None or judged is not None
     has_evidence = problem.demos.n_decisions or problem.preferences is not None
-    for demos in (problem.demos if has_evidence else None, held_out):
-        if demos is not None and (check := jb.check_fit(posterior, demos)).misfits:
-            print(check.warning())
-            return
+    if is_scoring and (check := jb.check_fit(posterior, held_out, judged)).misfits:
+        print(check.warning())
+    elif has_evidence and (check := jb.check_fit(posterior)).misfits:
+        elsewhere = "MISFIT in the fitted data, which the scored data do not show; `jbirl report` has the findings."
+        print(elsewhere if is_scoring else check.warning())
 
 
 def _print(values: Mapping[str, float]) -> None:

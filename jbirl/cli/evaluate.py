@@ -58,7 +58,7 @@ def evaluate(
 
     scores = jb.evaluate(posterior, held_out, judged)
     _print(scores, has_population=bool(posterior.sections.subjects))
-    print_misfit(posterior, held_out)
+    print_misfit(posterior, held_out, judged)
     tables[SCORES] = pd.DataFrame(list(scores.metrics().items()), columns=["metric", "value"])
     if scores.by_subject is not None:
         tables[BY_SUBJECT] = scores.by_subject.reset_index()

@@ -206,8 +206,6 @@ def fit(
         jb.save_figures(posterior, scratch, format=figures)
         for name, table in tables.items():
             jb.write_table(table, scratch / name)
-        for message in jb.check_priors(posterior).messages() if posterior.converged else ():
-            print(message)
         if INFERRED_WORLD in tables:
             print(f"The world came from the log. Check {out / INFERRED_WORLD}, mend it, and pass it as --transitions.")
         if len(tables.get(SKIPPED, ())):
