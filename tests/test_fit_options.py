@@ -66,7 +66,11 @@ def test_the_world_of_a_log_and_its_skipped_rows_are_written_and_protected(jbirl
     for name in ("skipped.csv", "inferred_world.csv"):
         Path("run", name).write_text("mine")
     status, output, _ = jbirl(f"{command} --resume")
-    assert (status, "changed since: inferred_world.csv, skipped.csv" in output) == (2, True)
+    assert (status, "inferred_world.csv has been edited" in output, "changed since: skipped.csv" in output) == (
+        2,
+        True,
+        True,
+    )
 
 
 @pytest.mark.parametrize(
