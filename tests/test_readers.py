@@ -176,9 +176,9 @@ def test_data_frames_with_floats_for_integers_and_a_named_index():
 
 
 def test_features_keep_their_names(file):
-    text = ",State,Fuel cost,step\n0,deck,3,4\n1,quay,1,2\n2,shore,5,6\n"
+    text = ",State,Fuel cost,count\n0,deck,3,4\n1,quay,1,2\n2,shore,5,6\n"
     features = jb.read_features(file(text), ferry())
-    assert features.names == ("Fuel cost", "step")
+    assert features.names == ("Fuel cost", "count")
     assert features.values.tolist() == [[1, 2], [3, 4], [5, 6]]
 
 

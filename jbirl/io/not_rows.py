@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
 from jbirl.errors import Origin
 from jbirl.io import cells
@@ -41,14 +42,12 @@ class RepeatedHeaders:
             for name, places in header.places.items()
             for place in places
         }
-        self.key = set().union(*(self.names[place] for place in header.places[schema.required[0]]))
-        self.known = set().union(*self.names.values(), map(squeezed, header.headings)) - {""}
         texts = {*header.headings, *header.places} - {""}
         self.words = list({spell(text) for text in texts for spell in (str, str.lower, str.upper, str.title)})
-        self.may_be_labels = all(
-            schema.holds_labels(name) and not schema.column(header.headings[places[0]])
-            for name, places in header.places.items()
-        )
+        key = header.places[schema.required[0]]
+        self.keys = [word for word in self.words if any(squeezed(word) in self.names[place] for place in key)]
+        self.key_is_renamed = not schema.column(header.headings[key[0]])
+        self.has_numbers = not all(map(schema.holds_labels, header.places))
         self.rows: list[int] = []
 
     def blanked(self) -> Iterator[pd.DataFrame]:
@@ -71,34 +70,38 @@ class RepeatedHeaders:
         if self.rows:
             self.origin.warn(f"skipped {counted(len(self.rows), 'repeat')} of the header, from here on", self.rows[0])
 
+    def _headings_in(self, rows: pd.DataFrame, words: list[str], places: Iterable[int]) -> Int[np.ndarray, " rows"]:
+        texts = (rows.iloc[:, place] for place in places if rows.dtypes.iloc[place].kind in "OU")
+        padded = [f"{mark}{word}{pad}" for word in words for mark in ("", " ", "\ufeff") for pad in ("", " ")]
+        return sum((column.isin(padded).to_numpy(bool) for column in texts), np.zeros(len(rows), np.int32))
+
     def _suspects(self, block: pd.DataFrame) -> list[int]:
-        """The rows with a heading in one of two columns, and with the key's anywhere."""
-
-        def has(words: list[str], rows: pd.DataFrame, places: Collection[int]) -> np.ndarray:
-            texts = (rows.iloc[:, place] for place in places if rows.dtypes.iloc[place].kind in "OU")
-            return np.logical_or.reduce([np.zeros(len(rows), bool), *(_among(column, words) for column in texts)])
-
-        some = np.flatnonzero(has(self.words, block, list(self.names)[:2]))
-        keys = [word for word in self.words if squeezed(word) in self.key]
-        return some[has(keys, block.iloc[some], self.names)].tolist() if len(some) else []
+        """The rows that hold the key's heading and another. Two columns are enough to rule out nearly all."""
+        some = np.flatnonzero(self._headings_in(block, self.words, list(self.names)[:2]))
+        if not len(some) or (not self.has_numbers and self._key_is_label):
+            return []
+        rows = block.iloc[some]
+        has_several = self._headings_in(rows, self.words, self.names) >= min(2, len(self.names))
+        return some[has_several & (self._headings_in(rows, self.keys, self.names) > 0)].tolist()
 
     def _is_header(self, block: pd.DataFrame, at: int, done: int) -> bool:
         line = self._line(block, at)
-        found = {place: squeezed(line[place]) for place in self.names}
-        if len(self.known.intersection(found.values())) < min(2, len(found)) or self._are_labels:
+        if all(squeezed(line[place]) in names for place, names in self.names.items()):
+            return True
+        if self._key_is_label or any(map(cells.is_number, line)):
             return False
-        if any(found[place] not in names for place, names in self.names.items()):
-            cause = "this is another header, with other columns than the first; give all the parts the same ones"
-            raise self.origin.error(cause, done + at)
-        return True
+        cause = "this is another header, with other columns than the first; give all the parts the same ones"
+        raise self.origin.error(cause, done + at)
 
     @functools.cached_property
-    def _are_labels(self) -> bool:
-        """Under the header `u,v`, the row `u,v` is an edge if other edges meet those nodes."""
-        if not self.may_be_labels:
-            return False
-        words = (np.array([_among(block.iloc[:, at], self.words) for at in self.names]) for block in self.read())
-        return any((found.any(axis=0) & ~found.all(axis=0)).any() for found in words)
+    def _key_is_label(self) -> bool:
+        """Under the header `u,v`, the row `u,v` is an edge if other edges meet the node `u`."""
+
+        def shows(block: pd.DataFrame) -> bool:
+            rows = block[self._headings_in(block, self.keys, self.names) > 0]
+            return bool((self._headings_in(rows, self.words, self.names) < len(self.names)).any())
+
+        return self.key_is_renamed and any(map(shows, self.read()))
 
     def _title_rows(self, block: pd.DataFrame, at: int) -> Iterator[int]:
         for row, title in zip(range(at - 1, -1, -1), reversed(self.titles), strict=False):
@@ -112,13 +115,6 @@ class RepeatedHeaders:
         """The cells that are read."""
         row = [block.iat[at, place] if place in self.names else None for place in range(max(self.names) + 1)]
         return ["" if pd.isna(cell) is True else trimmed(as_label(cell)) for cell in row]
-
-
-def _among(column: pd.Series, words: list[str]) -> np.ndarray:
-    """A file's padding and a byte-order mark may have come along."""
-    return column.isin(
-        [f"{mark}{word}{pad}" for word in words for mark in ("", "\ufeff") for pad in ("", " ")]
-    ).to_numpy(bool)
 
 
 def without_comments(

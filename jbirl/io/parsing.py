@@ -19,7 +19,7 @@ from jaxtyping import Float, Int
 from jbirl import limits
 from jbirl.errors import InputError, Origin, RowError
 from jbirl.io import cells, formats, times
-from jbirl.io.columns import IDENTIFIERS, Columns
+from jbirl.io.columns import IDENTIFIERS, Columns, Rule
 from jbirl.io.delimited import DelimitedFile, SurplusCells, as_utf8
 from jbirl.io.lost_rows import check_titles, data_test, label_test, without_swallowed_rows
 from jbirl.io.not_rows import RepeatedHeaders, plain_tntp, without_comments
@@ -200,6 +200,13 @@ def _collect(
         if 2 * remarks[name] > n_filled or not n_filled:
             ignored.append(f"{name!r} ({'text' if n_filled else 'empty'})")
             del whole[name]
+    for name in may_be_text:
+        if name in whole and (key := header.keys.get(name)) and _is_key(key, name, whole[name][:count], header):
+            raise InputError(
+                f"{source}: the column {name!r} would be read as a feature, but seems to name the {key}, and "
+                f"{schema.kind} cannot differ by {key}. Remove the column, or if it is a feature, rename it, as with "
+                f"{Rule(f'{key}_feature', (name,))}"
+            )
     for name in whole:
         on_fault(bad[name].fault(source))
     if clock is not None:
@@ -226,6 +233,14 @@ def _collect(
         usual_decimal,
         step_is_time=clock is not None,
     )
+
+
+def _is_key(key: str, name: str, values: Float[np.ndarray, " rows"], header: Header) -> bool:
+    """A `step` that follows the state, and is one number or else 0, is the cost of a step, as is one with fractions."""
+    if key != "step" or header.places[name] < header.places["state"]:
+        return True
+    distinct = np.unique(values[~np.isnan(values)])
+    return bool(np.count_nonzero(distinct) > 1 and distinct[0] >= 0 and (distinct == np.round(distinct)).all())
 
 
 def _are_times(column: LabelColumn) -> bool:

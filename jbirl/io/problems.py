@@ -8,7 +8,6 @@ from typing import Any
 import xarray as xr
 
 from jbirl.io.netcdf import Groups
-from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP
 from jbirl.model.demonstrations import Demonstrations
 from jbirl.model.experts import Expert
@@ -81,16 +80,11 @@ def _population_dataset(model: dict[str, Any]) -> xr.Dataset:
     attrs = {"choices": json.dumps({name: model[name] for name in ("vary", "population")})}
     if (covariates := model["covariates"]) is None:
         return xr.Dataset(attrs=attrs)
-    return xr.Dataset(
-        {f"covariate_{at}": ("subject", cells) for at, cells in enumerate(covariates.columns.values())},
-        {"subject": covariates.subjects.to_array(), "covariate": Labels(covariates.columns).to_array()},
-        attrs,
-    )
+    return covariates.to_dataset().assign_attrs(attrs)
 
 
 def _population_from(saved: xr.Dataset) -> dict[str, Any]:
     arguments = json.loads(saved.attrs["choices"])
     if "subject" not in saved:
         return arguments
-    columns = {name: saved[f"covariate_{at}"].values.tolist() for at, name in enumerate(saved["covariate"].values)}
-    return arguments | {"covariates": Covariates(saved["subject"].values.tolist(), columns)}
+    return arguments | {"covariates": Covariates.from_dataset(saved)}

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from jbirl.errors import InputError, Origin
 from jbirl.io.columns import LABELS, Columns, Rule, squeezed
+from jbirl.spellings import twins
 from jbirl.tasks.tasks import GRID, POINTS
+
+ROW_A_DECISION = "reshape the table to one row a decision, with the trial in a column 'episode'"
 
 
 class Header(NamedTuple):
@@ -19,6 +23,8 @@ class Header(NamedTuple):
     ignored: list[str]
     unread: list[str]
     """Those ignored that are neither pandas' index nor ignored on request."""
+    keys: dict[str, str]
+    """The other columns of an open-ended table that are named as a log's subject, episode or step is, and which."""
 
 
 class Schema(NamedTuple):
@@ -64,7 +70,9 @@ class Schema(NamedTuple):
             if place in moved or (place in parts and (name is None or name in replaced)):
                 continue
             # pandas writes its index under no name, reads that back as `Unnamed: 0`, and resets it as `index`.
-            index = name is None and (heading.startswith("Unnamed: 0") or (place == 0 and heading in ("", "index")))
+            index = name is None and (
+                heading.startswith("Unnamed: 0") or (place == 0 and heading in ("", "index", "...1"))
+            )
             unnamed = not heading or heading.startswith("Unnamed: ")
             if index or place in unwanted or (name or heading) in replaced:
                 ignored.append(repr(heading) if heading else "1 (no name)")
@@ -74,18 +82,26 @@ class Schema(NamedTuple):
                 ignored.append(repr(heading))
                 unread.append(heading)
             elif places.setdefault(name or heading, (place,)) != (place,):
-                raise InputError(f"{source}: there are two columns for {name or heading!r}")
-        header = Header(tuple(headings), places, nameless, ignored, unread)
+                advice = f". If a row is a whole trial, {ROW_A_DECISION}" * (
+                    "episode" in self.names and name in ("state", "action")
+                )
+                raise InputError(f"{source}: there are two columns for {name or heading!r}{advice}")
+        logged = {squeezed(rule.theirs): rule.name for rule in columns.rules if rule.name in ("subject", "episode")}
+        logged |= {name: name for name in ("subject", "episode", "step")}
+        keys = {name: logged[squeezed(name)] for name in places.keys() - replaced if squeezed(name) in logged}
+        header = Header(tuple(headings), places, nameless, ignored, unread, keys)
         self.require(header, source)
         return header
 
     def require(self, header: Header, source: str) -> None:
         if missing := [name for name in self.required if name not in (*header.places, *self.dispensable)]:
             found = ", ".join(repr(heading[:40]) for heading in header.headings[:12]) or "no columns"
+            reshape = "episode" in self.names and missing[0] == "state" and one_row_a_trial(header.headings)
+            rename = f"has another name, pass {Rule(missing[0], ('THEIRS',))}"
+            advice = f"{reshape}. If a row is one decision and the state {rename}" if reshape else f"If it {rename}"
             raise InputError(
                 f"{source}: the column {missing[0]!r} is missing (the {self.kind} must have "
-                f"{', '.join(self.required)}; found {found}). "
-                f"If it has another name, pass {Rule(missing[0], ('THEIRS',))}"
+                f"{', '.join(self.required)}; found {found}). {advice}"
             )
 
     def _renamed(
@@ -120,6 +136,19 @@ class Schema(NamedTuple):
                 rules["next_state"] = after
                 Origin(source).warn(f"read {after.theirs!r} as the next_state")
         return {name: rule.places(headings) for name, rule in rules.items()}, unwanted
+
+
+def one_row_a_trial(headings: Sequence[str]) -> str | None:
+    """Advice, if columns such as `choice1` and `choice2`, or `path`, show that a row holds several decisions."""
+    stems = [re.sub(r"\d+|first|second", "", squeezed(heading)) for heading in headings if heading]
+    groups = (group for group in twins(stems) if stems[group[0]] != "unnamed:")
+    named = [heading for heading in headings if heading]
+    if numbered := next(groups, None):
+        first, second = (named[place] for place in numbered[:2])
+        return f"The columns {first!r} and {second!r} suggest one row a trial; if so, {ROW_A_DECISION}"
+    if paths := [heading for heading in named if squeezed(heading) in ("path", "route", "trajectory", "sequence")]:
+        return f"If each {paths[0]!r} lists a whole trial, {ROW_A_DECISION}"
+    return None
 
 
 TRANSITIONS = Schema("transitions", ("state", "next_state"), ("task", "action", "probability", "moves_seen"))

@@ -79,6 +79,13 @@ class Table:
         step = self.numbers["step"][row]
         return times.as_text(step) if self.step_is_time and np.isfinite(step) else f"{step:.15g}"
 
+    def blank_breaks(self) -> Int[np.ndarray, " breaks"]:
+        """The numbers of the blank rows that lie inside an episode, unless the whole file is double-spaced."""
+        is_gap = np.diff(self.rows) > 1
+        owners = (self.labels[name].codes for name in ("subject", "task", "episode") if name in self.labels)
+        inside = np.logical_and.reduce([is_gap & ~is_gap.all(), *(np.diff(codes) == 0 for codes in owners)])
+        return self.rows[:-1][inside] + 1
+
     def among(self, rows: Bool[np.ndarray, " rows"]) -> Table:
         labels = {name: column.among(rows) for name, column in self.labels.items()}
         numbers = {name: values[rows] for name, values in self.numbers.items()}

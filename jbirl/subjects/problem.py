@@ -151,7 +151,8 @@ class SubjectProblem(Problem):
         ):
             design[:] = self._design.values[row]
             if np.isnan(design).any():
-                raise InputError(f"subject {as_label(name)!r} is in a group that no fitted subject is in")
+                cause = "has an empty covariate, or is in a group that no fitted subject is in"
+                raise InputError(f"subject {as_label(name)!r} {cause}")
         theta = draws[:, : self.space.size].astype(float)
         theta[:, population.varying] = population.members(
             generator, population.split(draws.T.astype(float))[0], design.T[None]
