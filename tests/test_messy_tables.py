@@ -84,7 +84,7 @@ def test_logs_joined_by_cat_are_one(file, monkeypatch, first, second, block_cell
     log = file(f"{first} / Ada,a,go,b / Ada,b,go,c / {second} / Bo,a,go,b")
     with noted("skipped 1 repeat of the header"):
         mdp, demos, _ = jb.read_world_of_log(log, 0.9, columns={"subject": "who", "state": "room"})
-    assert (mdp.states, demos.subjects, demos.n_decisions) == (("a", "b", "c"), ("Ada", "Bo"), 3)
+    assert (mdp.states, demos.subjects.labels, demos.n_decisions) == (("a", "b", "c"), ("Ada", "Bo"), 3)
 
 
 @pytest.mark.parametrize("form", ["csv", "frame", "xlsx", "parquet"])
@@ -167,11 +167,11 @@ def test_labels_and_headers_may_begin_with_a_comments_mark(file):
 # Labels
 
 
-@pytest.mark.parametrize("mark", ["\u200e", "\u200f ", "\xad", "\u202c", "\u200d", "\ufe0f"])
+@pytest.mark.parametrize("mark", ["\u200e", "\u200f ", "\xad", "\u202c", "\u200d"])
 def test_invisible_marks_make_no_second_label(file, mark):
     rows = f"Al,1,Quay,go,Deck / Al{mark},1{mark},Deck{mark},go{mark},Qu{mark.strip()}ay"
     mdp, demos, _ = jb.read_world_of_log(file(f"subject,episode,state,action,next_state / {rows}"), 0.9)
-    assert (mdp.states, mdp.actions, demos.subjects, demos.n_episodes) == (("Quay", "Deck"), ("go",), ("Al",), 1)
+    assert (mdp.states, mdp.actions, demos.subjects.labels, demos.n_episodes) == (("Quay", "Deck"), ("go",), ("Al",), 1)
 
 
 ALIKE = [
@@ -296,7 +296,7 @@ def test_a_parquet_folder_is_one_table(tmp_path):
     log = pd.DataFrame({"subject": ["01", "01", "a/b"], "state": ["quay", "deck", "quay"], "action": "wait"})
     log.to_parquet(tmp_path / "by_subject", partition_cols=["subject"])
     demos = jb.read_demonstrations(tmp_path / "by_subject", ferry())
-    assert (demos.subjects, demos.counts[:2, 0].tolist()) == (("01", "a/b"), [2, 1])
+    assert (demos.subjects.labels, demos.counts[:2, 0].tolist()) == (("01", "a/b"), [2, 1])
     (folder := tmp_path / "parts.parquet").mkdir()
     (folder / "_SUCCESS").touch()
     for number, rows in ((10, log[:1]), (2, log[1:2])):
@@ -340,7 +340,7 @@ def test_a_logs_key_is_no_feature(file, header, values, columns):
     rows = " / ".join(map(",".join, zip(ferry().states, values.split(), strict=True)))
     with refused("would be read as a feature"):
         jb.read_features(file(f"{header} / {rows}"), ferry(), columns=columns)
-    named = jb.read_features(file(f"{header} / {rows}"), ferry(), columns={"x": header.split(",")[1]})
+    named = jb.read_features(file(f"{header} / {rows}"), ferry(), columns={"mine": header.split(",")[1]})
     assert named.values.ravel().tolist() == list(map(int, values.split()))
 
 

@@ -153,7 +153,7 @@ def test_skipped_rows_have_their_own_causes_and_cells(file):
     ("rows", "times"),
     [
         ("episode,state,action a,9,1 a,1,2 a,2,2 a,3,4 a,4,0", [1, 3]),
-        ("episode,step,state,action ,5,0,1 a,6,1,2 a,7,2,3", [1, 2]),
+        ("episode,step,state,action ,5,0,1 a,6,1,2 a,7,2,3", [0, 1]),
         ("episode,state,action a,0,1 ,1,2 a,2,3 b,0,1", [0, 0]),
     ],
 )

@@ -68,6 +68,7 @@ def test_labels_that_look_like_numbers(file, rows, states):
         (HEADER + 'a,go,b,1\n"b,go,a,1\n', "row 3: a quotation mark"),
         (HEADER + "3,go,3,1\n3.0,go,3,1\n", "row 3: the state '3.0' is ambiguous beside '3'"),
         (HEADER + "1.5,go,2,1\n2,go,1.50,1\n", "row 3: the state '1.50' is ambiguous beside '1.5'"),
+        (HEADER + "b,go,b,1\nb,stay,B,1\n", "row 3: the state 'B' is ambiguous beside 'b'"),
         (HEADER + "1.5,go,2,1\n1.50,stay,2,1\n", "row 3: the state '1.50' is ambiguous"),
         (HEADER + "a,0.0001,b,1\nb,1e-04,a,1\n", "row 3: the action '1e-04' is ambiguous"),
         (HEADER + "a,go,true,1\nb,go,TRUE,1\n", "row 3: the next_state 'TRUE' is ambiguous"),
@@ -211,12 +212,11 @@ def test_titles_and_notes_of_several_lines_are_not_data(file):
     ]
 
 
-def test_renormalised_sums_and_lookalike_labels_are_named(file):
-    rows = "a,go,a,0.99\na,stay,a,0.99999\nb,go,a,0.515\nb,go,B,0.5\n"
+def test_renormalised_sums_are_named(file):
+    rows = "a,go,a,0.99\na,stay,a,0.99999\nb,go,a,0.515\nb,go,c,0.5\n"
     with pytest.warns(jb.InputWarning) as caught:
         jb.read_mdp(file(HEADER + rows), 0.5)
     assert [str(warning.message).split("in.csv")[1] for warning in caught] == [
-        ", row 5: the state 'B' is taken to differ from 'b'",
         ": renormalised probabilities that sum to 1.015 for state 'b', action 'go'; 0.99 for state 'a', action 'go'",
     ]
 

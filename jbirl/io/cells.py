@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import NamedTuple
@@ -12,9 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jbirl.spellings import INTEGER as INTEGER
-from jbirl.spellings import NO_VALUE as NO_VALUE
-from jbirl.spellings import NUMBER, as_shown
+from jbirl.spellings import INTEGER, NO_VALUE, NUMBER, as_shown
 
 DITTO_MARKS = frozenset('"”〃')
 
@@ -30,7 +27,6 @@ YES_OR_NO = {"yes": "1", "y": "1", "t": "1", "no": "0", "n": "0", "f": "0"}
 _TRUTH = {"true": 1.0, "false": 0.0}
 # As pandas writes an integer beside an empty cell, and as R writes a round one.
 _WHOLE = re.compile(rf"({INTEGER.pattern})\.0+|-?[1-9](\.[0-9]+)?[eE]\+[01][0-9]")
-_LEADING_ZERO = re.compile(r"[+-]?0\d")
 # Text without letters, a number with a unit, or a spreadsheet's error: all were meant as numbers.
 _QUANTITY = re.compile(r"[\W\d]*|\W*\d[\d.,\s]*\D{0,6}|#.*")
 _FORMULA = re.compile(r"['\s]*[=+\-@]")
@@ -71,16 +67,6 @@ def joined(parts: Iterable[str]) -> str:
 
 def _as_integer(label: str) -> str:
     return str(int(value)) if _WHOLE.fullmatch(label) and (value := Decimal(label)) == int(value) else label
-
-
-def numeric_value(label: str) -> Decimal | str:
-    """What `1.5` and `1.50` share. Any other label stands for itself, and so does a code such as `007`."""
-    return Decimal(label) if NUMBER.fullmatch(label) and not _LEADING_ZERO.match(label) else label
-
-
-def loose_spelling(label: str) -> str:
-    """What labels share that differ only in case, width, spaces, leading zeros or a full stop."""
-    return "".join(unicodedata.normalize("NFKC", label).casefold().split()).lstrip("0").removesuffix(".")
 
 
 def is_number(cell: str) -> bool:

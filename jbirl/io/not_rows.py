@@ -152,7 +152,7 @@ def without_comments(
 
 
 def plain_tntp(name: str, data: bytes, score: Callable[[list[str]], int]) -> bytes:
-    """A network of the Transportation Networks collection as tab-separated lines, which keep their numbers.
+    """A network of the Transportation Networks collection as CSV, whose lines keep their numbers.
 
     Metadata comes first. The header is one of the comments, which begin with `~`, and links end in `;`.
     """
@@ -163,7 +163,7 @@ def plain_tntp(name: str, data: bytes, score: Callable[[list[str]], int]) -> byt
     metadata, lines = data[: end.end()].decode(), [line.strip() for line in data[end.end() :].decode().split("\n")]
     first = next((at for at, line in enumerate(lines) if line and not line.startswith("~")), len(lines))
     rows = [[] if line.startswith("~") else line.removesuffix(";").split() for line in lines]
-    comments = {at: line.strip("~; \t") for at, line in enumerate(lines[:first]) if line}
+    comments = {at: line.strip("~; \t").replace(",", " ") for at, line in enumerate(lines[:first]) if line}
     headers = {at: re.split(r"\s*\t\s*" if "\t" in text else r"\s+", text) for at, text in comments.items()}
     origin = Origin(name, range(metadata.count("\n") + 1, metadata.count("\n") + 1 + len(lines)))
     if not headers:
@@ -178,4 +178,4 @@ def plain_tntp(name: str, data: bytes, score: Callable[[list[str]], int]) -> byt
         origin.warn(
             f"the file lets no trip pass through the nodes below {through[1]}, but here they are like any other"
         )
-    return ("\n" * metadata.count("\n") + "\n".join(map("\t".join, rows))).encode()
+    return ("\n" * metadata.count("\n") + "\n".join(map(",".join, rows))).encode()

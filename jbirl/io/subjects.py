@@ -13,7 +13,7 @@ from jbirl.io.clashes import explaining_clashes
 from jbirl.io.columns import Renamed
 from jbirl.io.parsing import Source, numbers_in, read_table
 from jbirl.io.schema import SUBJECTS
-from jbirl.io.tables import EMPTY, Table
+from jbirl.io.tables import Table
 from jbirl.spellings import NO_VALUE, is_code
 from jbirl.subjects.covariates import Covariates, Names, stated_kinds
 
@@ -57,7 +57,8 @@ def _numbers(table: Table, name: str, notation: cells.Notation) -> Any:
 
 
 def _levels(table: Table, name: str) -> Any:
-    table.define(name, allow_empty=(name,))
-    column = table.labels[name]
-    levels = [None if code == EMPTY else column.texts[code] for code in column.codes]
-    return pd.Categorical(levels, table.categories[name]) if name in table.categories else levels
+    levels, (level,) = table.define(name, allow_empty=(name,))
+    if name in table.categories:
+        texts, codes = table.labels[name]
+        return pd.Categorical(np.array([*texts, None], object)[codes], table.categories[name])
+    return np.array([*levels, None], object)[level]

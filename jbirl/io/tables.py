@@ -14,9 +14,7 @@ from jbirl.errors import Cause, Origin, RowError
 from jbirl.io import cells, times
 from jbirl.io.schema import Header, Schema
 from jbirl.labels import Labels
-from jbirl.spellings import INTEGER, NO_VALUE, as_shown
-from jbirl.spellings import ambiguous as ambiguous
-from jbirl.spellings import twins as twins
+from jbirl.spellings import INTEGER, NO_VALUE, ambiguous, as_shown, twins
 
 EMPTY = -1
 OnFault: TypeAlias = Callable[[RowError | None], None]
