@@ -60,7 +60,7 @@ def _causes(error: InputError, read: Callable[[Columns], Table], schema: Schema,
     if "next_state" in table and "action" not in table and "episode" not in schema.names and _has_clash(table):
         # Tasks repeat much of a world, and parallel edges little.
         edges = pd.DataFrame({name: column.codes for name, column in table.labels.items()})
-        if heading is None or squeezed(heading) == "key" or edges.duplicated().mean() < PARALLEL_SHARE:
+        if squeezed(heading or "") == "key" or edges.duplicated().mean() < (PARALLEL_SHARE if heading else 0.5):
             yield (
                 "If these are parallel edges, an edge list cannot tell them apart: keep one of each, or give each its "
                 "own 'action', with a 'probability' of 1 in the transitions"
