@@ -195,3 +195,14 @@ def test_the_mice_depend_on_where_they_came_from(reference_data):
     with jb.options_as_flags():
         warning = jb.check_fit(certain_of(problem, mean[list(problem.parameters)].to_numpy())).warning()
     assert warning.startswith("MISFIT") and "depend on the last choice" in warning and "--repeat" in warning
+
+
+@pytest.mark.parametrize("subjects", [1, 8])
+def test_a_right_model_raises_at_most_5_alarms_in_100(subjects):
+    rng, alarms = np.random.default_rng(0), 0
+    for _ in range(100):
+        # At the true weights, which is harder on the checks than fitted ones are.
+        weights = rng.normal(size=subjects)
+        problem = chooser(AGAIN, rng.random((subjects, 8, 25)) < expit(weights)[:, None, None])
+        alarms += jb.check_fit(certain_of(problem, [0, 1, *weights] if subjects > 1 else weights)).misfits
+    assert alarms <= 5

@@ -57,3 +57,11 @@ def test_mud_shows_on_a_map_where_a_step_cost_dominates():
 def test_white_is_0_unless_the_cells_share_a_cost(values, limits, extend):
     scale = Scale.of_rewards(np.array(values, float))
     assert (scale.limits, scale.extend) == (pytest.approx(limits), extend)
+
+
+@pytest.mark.slow
+def test_the_demo_replaces_its_figures_with_those_of_another_format(command, tmp_path):
+    assert command("demo --size 3 --out run")[0] == 0
+    status, output = command("demo --size 3 --figures svg --overwrite --out run")
+    figures = sorted(path.name for path in (tmp_path / "run").iterdir() if path.suffix in (".png", ".svg"))
+    assert (status, "world.svg to see" in output, figures) == (0, True, ["intervals.svg", "world.svg"])

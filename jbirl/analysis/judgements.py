@@ -33,7 +33,7 @@ class JudgementForecast(Pointwise):
             raise InputError("preferences must come from `jbirl.read_preferences` or `jbirl.Preferences`")
         if not preferences.n_judgements:
             raise InputError("there are no preferences to score")
-        world = _in_one_world(problem.pooled, preferences)
+        world = _in_one_world(problem.pooled, preferences.timed_like(problem.preferences))
         assert world.preferences is not None
         self.whole, self.draws, judged = problem, draws, world.preferences.judged
         names, of_subject = members_of(problem, preferences.subjects)

@@ -145,7 +145,7 @@ def _check_decisions(posterior: Posterior, decisions: Decisions, is_own: bool) -
 
     in_bits, has_population = 1 / (decisions.demos.n_decisions * math.log(2)), bool(posterior.sections.subjects)
     by_state, lead = [], float(nats[1] - nats[0])
-    if lead > 0 and errors.is_clear(errors.by_place if is_fitted else lead - allowed):
+    if (min(lead, errors.by_place) if is_fitted else lead - allowed) > CLEAR:
         by_state.append(Finding(lead, f"Counting the choices at each state gains {errors.bits(lead)} overall.", ""))
     for worst in sorted(outliers)[-1:]:
         among = f" States so far off: {places_off:,} of the {len(np.unique(errors.place)):,} with decisions."

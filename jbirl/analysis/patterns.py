@@ -172,7 +172,9 @@ class Errors:
         if not self._is_sorted:
             earlier = self._visit_before
             describe = _after(earlier, lambda row: f"{decisions.describe_outcome(row)} on the last visit")
-            cure = f"{REMEMBER}, or each session as one episode with {_repeat()}; if they learn, no fixed reward fits"
+            # A habit ends with its episode, so it cannot show where every episode is one decision.
+            joined = f", or each session as one episode with {_repeat()}" * bool((self.before < 0).all())
+            cure = f"{REMEMBER}{joined}; if they learn, no fixed reward fits"
             yield Split(np.where(earlier >= 0, self.outcome[earlier], -1), describe, cure)
 
     def _times(self) -> Iterator[Split]:

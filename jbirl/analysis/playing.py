@@ -88,7 +88,7 @@ def play(generator: np.random.Generator, players: Players, starts: Starts, subje
     table = np.concatenate(rows, axis=1)
     episode, time, state, action, reached = table[:, np.argsort(table[0], kind="stable")]
     more = {"subject": starts.subject[episode], "subjects": subjects} if subjects else {}
-    more |= {"time": time} if tasks.horizon else {}
+    more |= {"time": time, "first_step": players.problem.demos.first_step} if tasks.horizon else {}
     return TaskDemonstrations.from_positions(
         tasks, starts.task[episode], state, action, next_state=reached, episode=episode, **more
     )

@@ -331,6 +331,7 @@ def _own_features(problem: Problem, mdp: MDP, features: Features) -> Features:
         raise InputError("the other world's features must be jbirl.Features, with no tasks")
     if not isinstance(problem.reward, Features):
         raise InputError("features were given for the other world, but the run was not fitted with features")
+    features = features.in_world(mdp)
     if features.values.ndim != problem.reward.values.ndim:
         kind = "state-action pairs" if problem.reward_on == "pair" else "states"
         raise InputError(f"the other world's features must be on {kind}, as the fitted ones are")

@@ -178,7 +178,7 @@ def _with_rows(
     if order.subjects is not None:
         more |= {"subject": order.subjects.of_episode[more["episode"]], "subjects": order.subjects.labels}
     if order.times is not None:
-        more["time"] = order.times[rows]
+        more |= {"time": order.times[rows], "first_step": order.first_step}
     return TaskDemonstrations.from_positions(demos.mdp, task[rows], state[rows], action, next_state=next_state, **more)
 
 

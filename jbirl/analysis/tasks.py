@@ -85,6 +85,8 @@ class Decisions:
         problem = posterior.require_problem()
         before: Demonstrations | TaskDemonstrations
         pooled, demos = problem.pooled, problem.demos if demos is None else demos
+        if isinstance(demos, Demonstrations | TaskDemonstrations):
+            demos = demos.timed_like(problem.demos)
         if isinstance(demos, Demonstrations | TaskDemonstrations) and has_tasks(problem.mdp, demos, None):
             fitted = as_tasks(problem)
             if not fitted.mdp.are_named and isinstance(demos, TaskDemonstrations) and demos.mdp.are_named:

@@ -10,7 +10,7 @@ from typer import Option
 
 import jbirl as jb
 from jbirl.cli import options
-from jbirl.cli.fitting import Figures, fitted, set_up_jax
+from jbirl.cli.fitting import fitted, set_up_jax
 
 DEMO_INPUTS = ("transitions.csv", "demos.csv", "layout.csv", "rewards.csv")
 STUDY_INPUTS = ("transitions", "features", "demos", "subjects")
@@ -26,7 +26,7 @@ def demo(
         int, Option(min=3, max=32, help="The side of the grid, the town's in junctions, or a balloon's most pumps.")
     ] = 8,
     seed: options.Seed = 0,
-    figures: Figures = "png",
+    figures: options.Figures = "png",
     overwrite: options.Overwrite = False,
     out: options.Out = Path("jbirl-demo"),
 ) -> None:
@@ -37,7 +37,7 @@ def demo(
     )
 
 
-def _subjects_demo(size: int, seed: int, overwrite: bool, out: Path, figures: Figures) -> None:
+def _subjects_demo(size: int, seed: int, overwrite: bool, out: Path, figures: options.Figures) -> None:
     study, files = jb.balloon_study(seed, size), {name: f"{name}.csv" for name in STUDY_INPUTS}
     mdp, covariates = jb.read_mdp(study.transitions, 1), jb.read_subjects(study.subjects)
     demos, features = jb.read_demonstrations(study.demos, mdp), jb.read_features(study.features, mdp)
@@ -54,7 +54,7 @@ def _subjects_demo(size: int, seed: int, overwrite: bool, out: Path, figures: Fi
     print(f"Open {out / f'subjects.{figures}'} to see the subjects. This fits the same files:\n  {shlex.join(command)}")
 
 
-def _routes_demo(size: int, seed: int, overwrite: bool, out: Path, figures: Figures) -> None:
+def _routes_demo(size: int, seed: int, overwrite: bool, out: Path, figures: options.Figures) -> None:
     town = jb.random_town(seed, size)
     mdp = jb.read_mdp(town.network, 1, layout=town.layout)
     trips, features = jb.read_demonstrations(town.trips, mdp, goal="last"), jb.read_features(town.features, mdp)
@@ -74,7 +74,7 @@ def _routes_demo(size: int, seed: int, overwrite: bool, out: Path, figures: Figu
     print(f"Open {out / f'world.{figures}'} to see the flows. This fits the same files:\n  {shlex.join(command)}")
 
 
-def _grid_demo(size: int, seed: int, overwrite: bool, out: Path, figures: Figures) -> None:
+def _grid_demo(size: int, seed: int, overwrite: bool, out: Path, figures: options.Figures) -> None:
     world, problem = jb.demo_problem(seed, size)
     folder = jb.RunFolder(out, overwrite=overwrite, extras=[*jb.RunFolder.extras_of(problem, figures), *DEMO_INPUTS])
     mdp = world.mdp
@@ -88,6 +88,10 @@ def _grid_demo(size: int, seed: int, overwrite: bool, out: Path, figures: Figure
         jb.save_figures(posterior, scratch, truth=world.reward, format=figures)
         for name, table in zip(DEMO_INPUTS, tables, strict=True):
             jb.write_table(table, scratch / name)
+        if posterior.converged and jb.check_fit(posterior).misfits:
+            print(
+                "That misfit is real: the tutor takes the best action however small its lead, and the model does not."
+            )
         inferred, true = (jb.zero_one_loss(mdp, reward, problem.demos) for reward in (posterior.mean, world.reward))
         print(f"0-1 policy loss on the demonstrations: {inferred:.3f} (the true reward's is {true:.3f})")
     print(f"Open {out / f'world.{figures}'} to see the world and what was inferred.")

@@ -8,7 +8,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import typer
 
@@ -27,8 +27,6 @@ ANALYSES = (
 )
 INFERRED_WORLD, SKIPPED = "inferred_world.csv", "skipped.csv"
 FIGURES = [f"{name}.{kind}" for name in ("intervals", "world", "traces", "subjects") for kind in ("png", "svg", "pdf")]
-
-Figures = Annotated[Literal["png", "svg", "pdf"], typer.Option(help="The format of the figures.")]
 
 
 def set_up_jax() -> None:
