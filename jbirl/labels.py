@@ -16,6 +16,8 @@ from jbirl.spellings import ambiguous, as_shown, lookalikes
 
 def as_label(value: Any) -> str:
     """A value's text. Whole floats lose their `.0`, which arrays and data frames add to integers."""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
     return str(_in_python_types(value) if isinstance(value, tuple | np.ndarray) else value)

@@ -17,6 +17,7 @@ NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,9})?")
 _MARKS = str.maketrans("‐‑‒–—−‘’“”", "------''\"\"")
 _PADDING = re.compile(r"(?<![\d.,])0+(?=\d)")
 _COMPUTED = re.compile(r"(?<![\d.])\d{1,15}\.(0(?!\d)|\d{10,})(e[+-]?\d{1,2})?")
+_REMARK = re.compile(r" # ?[^\W\d]{2}.*")
 _BITS = re.compile(r"[^2-9]*")
 
 
@@ -45,8 +46,8 @@ def is_code(label: str) -> bool:
 def lookalikes(labels: Sequence[str], kind: str) -> list[list[int]]:
     """The positions of each group of distinct `labels` that a reader would take for one.
 
-    They differ in case, width, spacing, the style of a dash, a last full stop, zeros that pad a number, or rounding
-    error. Where the labels count things, as an episode's do, `1.10` follows `1.9` and is not `1.1`.
+    They differ in case, width, spacing, the style of a dash, zeros that pad a number, rounding error, or a last full
+    stop, semicolon or comment. Where labels count things, as an episode's do, `1.10` follows `1.9` and is not `1.1`.
     """
     if all(map(INTEGER.fullmatch, labels)):
         return []
@@ -57,7 +58,8 @@ def lookalikes(labels: Sequence[str], kind: str) -> list[list[int]]:
 
     def look(label: str) -> Hashable:
         plain = label if label.isascii() else unicodedata.normalize("NFKC", as_shown(label)).translate(_MARKS)
-        plain = " ".join(plain.casefold().split()).removesuffix(".")
+        plain = " ".join(plain.casefold().split())
+        plain = (_REMARK.sub("", plain) if "#" in plain else plain).removesuffix(";").removesuffix(".")
         if "." in plain:
             plain = _COMPUTED.sub(lambda number: _rounded(float(number[0]), 15 if is_id else 10), plain)
         if are_bits:

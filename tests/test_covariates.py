@@ -51,6 +51,11 @@ def test_codes_must_be_named_as_groups_or_amounts(make, codes):
     assert_is_slope(make(codes * 2, numeric=["x"]), codes * 2)
 
 
+def test_a_row_of_means_does_not_hide_codes(make):
+    with refused("has the values 1, 2, 3, which may be groups"):
+        make([1, 2, 3, 1, 2, 2, 1.83]).design(NAMES)
+
+
 @pytest.mark.parametrize(
     "values", [[0, 1] * 3, [20, 30, 40] * 2, [0, 0.5, 1] * 2, [0, 50, 100] * 2, [1, 2, 3, 4, 5, 6]]
 )

@@ -76,6 +76,7 @@ def visits(source, **options):
         ("\ufeffsubject,state,action,next_state", '\ufeff"subject","state","action","next_state"'),
         ("Ada's log /  / subject,state,action,next_state", "Bo's log /  / subject,state,action,next_state"),
         ("Subject,State,Action,Next State", "subject, state, action, next_state"),
+        ("subject,state,action,next_state", "Subject,State,Action,Next State"),
         ("who,room,action,next_state",) * 2,
     ],
 )
@@ -147,7 +148,7 @@ def test_a_tntp_network_has_only_its_live_links(file):
         jb.read_mdp(file(TNTP.replace("NODE> 1", "NODE> 3")), 0.9, columns=NODES)
 
 
-@pytest.mark.parametrize("mark", ["#", "# ", "~", "//", "%"])
+@pytest.mark.parametrize("mark", ["#", "# ", "  #", "~", "//", "%"])
 def test_a_row_that_is_commented_out_is_never_live(file, mark):
     with refused("row 3: this row may be commented out"):
         jb.read_mdp(file(f"state,next_state / a,b / {mark}a,c / b,a"), 0.9)
@@ -182,6 +183,8 @@ ALIKE = [
     ("s1", "s01"),
     ("a b", "a\xa0 b"),
     ("a-b", "a–b"),
+    ("b", "b;"),
+    ("b", "b # the way back"),
 ]
 
 
@@ -208,6 +211,11 @@ def test_labels_of_a_log_that_look_the_same_are_refused(kind, usual, other):
 )
 def test_episodes_that_truly_differ_are_kept_apart(file, rows):
     assert jb.read_demonstrations(file(rows), ferry()).n_episodes == 2
+
+
+def test_another_subjects_steps_do_not_tell_episodes_apart(file):
+    with refused("the episode 'E1' is ambiguous beside 'e1'"):
+        visits(file("subject,episode,step,state,action / Al,E1,0,quay,sail / Al,e1,1,deck,wait / Bo,e1,0,quay,wait"))
 
 
 def test_paths_through_a_tree_and_numbered_tasks_are_not_lookalikes(file):

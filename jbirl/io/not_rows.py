@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -20,7 +21,7 @@ from jbirl.io.tables import OnFault
 from jbirl.labels import as_label, counted
 from jbirl.spellings import NO_VALUE, trimmed
 
-COMMENT_MARKS = ("#", "~", "%", "//")
+_COMMENT = re.compile(rb"\n *(#|~|%|//)")
 
 
 class RepeatedHeaders:
@@ -42,7 +43,7 @@ class RepeatedHeaders:
             for name, places in header.places.items()
             for place in places
         }
-        texts = {*header.headings, *header.places} - {""}
+        texts = {*header.headings, *header.places, *(name.replace("_", " ") for name in header.places)} - {""}
         self.words = list({spell(text) for text in texts for spell in (str, str.lower, str.upper, str.title)})
         key = header.places[schema.required[0]]
         self.keys = [word for word in self.words if any(squeezed(word) in self.names[place] for place in key)]
@@ -124,14 +125,14 @@ def without_comments(
 
     A mark is part of the labels if most lines begin with it, or a label that has it is known or is moved to.
     """
-    counts = {mark: file.data.count(b"\n" + mark.encode(), file.body_start - 1) for mark in COMMENT_MARKS}
-    if not (marks := tuple(mark for mark, count in counts.items() if 0 < count < len(file.rows()))):
+    counts = Counter(mark.decode() for mark in _COMMENT.findall(file.data, file.body_start - 1))
+    if not (marks := tuple(mark for mark, count in counts.items() if count < len(file.rows()))):
         return file
     marked, later, n_filled = dict[int, list[str]](), set[str](), 0
     places = [place for name in ("next_state", "better", "worse") for place in header.places.get(name, ()) if place]
     for index, (row, lines) in enumerate(file.records()):
         n_filled += any(row)
-        if lines[0].startswith(marks) and row[0] not in NO_VALUE and row[0] not in cells.FAULTS:
+        if lines[0].lstrip(" ").startswith(marks) and row[0] not in NO_VALUE and row[0] not in cells.FAULTS:
             marked[index] = row
         later.update(row[place] for place in places if place < len(row) and row[place].startswith(marks))
     above = tuple(mark for mark in marks if re.search(b"^" + mark.encode(), file.data[: file.body_start], re.MULTILINE))

@@ -164,16 +164,19 @@ class Table:
 
         Two are shown to differ if, in the first column, both have a row with the same `partner`.
         """
-        partners = _values_beside(columns[0], partner)
+        partners = _values_beside(columns[0], *(() if partner is None else (partner,)))
         labels.refuse_lookalikes(kind, self.origin, columns, lambda one, other: bool(partners(one) & partners(other)))
 
     def _refuse_lookalike_episodes(self, labels: Labels, episode: Int[np.ndarray, " rows"]) -> None:
-        """Two differ if both have the same step, or no subject or no task has both."""
-        steps = _values_beside(episode, self.numbers.get("step"))
-        owners = [_values_beside(episode, self.labels[name].codes) for name in ("subject", "task") if name in self]
+        """Two differ if, for each subject and task that has both, both have the same step."""
+        owner = np.zeros(len(episode), np.int64)
+        for column in (self.labels[name] for name in ("subject", "task") if name in self):
+            owner = owner * (len(column.texts) + 1) + column.codes + 1
+        owners = _values_beside(episode, owner)
+        moments = _values_beside(episode, owner, self.numbers["step"]) if "step" in self else _values_beside(episode)
 
         def differ(one: int, other: int) -> bool:
-            return bool(steps(one) & steps(other)) or any(own(one).isdisjoint(own(other)) for own in owners)
+            return owners(one) & owners(other) <= {moment[:1] for moment in moments(one) & moments(other)}
 
         labels.refuse_lookalikes("episode", self.origin, [episode], differ)
 
@@ -197,20 +200,18 @@ class Table:
         return keys
 
 
-def _values_beside(labels: Int[np.ndarray, " rows"], values: np.ndarray | None) -> Callable[[int], set[float]]:
-    """From a label to the values in its rows. Few tables have lookalikes, so the rows are sorted only on demand."""
+def _values_beside(labels: Int[np.ndarray, " rows"], *columns: np.ndarray) -> Callable[[int], set[tuple[float, ...]]]:
+    """From a label to what `columns` hold in its rows. Lookalikes are rare, so rows are sorted on demand."""
 
     @functools.cache
     def by_label() -> tuple[np.ndarray, np.ndarray]:
         order = np.argsort(labels, kind="stable")
         return labels[order], order
 
-    def beside(label: int) -> set[float]:
-        if values is None:
-            return set()
+    def beside(label: int) -> set[tuple[float, ...]]:
         in_turn, order = by_label()
         start, stop = in_turn.searchsorted(np.array([label, label + 1], in_turn.dtype))
-        return set(values[order[start:stop]].tolist())
+        return set(zip(*(column[order[start:stop]].tolist() for column in columns), strict=True))
 
     return beside
 

@@ -64,6 +64,8 @@ class Covariates:
         """Floats, with NaN for an empty cell, or else labels, with `""`."""
         self._order: dict[str, list[str]] = {}
         """Of the levels of each category."""
+        self._unstated: set[str] = set()
+        """Those taken to be numeric. A row without data, such as a sheet's mean, can hide that they are codes."""
         for name, cells in given.items():
             if isinstance(dtype := getattr(cells, "dtype", None), pd.CategoricalDtype) and kinds.get(name) != "numeric":
                 self._order[name], kinds[name] = [_level(one) for one in dtype.categories], "factor"
@@ -95,12 +97,9 @@ class Covariates:
                 [self._number(name, row, cell) if texts[row] else np.nan for row, cell in enumerate(cells)]
             )
             self.origin.refuse(np.isinf(values), f"the covariate {name!r} is not a finite number")
-            if kind is None and _may_be_groups(distinct := np.unique(values[~np.isnan(values)]), len(filled)):
-                raise self.origin.error(
-                    f"the covariate {name!r} has the values {', '.join(map(as_label, distinct))}, which may be groups "
-                    f"or amounts. Pass {option('factor', name)} to compare the groups, or {option('numeric', name)} "
-                    "for one slope"
-                )
+            if kind is None:
+                self._unstated.add(name)
+                self._refuse_codes(name, values[~np.isnan(values)])
             return values
         levels = Labels(dict.fromkeys(filter(None, texts)))
         levels.refuse_lookalikes(f"{name} level", self.origin, [np.array([*map(levels.find, texts)])])
@@ -111,6 +110,14 @@ class Covariates:
                 texts.index(amount),
             )
         return texts.to_array()
+
+    def _refuse_codes(self, name: str, values: Float[np.ndarray, " subjects"]) -> None:
+        if _may_be_groups(distinct := np.unique(values), len(values)):
+            raise self.origin.error(
+                f"the covariate {name!r} has the values {', '.join(map(as_label, distinct))}, which may be groups or "
+                f"amounts. Pass {option('factor', name)} to compare the groups, or {option('numeric', name)} for one "
+                "slope"
+            )
 
     def _number(self, name: str, row: int, cell: Any) -> float:
         try:
@@ -138,6 +145,8 @@ class Covariates:
                 raise self.origin.error(
                     f"covariate {name!r} is constant: all the subjects with data have {as_label(cells[fitted[0]])!r}"
                 )
+            if name in self._unstated:
+                self._refuse_codes(name, cells[fitted])
             if cells.dtype != object:
                 names.append(name)
                 parts[name] = ((cells - cells[fitted].mean()) / cells[fitted].std(ddof=1))[:, None]
@@ -185,6 +194,7 @@ class Covariates:
         """As they were fitted, so nothing is asked or checked again."""
         loaded = object.__new__(Covariates)
         loaded.origin, loaded.subjects = Origin("covariates"), Labels(saved["subject"].values.tolist())
+        loaded._unstated = set()
         loaded.columns, loaded._order = {}, json.loads(saved.attrs.get("levels", "{}"))
         for at, name in enumerate(saved["covariate"].values.tolist()):
             cells = saved[f"covariate_{at}"].values
