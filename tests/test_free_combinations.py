@@ -109,7 +109,8 @@ def test_sites_nested_in_groups():
     problem = study({"group": list("xxxxxxyyyyyy"), "site": list("aaabbbcccddd")})
     effects = measured([[0, 1, 0, 0], [1, 0, 1, 0], [1, 0, 0, 1]], [0, 1, 1], [2] * 4, error=0.2)
     (found,) = jb.check_priors(with_effects(problem, effects)).combinations
-    assert found.free == ({"a:group[y]": 1, "a:site[c]": -1, "a:site[d]": -1},) and len(found.pinned) == 2
+    assert found.free == ({"a:group[y]": 1, "a:site[c]": -1, "a:site[d]": -1},)
+    assert found.pinned == ({"a:group[y]": 1, "a:site[c]": 1}, {"a:group[y]": 1, "a:site[d]": 1})
 
 
 def test_effects_that_are_each_null_are_jointly_not():

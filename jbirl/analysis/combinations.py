@@ -44,8 +44,10 @@ def ties(draws: Draws, prior: PriorDraws, spread: Vector) -> list[Tie]:
     directions = _free_directions(covariance, draws.mean(axis=0), prior, spread)
     if not 0 < directions.shape[1] < len(spread):
         return []
-    # One parameter stands for each direction, and the others follow those. That gives the fewest terms.
-    leading, following = map(np.sort, np.split(scipy.linalg.qr(directions.T, pivoting=True)[2], [directions.shape[1]]))
+    # One parameter stands for each direction, and the others follow those. That gives the fewest terms. The earlier
+    # ones are favoured, so that noise does not choose among equals.
+    favoured = directions.T * np.geomspace(1, 0.25, len(spread))
+    leading, following = map(np.sort, np.split(scipy.linalg.qr(favoured, pivoting=True)[2], [directions.shape[1]]))
     slopes = np.zeros((len(spread), len(spread)))
     for one, own in zip(following, np.linalg.solve(directions[leading].T, directions[following].T).T, strict=True):
         row = np.eye(len(spread))[one]

@@ -25,9 +25,12 @@ class JointEffect(NamedTuple):
     """From their posterior mean to 0, in sds (Mahalanobis). NaN if the draws are too few to tell."""
     level: float
     """The share of the draws that are nearer to the mean than 0 is: that of the largest region which leaves 0 out."""
+    given: tuple[str, ...] = ()
+    """The other covariates, which are held fixed."""
 
     def __str__(self) -> str:
         whose = f"The {counted(len(self.effects), 'effect')} of {self.covariate!r}"
+        whose += f", given {' and '.join(map(repr, self.given))}," * bool(self.given)
         if math.isnan(self.distance):
             return (
                 f"{whose} are too many to judge jointly; that takes an ESS of {DRAWS_AN_EFFECT * len(self.effects):,}."
@@ -54,7 +57,8 @@ def joint_effects(posterior: Posterior) -> list[JointEffect]:
     columns = [posterior.parameters[at].removeprefix(f"{varying[0]}:") for at in effects[0]]
     names = list(problem.covariates.columns)
     owners = [max((x for x in names if column == x or column.startswith(f"{x}[")), key=len) for column in columns]
-    return [_joint(posterior, name, effects[:, np.array(owners) == name].ravel()) for name in dict.fromkeys(owners)]
+    joint = (_joint(posterior, name, effects[:, np.array(owners) == name].ravel()) for name in dict.fromkeys(owners))
+    return [one._replace(given=tuple(name for name in names if name != one.covariate)) for one in joint]
 
 
 def _joint(posterior: Posterior, covariate: str, positions: np.ndarray) -> JointEffect:
