@@ -348,3 +348,12 @@ def test_what_is_no_key_is_refused(key):
         jb.simulate(key, tasks, {"m": jb.uniform_policy(cases.ferry())}, episodes=1, steps=1)
     with refused("expected a key"):
         jb.q_learning(key, cases.ferry(), np.zeros(3))
+
+
+def test_blank_rows_do_not_part_trips(tmp_path):
+    mdp, file = jb.read_mdp(table(ROADS), 1), tmp_path / "trips.csv"
+    file.write_text("state,action\nO,A\nA,G\n\nO,B\nB,H\n")
+    with refused("row 3: with no column 'episode'"):
+        jb.read_demonstrations(file, mdp, goal="last")
+    file.write_text("state,action\nO,A\nA,G\nG,\n\nO,B\nB,H\nH,\n")
+    assert jb.read_demonstrations(file, mdp, goal="last").mdp.names == ("G", "H")

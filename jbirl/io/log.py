@@ -172,6 +172,10 @@ def _in_order(
     if (decided & no_action & ~skips.has(table.rows[order])).any() or no_action.all():
         decided |= has_next
     log = Log(table, order, episode, state, action, next_state, decided, before_hole, after_hole)
+    if whole_episodes and "episode" not in table and "step" not in table:
+        is_parted = np.isin(log.rows + 1, table.blank_breaks()) & (np.diff(episode, append=-1) == 0) & ~before_hole
+        if is_parted.any():
+            raise log.origin.error("with no column 'episode', one episode would run on from here", is_parted.argmax())
     if "next_state" in table and "count" not in table and ("episode" in table or whole_episodes):
         goes_on = (np.diff(episode, append=-1) == 0) & ~before_hole & (followed | (not shows_gaps))
         advice = "" if "step" in table else ", or show its order and any gaps with a column 'step'"
