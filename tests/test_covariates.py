@@ -138,3 +138,27 @@ def test_saved_covariates_keep_their_kinds_and_levels(tmp_path):
     # Runs from before categories had an order have no such entry.
     del saved.attrs["levels"]
     assert jb.Covariates.from_dataset(saved).design(NAMES).names == ["group[2]", "group[3]", "rank", "dose[low]"]
+
+
+@pytest.mark.slow
+def test_groups_coded_as_numbers_show_their_effect_and_reopen(command, tmp_path):
+    """The second group takes `a` at log odds of 2, and the others at 0."""
+    taken = {f"é{at}": 176 if at % 3 == 1 else 100 for at in range(18)}
+    files = {
+        "t": "state,action,next_state,probability\ns,a,end,1\ns,b,end,1\n",
+        "f": "state,action,x\ns,a,1\ns,b,0\n",
+        "d": "subject,state,action,count\n"
+        + "".join(f"{who},s,a,{n}\n{who},s,b,{200 - n}\n" for who, n in taken.items()),
+        "s": "subject,group\n" + "".join(f"{who},{at % 3 + 1}\n" for at, who in enumerate(taken)),
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text, encoding="cp1252")
+    fit = "fit --transitions t --features f --demos d --subjects s --discount 0.9 --prior normal:0,2 --out run"
+    for options, advice in [("", "--encoding NAME"), ("--encoding cp1252", "--factor group")]:
+        status, printed = command(f"{fit} {options}")
+        assert (status, advice in printed, (tmp_path / "run").exists()) == (2, True, False)
+    assert command(f"{fit} --encoding cp1252 --factor group")[0] == 0
+    means = pd.read_csv(tmp_path / "run/summary.csv", index_col="parameter")["mean"]
+    np.testing.assert_allclose(means[["x:group[2]", "x:group[3]"]], [np.log(176 / 24), 0], atol=0.05)
+    problem = jb.load_run(tmp_path / "run").problem
+    assert problem.covariates.levels("group", problem.subjects) == ["1", "2", "3"]

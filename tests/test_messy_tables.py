@@ -108,6 +108,11 @@ def test_every_kind_of_table_skips_its_repeated_header(file, tmp_path, form):
     assert jb.read_preferences(twice("better,worse", "p,q", "q,p"), segments, mdp).n_judgements == 2
 
 
+def test_under_a_title_the_last_row_still_shows_the_decimal_mark(file):
+    rewards = file("Rewards /  / state;reward / quay;1,234 / deck;3 / shore;0,5")
+    assert jb.read_rewards(rewards, ferry()).tolist() == [1.234, 3, 0.5]
+
+
 def test_a_second_header_in_another_order_is_refused(file):
     with refused("row 3: this is another header, with other columns"):
         jb.read_mdp(file("state,next_state / a,b / next_state,state / a,c"), 0.9)

@@ -53,21 +53,23 @@ class RepeatedHeaders:
 
     def blanked(self) -> Iterator[pd.DataFrame]:
         """The blocks, with those rows empty."""
-        held, done = None, 0
+        previous, done = None, 0
         for block in self.read():
-            if held is not None and len(held):
-                block = pd.concat([held, block])
+            if previous is not None:
+                # Its last rows may be the title of a header in this block.
+                ready = max(len(previous) - len(self.titles), 0)
+                if ready:
+                    yield previous.iloc[:ready]
+                done += ready
+                block = pd.concat([previous.iloc[ready:], block]) if self.titles else block
             if found := [at for at in self._suspects(block) if self._is_header(block, at, done)]:
                 self.rows += [done + at for at in found]
                 titles = [above for at in found for above in self._title_rows(block, at)]
                 block = block.astype(object)
                 block.iloc[found + titles] = ""
-            # The last rows may be the title of a header in the next block.
-            ready = max(len(block) - len(self.titles), 0)
-            held, done = block.iloc[ready:], done + ready
-            yield block.iloc[:ready]
-        if held is not None and len(held):
-            yield held
+            previous = block
+        if previous is not None:
+            yield previous
         if self.rows:
             self.origin.warn(f"skipped {counted(len(self.rows), 'repeat')} of the header, from here on", self.rows[0])
 

@@ -10,8 +10,9 @@ import pandas as pd
 from jbirl import limits
 from jbirl.io import cells
 from jbirl.io.clashes import explaining_clashes
+from jbirl.io.collecting import numbers_in
 from jbirl.io.columns import Renamed
-from jbirl.io.parsing import Source, numbers_in, read_table
+from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import SUBJECTS
 from jbirl.io.tables import Table
 from jbirl.spellings import NO_VALUE, is_code
