@@ -357,3 +357,28 @@ def test_blank_rows_do_not_part_trips(tmp_path):
         jb.read_demonstrations(file, mdp, goal="last")
     file.write_text("state,action\nO,A\nA,G\nG,\n\nO,B\nB,H\nH,\n")
     assert jb.read_demonstrations(file, mdp, goal="last").mdp.names == ("G", "H")
+
+
+@pytest.mark.parametrize("times", [[0.4, 1.1, 0.3, 0.9], [0.1, 0.5, 0.5, 0.9]])
+def test_times_without_episodes_must_be_in_order(times):
+    log = pd.DataFrame({"step": times, "state": list("abab"), "action": "go"})
+    with refused("only a column 'episode' can tell"):
+        jb.read_world_of_log(log, 0.9)
+    assert text(jb.read_world_of_log(log.assign(step=[3.5, 2.5, 1.5, 0.5]), 0.9).table) == "a,go,b,1 b,go,a,2"
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "task,state,next_state NA,a,b NA,b,z t,b,NA",
+        "task,state,action,next_state,probability ,a,go,b,1 ,b,go,z,1 t,b,NA,NA,NA",
+    ],
+)
+def test_a_terminal_row_may_be_written_as_r_does(rows):
+    world = jb.read_mdp(table(rows), 0.9)["t"]
+    assert (world.states, world.terminal.tolist()) == (("a", "b", "z"), [False, True, True])
+
+
+def test_a_header_alone_is_no_reward():
+    with refused("there are no rows"):
+        jb.read_rewards(table("state,reward"), cases.ferry())

@@ -58,6 +58,8 @@ def timeline(
     moved[:-1] = inside & ~starts[1:]
     # Times, and so steps with fractions, do not show whether a row was left out.
     shows_gaps = step is not None and not table.step_is_time and bool(((step == np.round(step)) | padding).all())
+    if step is not None and not (shows_gaps or labelled) and (consecutive or no_action.any()):
+        _require_plain_times(table, order, starts, step, padding)
     if step is not None and shows_gaps:
         is_next = np.diff(step[order]) == 1
         followed[:-1] = (labelled or consecutive) & ~starts[1:] & is_next
@@ -69,6 +71,25 @@ def timeline(
     if labelled and step is None:
         on_gap(_reused_labels(table, order, episode, (followed | moved) & ~has_next[order]))
     return Timeline(order, episode, followed, moved, shows_gaps)
+
+
+def _require_plain_times(
+    table: Table,
+    order: Int[np.ndarray, " rows"],
+    starts: Bool[np.ndarray, " rows"],
+    step: Float[np.ndarray, " rows"],
+    padding: Bool[np.ndarray, " rows"],
+) -> None:
+    """Without labels, times that are out of order or tied may be of one episode or of several."""
+    apart, is_timed = np.diff(order), ~padding[order[1:]]
+    goes_on = ~starts[1:] & is_timed
+    is_mixed = goes_on & (apart < 0) & (apart[goes_on] > 0).any()
+    is_tied = is_timed & (np.diff(step[order]) == 0) & (apart == 1)
+    for name in ("subject", "task"):
+        is_tied &= name not in table or np.diff(table.labels[name].codes[order]) == 0
+    if (in_doubt := is_mixed | is_tied).any():
+        cause = "the times here are out of order or tied, so only a column 'episode' can tell where episodes begin"
+        raise table.origin.error(cause, order[1:][in_doubt].min())
 
 
 def _reused_labels(

@@ -29,6 +29,8 @@ def task_column(table: Table) -> tuple[Labels, Positions]:
 
 
 def task_table(table: Table, world: MDP | Tasks) -> TaskTable:
+    if not len(table.rows):
+        raise table.origin.error("there are no rows under the header")
     actions = world.action_names
     keys = {"state": world.states, "action": actions, "next_state": world.states}
     positions = {name: table.positions(name, labels) for name, labels in keys.items() if name in table}

@@ -15,6 +15,7 @@ from jbirl.io.tables import EMPTY, Table
 from jbirl.io.task_readers import task_column
 from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP, is_mostly_illegal
+from jbirl.spellings import NO_VALUE
 from jbirl.tasks.table import Positions
 from jbirl.tasks.tasks import NO_ACTION, Pairs, Tasks
 
@@ -28,6 +29,7 @@ def world_of(table: Table, discount: float) -> MDP | Tasks:
     elif "probability" in table:
         table.require(TRANSITIONS, "state", "action", "next_state", "probability")
     names, task = task_column(table)
+    table = _with_ends_emptied(table, task)
     may_be_empty = ("action", "next_state") if names or is_logged else ()
     states, (state, next_state) = table.define("state", "next_state", allow_empty=may_be_empty)
     if "action" not in table:
@@ -63,6 +65,25 @@ def world_of(table: Table, discount: float) -> MDP | Tasks:
     if not (is_unknown or is_logged):
         return world
     return dataclasses.replace(world, unknown=is_unknown, states=(SeenStates if is_logged else Labels)(world.states))
+
+
+def _with_ends_emptied(table: Table, task: Positions) -> Table:
+    """R writes the row of a terminal state with `NA` as its next state, and as any action."""
+    state, reached = table.labels["state"], table.labels["next_state"]
+    blanks = NO_VALUE.intersection(reached.texts).difference(state.texts)
+    if not blanks:
+        return table
+    is_end = reached.where(text in blanks for text in reached.texts)
+    if "action" in table:
+        is_end &= ~table.labels["action"].where(text not in NO_VALUE for text in table.labels["action"].texts)
+    else:
+        is_end &= ~pd.DataFrame({"task": task, "state": state.codes}).duplicated(keep=False).to_numpy()
+    emptied = {
+        name: column._replace(codes=np.where(is_end, EMPTY, column.codes)).among(np.ones(len(task), bool))
+        for name, column in table.labels.items()
+        if name in ("action", "next_state")
+    }
+    return dataclasses.replace(table, labels=table.labels | emptied)
 
 
 def _require_no_probabilities(table: Table) -> None:
