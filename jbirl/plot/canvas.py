@@ -70,7 +70,8 @@ def set_title(ax: Axes, title: str) -> None:
 
 def plain_style() -> dict[str, Any]:
     """Text properties under which `$x$` is three characters and not mathematics."""
-    return {"parse_math": False, "usetex": False, "fontfamily": _families()}
+    # The last is for readers of an SVG who have none of the others.
+    return {"parse_math": False, "usetex": False, "fontfamily": [*_families(), "sans-serif"]}
 
 
 def plain(label: str, longest: int = 28) -> str:
