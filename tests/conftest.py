@@ -11,10 +11,6 @@ from hypothesis import settings
 from jbirl.cli import main
 
 jax.config.update("jax_platforms", "cpu")
-# Most of the suite's time is compilation, which XLA's older code generator shortens. Later JAX has only the new one.
-if jax.__version_info__ < (0, 11):
-    QUICK = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    os.environ.setdefault("XLA_FLAGS", f"{QUICK} --xla_llvm_disable_expensive_passes=true")
 # Tracing makes millions of lasting objects, which the default collector would scan again and again.
 gc.set_threshold(200_000, 20, 20)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

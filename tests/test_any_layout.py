@@ -150,6 +150,7 @@ def read_back(files):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
 def test_a_study_reads_back_or_is_refused(tmp_path, seed, layout):

@@ -26,6 +26,7 @@ def corridor(length, discount):
     return certain(np.clip(np.stack([states - 1, states + 1], 1), 0, length - 1), discount), states == length - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", [-1e10, -1e25])
 @pytest.mark.parametrize(
     ("solver", "discount"),
@@ -39,6 +40,7 @@ def test_a_penalty_that_nothing_reaches_changes_nothing(solver, discount, penalt
     assert solution.values[0] == pytest.approx(1.9 / (1 - discount), rel=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("solver", "length", "discount", "options"),
     [
@@ -104,6 +106,7 @@ def test_a_symmetric_grid_ties_on_its_diagonal_alone(discount, offset):
         assert offset == 1e6 or (ties == 1 + np.eye(6)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("discount", [Fraction(1, 2), Fraction(9, 10), Fraction(999, 1000)])
 @given(seed=st.integers(0, 10_000))
 def test_best_actions_match_exact_arithmetic(discount, seed):
@@ -154,6 +157,7 @@ def test_a_tutor_and_the_losses_follow_a_distant_goal():
     assert jb.zero_one_loss(mdp, goal, demos) == 0
 
 
+@pytest.mark.slow
 def test_decisions_and_risk_follow_a_distant_goal():
     mdp, goal = corridor(300, 0.9)
     problem = jb.Problem(mdp, reward=jb.Features(1.0 * goal[:, None], ["goal"]), prior="normal:0,1")

@@ -28,6 +28,7 @@ def metrics(path):
     return pd.read_csv(path, index_col=0).iloc[:, 0].to_dict()
 
 
+@pytest.mark.slow
 def test_simulate_writes_data_that_fit_reads_and_their_truth_and_spares_a_user_s_file(jbirl, tmp_path):
     jb.save_run(ferry_posterior(), "run")
     assert jbirl("simulate run --seed 3")[0] == 0
@@ -41,6 +42,7 @@ def test_simulate_writes_data_that_fit_reads_and_their_truth_and_spares_a_user_s
     assert jbirl("simulate run --seed 3 --overwrite")[0] == 0 and Path("run/simulated.csv").read_text() == first
 
 
+@pytest.mark.slow
 def test_the_demo_of_subjects_prints_the_command_of_the_same_fit(jbirl):
     status, output = jbirl("demo --example subjects --out study")
     assert status == 0 and Path("study/subjects.png").read_bytes().startswith(b"\x89PNG")
@@ -79,6 +81,7 @@ def test_solve_names_what_it_ignores_in_plain_lines(jbirl, tmp_path):
     assert "Note: rewards.csv: ignored the column 'unit'" in output.splitlines()
 
 
+@pytest.mark.slow
 def test_a_run_is_put_to_work(jbirl, tmp_path):
     jb.save_run(ferry_posterior(), "run")
     assert jbirl("evaluate run --demos demos.csv")[0] == 0
@@ -98,6 +101,7 @@ def test_a_run_is_put_to_work(jbirl, tmp_path):
     assert "Converged" in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_misfit_is_announced_and_runs_are_compared(jbirl, tmp_path):
     jb.save_run(ferry_posterior(), "other")
     # Under so narrow a prior the expert can only guess.
@@ -115,6 +119,7 @@ def test_misfit_is_announced_and_runs_are_compared(jbirl, tmp_path):
     assert table["run"].tolist() == ["./wide/", "run"]
 
 
+@pytest.mark.slow
 def test_an_unconverged_run_exits_3_is_refused_and_can_be_extended(jbirl):
     status, output = jbirl(f"{FIT} --max-draws 10")
     assert (status, "NOT CONVERGED" in output) == (3, True)
@@ -166,6 +171,7 @@ def test_solve(jbirl, tmp_path):
     assert pd.read_csv("values.csv")["value"][0] == pytest.approx(0.99**5)
 
 
+@pytest.mark.slow
 def test_the_demo_finds_the_treasure_and_its_files_fit_again(jbirl):
     status, output = jbirl("demo --size 5 --out demo")
     assert (status, "0-1 policy loss" in output) == (0, True)
@@ -176,6 +182,7 @@ def test_the_demo_finds_the_treasure_and_its_files_fit_again(jbirl):
     np.testing.assert_array_equal(jb.read_demonstrations("demo/demos.csv", mdp).counts, posterior.problem.demos.counts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_stopped_fit_spares_the_earlier_run_and_resumes_to_the_same_result(jbirl, tmp_path, sent, status):
     longer = f"{FIT} --ess 100000"
@@ -214,7 +221,7 @@ SOLVE = "solve --transitions transitions.csv --rewards rewards.csv --discount 0.
 
 
 @pytest.mark.parametrize(
-    ("command", "names"),
+    ("line", "names"),
     [
         (f"{FIT} --out .", ["intervals.png", "traces.png", "summary.csv", "posterior.nc", "checkpoint.nc"]),
         ("demo --out .", ["demos.csv", "transitions.csv", "rewards.csv", "world.png"]),
@@ -225,11 +232,11 @@ SOLVE = "solve --transitions transitions.csv --rewards rewards.csv --discount 0.
         ("report run --out .", ["report.html"]),
     ],
 )
-def test_the_users_files_are_named_before_any_work(jbirl, command, names):
+def test_the_users_files_are_named_before_any_work(jbirl, line, names):
     for name in names:
         Path(name).write_text("mine")
     before = contents()
-    status, output = jbirl(command)
+    status, output = jbirl(line)
     assert (status, contents()) == (2, before)
     assert all(word in output for word in [*names, "--overwrite"])
 
@@ -246,7 +253,7 @@ def test_a_command_repeats_until_its_output_is_changed(jbirl):
 
 @pytest.mark.parametrize("link", [os.symlink, os.link, None])
 @pytest.mark.parametrize(
-    ("command", "name"),
+    ("line", "name"),
     [
         (f"{FIT} --demos", "summary.csv"),
         (f"{SOLVE} --rewards", "values.csv"),
@@ -254,12 +261,12 @@ def test_a_command_repeats_until_its_output_is_changed(jbirl):
         ("decide run --policy", "risk.csv"),
     ],
 )
-def test_an_input_is_never_replaced(jbirl, tmp_path, command, name, link):
+def test_an_input_is_never_replaced(jbirl, tmp_path, line, name, link):
     os.rename("demos.csv", name)
     if link:
         link(name, "other.csv")
     before = contents()
-    status, output = jbirl(f"{command} {'other.csv' if link else f'../{tmp_path.name}/{name}'} --out . --overwrite")
+    status, output = jbirl(f"{line} {'other.csv' if link else f'../{tmp_path.name}/{name}'} --out . --overwrite")
     assert (status, "is an input" in output, contents()) == (2, True, before)
 
 

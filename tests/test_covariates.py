@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import jbirl as jb
+from jbirl.core.labels import Labels
 from jbirl.io.netcdf import read_groups, write_groups
-from jbirl.labels import Labels
 
 NAMES = Labels("abcdef")
 

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import jbirl as jb
+from jbirl.fast.routes.likelihood import likelihood as route_likelihood
 
 MINUTES = {"OA": 5, "OB": 6, "AG": 5, "BG": 5}
 TRAPS, LOOP = {"OX": 1, "AY": 1, "YZ": 1}, {"BO": 3}
@@ -27,24 +28,25 @@ def problem(minutes, trips=TRIPS, discount=1.0, horizon=None, expert=None):
 
 def test_a_dead_end_is_no_way_to_finish():
     routes, share = problem(MINUTES | TRAPS), 1 / (1 + np.exp(-1.0))
-    assert routes.is_linear
-    for form in (routes, routes.general_form):
+    assert route_likelihood(routes)
+    for form in (routes, routes.in_one_world):
         assert form.log_likelihood([-1.0]) == pytest.approx(73 * np.log(share) + 27 * np.log(1 - share))
 
 
 def test_a_lapse_may_still_turn_into_one():
     routes, share = problem(MINUTES | {"OX": 1}, expert=jb.MaxEnt(lapse=0.3)), 1 / (1 + np.exp(-1.0))
     expected = 73 * np.log(0.7 * share + 0.1) + 27 * np.log(0.7 * (1 - share) + 0.1)
-    for form in (routes, routes.general_form):
+    for form in (routes, routes.in_one_world):
         assert form.log_likelihood([-1.0]) == pytest.approx(expected)
 
 
 def test_the_goal_of_one_trip_is_a_dead_end_for_another():
     routes, share = problem(MINUTES | {"OX": 1}, [*TRIPS, "OX"]), 1 / (1 + np.exp(-1.0))
-    for form in (routes, routes.general_form):
+    for form in (routes, routes.in_one_world):
         assert form.log_likelihood([-1.0]) == pytest.approx(73 * np.log(share) + 27 * np.log(1 - share))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("more", "discount", "horizon", "expert"),
     [

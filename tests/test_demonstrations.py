@@ -9,6 +9,7 @@ import pytest
 from cases import ferry
 
 import jbirl as jb
+from jbirl.analysis.units import Rows
 
 
 def read(text):
@@ -17,7 +18,8 @@ def read(text):
 
 def by_unit(demos):
     """The columns for quay-wait, quay-sail and deck-wait."""
-    return demos.counts_by_unit().toarray()[:, [0, 1, 3]].tolist()
+    unit = Rows.of_decisions(demos).unit
+    return [demos.among(np.flatnonzero(unit == one)).counts.ravel()[[0, 1, 3]].tolist() for one in np.unique(unit)]
 
 
 def test_a_row_stands_for_its_count_and_is_never_expanded():
@@ -36,8 +38,8 @@ def test_the_units_are_subjects_or_else_episodes():
     assert by_unit(demos) == [[2, 1, 0], [0, 0, 1]]
     assert by_unit(jb.read_demonstrations(jb.demonstrations_table(demos), ferry())) == by_unit(demos)
     assert by_unit(read("subject,episode,state,action" + rows.replace("Bo", "Al"))) == [[1, 1, 1], [1, 0, 0]]
-    assert read("state,action / quay,wait / quay,sail").counts_by_unit() is None
-    assert jb.Demonstrations.from_counts(ferry(), demos.counts, n_episodes=3).counts_by_unit() is None
+    assert Rows.of_decisions(read("state,action / quay,wait / quay,sail")).n_units == 2
+    assert Rows.of_decisions(jb.Demonstrations.from_counts(ferry(), demos.counts, n_episodes=3)).n_units == 4
 
 
 def test_counted_rows_keep_their_subjects_and_add_by_label():

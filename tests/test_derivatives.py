@@ -9,10 +9,10 @@ import pytest
 from cases import compilations, exact_values, ferry, random_mdp
 
 import jbirl as jb
+from jbirl.core.tracing import lanes_last
 from jbirl.mdp.kernel import Backup
 from jbirl.mdp.plan import plan
-from jbirl.mdp.policies import choice_policy
-from jbirl.tracing import lanes_last
+from jbirl.model.agents.choice_rule import log_policy
 
 LOCAL = random_mdp(0, states=6)
 SPARSE = random_mdp(1, states=60, actions=10, successors=3)
@@ -25,6 +25,10 @@ SPARSE_NEWTON = random_mdp(4, states=260, discount=0.998, terminal=20)
 def float64():
     with jax.enable_x64(True):
         yield
+
+
+def choice_policy(q, alpha, lapse=0.0):
+    return jnp.exp(log_policy(q, q > -jnp.inf, alpha, lapse))
 
 
 def differences(function, x, step=1e-6):
@@ -44,6 +48,7 @@ def along(mdp, shape):
     return lambda x: (base + x[0] * first + x[1] * second, mdp.discount - (1 - mdp.discount) * x[2], 1.5 + x[3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("solver", "mdp", "on", "soft"),
     [
@@ -67,6 +72,7 @@ def test_values_and_choices(solver, mdp, on, soft):
     assert_derivatives(outputs, np.full(4, 0.1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mdp", [LOCAL, NEWTON])
 def test_a_policys_values_and_visits(mdp):
     parts, logits = along(mdp, (6,)), np.random.default_rng(1).normal(size=mdp.legal.shape)
@@ -80,6 +86,7 @@ def test_a_policys_values_and_visits(mdp):
     assert_derivatives(outputs, np.full(4, 0.1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mdp", "soft"), [(LOCAL, True), (NEWTON, False)])
 def test_second_derivatives(mdp, soft):
     parts = along(mdp, (6,))
@@ -112,6 +119,7 @@ def test_the_derivative_for_probabilities():
     assert (slope.weights * direction).sum() == pytest.approx(expected[0], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_gradients_inside_lanes_and_around_vmap_agree_with_occupancy():
     rewards = np.random.default_rng(0).normal(size=(5, 6))
 

@@ -47,10 +47,12 @@ def check(processes, folder):
     assert_agrees(posterior, single.mean, single.sd, single.sd / np.sqrt(single.diagnostics.ess_bulk))
 
 
+@pytest.mark.slow
 def test_chains_spread_over_host_devices(tmp_path):
     check([launch(4, tmp_path)], tmp_path)
 
 
+@pytest.mark.slow
 def test_two_processes_share_one_run(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -59,6 +61,7 @@ def test_two_processes_share_one_run(tmp_path):
     check([launch(2, tmp_path, address, index, hash_seed=seed) for index, seed in seeds], tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [9, 17], ids=["dense solves", "sparse solves"])
 def test_direct_solves_on_every_core_do_not_deadlock(size):
     script = f"""

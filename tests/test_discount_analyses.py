@@ -68,6 +68,7 @@ def test_regret_is_measured_at_each_draws_discount(kind, highest):
     assert jb.regret(posterior, policy, mdp=cases.ferry(0.5)).ravel() == pytest.approx(expected, rel=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("start", [(0.5, 0.5, 0), (1, 0, 0)])
 def test_no_policy_on_a_grid_beats_the_mean_or_the_cvar_policy(kind, start):

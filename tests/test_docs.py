@@ -43,6 +43,7 @@ def run_shell(jbirl):  # noqa: F811
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/python.md", "docs/tutorial.md", "docs/checking.md", "docs/decisions.md", "docs/runs.md"]
 )
@@ -50,6 +51,7 @@ def test_pages_reach_a_converged_posterior(run_python, page):
     assert run_python(page)["posterior"].converged
 
 
+@pytest.mark.slow
 def test_a_left_turn_is_worth_half_a_minute(run_python):
     minutes = run_python("docs/routes.md")["minutes"]
     assert abs(minutes.mean() - 0.5) < 4 * minutes.std() < 0.25
@@ -66,6 +68,7 @@ def test_the_groups_differ_as_they_were_made_to(run_python):
     assert names["recovery"].parameters == names["problem"].parameters
 
 
+@pytest.mark.slow
 def test_fit_your_own_data(run_shell, run_python, tmp_path):
     run_shell("docs/your-data.md")
     assert (tmp_path / "run" / "report.html").exists()
@@ -74,6 +77,7 @@ def test_fit_your_own_data(run_shell, run_python, tmp_path):
     assert (np.abs(ours.mean - saved.mean) < 4.5 * error).all()
 
 
+@pytest.mark.slow
 def test_the_preferences_page(run_shell, run_python):
     run_shell("docs/preferences.md")
     names = run_python("docs/preferences.md")

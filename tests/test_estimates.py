@@ -20,6 +20,7 @@ def ferry_mode():
     return nelder_mead(lambda x: dense_log_likelihood(ferry(), COUNTS, [x], 2.0, sweeps=150)[0] - x @ x / 2, 3)
 
 
+@pytest.mark.slow
 def test_map_matches_nelder_mead():
     estimate = jb.map_estimate(ferry_problem())
     assert estimate.converged
@@ -28,6 +29,7 @@ def test_map_matches_nelder_mead():
     assert "NOT CONVERGED" in repr(jb.map_estimate(ferry_problem(), max_steps=2))
 
 
+@pytest.mark.slow
 def test_maximum_likelihood_ignores_the_prior_and_the_features_scales():
     scales = np.array([1e5, 1e-3])
     features = jb.Features(np.eye(3)[:, :2] * scales)
@@ -54,6 +56,7 @@ def coin(heads, tails, prior="normal:0,1", features=((1.0,), (0.0,))):
     return jb.Problem(mdp, demos, reward=jb.Features(table), prior=prior)
 
 
+@pytest.mark.slow
 def test_standard_errors_are_those_of_a_logistic_regression():
     summary = jb.maximum_likelihood(coin(30, 10)).summary()
     assert summary.loc["0"].tolist() == pytest.approx([np.log(3), (1 / 30 + 1 / 10) ** 0.5], rel=1e-4)
@@ -69,6 +72,7 @@ def test_a_likelihood_that_rises_for_ever_has_no_maximum():
     assert jb.map_estimate(coin(20, 0)).converged
 
 
+@pytest.mark.slow
 def test_a_maximum_at_a_bound_or_along_a_ridge_has_no_finite_error():
     bounded = jb.maximum_likelihood(coin(20, 0, prior="uniform:-2,2"))
     assert bounded.converged

@@ -14,9 +14,9 @@ from scipy import stats
 from scipy.special import log_expit, softmax
 
 import jbirl as jb
+from jbirl.fast.truncated import Schedule
 from jbirl.io.problems import problem_from, problem_groups
-from jbirl.targets.choice import fast_targets
-from jbirl.targets.truncated import Schedule
+from jbirl.paths import targets_of
 
 THETA = np.array([-0.4, 0.3, 1.1])
 FEATURES = jb.Features([[1.0, 0], [0, 0], [0, 1]], ["quay", "shore"])
@@ -96,6 +96,7 @@ def test_a_habit_matches_enumeration_however_many_actions_are_unseen(hidden):
     assert problem.log_likelihood([*THETA, 1.3]) == pytest.approx(habit_by_enumeration(mdp, episodes, 1.3, 0.1))
 
 
+@pytest.mark.slow
 def test_an_inferred_habit_agrees_with_quadrature():
     mdp, shore = cases.ferry(), jb.Features(np.eye(3)[:, 2:])
     model = {"reward": shore, "prior": "normal:0,1", "expert": jb.Boltzmann(2.0, repeat="normal:0,1")}
@@ -132,6 +133,7 @@ def test_the_return_judge_solves_nothing():
     assert "while" not in str(jax.make_jaxpr(jax.grad(problem.log_likelihood))(THETA))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("judge", "expert"), [("return", None), ("regret", None), ("regret", jb.MaxEnt(2.0))])
 def test_preferences_alone_and_with_demonstrations_agree_with_quadrature(judge, expert):
     mdp, demos = cases.ferry(), expert and cases.ferry_problem().demos
@@ -171,6 +173,7 @@ def unknown_fit():
     return jb.sample(jax.random.key(0), problem, ess=4000, progress=False)
 
 
+@pytest.mark.slow
 def test_unknown_probabilities_agree_with_quadrature():
     weights, shares, points, logs = cases.midpoints(0, 3, 40), cases.midpoints(0, 1, 24), [], []
     counts = unknown_fit().problem.demos.counts
@@ -185,7 +188,7 @@ def test_unknown_probabilities_agree_with_quadrature():
     mean, sd = cases.moments(np.vstack(points), np.hstack(logs))
     cases.assert_agrees(unknown_fit(), mean, sd)
     table = unknown_fit().inferred_transitions()
-    assert list(table) == ["state", "action", "next_state", "mean", "sd", "q05", "q95"]
+    assert list(table) == ["state", "action", "next_state", "mean", "sd", "q05", "q95", "observed", "observed_share"]
     np.testing.assert_allclose(table["mean"], [1, mean[1], 1 - mean[1], 1, mean[2], 1 - mean[2], 1], atol=0.015)
     assert list(unknown_fit().summary().index) == ["shore"]
 
@@ -224,6 +227,7 @@ WORLDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WORLDS)
 def test_each_lane_is_solved_in_its_own_world(kind):
     known = WORLDS[kind]()
@@ -247,14 +251,14 @@ def test_the_force_follows_probabilities_habits_and_regret():
     demos = jb.Demonstrations.from_episodes(mdp, [*EPISODES, [("deck", None), ("deck", None), ("shore",)]])
     model = {"preferences": preferences(mdp), "judge": "regret", "judge_alpha": "uniform:0,2", "reward_on": "arrival"}
     problem = jb.Problem(mdp, demos, expert=jb.Boltzmann(2.0, repeat="normal:0,1"), **model)
-    (target,), ample = fast_targets(problem), Schedule(200, 1.0)
-    pull = dataclasses.replace(target.pull, forward=ample, adjoint=ample)
-    target = dataclasses.replace(target, pull=pull, likelihood=problem.likelihood)
+    (target,), ample = targets_of(problem, follows_gradients=True), Schedule(200, 1.0)
+    pull = dataclasses.replace(target.of_likelihood, forward=ample, adjoint=ample)
+    target = dataclasses.replace(target, of_likelihood=pull, likelihood=problem.likelihood)
     position, guess = target.unconstrain(problem.sample_prior(jax.random.key(0), 4).draws).T, np.zeros((3, 4))
     with jax.enable_x64(True):
         target = jax.device_put(target)
         exact = jax.jit(jax.grad(lambda position: target.evaluate(position, guess).log_density.sum()))(position)
-        np.testing.assert_allclose(jax.jit(target.force)(position, guess, np.zeros(4))[0], exact, atol=1e-7)
+        np.testing.assert_allclose(jax.jit(target.gradient)(position, guess, np.zeros(4))[0], exact, atol=1e-7)
 
 
 @pytest.mark.parametrize("are_true", [False, True])

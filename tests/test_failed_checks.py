@@ -55,6 +55,7 @@ def test_a_check_of_the_prior_opens_the_page():
     assert top_of(near(chooser(ONCE, coins(0.98, 1, 100, 1)), [7.0])).count("far in the prior's tail") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [False, True])
 @pytest.mark.parametrize(("inferred", "fails"), [(0.499, True), (0.56, False)])
 def test_an_observed_share_stands_beside_the_inferred_one(inferred, fails, task):
@@ -85,7 +86,7 @@ def test_runs_that_offer_different_actions_are_not_compared():
 
 def test_compare_says_that_subjects_were_not_left_out_and_shows_its_progress(command, monkeypatch):
     shown, run = [], certain_of(chooser(AGAIN, coins(0.5, 3, 2, 2)), [0, 1, 0, 0, 0])
-    monkeypatch.setattr(jb, "load_run", lambda _: run)
+    monkeypatch.setattr(jb, "load_run", lambda *_, **__: run)
     monkeypatch.setattr(progress.Progress, "update", lambda _, status: shown.append(status))
     status, output = command("compare one other")
     assert status == 0 and "of known subjects were left out" in output and "3 subjects as independent" in output

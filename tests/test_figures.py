@@ -12,7 +12,7 @@ from matplotlib.quiver import Quiver
 from matplotlib.text import Text
 
 import jbirl as jb
-from jbirl.labels import Labels
+from jbirl.core.labels import Labels
 from jbirl.plot.canvas import as_png
 from jbirl.plot.intervals import Intervals
 from jbirl.plot.traces import rank_shares
@@ -168,6 +168,7 @@ def test_labels_stay_plain_text(copies, caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 def test_figures_do_not_load_pyplot():
     script = "import sys, jbirl; jbirl.save_figures; assert 'matplotlib.pyplot' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)

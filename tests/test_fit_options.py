@@ -48,7 +48,7 @@ def test_the_options_reach_the_problem(jbirl):
     problem = jbirl(f"{LOG} {JUDGED} {model} --column subject=who")[2]
     assert {"judge_alpha", "a:age"} < set(problem.parameters)
     assert (problem.judge, problem.expert.repeat, problem.mdp.unknown) == ("regret", 0.5, True)
-    assert (problem.varying, problem.preferences.n_judgements) == (("a", "z"), 1)
+    assert (problem.sections.varying, problem.preferences.n_judgements) == (("a", "z"), 1)
     assert jbirl(f"{LOG} --column subject=who --vary none")[2].parameters[:3] == ("a", "b", "z")
     by_goal = jbirl(f"{TRIPS} --goal last")[2].mdp
     assert (by_goal.by_goal, by_goal.names) == (True, ("z",))

@@ -103,8 +103,8 @@ def test_a_horizon_does_not_multiply_the_transitions():
 
 def test_times_count_from_the_smallest_step_or_are_places_in_episodes():
     mdp = cases.ferry().with_horizon(2)
-    assert read("episode,step,state,action / a,8,quay,wait / b,7,quay,wait", mdp).times.tolist() == [1, 0]
-    assert read("episode,state,action / a,quay,wait / b,quay,wait / a,quay,wait", mdp).times.tolist() == [0, 1, 0]
+    assert read("episode,step,state,action / a,8,quay,wait / b,7,quay,wait", mdp).table.time.tolist() == [1, 0]
+    assert read("episode,state,action / a,quay,wait / b,quay,wait / a,quay,wait", mdp).table.time.tolist() == [0, 1, 0]
     for text, cause in (
         ("step,state,action / 1,quay,wait / 3,deck,wait", "row 2: the decision at state 'deck' is past the horizon"),
         ("step,state,action / 1,quay,wait / 1.5,deck,wait", "row 2: with a horizon, steps must be whole"),

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jbirl as jb
-from jbirl import limits
+from jbirl.core import limits
 from jbirl.mdp.moves import DenseMoves, LocalMoves, SparseMoves
 from jbirl.mdp.policies import start_distribution
 

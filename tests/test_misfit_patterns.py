@@ -180,7 +180,7 @@ def test_one_state_off_is_said_to_be_one_state_in_the_users_labels(horizon, step
 
 def test_evaluate_quotes_the_scored_counts(command, tmp_path, monkeypatch):
     posterior = certain_of(chooser(ONCE, np.arange(1000).reshape(1, -1, 1) < 777), [-2.0])
-    monkeypatch.setattr(jb, "load_run", lambda _: posterior)
+    monkeypatch.setattr(jb, "load_run", lambda *_, **__: posterior)
     for taken, is_off in ((88, True), (12, False)):
         (tmp_path / "new.csv").write_text(f"state,action,count\ns,A,{taken}\ns,B,{100 - taken}\n")
         status, output = command("evaluate run --demos new.csv --out scores")
@@ -197,6 +197,7 @@ def test_the_mice_depend_on_where_they_came_from(reference_data):
     assert warning.startswith("MISFIT") and "depend on the last choice" in warning and "--repeat" in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("subjects", [1, 8])
 def test_a_right_model_raises_at_most_5_alarms_in_100(subjects):
     rng, alarms = np.random.default_rng(0), 0

@@ -16,7 +16,7 @@ from jbirl.inference.diagnostics import has_several_modes
 from jbirl.inference.groups import groups_of
 from jbirl.inference.policywalk import WalkState
 from jbirl.inference.sampler import Info, Trace, forgetting_density
-from jbirl.targets.target import Point
+from jbirl.inference.target import Point
 
 GATES = 4
 ENTERED, SKIPPED = 2400, 1000
@@ -43,6 +43,7 @@ def gate_moments(lead):
 fit = functools.partial(jb.sample, progress=False, ess=4000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lead", [60, 8], ids=["far below", "within the typical set's reach"])
 @pytest.mark.parametrize("seed", range(2))
 def test_tempering_finds_the_one_mode_that_matters(lead, seed):
@@ -51,11 +52,13 @@ def test_tempering_finds_the_one_mode_that_matters(lead, seed):
     assert_agrees(posterior, *gate_moments(lead))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["nuts", "policywalk"])
 def test_every_sampler_tempers(sampler):
     assert_agrees(fit(jax.random.key(0), gates([60] * GATES), jb.SAMPLERS[sampler]), *gate_moments(60))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lead", [0, 1], ids=["equal", "one in eight"])
 @pytest.mark.parametrize("seed", range(2))
 def test_modes_that_each_hold_mass_are_never_called_converged(lead, seed):
@@ -81,6 +84,7 @@ def test_a_run_resumes_exactly_from_within_tempering(monkeypatch):
     np.testing.assert_array_equal(run(resume=within[len(within) // 2]).draws, unbroken.draws)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_two_chains_do_not_share_a_wrong_mode_by_chance(seed):
     """Only the first gate is in doubt, so a quarter of all pairs of starts are both on its wrong side."""
@@ -106,6 +110,7 @@ def test_draws_without_their_chains_are_kept_only_if_new_chains_bear_them_out(si
     assert_agrees(posterior, *gate_moments(60))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chains", [None, 3, 4])
 def test_one_mode_is_neither_tempered_nor_copied(chains):
     posterior = fit(jax.random.key(0), ferry_problem(), chains=chains)
@@ -113,6 +118,7 @@ def test_one_mode_is_neither_tempered_nor_copied(chains):
     assert len(posterior.draws) == (chains or len(posterior.draws))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_two_chains_do_not_hide_a_second_mode(seed):
     prior = {None: "normal:1,0.1", "0": "normal:0,1"}

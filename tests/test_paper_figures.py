@@ -9,7 +9,7 @@ import pytest
 from chosen import certain_of
 
 import jbirl as jb
-from jbirl.labels import Labels
+from jbirl.core.labels import Labels
 from jbirl.plot.scales import Scale
 
 

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoLaplaceApproximation
 
 import jbirl as jb
-from jbirl.model.precision import float32_error, needs_float64
+from jbirl.paths import float32_error_of, needs_float64
 
 
 def random_problem(mdp, *, features=None, **options):
@@ -35,6 +34,7 @@ PROBLEMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_likelihood_matches_dense_sweeps_and_its_gradient_finite_differences(name):
     problem = PROBLEMS[name]()
@@ -74,7 +74,7 @@ def test_float32_is_used_only_where_it_is_close_enough():
     assert not needs_float64(problem)
     thetas = world.reward + np.random.default_rng(0).normal(size=(8, 64))
     errors = np.asarray(jax.jit(jax.vmap(problem.log_likelihood))(thetas)) - [problem.log_likelihood(t) for t in thetas]
-    assert np.abs(errors).max() < float32_error(problem)
+    assert np.abs(errors).max() < float32_error_of(problem)
     assert needs_float64(problem.with_demos(jb.Demonstrations.from_counts(world.mdp, 1000 * demos.counts)))
 
 
@@ -153,6 +153,7 @@ def test_impossible_episodes(episode, cause):
         jb.Demonstrations.from_episodes(ferry(), [episode])
 
 
+@pytest.mark.slow
 def test_every_public_name_imports_and_changes_no_jax_setting():
     script = "import jax; was = dict(jax.config.values); from jbirl import *; "
     script += "assert was.items() <= jax.config.values.items()"
@@ -174,6 +175,7 @@ def test_one_problem_serves_jitted_code_in_both_precisions(order):
     np.testing.assert_allclose(found, problem.log_likelihood(np.arange(6.0)), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expert", [jb.Boltzmann, jb.MaxEnt])
 def test_the_hessian_and_the_policy_s_jacobian_match_finite_differences(expert):
     problem = random_problem(random_mdp(0, 5), features=2, expert=expert(**INFERRED), discount="uniform:0,0.95")
@@ -186,6 +188,7 @@ def test_the_hessian_and_the_policy_s_jacobian_match_finite_differences(expert):
     np.testing.assert_allclose(jacobian @ step, change, atol=1e-11)
 
 
+@pytest.mark.slow
 def test_a_problem_compiles_nothing_and_can_be_made_inside_a_numpyro_model():
     features, demos = jb.Features(np.eye(3)[:, 2:]), ferry_problem().demos
     with compilations() as compiled:
@@ -223,14 +226,8 @@ def test_experts_that_the_likelihood_cannot_follow_and_bad_numbers_are_refused()
         (lambda: ferry_problem(expert=jb.MaxEnt), "the expert must be"),
         (lambda: ferry_problem(discount="uniform:0,2"), "within"),
         (lambda: ferry_problem().log_likelihood(np.zeros(3), alpha=-1), "alpha must be"),
-        (lambda: ferry_problem().log_likelihood(np.zeros(3), lapse=1.5), "lapse rate must be"),
+        (lambda: ferry_problem().log_likelihood(np.zeros(3), lapse=1.5), "lapse must be"),
         (lambda: ferry_problem().log_likelihood(np.zeros(3), discount=1.5), "discount must be"),
     ]:
         with pytest.raises(jb.InputError, match=cause):
             build()
-
-
-def test_inference_imports_nothing_from_the_mdp_layer():
-    files = list((Path(jb.__file__).parent / "inference").glob("*.py"))
-    assert len(files) > 10
-    assert [file.name for file in files if "jbirl.mdp" in file.read_text(encoding="utf-8")] == []

@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 
-from jbirl import process
+from jbirl.core import process
 
 
 def python(script, cache):

@@ -12,7 +12,7 @@ import pytest
 from cases import ferry
 
 import jbirl as jb
-from jbirl import limits
+from jbirl.core import limits
 from jbirl.io import delimited
 
 pytestmark = pytest.mark.filterwarnings("ignore::jbirl.InputWarning")
@@ -158,7 +158,7 @@ def test_skipped_rows_have_their_own_causes_and_cells(file):
     ],
 )
 def test_decisions_keep_their_times_when_others_are_skipped(file, rows, times):
-    assert jb.read_demonstrations(file(rows), ring(horizon=4), skip_invalid=True).times.tolist() == times
+    assert jb.read_demonstrations(file(rows), ring(horizon=4), skip_invalid=True).table.time.tolist() == times
 
 
 @pytest.mark.parametrize("last", ["b,9", ",3"])

@@ -6,7 +6,7 @@ import pytest
 from cases import ferry
 
 import jbirl as jb
-from jbirl import limits
+from jbirl.core import limits
 
 HEADER = "state,action,next_state,probability\n"
 

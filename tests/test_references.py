@@ -31,6 +31,7 @@ def fit(problem, sampler):
     return jb.sample(jax.random.key(0), problem, jb.SAMPLERS[sampler], ess=4000, progress=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "sampler"),
     [
@@ -50,6 +51,7 @@ def test_posteriors(reference_data, task, sampler):
         np.testing.assert_allclose(found, [-1.3279, -1.2604, -1.2605], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "second", "mean", "sd"),
     [
@@ -63,6 +65,7 @@ def test_corridor_under_other_models(reference_data, change, second, mean, sd):
         assert_agrees(fit(task_problem(reference_data / "corridor", **change), sampler), mean, sd, 0.003)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("population", "file"), [("correlated", "reference.csv"), ("independent", "independent.csv")])
 def test_a_hundred_subjects(reference_data, population, file):
     posterior = fit(task_problem(reference_data / "balloons100", population=population), "hmc")
@@ -107,6 +110,7 @@ def test_the_stopping_task(reference_data):
     )
 
 
+@pytest.mark.slow
 def test_rusts_published_estimate(reference_data):
     estimate = jb.maximum_likelihood(task_problem(reference_data / "bus"))
     assert estimate.as_dict() == pytest.approx({"replacement_cost": 10.0750, "mileage_cost": 2.2930}, abs=5e-4)

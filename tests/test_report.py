@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import jbirl as jb
-from jbirl.labels import Labels
+from jbirl.core.labels import Labels
 from jbirl.plot import report_tables
 from jbirl.plot.choices import plot_choices
 from jbirl.plot.provenance import python_settings

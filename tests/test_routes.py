@@ -16,9 +16,10 @@ from scipy.special import softmax
 
 import jbirl as jb
 import jbirl.mdp.mdp
-from jbirl.routes import elimination
-from jbirl.routes.network import Factorisation, Network
-from jbirl.routes.optimum import RouteOptimum
+from jbirl.fast.routes import elimination
+from jbirl.fast.routes.likelihood import likelihood as route_likelihood
+from jbirl.fast.routes.network import Factorisation, Network
+from jbirl.fast.routes.optimum import RouteOptimum
 
 STREETS = towns.streets()
 GOALS = "c0_0", "c1_1", "c2_1"
@@ -59,7 +60,7 @@ def problem_and_answer(kind, edges=STREETS, **expert):
 @pytest.mark.parametrize("edges", [STREETS, pd.concat([STREETS, DEAD_END])], ids=["streets", "dead end"])
 def test_the_linear_path_is_exact(kind, edges):
     problem, answer = problem_and_answer(kind, edges)
-    assert problem.is_linear
+    assert route_likelihood(problem)
     # At the second, z underflows.
     for theta in (THETA, 400 * THETA):
         assert problem.log_likelihood(theta) == pytest.approx(answer(theta), rel=1e-10)
@@ -83,7 +84,7 @@ def test_lapses_alpha_and_second_derivatives_agree_with_the_general_path():
     problem, _ = problem_and_answer("stop", alpha="uniform:0.5,2", lapse="uniform:0,0.5")
     theta = np.array([*THETA, 1.3, 0.1])
     with jax.enable_x64(True):
-        general = jax.jit(jax.value_and_grad(problem.general_form.log_likelihood))
+        general = jax.jit(jax.value_and_grad(problem.in_one_world.log_likelihood))
         value, gradient = jax.value_and_grad(problem.log_likelihood)(theta)
         np.testing.assert_allclose(value, general(theta)[0], rtol=1e-10)
         np.testing.assert_allclose(gradient, general(theta)[1], rtol=1e-8)
@@ -147,6 +148,7 @@ def test_the_log_likelihood_of_roads():
     assert problem.log_likelihood([-2.5, -0.9, -0.4, -4.5]) == pytest.approx(-23910.2875, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_routes_agree_with_quadrature_and_resume(tmp_path):
     town = jb.random_town(0, 3, trips=60, destinations=4)
     mdp = jb.read_mdp(town.network, 1)
@@ -174,7 +176,7 @@ def test_analyses_of_routes_equal_those_of_the_tasks_glued():
     problem, _ = problem_and_answer("mixed", lapse=0.05)
     draws = THETA + 0.05 * np.random.default_rng(0).normal(size=(2, 8, 2))
     routes = posteriors.posterior_of(problem, draws)
-    glued = dataclasses.replace(routes, problem=problem.general_form)
+    glued = dataclasses.replace(routes, problem=problem.in_one_world)
     assert jb.evaluate(routes, problem.demos) == pytest.approx(jb.evaluate(glued, glued.problem.demos))
     ours, theirs = (jb.to_arviz(run)["log_likelihood"]["action"].values for run in (routes, glued))
     np.testing.assert_allclose(ours, theirs, atol=1e-9)
@@ -241,5 +243,5 @@ def test_one_large_network_takes_the_linear_path_too(monkeypatch, on):
         assert optimum(reward + 3, alpha) is None
     demos, features = jb.read_demonstrations(trips.drop(columns="task"), mdp), jb.Features(reward[..., None])
     problem = jb.Problem(mdp, demos, reward=features, reward_on=on, prior="normal:1,1", expert=jb.MaxEnt())
-    assert problem.fastest_form.is_linear
+    assert route_likelihood(problem)
     assert problem.log_likelihood([1.0]) == pytest.approx(towns.total(trips, {"": policy}))

@@ -16,6 +16,7 @@ import xarray as xr
 from cases import assert_agrees, ferry, ferry_posterior, ferry_problem
 
 import jbirl as jb
+from jbirl.core.digest import changed_parts
 from jbirl.io.netcdf import read_groups, write_groups
 from jbirl.io.problems import problem_from, problem_groups
 
@@ -59,7 +60,7 @@ def test_every_format_opens_whole_and_can_be_extended(version, inferred):
     assert list(posterior.parameters) == ["fare", "café", *inferred]
     assert posterior.problem.prior == {None: "normal:0,1", "fare": "uniform:-3,3"}
     assert posterior.problem.mdp.layout.tolist() == [[0, 0], [0, 1], [0, 2]]
-    assert posterior.problem.fingerprint == posterior.checkpoint.settings.fingerprint
+    assert not changed_parts(posterior.problem.fingerprint, posterior.checkpoint.settings.fingerprint)
     longer = fit(posterior.problem, resume=posterior, ess=2 * posterior.diagnostics.ess_bulk.min())
     np.testing.assert_array_equal(longer.draws[:, : posterior.draws.shape[1]], posterior.draws)
 
@@ -116,6 +117,7 @@ def test_any_damage_is_refused(run, tmp_path, monkeypatch):
                     read()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["heap", "draws", "transitions"])
 def test_damage_to_a_file_without_a_checksum_is_refused(tmp_path, monkeypatch, place):
     monkeypatch.setattr("jbirl.io.netcdf.TRIAL_SECONDS", 3)
@@ -145,15 +147,15 @@ def test_episodes_and_subjects_are_saved(tmp_path, rows):
     demos = jb.read_demonstrations(tmp_path / "d.csv", ferry())
     jb.save_run(dataclasses.replace(ferry_posterior(), problem=ferry_problem().with_demos(demos)), tmp_path)
     loaded = jb.load_run(tmp_path).problem.demos
-    for field in ("counts", "n_episodes", "steps", "repeats", "subjects"):
+    for field in ("counts", "n_episodes", "steps", "n_decisions", "subjects"):
         np.testing.assert_equal(getattr(loaded, field), getattr(demos, field))
 
 
 def test_newer_damaged_and_missing_runs_are_refused(run, tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr("jbirl.io.runs.FORMAT_VERSION", 3)
+        later.setattr("jbirl.io.runs.FORMAT_VERSION", 99)
         jb.save_run(ferry_posterior(), run, overwrite=True)
-    with pytest.raises(jb.InputError, match=r"format version 3.*Upgrade"):
+    with pytest.raises(jb.InputError, match=r"format version 99.*Upgrade"):
         jb.load_run(run)
     (run / "posterior.nc").write_bytes((run / "posterior.nc").read_bytes()[:5000])
     with pytest.raises(jb.InputError, match="damaged"):
@@ -196,6 +198,7 @@ def test_a_full_disk_leaves_the_earlier_run(run, monkeypatch):
     assert {file.name: file.read_bytes() for file in run.iterdir()} == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sampler", "lapse", "options", "stride"),
     [
@@ -223,6 +226,7 @@ def test_checkpoints_resume_to_the_unbroken_result(sampler, lapse, options, stri
         np.testing.assert_array_equal(run(resume=jb.RunFolder(tmp_path, resume=True).checkpoint).draws, unbroken.draws)
 
 
+@pytest.mark.slow
 def test_resuming_keeps_the_coordinates_of_an_inferred_alpha(tmp_path, monkeypatch):
     expert = jb.Boltzmann("uniform:0.5,5")
     short = fit(ferry_problem(expert=expert), max_draws=20, allow_unconverged=True)

@@ -20,9 +20,10 @@ from cases import (
 )
 
 import jbirl as jb
+from jbirl.fast import truncated
 from jbirl.inference.resources import default_chains
-from jbirl.targets import neighbours, truncated
-from jbirl.targets.choice import smooth_target
+from jbirl.paths import targets_of
+from jbirl.targets import neighbours
 
 KEY = jax.random.key(0)
 fit = functools.partial(jb.sample, KEY, progress=False)
@@ -36,6 +37,7 @@ def ferry_quadrature():
     return moments(points, log_likelihood - (points**2).sum(1) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", jb.SAMPLERS.values(), ids=jb.SAMPLERS)
 def test_samplers_match_quadrature_and_return_the_prior_without_data(sampler):
     problem = ferry_problem()
@@ -45,12 +47,13 @@ def test_samplers_match_quadrature_and_return_the_prior_without_data(sampler):
     assert not compiled
 
 
-def test_a_poor_force_costs_speed_but_not_the_posterior(monkeypatch):
+def test_a_poor_gradient_costs_speed_but_not_the_posterior(monkeypatch):
     monkeypatch.setattr(truncated, "_cheapest", lambda *_: truncated.Schedule(1, 1.0))
     monkeypatch.setattr(truncated, "TIE_SPREAD", 10.0)
     assert_agrees(fit(ferry_problem(), ess=4000), *ferry_quadrature())
 
 
+@pytest.mark.slow
 def test_bounded_priors_and_an_inferred_expert_return_their_priors():
     expert = jb.MaxEnt(alpha="normal:0,2", lapse="beta:1,3,0,1")
     problem = jb.Problem(ferry(), prior={"shore": "uniform:1,4", "quay": "beta:2,3,-1,4"}, expert=expert)
@@ -58,6 +61,7 @@ def test_bounded_priors_and_an_inferred_expert_return_their_priors():
     assert_agrees(fit(problem, ess=4000), [1, 0, 2.5, 2 * (2 / np.pi) ** 0.5, 0.25], sd)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["hmc", "policywalk"])
 def test_an_inferred_alpha_matches_quadrature(sampler):
     counts = 20 * ferry_problem().demos.counts
@@ -74,6 +78,7 @@ def test_an_inferred_alpha_matches_quadrature(sampler):
     assert_agrees(fit(problem, jb.SAMPLERS[sampler], ess=4000), *expected)
 
 
+@pytest.mark.slow
 def test_an_inferred_alpha_under_a_wide_prior_converges_on_a_grid():
     mdp = jb.grid_world(6)
     policy = jb.Boltzmann(2.0).policy(mdp, np.random.default_rng(0).normal(size=36))
@@ -84,6 +89,7 @@ def test_an_inferred_alpha_under_a_wide_prior_converges_on_a_grid():
     assert low[-1] < 2 < high[-1] < 6
 
 
+@pytest.mark.slow
 def test_a_joint_prior_with_fewer_free_coordinates():
     posterior = fit(jb.Problem(ferry(), prior=dist.Dirichlet(np.array([1.0, 2.0, 3.0]))), ess=4000)
     share = np.array([1, 2, 3]) / 6
@@ -101,6 +107,7 @@ def test_features_on_very_different_scales_need_no_rescaling():
     assert_agrees(posterior, mean / scales, sd / scales)
 
 
+@pytest.mark.slow
 def test_a_lapse_rate_and_feature_weights_are_recovered():
     world, truth = jb.random_world(KEY, 5), np.array([1.5, -1, -0.5, 0.3, 0.8, 0.1])
     policy = jb.Boltzmann(2.0, 0.1).policy(world.mdp, world.features.values @ truth[:5])
@@ -112,6 +119,7 @@ def test_a_lapse_rate_and_feature_weights_are_recovered():
     assert (posterior.sd < 0.3 * posterior.prior_sd).all()
 
 
+@pytest.mark.slow
 def test_the_sparse_metric_gives_the_dense_one_s_posterior(monkeypatch):
     mdp = jb.grid_world(4)
     policy = jb.Boltzmann(2.0).policy(mdp, np.random.default_rng(0).normal(size=16))
@@ -176,11 +184,12 @@ def test_impossible_runs_are_refused(options, cause):
 
 
 def test_default_chains_fill_the_devices():
-    chains = functools.partial(default_chains, smooth_target(ferry_problem()))
+    chains = functools.partial(default_chains, targets_of(ferry_problem(), follows_gradients=False)[0])
     assert [chains(1000, "cpu", devices) for devices in (1, 2, 16)] == [32, 64, 128]
     assert [chains(ess, "gpu", 1) for ess in (1000, 100_000)] == [128, 1024]
 
 
+@pytest.mark.slow
 def test_lapses_do_not_trap_the_chains_in_a_mode_that_explains_the_goal_away():
     lake = jb.gym_world("FrozenLake-v1", 0.95, is_slippery=False)
     tutor = jb.tutor_policy(lake.mdp, (lake.letters == "G") * 1.0, reward_on="arrival")
@@ -192,6 +201,7 @@ def test_lapses_do_not_trap_the_chains_in_a_mode_that_explains_the_goal_away():
         assert problem.log_density(posterior.mean) > problem.log_density(guess)
 
 
+@pytest.mark.slow
 def test_rewards_under_which_every_value_is_0_keep_their_share():
     mdp = jb.MDP.from_dense(np.array([np.eye(2), np.eye(2)[::-1]]), 0.99)
     demos = jb.Demonstrations.from_counts(mdp, np.full((2, 2), 50))
@@ -203,12 +213,14 @@ def test_rewards_under_which_every_value_is_0_keep_their_share():
     assert_agrees(posterior, *moments(grid[:, None], 100 * grid - 200 * np.logaddexp(0, grid) - grid**2 / 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("a", "b"), [(0.1, 1), (1, 0.1), (0.5, 0.5)])
 def test_a_beta_prior_with_its_mass_at_a_bound(a, b):
     posterior = fit(jb.Problem(ferry(), prior=f"beta:{a},{b},-1,1"), ess=4000)
     assert_agrees(posterior, 2 * a / (a + b) - 1, 2 * (a * b / (a + b + 1)) ** 0.5 / (a + b))
 
 
+@pytest.mark.slow
 def test_a_prior_that_a_transform_turns_round():
     costs = dist.TransformedDistribution(dist.LogNormal(0.0, 0.5), dist.transforms.AffineTransform(0.0, -1.0))
     problem, lognormal = jb.Problem(ferry(), prior=costs), scipy.stats.lognorm(0.5)
@@ -217,6 +229,7 @@ def test_a_prior_that_a_transform_turns_round():
     assert_agrees(fit(problem, ess=4000), -lognormal.mean(), lognormal.std())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expert", [jb.Boltzmann, jb.MaxEnt])
 def test_an_inferred_discount_matches_quadrature(expert):
     counts, shore = 5 * ferry_problem().demos.counts, np.array([0.0, 0.0, 1.0])
@@ -255,6 +268,7 @@ def test_a_slow_fit_keeps_showing_signs_of_life(monkeypatch, capsys):
     assert counts == sorted(counts)
 
 
+@pytest.mark.slow
 def test_divergences_are_reported():
     walled = ferry_problem(reward=jb.RewardFunction(lambda w: jax.numpy.sqrt(w + 1.5), "abc"), prior="normal:0,1")
     assert "diverged" in " ".join(fit(walled, jb.PolicyWalk(), allow_unconverged=True, max_draws=50).cautions())

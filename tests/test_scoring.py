@@ -330,7 +330,7 @@ def test_judgements_that_a_coin_predicts_better_are_a_misfit():
 
 def test_evaluate_reads_preferences_and_writes_scores_by_subject(jbirl, tmp_path, monkeypatch):  # noqa: F811
     problem = judging(subjects=JUDGES, demos=shoppers(VISITS)[0].demos)
-    monkeypatch.setattr(jb, "load_run", lambda _: run_of(problem, np.tile([0.0, 1, 2, -1, 1], (2, 1))))
+    monkeypatch.setattr(jb, "load_run", lambda *_, **__: run_of(problem, np.tile([0.0, 1, 2, -1, 1], (2, 1))))
     files = {
         "new.csv": "who,state,action / ann,low,take / ann,low,fly / bob,high,take",
         "judged.csv": "who,better,worse / cy,a,b / dee,a,b",

@@ -104,7 +104,7 @@ def test_with_a_horizon_choices_depend_on_the_time_left_and_the_table_keeps_the_
     table = simulated(jb.Problem(mdp, jb.read_demonstrations(log, mdp), **model), [4])
     for step, chance in enumerate([expit(0.5 * 0.8 * 4), 0.5], 5):
         assert_share(table[(table["state"] == "start") & (table["step"] == step)]["action"] == "try", chance)
-    assert jb.read_demonstrations(table, mdp).times.tolist() == (table["step"] - 5).tolist()
+    assert jb.read_demonstrations(table, mdp).table.time.tolist() == (table["step"] - 5).tolist()
 
 
 @pytest.mark.parametrize("expert", [jb.MaxEnt(), jb.Boltzmann()], ids=["linear", "general"])

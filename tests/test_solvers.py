@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jbirl as jb
-from jbirl.mdp.certain import CertainSweeps
+from jbirl.fast.certain import CertainSweeps
 
 
 def chain(length, discount):
@@ -68,6 +68,7 @@ WORLDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WORLDS)
 @given(seed=st.integers(0, 10_000))
 def test_every_kernel_matches_dense_algebra(name, seed):

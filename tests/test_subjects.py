@@ -14,7 +14,8 @@ from scipy import stats
 from scipy.special import expit, logit
 
 import jbirl as jb
-from jbirl.targets.choice import smooth_target
+from jbirl.fast.routes.likelihood import likelihood as route_likelihood
+from jbirl.paths import targets_of
 
 NAMES = "abcdef"
 # Subjects with next to no data, and with much.
@@ -86,6 +87,7 @@ def fitted(weights=(1.0,) * 6):
     return jb.sample(jax.random.key(0), varying_weight(weights), ess=4000, progress=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [(1.0,) * 6, (0.2, 2.0, 1.0, 0.1, 1.6, 0.5)], ids=["sd near 0", "sd far from 0"])
 def test_a_varying_weight_beside_a_shared_alpha_agrees_with_nested_quadrature(weights):
     assert fitted(weights).parameters[:4] == ("shore", "alpha", "sd(shore)", "shore[a]")
@@ -100,12 +102,14 @@ def test_the_moves_together_keep_the_spread_that_a_subjects_own_data_leave():
     np.testing.assert_allclose((draws[:, 1] * draws[:, -1]).std(), sd, rtol=0.05)
 
 
+@pytest.mark.slow
 def test_nuts_agrees_on_the_same_model():
     weights = 0.2, 2.0, 1.0, 0.1, 1.6, 0.5
     posterior = jb.sample(jax.random.key(0), varying_weight(weights), jb.NUTS(), ess=4000, progress=False)
     cases.assert_agrees(posterior, *weight_by_quadrature(weights))
 
 
+@pytest.mark.slow
 def test_a_varying_discount_with_a_group_effect_agrees_with_nested_quadrature():
     counts = ferry_counts(discounts=(0.6, 0.9, 0.55, 0.85, 0.6, 0.88))
     model = {"reward": SHORE, "prior": "uniform:0.8,1.2", "expert": jb.Boltzmann(4.0), "discount": "uniform:0.3,0.95"}
@@ -128,6 +132,7 @@ def test_a_varying_discount_with_a_group_effect_agrees_with_nested_quadrature():
     cases.assert_agrees(posterior, *nested_moments(head, log_prior[..., None], by_subject))
 
 
+@pytest.mark.slow
 def test_a_varying_alpha_beside_a_shared_weight_agrees_with_nested_quadrature():
     counts, model = ferry_counts((0.5, 1.5, 1.0, 0.7, 1.3, 0.8)), {"reward": SHORE, "prior": "normal:1,0.2"}
     problem = jb.Problem(cases.ferry(), study(counts), **model, expert=jb.Boltzmann("uniform:1,8"), vary="alpha")
@@ -156,7 +161,9 @@ def test_a_varying_alpha_beside_a_shared_weight_agrees_with_nested_quadrature():
     ],
 )
 def test_the_centred_move_holds_every_coordinate_that_a_shared_parameter_depends_on(model, held):
-    found = smooth_target(jb.Problem(cases.ferry(), study(ferry_counts()), **model)).moves_likelihood
+    found = targets_of(jb.Problem(cases.ferry(), study(ferry_counts()), **model), follows_gradients=True)[
+        0
+    ].moves_likelihood
     assert found[: len(held)].tolist() == held and not found[len(held) :].any()
 
 
@@ -234,6 +241,7 @@ def test_the_prior_is_that_of_the_specification():
     assert min(stats.kstest(column, stats.beta(2.5, 2.5, -1, 2).cdf).pvalue for column in draws[:, 6:9].T) > 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("states", [3, 11], ids=["exact roots", "spectral roots"])
 def test_the_targets_density_is_the_problems_whatever_the_stand_ins_are(states):
     mdp, rng = cases.random_mdp(0, states), np.random.default_rng(0)
@@ -247,7 +255,9 @@ def test_the_targets_density_is_the_problems_whatever_the_stand_ins_are(states):
         "cor(alpha,discount)",
     )
     theta = problem.sample_prior(jax.random.key(0), 40).draws
-    target = smooth_target(problem).refitted(theta, rng.normal(size=(states + 3, 2, 40)), np.zeros((2, 40)))
+    target = targets_of(problem, follows_gradients=True)[0].refitted(
+        theta, rng.normal(size=(states + 3, 2, 40)), np.zeros((2, 40))
+    )
     assert target.stand_ins.stiffness is None if states == 3 else target.stand_ins.stiffness.any()
     with jax.enable_x64(True):
         positions, target = target.unconstrain(theta[:3]), jax.device_put(target)
@@ -313,7 +323,7 @@ def test_subjects_on_routes_each_take_the_linear_path():
     own = np.outer([1, 1.2, 1.5], town.truth)
     theta = np.concatenate([town.truth, np.ones(len(town.truth)), own.ravel()])
     each = [problem.of_subject(name).log_likelihood(one) for name, one in zip(problem.subjects, own, strict=True)]
-    assert problem.pooled.is_linear and np.isfinite(each).all()
+    assert route_likelihood(problem.pooled) and np.isfinite(each).all()
     np.testing.assert_allclose(problem.log_likelihood(theta), sum(each), rtol=1e-10)
 
 
@@ -330,7 +340,7 @@ def test_subjects_on_routes_each_take_the_linear_path():
         ({"covariates": ("abcde", {"age": range(5)})}, "subject 'f' has data but is missing"),
         ({"covariates": ("abcdefa", {"age": range(7)})}, r"row 7: the subject 'a' is listed twice \(only 1 row"),
         ({"covariates": (NAMES, {"age": [1, 2, np.nan, 4, None, 6]})}, r"'age' is empty for subject 'c' \(2 rows"),
-        ({"covariates": (NAMES, {"sex": "fmfmMm"})}, "row 5: the covariate 'sex' has both 'm' and 'M'"),
+        ({"covariates": (NAMES, {"sex": "fmfmMm"})}, "row 5: the sex level 'M' is ambiguous beside 'm'"),
         ({"covariates": (NAMES + "g", {"age": [1] * 6 + [2]})}, "'age' is constant"),
         ({"covariates": (NAMES, {"years": range(6), "months": range(12, 84, 12)})}, "'months' is a copy of 'years'"),
         ({"covariates": (NAMES, {"sex": "fmfmmm", "male": [0, 1, 0, 1, 1, 1]})}, "'male' is a copy of 'sex'"),

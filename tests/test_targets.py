@@ -13,13 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jbirl as jb
+from jbirl.core.tracing import in_precision
+from jbirl.fast import determinants, fitted
+from jbirl.fast.truncated import Schedule
 from jbirl.inference import race, reflection
 from jbirl.inference.checkpoint import Counters
 from jbirl.inference.metric import DenseMetric
-from jbirl.targets import choice, determinants, fitted
-from jbirl.targets.truncated import Schedule
+from jbirl.paths import targets_of
 from jbirl.targets.walls import Box
-from jbirl.tracing import in_precision
 
 fit = functools.partial(jb.sample, jax.random.key(0), progress=False, ess=4000)
 INFERRED = {"alpha": "uniform:0.5,3", "lapse": "beta:1,5,0,1"}
@@ -32,14 +33,14 @@ def with_counts(mdp, **options):
     return jb.Problem(mdp, jb.Demonstrations.from_counts(mdp, counts), **{"prior": "normal:0,1", **options})
 
 
-def force_and_gradient(target):
+def gradient_and_gradient(target):
     target = dataclasses.replace(target, likelihood=dataclasses.replace(target.likelihood, error=0.0))
 
     @quickly_compiled
     def both(target, position):
         guess = jnp.zeros((target.unknowns, position.shape[1]))
         gradient = jax.grad(lambda position: target.evaluate(position, guess).log_density.sum())(position)
-        return target.force(position, guess, jnp.full(position.shape[1], 1e-12))[0], gradient
+        return target.gradient(position, guess, jnp.full(position.shape[1], 1e-12))[0], gradient
 
     with jax.enable_x64(True):
         return jax.device_get(both(in_precision(target), target.unconstrain(target.sample_prior([1], 6)).T))
@@ -47,7 +48,7 @@ def force_and_gradient(target):
 
 @pytest.mark.parametrize("expert", [jb.Boltzmann, jb.MaxEnt])
 @pytest.mark.parametrize("kind", ["occupying", "arrival", "features", "pairs", "function"])
-def test_the_force_from_ample_sweeps_is_the_exact_gradient(expert, kind):
+def test_the_gradient_from_ample_sweeps_is_the_exact_gradient(expert, kind):
     mdp, rng = random_mdp(0, 7), np.random.default_rng(1)
     with jax.enable_x64(True):
         options = {
@@ -57,10 +58,14 @@ def test_the_force_from_ample_sweeps_is_the_exact_gradient(expert, kind):
             "pairs": {"reward": jb.Features(rng.normal(size=(7, 3, 2)))},
             "function": {"reward": jb.RewardFunction(lambda w: jnp.sin(w[0] * jnp.arange(7.0)) * w[1], "ab")},
         }[kind]
-    target = choice.smooth_target(with_counts(mdp, expert=expert(**INFERRED), discount="uniform:0.3,0.9", **options))
+    target = targets_of(
+        with_counts(mdp, expert=expert(**INFERRED), discount="uniform:0.3,0.9", **options), follows_gradients=False
+    )[0]
     ample = Schedule(150, 1.0)
-    target = dataclasses.replace(target, pull=dataclasses.replace(target.pull, forward=ample, adjoint=ample))
-    np.testing.assert_allclose(*force_and_gradient(target), rtol=1e-6, atol=1e-6)
+    target = dataclasses.replace(
+        target, of_likelihood=dataclasses.replace(target.of_likelihood, forward=ample, adjoint=ample)
+    )
+    np.testing.assert_allclose(*gradient_and_gradient(target), rtol=1e-6, atol=1e-6)
 
 
 def certain_world(successors, discount):
@@ -70,14 +75,15 @@ def certain_world(successors, discount):
     return jb.MDP.from_sparse(state, action, table[state, action], np.ones(len(state)), discount)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expert", [jb.Boltzmann, jb.MaxEnt])
 @pytest.mark.parametrize("on", ["occupying", "arrival"])
-def test_the_force_in_values_is_the_exact_gradient_where_cycles_are_short(expert, on):
+def test_the_gradient_in_values_is_the_exact_gradient_where_cycles_are_short(expert, on):
     mdp = certain_world([[0, 1, 1], [0, 1, 2], [3, 2, -1], [-1, -1, -1], [0, 1, -1]], 0.9)
     model = expert(**INFERRED | ({"alpha": 1.5} if expert.soft else {}))
-    target = choice.fast_targets(with_counts(mdp, expert=model, reward_on=on))[0].at_power(0.7)
+    target = targets_of(with_counts(mdp, expert=model, reward_on=on), follows_gradients=True)[0].at_power(0.7)
     assert target.name == "values"
-    np.testing.assert_allclose(*force_and_gradient(target), rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(*gradient_and_gradient(target), rtol=1e-5, atol=1e-5)
 
 
 greedy_determinant = jax.jit(determinants.of_greedy_policy)
@@ -95,6 +101,7 @@ def test_cycles_give_the_determinant(successor, discount):
 RING, RING_COUNTS = [[1, -1], [2, 1], [0, -1]], np.array([[0, 0], [3, 2], [0, 0]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("expert", "on", "prior"),
     [
@@ -113,12 +120,13 @@ def test_moving_in_values_matches_quadrature(expert, on, prior):
     assert_agrees(posterior, *moments(points, log_likelihood - is_normal * (points**2).sum(1) / 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("successors", "tried"),
-    [([[0, 1], [2, 3], [-1, -1], [-1, -1]], []), ([[0, 4], [2, 3], [0, -1], [0, -1], [-1, -1]], ["values", "rewards"])],
+    ("successors", "target"),
+    [([[0, 1], [2, 3], [-1, -1], [-1, -1]], "values"), ([[0, 4], [2, 3], [0, -1], [0, -1], [-1, -1]], "rewards")],
     ids=["before the choice", "after either choice"],
 )
-def test_a_loop_that_no_choice_depends_on_keeps_its_prior(successors, tried):
+def test_a_loop_that_no_choice_depends_on_keeps_its_prior(successors, target):
     """Its value is 200 times as wide when it pays. Chains in values cannot cover that, and must give way."""
     mdp = certain_world(successors, 0.995)
     counts = np.outer(np.arange(mdp.n_states) == 1, [10, 20])
@@ -126,7 +134,7 @@ def test_a_loop_that_no_choice_depends_on_keeps_its_prior(successors, tried):
     ends = lattice(*[midpoints(-5, 5, 200)] * 2)
     gap, mean, sd = 0.995 * (ends[:, 1] - ends[:, 0]), np.zeros(mdp.n_states), np.ones(mdp.n_states)
     mean[2:4], sd[2:4] = moments(ends, 20 * gap - 30 * np.logaddexp(0, gap) - (ends**2).sum(1) / 2)
-    assert list(posterior.checkpoint.counters.forecasts) == tried
+    assert posterior.checkpoint.counters.target == target
     assert_agrees(posterior, mean, sd)
 
 
@@ -158,6 +166,7 @@ def test_a_drift_between_walls_keeps_its_energy_and_can_be_reversed(seed):
     np.testing.assert_allclose(back, start, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("a", "b"), [(1, 1), (2, 3), (0.5, 0.5)])
 def test_reflection_matches_quadrature_where_the_data_press_on_a_bound(a, b):
     counts, features = 5 * ferry_problem().demos.counts, jb.Features(np.eye(3)[:, :2])
@@ -171,15 +180,15 @@ def test_reflection_matches_quadrature_where_the_data_press_on_a_bound(a, b):
 
 
 @pytest.mark.parametrize(("misfit", "is_used"), [(fitted.MAX_MISFIT, True), (0.0, False)])
-def test_the_fitted_force_and_its_fallback_match_quadrature(misfit, is_used, monkeypatch):
-    monkeypatch.setattr(choice, "MIN_FITTED_TRANSITIONS", 0)
+def test_the_fitted_gradient_and_its_fallback_match_quadrature(misfit, is_used, monkeypatch):
+    monkeypatch.setattr(fitted, "MIN_TRANSITIONS", 0)
     monkeypatch.setattr(fitted, "MAX_MISFIT", misfit)
     counts, features = 4 * ferry_problem().demos.counts, jb.Features(np.eye(3)[:, :2])
     demos = jb.Demonstrations.from_counts(ferry(), counts)
     posterior = fit(jb.Problem(ferry(), demos, reward=features, prior="normal:0,1", expert=jb.MaxEnt()))
     points = lattice(midpoints(-4, 2, 100), midpoints(-3, 2, 100))
     log_likelihood = dense_log_likelihood(ferry(), counts, points @ np.eye(3)[:2], 1.0, soft=True, sweeps=150)
-    assert posterior.checkpoint.arrays["target.pull.is_used"] == is_used
+    assert posterior.checkpoint.arrays["target.of_likelihood.is_used"] == is_used
     assert_agrees(posterior, *moments(points, log_likelihood - (points**2).sum(1) / 2))
 
 

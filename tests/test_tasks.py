@@ -11,9 +11,9 @@ import pytest
 import towns
 
 import jbirl as jb
-import jbirl.tasks.tasks
+import jbirl.mdp.tasks
+from jbirl.fast import turns
 from jbirl.io.problems import problem_from, problem_groups
-from jbirl.tasks import turns
 
 TRANSITIONS = pd.DataFrame(
     [
@@ -200,8 +200,8 @@ def test_tasks_in_turns_equal_tasks_glued(monkeypatch, on):
     features = {"moves": by_move, "states": None}.get(on, FEATURES)
     problem = problem_of(features, reward_on="arrival" if on == "arrival" else "occupying", expert=jb.MaxEnt(lapse=0.1))
     theta = np.linspace(-1, 0.5, len(problem.parameters))
-    assert problem.likelihood.kernel.states == 5
-    assert problem.log_likelihood(theta) == pytest.approx(problem.general_form.log_likelihood(theta), rel=1e-9)
+    assert problem.likelihood.shared.kernel.states == 5
+    assert problem.log_likelihood(theta) == pytest.approx(problem.in_one_world.log_likelihood(theta), rel=1e-9)
     if on == "states":
         with jax.enable_x64(True):
             gradient = jax.grad(problem.log_likelihood)(theta)
@@ -236,7 +236,7 @@ def uncertain():
 
 
 def test_decisions_are_scored_in_their_tasks(monkeypatch):
-    monkeypatch.setattr(jbirl.tasks.tasks, "STATES_A_BATCH", 14)
+    monkeypatch.setattr(jbirl.mdp.tasks, "STATES_A_BATCH", 14)
     posterior, terms = uncertain()
     bits = np.log2(np.exp(terms).mean(axis=0))
     assert jb.check_fit(posterior).model_bits == pytest.approx(bits.mean(), abs=1e-3)

@@ -161,6 +161,7 @@ def loop_problem(prior):
     return jb.Problem(mdp, demos, reward=features, prior=prior, expert=jb.MaxEnt())
 
 
+@pytest.mark.slow
 def test_chains_and_estimates_start_where_values_are_finite():
     problem, grid = loop_problem("normal:1,1"), np.linspace(-6, 0, 6001)[:-1]
     weights = np.exp(6 * grid - (grid - 1) ** 2 / 2) * (1 - np.exp(grid)) ** 3

@@ -10,15 +10,15 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jbirl.analysis.queries import By, Query, best_queries
-from jbirl.errors import InputError
-from jbirl.inference.driver import SAMPLERS, sample
-from jbirl.inference.posterior import Posterior
+from jbirl.core.errors import InputError
+from jbirl.core.tracing import key_words
+from jbirl.data.demonstrations import Demonstrations
+from jbirl.data.preferences import Preferences
+from jbirl.data.task_demonstrations import TaskDemonstrations
 from jbirl.inference.sampler import Sampler
-from jbirl.model.demonstrations import Demonstrations
-from jbirl.model.preferences import Preferences
-from jbirl.model.problem import Problem
-from jbirl.tasks.demonstrations import TaskDemonstrations
-from jbirl.tracing import key_words
+from jbirl.posterior import Posterior
+from jbirl.problem import Problem
+from jbirl.sampling import SAMPLERS, sample
 
 
 class ActiveLearner:

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jbirl.errors import InputError
+from jbirl.core.errors import InputError
+from jbirl.core.tracing import AnyArray
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.solvers import occupancy, solve
-from jbirl.tracing import AnyArray
 
 Draws = Float[np.ndarray, "draws parameters"]
 ChunkQ = Float[AnyArray, "chunk states actions"]

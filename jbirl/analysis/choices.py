@@ -13,7 +13,8 @@ from scipy.special import entr
 
 from jbirl.analysis.batches import Draws, chunks
 from jbirl.analysis.scenarios import Scenarios
-from jbirl.inference.posterior import Posterior
+from jbirl.model.agents import choice_rule
+from jbirl.posterior import Posterior
 
 LogPolicies = Float[np.ndarray, "draws states actions"]
 
@@ -47,18 +48,7 @@ def log_choices(
     lapse: Float[np.ndarray, " draws"],
     legal: Bool[np.ndarray, "states actions"],
 ) -> LogPolicies:
-    """The log of `choice_policy`, which stays finite where that would underflow. Infinite values allow no choice."""
-    # With actions first, NumPy reduces over them many times faster.
-    logits = np.ascontiguousarray(q.transpose(2, 0, 1)) * alpha[:, None]
-    best = logits.max(axis=0)
-    decides = np.isfinite(best)
-    logits[:, best == np.inf] = -np.inf
-    log_policy = logits - np.where(decides, log_sum(logits), 0)
-    if lapse.any():
-        with np.errstate(divide="ignore"):
-            by_chance = np.log(lapse[:, None] * decides * legal.T[:, None] / np.maximum(legal.sum(axis=1), 1))
-            log_policy = np.logaddexp(np.log1p(-lapse[:, None]) + log_policy, by_chance)
-    return log_policy.transpose(1, 2, 0)
+    return choice_rule.log_policy(q, legal, alpha[:, None], lapse[:, None])
 
 
 def log_sum(terms: Float[np.ndarray, "terms *rest"]) -> Float[np.ndarray, "*rest"]:

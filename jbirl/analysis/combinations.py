@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from scipy.sparse.csgraph import connected_components
 
 from jbirl.analysis.batches import Draws
-from jbirl.model.priors import PriorDraws
+from jbirl.model.parameters.priors import PriorDraws
 
 FREE_VARIANCE = 0.5
 # A parameter is tied to the free ones if they account for this share of its variance.

@@ -18,17 +18,18 @@ import pandas as pd
 from jaxtyping import Float
 
 from jbirl.analysis.batches import evenly_thinned
-from jbirl.analysis.forecasts import Forecast
+from jbirl.analysis.forecasts import forecast_of
 from jbirl.analysis.judgements import JudgementForecast
-from jbirl.analysis.matching import Matching, Observed, require_same_offers
+from jbirl.analysis.kinds import EvidenceForecast, KindForecast
+from jbirl.analysis.matching import Matching, Observed, require_same_offers, shared_columns
 from jbirl.analysis.pareto import has_small_weights, left_out
 from jbirl.analysis.pointwise import Pointwise
 from jbirl.analysis.tasks import WORK, Decisions
 from jbirl.analysis.units import Rows
-from jbirl.errors import InputError
-from jbirl.inference.posterior import Posterior
+from jbirl.core.errors import InputError
+from jbirl.core.wording import either
 from jbirl.inference.progress import progress_display
-from jbirl.wording import either
+from jbirl.posterior import Posterior
 
 MAX_PARETO_K = 0.7
 MIN_DRAWS, MAX_DRAWS = 2000, 40_000
@@ -71,7 +72,7 @@ def compare(
     """Rank runs on the same observations by `elpd`. They are named by their keys, by `names`, or from 0."""
     labels, posteriors = _named(runs, names)
     decisions = [Decisions.of(run) for run in posteriors]
-    observed = [Observed.of(one, one.pooled.preferences) for one in decisions]
+    observed = [Observed.of(one, shared_columns(decisions)) for one in decisions]
     # Terms are moved to the rows of the run that groups them most. Some may know only their counts.
     ranks = [(one.rows.n_units, not one.is_timed, -len(one.what)) for one in observed]
     base = ranks.index(min(ranks))
@@ -143,10 +144,13 @@ def _forecasts(posterior: Posterior, decisions: Decisions) -> Iterator[tuple[int
 
     problem, draws = posterior.require_problem(), decisions.affordable(posterior.flat_draws, MIN_DRAWS_IF_COSTLY)
     for part in decisions.parts():
-        yield 0, Forecast(posterior, part, evenly_thinned(draws, wanted(len(part.situations.counts))))
+        yield 0, forecast_of(posterior, part, evenly_thinned(draws, wanted(len(part.situations.counts))))
+    others: list[KindForecast] = [EvidenceForecast(problem, one, posterior.flat_draws) for one in problem.evidence]
     if problem.preferences is not None and problem.preferences.n_judgements:
-        judgements = JudgementForecast(problem, problem.preferences, posterior.flat_draws)
-        yield len(decisions.rows.counts), judgements.thinned(MIN_DRAWS_IF_COSTLY, wanted(len(judgements)), WORK)
+        others.insert(0, JudgementForecast(problem, problem.preferences, posterior.flat_draws))
+    firsts = np.cumsum([len(decisions.rows.counts), *(len(one.rows) for one in others)])
+    for first, forecast in zip(firsts, others, strict=False):
+        yield first, forecast.thinned(MIN_DRAWS_IF_COSTLY, wanted(len(forecast)), WORK)
 
 
 def _named(

@@ -22,11 +22,11 @@ from jbirl.analysis.policy_search import Objective, PolicySearch, lowest_mean_re
 from jbirl.analysis.policy_values import Probabilities
 from jbirl.analysis.risk import Risk, Start, check_share, pair_visits, regrets_of, split_chains
 from jbirl.analysis.scenarios import Scenarios
-from jbirl.errors import InputError
-from jbirl.inference.posterior import Posterior
+from jbirl.core.errors import InputError
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import best_actions, greedy_policy, start_distribution
 from jbirl.model.rewards import Features
+from jbirl.posterior import Posterior
 
 # The linear program's time grows with the draws in the tail, so tuning draws are thinned to leave this many.
 TAIL_DRAWS = 400

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jbirl.analysis.batches import evenly_thinned
-from jbirl.inference.posterior import Posterior
-from jbirl.labels import counted
+from jbirl.core.labels import counted
+from jbirl.posterior import Posterior
 
 DRAWS = 20_000
 # With fewer effective draws than this for each effect, their covariance is mostly noise.
@@ -53,7 +53,9 @@ def joint_effects(posterior: Posterior) -> list[JointEffect]:
     if getattr(problem, "covariates", None) is None:
         return []
     varying = posterior.sections.varying
-    effects = np.arange(problem.population.first_effect, posterior.part("population").stop).reshape(len(varying), -1)
+    effects = np.arange(problem.hierarchy.population.first_effect, posterior.part("population").stop).reshape(
+        len(varying), -1
+    )
     columns = [posterior.parameters[at].removeprefix(f"{varying[0]}:") for at in effects[0]]
     names = list(problem.covariates.columns)
     owners = [max((x for x in names if column == x or column.startswith(f"{x}[")), key=len) for column in columns]

@@ -13,12 +13,11 @@ from scipy.special import stdtrit
 from jbirl.analysis.players import Players
 from jbirl.analysis.playing import Observed, decisions
 from jbirl.analysis.simulation import has_episodes
-from jbirl.errors import InputError
-from jbirl.inference.posterior import Posterior
-from jbirl.labels import Labels
-from jbirl.tasks.problem import as_tasks
-from jbirl.tasks.table import Positions
-from jbirl.tasks.tasks import Tasks
+from jbirl.core.errors import InputError
+from jbirl.core.labels import Labels
+from jbirl.mdp.task_table import Positions
+from jbirl.mdp.tasks import Tasks
+from jbirl.posterior import Posterior
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -122,21 +121,24 @@ def check_episodes(posterior: Posterior, *, seed: int = 0) -> EpisodeCheck:
     """Play the fitted episodes again as `replay` does, in up to 99 studies under draws from the posterior."""
     posterior.require_converged()
     problem, generator = posterior.require_problem(), np.random.default_rng(seed)
-    pooled = as_tasks(problem)
+    pooled = problem.in_tasks
     if not has_episodes(pooled):
         raise InputError("the decisions are counted or separate, so there are no episodes to play again")
     tasks, observed = pooled.mdp, Observed.of(pooled.demos, PATIENCE)
     discount = float(pooled.space.split(posterior.mean)["discount"])
-    kept, work = _affordable(generator, tasks, observed, discount, bool(posterior.sections.subjects))
+    if problem.expert.remembers:
+        kept, work = _whole_lives(generator, observed), WORK / MAX_STUDIES
+    else:
+        kept, work = _affordable(generator, tasks, observed, discount, bool(posterior.sections.subjects))
     studies = int(np.clip(DECISIONS // observed.length[kept].sum() // 20 * 20 - 1, MIN_STUDIES, MAX_STUDIES))
     count = min(int(np.clip(WORK / work, MIN_DRAWS, studies)), len(posterior.flat_draws))
     draws = posterior.flat_draws[generator.choice(len(posterior.flat_draws), count, replace=False)]
 
     starts, draw = observed.starts.take(np.tile(kept, studies)), np.arange(studies).repeat(len(kept)) % count
     length, end = np.zeros(len(draw), int), starts.state.copy()
-    for episode, *_, reached in decisions(generator, Players.of(problem, draws, LOGIT_TOLERANCE), starts, draw):
-        length[episode] += 1
-        end[episode] = reached
+    for step in decisions(generator, Players.of(problem, draws, LOGIT_TOLERANCE), starts, draw):
+        length[step.episode] += 1
+        end[step.episode] = step.reached
     has_ended = np.append(observed.has_ended[kept], tasks.is_terminal(starts.task, end)).reshape(-1, len(kept))
     end, task = np.append(observed.end[kept], end).reshape(has_ended.shape), observed.starts.task[kept]
     units = {"task": (tasks.names, task)}
@@ -158,6 +160,20 @@ def _kinds_of_end(
     if tasks.by_goal:
         end = np.where(end == np.array([tasks.states.positions[name] for name in tasks.names])[task], GOAL, end)
     return np.where(has_ended | ~has_ended.any(), end, UNFINISHED)
+
+
+def _whole_lives(generator: np.random.Generator, observed: Observed) -> Positions:
+    """The episodes of as many subjects as is quick. Each life is played a decision at a time, so only its start."""
+    subject, length = observed.starts.subject, observed.length
+    order = np.argsort(subject, kind="stable")
+    before = np.empty(len(order), int)
+    before[order] = np.cumsum(length[order]) - length[order]
+    is_early = before - before[order[np.searchsorted(subject[order], subject)]] < LONGEST
+    shuffled = generator.permutation(np.unique(subject))
+    total = np.cumsum(np.bincount(subject, length * is_early)[shuffled])
+    return np.flatnonzero(
+        is_early & np.isin(subject, shuffled[: max(1, np.searchsorted(total, DECISIONS / MIN_STUDIES))])
+    )
 
 
 def _affordable(

@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float
 
 from jbirl.analysis.choices import mean_choices
-from jbirl.analysis.forecasts import Forecast
+from jbirl.analysis.forecasts import forecast_of
 from jbirl.analysis.judgements import JudgementForecast
+from jbirl.analysis.kinds import EvidenceForecast
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.analysis.situations import Situations
-from jbirl.analysis.tasks import WORK, Decisions, in_rows
+from jbirl.analysis.tasks import WORK, Decisions
 from jbirl.analysis.units import Rows
-from jbirl.errors import InputError
-from jbirl.inference.posterior import Posterior
-from jbirl.labels import counted
+from jbirl.core.errors import InputError
+from jbirl.core.labels import counted
+from jbirl.data.demonstrations import Demonstrations
+from jbirl.data.preferences import Preferences
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import greedy_policy
 from jbirl.mdp.solvers import Reward, solve
-from jbirl.model.demonstrations import Demonstrations
-from jbirl.model.preferences import Preferences
+from jbirl.model.evidence.own import Evidence
+from jbirl.posterior import Posterior
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from jbirl.tasks.demonstrations import TaskDemonstrations
+    from jbirl.data.task_demonstrations import TaskDemonstrations
 
 PSEUDOCOUNT = 0.5
 # Of a run with many large tasks or many subjects, whose draws are thinned.
@@ -68,15 +71,18 @@ def evaluate(
     posterior: Posterior,
     demos: Demonstrations | TaskDemonstrations | None = None,
     preferences: Preferences | None = None,
+    evidence: Evidence | Sequence[Evidence] = (),
 ) -> Evaluation:
     """The mean log2 probability of a decision, beside two baselines, and the mean reward's 0-1 loss.
 
     The counting baseline predicts from the fitted demonstrations' counts plus 0.5. Preferences get their bits, those
     of chance, and the share judged right. Fitted subjects are scored by their own draws, and others by the population.
+    Your own `evidence` gets `NAME_bits`. An agent's memory starts afresh at each subject's first decision in `demos`.
     """
     import pandas as pd
 
-    if demos is None and preferences is None:
+    kinds = list(evidence) if isinstance(evidence, Sequence) else [evidence]
+    if demos is None and preferences is None and not kinds:
         raise InputError("there are no decisions or preferences to score")
     posterior.require_converged()
     scores, problem, tables = Evaluation(), posterior.require_problem(), []
@@ -103,10 +109,18 @@ def evaluate(
         if strict.any():
             right = np.where(np.abs(bits + 1) < UNDECIDED, 0.5, bits > -1)
             add(rows.among(strict), {"share_right": right[strict]}, None)
+    for kind in kinds:
+        own = EvidenceForecast(problem, kind, posterior.flat_draws).thinned(MIN_DRAWS, len(posterior.flat_draws), WORK)
+        add(
+            Rows.of_evidence(kind),
+            {f"{kind.name}_bits": own.log_means()[own.observation] / math.log(2)},
+            f"{kind.name} row",
+        )
     named = [table for table in tables if len(table)]
     scores.by_subject = pd.concat(named, axis=1) if named else None
     if scores.by_subject is not None:
-        counts = {name: int for name in ("decisions", "judgements") if name in scores.by_subject}
+        nouns = "decisions", "judgements", *(f"{kind.name} rows" for kind in kinds)
+        counts = {name: int for name in nouns if name in scores.by_subject}
         scores.by_subject = scores.by_subject.fillna(dict.fromkeys(counts, 0)).astype(counts)
         scores.by_subject.insert(0, "fitted", [problem.subjects.find(name) >= 0 for name in scores.by_subject.index])
     return scores
@@ -117,11 +131,13 @@ def zero_one_loss(mdp: MDP, reward: Reward, demos: Demonstrations, *, reward_on:
 
     If only the move was seen, an action counts by its chance of making that move, over the likeliest action's.
     """
-    world, decisions = mdp.unrolled, in_rows(demos, mdp).unrolled(mdp)
+    if not isinstance(demos, Demonstrations):
+        raise InputError("demos must come from `jbirl.read_demonstrations` or `jbirl.Demonstrations`")
+    world, decisions = mdp.unrolled, demos.unrolled(mdp)
     if not decisions.n_decisions:
         raise InputError("there are no decisions to score")
     policy = np.asarray(greedy_policy(np.asarray(solve(world, reward, reward_on=reward_on).q)), float)
-    situations = Situations(decisions, 0 * decisions.decisions_by_row(), has_habit=False)
+    situations = Situations(decisions, 0 * decisions.table.weights, has_habit=False)
     misses = situations.misses(situations.of_member(0)[1], policy, mdp.transitions.probability)
     return float(situations.counts @ misses / decisions.n_decisions)
 
@@ -138,7 +154,7 @@ def log_counting(
 def _decision_scores(posterior: Posterior, decisions: Decisions) -> ByRow:
     by_row, draws = np.empty((4, len(decisions.rows.counts))), decisions.affordable(posterior.flat_draws, MIN_DRAWS)
     for part in decisions.parts():
-        forecast, situations = Forecast(posterior, part, draws), part.situations
+        forecast, situations = forecast_of(posterior, part, draws), part.situations
         seen = situations.place[situations.situation], situations.column
         counting = log_counting(situations, part.problem.decisions, leave_one_out=False)
         nats = forecast.log_means(), counting[seen], situations.log_uniform(forecast.mean_probabilities)[seen]

@@ -5,20 +5,24 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import Any
 
+import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from jbirl.analysis.batches import Draws, chunk_rows, chunks
 from jbirl.analysis.numpy_solver import solve_in_numpy
-from jbirl.analysis.planning import Planner
 from jbirl.analysis.pointwise import Pointwise, Tile, own_draws
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.analysis.situations import Probabilities
 from jbirl.analysis.tasks import Menus, Part
-from jbirl.inference.posterior import Posterior
+from jbirl.core.stacking import grown
+from jbirl.core.tracing import in_precision
+from jbirl.mdp.kernel import BARRED
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import greedy_policy
+from jbirl.posterior import Posterior
 
 VALUES_AT_ONCE, NOT_WORTH_COMPILING = 2**19, 2**21
 
@@ -65,7 +69,9 @@ class Forecast(Pointwise):
                 yield member, slice(first + at, first + at + len(some)), log_outcomes
 
     def misses(self) -> Float[np.ndarray, " observations"]:
-        """The 0-1 loss of each, under its member's mean reward."""
+        """The 0-1 loss of each: a planner's under its member's mean reward, any other's by the likeliest outcome."""
+        if not self.whole.expert.is_planner:
+            return self._misses_of_likeliest()
         found, situations = [], self.situations
         for rows, count in chunk_rows(self.scenarios.mdp, len(self.members)):
             q = self._mean_optima(members := range(rows[0], rows[0] + count))
@@ -73,6 +79,13 @@ class Forecast(Pointwise):
             for member, policy in zip(members, policies, strict=True):
                 found.append(situations.misses(situations.of_member(member)[1], policy, self.mean_probabilities))
         return np.concatenate(found)
+
+    def _misses_of_likeliest(self) -> Float[np.ndarray, " observations"]:
+        situations, totals = self.situations, np.zeros((len(self.situations.place), self.situations.width))
+        for member, _, log_outcomes in self.outcomes(self.members):
+            totals[situations.of_member(member)[0]] += np.exp(log_outcomes).sum(axis=0)
+        is_likeliest = np.isclose(totals, totals.max(axis=1, keepdims=True))
+        return 1 - (is_likeliest / is_likeliest.sum(axis=1, keepdims=True))[situations.situation, situations.column]
 
     def probabilities(self, theta: Draws) -> Probabilities:
         """Those by which the world moves, in one row if they are known or no move needs them."""
@@ -100,6 +113,8 @@ class Forecast(Pointwise):
 
     def _optimum(self, lanes: Draws) -> Float[np.ndarray, "lanes states actions"]:
         scenarios, mdp, tolerance = self.scenarios, self.scenarios.mdp, self.tolerance
+        if not self.whole.expert.is_planner:
+            return self._planned(lanes)
         if isinstance(self.part.problem, Menus) or mdp.is_large_network:
             return scenarios.rough_optimum(lanes, 0.0)
         is_few = len(self.members) * len(self.draws) * mdp.legal.size <= NOT_WORTH_COMPILING
@@ -107,14 +122,14 @@ class Forecast(Pointwise):
             # One pass is exact, and mostly overhead, whereas sweeps are fastest within the processor's cache.
             return scenarios.rough_optimum(lanes, 0.0)
         if tolerance is None or _has_infinite_values(mdp):
-            return np.concatenate([self._planner(chunk)[:count] for chunk, count in chunks(mdp, lanes)])
+            return self._planned(lanes)
         return np.concatenate(
             [scenarios.rough_optimum(chunk[:count], tolerance) for chunk, count in chunks(mdp, lanes)]
         )
 
-    @functools.cached_property
-    def _planner(self) -> Planner:
-        return Planner(self.part.problem, self.scenarios.mdp)
+    def _planned(self, lanes: Draws) -> Float[np.ndarray, "lanes states actions"]:
+        planner = self.scenarios.planner
+        return np.concatenate([planner(chunk)[:count] for chunk, count in chunks(self.scenarios.mdp, lanes)])
 
     def _mean_optima(self, members: range) -> Float[np.ndarray, "members states actions"]:
         scenarios, draws = self.scenarios, list(map(self.own, members))
@@ -125,6 +140,53 @@ class Forecast(Pointwise):
             return np.array([scenarios.mean_optimum(own, as_expert=True) for own in draws])
         rewards, discounts = (np.array(list(map(of, draws))) for of in (scenarios.mean_reward, scenarios.mean_discount))
         return solve_in_numpy(scenarios.mdp, rewards, scenarios.problem.reward_on, discounts)
+
+
+class SequenceForecast(Forecast):
+    """Of an agent that is not stationary. Each decision is a situation, and each subject's memory starts afresh."""
+
+    def outcomes(self, members: range) -> Iterator[tuple[int, slice, LogOutcomes]]:
+        problem, situations, count = self.part.problem, self.situations, len(self.draws)
+        decisions, sizes = situations.decisions, np.diff(situations.edges)
+        # Lives are padded to one length, so that they share a program.
+        steps = np.bincount(decisions.table.subject).max() if problem.expert.remembers else 1
+        with jax.enable_x64(True):
+            likelihood = jax.device_put(in_precision(dataclasses.replace(problem.plain_likelihood, evidence=())))
+        for member in members:
+            own = situations.of_member(member)[0]
+            rows, back = np.unique(situations.row[own], return_inverse=True)
+            sequences, position = problem.sequences_of(decisions.among(rows))
+            width = sequences.counts.shape[1] if problem.expert.remembers else sizes.max()
+            step, sequence = np.divmod(position[back], sequences.counts.shape[1])
+            sequences = jax.tree.map(functools.partial(grown, shape=(steps, width)), sequences)
+            state, theta = situations.state[own], self.own(member).astype(float)
+            action = decisions.mdp.action_at(state[:, None], np.arange(situations.width)[None])
+            size = max(steps * width * len(problem.places.actions), problem.places.legal.size)
+            lanes = int(np.clip(4 * VALUES_AT_ONCE // size, 1, count))
+            for first in range(0, count, lanes):
+                some = theta[np.minimum(np.arange(first, first + lanes), count - 1)]
+                with jax.enable_x64(True):
+                    one = dataclasses.replace(likelihood, evidence=(in_precision(sequences),))
+                    logs = np.asarray(_log_policies(one, some.T))[
+                        action, step[:, None], sequence[:, None], : count - first
+                    ]
+                is_possible = decisions.mdp.legal[state, :, None] & (logs > BARRED / 2)
+                yield (
+                    member,
+                    slice(first, first + logs.shape[-1]),
+                    np.moveaxis(np.where(is_possible, logs, -np.inf), -1, 0),
+                )
+
+
+def forecast_of(posterior: Posterior, part: Part, draws: Draws, tolerance: float | None = None) -> Forecast:
+    return (Forecast if part.problem.expert.is_stationary else SequenceForecast)(posterior, part, draws, tolerance)
+
+
+@jax.jit
+def _log_policies(
+    likelihood: Any, theta: Float[Array, "pooled lanes"]
+) -> Float[Array, "actions steps sequences lanes"]:
+    return likelihood.evidence[0].log_policies(*likelihood.shown(likelihood.behaviour(theta))[0])
 
 
 def _has_infinite_values(mdp: MDP) -> bool:

@@ -9,19 +9,21 @@ import xarray as xr
 from jaxtyping import Float, Int
 
 from jbirl.analysis.batches import Draws
-from jbirl.analysis.forecasts import Forecast
+from jbirl.analysis.forecasts import forecast_of
 from jbirl.analysis.judgements import JudgementForecast
+from jbirl.analysis.kinds import EvidenceForecast
 from jbirl.analysis.pareto import TIE_BREAK
 from jbirl.analysis.pointwise import Pointwise
 from jbirl.analysis.tasks import Decisions
 from jbirl.analysis.units import Rows
-from jbirl.errors import InputError
-from jbirl.inference.named import BY_DRAW, named_draws
-from jbirl.inference.posterior import Posterior
-from jbirl.model.demonstrations import Demonstrations
-from jbirl.model.preferences import Preferences
-from jbirl.model.problem import Problem
-from jbirl.model.tallies import Indices
+from jbirl.core.errors import InputError
+from jbirl.data.demonstrations import Demonstrations
+from jbirl.data.preferences import Preferences
+from jbirl.data.tallies import Indices
+from jbirl.io.named import BY_DRAW, named_draws
+from jbirl.model.evidence.own import Evidence
+from jbirl.posterior import Posterior
+from jbirl.problem import Problem
 
 # Fewer than this would leave Pareto smoothing too short a tail.
 MIN_DRAWS = 1000
@@ -34,7 +36,8 @@ def to_arviz(posterior: Posterior, *, pointwise: bool = True, memory_mb: float =
 
     Those are `log_likelihood`, `posterior_predictive` and `observed_data`. Their variable `action` is by `decision`,
     and where only the move was seen it is the number of actions plus the next state's position. Their `preference` is
-    by `judgement`: 1 for the segment named better, 0 for the other, and 0.5 for an observed tie. The draws are thinned
+    by `judgement`: 1 for the segment named better, 0 for the other, and 0.5 for an observed tie. Your own
+    evidence has a `log_likelihood` under its name. The draws are thinned
     if these would not fit in `memory_mb`. Without them an unconverged run is taken too.
     """
     if not memory_mb > 0:
@@ -54,6 +57,7 @@ def to_arviz(posterior: Posterior, *, pointwise: bool = True, memory_mb: float =
             kinds.append(
                 _variables("preference", "judgement", draws, *_by_judgement(problem, problem.preferences, flat))
             )
+        kinds += ([_of_evidence(problem, one, draws), xr.Dataset(), xr.Dataset()] for one in problem.evidence)
         groups |= {name: xr.merge([kind[at] for kind in kinds]) for at, name in enumerate(POINTWISE)}
     places = {"chain": np.arange(len(draws)), "draw": np.arange(draws.shape[1])}
     facts = {"inference_library": "jbirl", "sample_dims": list(BY_DRAW), "thinning": step}
@@ -69,6 +73,7 @@ def to_arviz(posterior: Posterior, *, pointwise: bool = True, memory_mb: float =
 def _thinning(posterior: Posterior, decisions: Decisions, memory_mb: float) -> int:
     (chains, length, _), preferences = posterior.draws.shape, decisions.pooled.preferences
     count, judgements = decisions.demos.n_decisions, 0 if preferences is None else preferences.n_judgements
+    judgements += sum(int(one.counts.sum()) for one in decisions.pooled.evidence)
     mb_a_draw = (count * (8 + _action_type(decisions).itemsize) + judgements * (8 + 1)) / 2**20
     least = min(length, -(-MIN_DRAWS // chains))
     affordable = len(decisions.affordable(posterior.flat_draws[:, :0], MIN_DRAWS))
@@ -103,7 +108,7 @@ def _by_decision(posterior: Posterior, decisions: Decisions, draws: Draws) -> tu
     terms, replicated = np.empty((len(draws), count)), np.empty((len(draws), count), _action_type(decisions))
     generator, done, observed, rows = np.random.default_rng(0), 0, [], []
     for part in decisions.parts():
-        forecast, situations = Forecast(posterior, part, draws), part.situations
+        forecast, situations = forecast_of(posterior, part, draws), part.situations
         row, observation = _one_by_one(forecast, decisions.rows)
         situation, codes = situations.situation[observation], part.codes
         for member, some, log_outcomes in forecast.outcomes(forecast.members):
@@ -135,6 +140,12 @@ def _by_judgement(problem: Problem, preferences: Preferences, draws: Draws) -> t
     segments = np.array(preferences.segments.labels, object)
     labels = {"better": segments[judged.better[row]], "worse": segments[judged.worse[row]]}
     return [terms, replicated, 1 - judged.tie[row] / 2], labels | _who("judged_by", rows, row), {}
+
+
+def _of_evidence(problem: Problem, evidence: Evidence, draws: np.ndarray) -> xr.Dataset:
+    forecast = EvidenceForecast(problem, evidence, draws.reshape(-1, draws.shape[-1]))
+    terms = forecast.terms(0, len(forecast)).T[:, np.repeat(forecast.observation, evidence.counts.astype(int))]
+    return xr.Dataset({evidence.name: ((*BY_DRAW, f"{evidence.name}_row"), terms.reshape(*draws.shape[:2], -1))})
 
 
 def _one_by_one(forecast: Pointwise, rows: Rows) -> tuple[Indices, Indices]:

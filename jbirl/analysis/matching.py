@@ -10,18 +10,20 @@ from jaxtyping import Float
 
 from jbirl.analysis.tasks import Decisions
 from jbirl.analysis.units import Rows
-from jbirl.errors import InputError
-from jbirl.labels import counted
-from jbirl.model.demonstrations import UNSEEN, Demonstrations
-from jbirl.model.preferences import Preferences
-from jbirl.model.tallies import Indices
-from jbirl.sparse import rank_in_group
-from jbirl.tasks.tasks import Tasks
-from jbirl.wording import option
+from jbirl.core.errors import InputError
+from jbirl.core.labels import counted
+from jbirl.core.sparse import rank_in_group
+from jbirl.core.wording import option
+from jbirl.data.decisions import UNSEEN
+from jbirl.data.demonstrations import Demonstrations
+from jbirl.data.preferences import Preferences
+from jbirl.data.tallies import Indices
+from jbirl.mdp.tasks import Tasks
+from jbirl.model.evidence.own import Evidence
 
 
 class Observed(NamedTuple):
-    """A run's rows of decisions, and then of judgements."""
+    """A run's rows of decisions, then of judgements, and then of any other evidence."""
 
     rows: Rows
     words: list[str]
@@ -31,14 +33,17 @@ class Observed(NamedTuple):
     """−1 without a horizon."""
 
     @staticmethod
-    def of(decisions: Decisions, preferences: Preferences | None) -> Observed:
-        rows, (words, what), times = decisions.rows, _decided(decisions), decisions.order.times
+    def of(decisions: Decisions, shared: Sequence[str]) -> Observed:
+        """Rows of the user's own evidence are known by their `shared` columns, which all the runs read."""
+        rows, (words, what), times = decisions.rows, _decided(decisions), decisions.table.time
         step = np.full(len(what), -1) if times is None or decisions.pooled.mdp.horizon is None else times
-        if preferences is None:
-            return Observed(rows, words, what, step)
-        judged = np.arange(len(preferences.judged.count))
-        rows, what = rows.joined(Rows.of_judgements(preferences)), np.append(what, len(words) + judged)
-        return Observed(rows, words + _judged(preferences), what, np.append(step, 0 * judged - 1))
+        preferences = decisions.pooled.preferences
+        others = [] if preferences is None else [(Rows.of_judgements(preferences), _judged(preferences))]
+        others += ((Rows.of_evidence(one), _rows_in_words(one, shared)) for one in decisions.pooled.evidence)
+        for later, more in others:
+            what, step = np.append(what, len(words) + np.arange(len(more))), np.append(step, np.full(len(more), -1))
+            rows, words = rows.joined(later), words + more
+        return Observed(rows, words, what, step)
 
     @property
     def is_timed(self) -> bool:
@@ -115,7 +120,7 @@ def require_same_offers(runs: Sequence[Decisions], names: Sequence[str]) -> None
 
 def _offers(decisions: Decisions) -> dict[str, set[str]]:
     """The legal actions at each state with a decision."""
-    tasks, steps = Tasks.of(decisions.demos.mdp), decisions.steps
+    tasks, steps = Tasks.of(decisions.demos.mdp), decisions.table
     task, state = tasks.places(np.unique(tasks.key(steps.task, steps.state)))
     offers, (place, pair) = [set[str]() for _ in state], tasks.options(task, state)
     for at, action in zip(place.tolist(), tasks.pairs.action[pair].tolist(), strict=True):
@@ -142,7 +147,7 @@ def _scrambled(numbers: np.ndarray) -> np.ndarray:
 
 
 def _decided(decisions: Decisions) -> tuple[list[str], Indices]:
-    demos, (task, state, action, next_state) = decisions.demos, decisions.steps
+    demos, (task, state, action, next_state) = decisions.demos, decisions.table.moves
     world, names = demos.mdp, demos.mdp.action_names
     outcome = np.where(action == UNSEEN, len(names) + next_state, action)
     keys = (task.astype(np.int64) * world.n_states + state) * (len(names) + world.n_states) + outcome
@@ -165,4 +170,17 @@ def _judged(preferences: Preferences) -> list[str]:
         if tie
         else f"the preference for {words[better]} over {words[worse]}"
         for better, worse, tie in zip(*preferences.judged[:3], strict=True)
+    ]
+
+
+def shared_columns(runs: Sequence[Decisions]) -> list[str]:
+    own = ({name for one in run.pooled.evidence for name in one.table} for run in runs)
+    return sorted(set.intersection(*own) - {"subject", "count"})
+
+
+def _rows_in_words(evidence: Evidence, names: Sequence[str]) -> list[str]:
+    columns = {name: column.tolist() for name, column in evidence.table.items() if name in names}
+    return [
+        "the row with " + ", ".join(f"{name} {columns[name][row]!r}" for name in sorted(columns))
+        for row in range(len(evidence))
     ]

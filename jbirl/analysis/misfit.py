@@ -17,14 +17,14 @@ from jbirl.analysis.predictions import MAX_DRAWS, MIN_DRAWS, WORK, Prediction, p
 from jbirl.analysis.rivals import ALARMS_A_CHECK, CLEAR, Finding, expectation, for_lapses
 from jbirl.analysis.shares import contradicted_move
 from jbirl.analysis.tasks import Decisions
-from jbirl.inference.posterior import Posterior
-from jbirl.model.demonstrations import Demonstrations
-from jbirl.model.preferences import Preferences
-from jbirl.model.tallies import Tally
-from jbirl.wording import option
+from jbirl.core.wording import option
+from jbirl.data.demonstrations import Demonstrations
+from jbirl.data.preferences import Preferences
+from jbirl.data.tallies import Tally
+from jbirl.posterior import Posterior
 
 if TYPE_CHECKING:
-    from jbirl.tasks.demonstrations import TaskDemonstrations
+    from jbirl.data.task_demonstrations import TaskDemonstrations
 
 POSTERIOR_SDS = 5.0
 # With enough decisions every model is off somewhere, so one action's count must also be off by this factor.

@@ -14,12 +14,12 @@ from scipy.special import entr, expit
 
 from jbirl.analysis.batches import MATRIX_ENTRIES_A_CHUNK, MAX_CHUNK, Draws, chunks, evenly_thinned
 from jbirl.analysis.scenarios import Scenarios
-from jbirl.errors import InputError
-from jbirl.labels import counted
-from jbirl.model.judges import Judgements, Scores
+from jbirl.core.errors import InputError
+from jbirl.core.labels import counted
+from jbirl.core.tracing import in_precision
+from jbirl.data.preferences import Preferences
+from jbirl.model.evidence.judges import Judgements, Scores
 from jbirl.model.likelihood import log_probabilities_at
-from jbirl.model.preferences import Preferences
-from jbirl.tracing import in_precision
 
 Pairs = Int[np.ndarray, "2 pairs"]
 Logits = Float[np.ndarray, "draws segments"]
@@ -47,9 +47,9 @@ class Judging:
         problem = fitted.with_demos(fitted.demos, segments.with_judgements([]))
         if problem.parameters != fitted.parameters:
             raise InputError("judge_alpha has a prior and the run has no preferences, so it has no draws of it")
-        judge = problem.likelihood.evidence[-1]
+        judge = problem.world_likelihood.evidence[-1]
         assert isinstance(judge, Judgements)
-        self._likelihood = dataclasses.replace(problem.likelihood, evidence=(Scores.of(judge),))
+        self._likelihood = dataclasses.replace(problem.world_likelihood, evidence=(Scores.of(judge),))
         self._terms = judge.cell.size
 
     def logits(self, draws: Draws, pairs: int = 0) -> Iterator[Logits]:

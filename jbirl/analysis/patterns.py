@@ -28,10 +28,10 @@ from jbirl.analysis.rivals import (
 )
 from jbirl.analysis.situations import rows_before
 from jbirl.analysis.tasks import Decisions
-from jbirl.model.demonstrations import UNSEEN
-from jbirl.model.tallies import Indices
-from jbirl.sparse import rank_in_group
-from jbirl.wording import either, option
+from jbirl.core.sparse import rank_in_group
+from jbirl.core.wording import either, option
+from jbirl.data.decisions import UNSEEN
+from jbirl.data.tallies import Indices
 
 # With enough decisions every model is off somewhere, so a rival must also gain this share of the model's bits.
 NOTABLE_SHARE = 0.01
@@ -54,10 +54,9 @@ class Errors:
         self.decisions, self.counts, self.subject = decisions, decisions.rows.counts, decisions.rows.subject
         self.place, self.situation, self.outcome, self.n_outcomes = np.full((4, len(self.counts)), -1)
         self.chance, self.chance_at_place, self.uniform, self.chance_of_last = np.zeros((4, len(self.counts)))
-        assert decisions.order.steps is not None
-        self.episode, self._numbered = decisions.order.steps.episode, 0
+        self.episode, self._numbered = decisions.table.episode, 0
         self.before = rows_before(self.episode)
-        self.last_action = np.where(self.before >= 0, decisions.steps.action[self.before], UNSEEN)
+        self.last_action = np.where(self.before >= 0, decisions.table.action[self.before], UNSEEN)
         self._placebo, self._chance_of_placebo = _shuffled(self.last_action, self.subject), np.zeros(len(self.counts))
 
     def add(self, predicted: Prediction) -> None:
@@ -131,7 +130,7 @@ class Errors:
 
         Unless the model `is_known_well` in these situations, a habit only explains what another check has found.
         """
-        if self.decisions.order.repeats is not None:
+        if self.decisions.table.count is not None:
             return []
         last = self._best("Its errors depend on the last choice", self._last_choices(infers_habit))
         time = self._best("Its errors depend on time", self._times())
@@ -159,7 +158,7 @@ class Errors:
         return [Finding(gain, f"{claim}, and allowing for it gains {self.bits(gain)}: {example}.", split.cure)]
 
     def _last_choices(self, infers_habit: bool) -> Iterator[Split]:
-        decisions, steps = self.decisions, self.decisions.steps
+        decisions, steps = self.decisions, self.decisions.table
 
         if (self.before >= 0).any() and (self._are_paths or not self._is_sorted):
             # A habit cannot be measured here where actions were not seen, so it stays a candidate.
@@ -198,7 +197,7 @@ class Errors:
 
     def _habit(self) -> tuple[Finding, bool]:
         """And whether it holds. A mere liking for an action gains as much from the last actions in a shuffled order."""
-        action = self.decisions.steps.action
+        action = self.decisions.table.action
 
         def evidence_for(last: Indices, chance: PerRow) -> np.ndarray:
             return for_a_habit(chance[chance > 0], (last == action)[chance > 0])
@@ -240,7 +239,7 @@ class Errors:
     @functools.cached_property
     def _are_paths(self) -> bool:
         """Whether most of an episode's decisions are where the one before is known to have led."""
-        steps, later = self.decisions.steps, np.flatnonzero(self.before >= 0)
+        steps, later = self.decisions.table, np.flatnonzero(self.before >= 0)
         return bool(2 * np.count_nonzero(steps.next_state[self.before[later]] == steps.state[later]) > len(later))
 
 

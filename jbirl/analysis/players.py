@@ -9,33 +9,63 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jbirl import limits
-from jbirl.analysis.batches import Draws, chunk_rows
+from jbirl.analysis.batches import Draws, chunk_rows, chunks
 from jbirl.analysis.numpy_solver import solve_in_numpy
+from jbirl.analysis.planning import Planner
 from jbirl.analysis.scenarios import LEAST_PROBABILITY
-from jbirl.errors import InputError
-from jbirl.model.problem import Problem
+from jbirl.analysis.solving import solved_linearly, with_rewards
+from jbirl.core import limits
+from jbirl.core.errors import InputError
+from jbirl.core.sparse import rank_in_group, spans
+from jbirl.fast.shortcut import ANY_PLANNER, may_take
+from jbirl.mdp.glued import Glued
+from jbirl.mdp.task_table import Positions
+from jbirl.mdp.tasks import Places
+from jbirl.model.agents.choice_rule import log_policy
 from jbirl.model.rewards import rewards_on_host
-from jbirl.sparse import spans
-from jbirl.tasks.glued import Glued
-from jbirl.tasks.problem import TaskProblem, as_tasks
-from jbirl.tasks.solving import solved_linearly, with_rewards
-from jbirl.tasks.table import Positions
-from jbirl.tasks.tasks import Places
+from jbirl.problem import Problem
 
 # Lanes are played together until their tables have this many entries, since a step's cost is mostly fixed.
 ENTRIES_AT_ONCE = 2**22
+# What other evidence there is makes no difference to playing.
+ROUTES = ANY_PLANNER | {"tasks", "evidence"}
 
 Shares = Float[np.ndarray, " n"]
 Menu = tuple[Positions, Positions, Shares]
 """For each option at some places: its place, its position in the tasks' pairs, and a number."""
 
 
+class Starts(NamedTuple):
+    """Each episode starts at its `time`, and makes at most its `steps` decisions."""
+
+    subject: Positions
+    task: Positions
+    state: Positions
+    time: Positions
+    steps: Positions
+    observed: Positions
+    """The episode that it is a copy of."""
+
+    def take(self, episodes: Positions) -> Starts:
+        return Starts(*(part[episodes] for part in self))
+
+
+class Played(NamedTuple):
+    """One decision in each of some episodes."""
+
+    episode: Positions
+    time: Positions
+    state: Positions
+    action: Positions
+    reached: Positions
+    columns: dict[str, Shares]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Players:
     """Lane `draw × subjects + subject` is that subject under that draw. Pooled subjects count as one."""
 
-    problem: TaskProblem
+    problem: Problem
     draws: Draws
     columns: Int[np.ndarray, "subjects pooled"]
     """Where each subject's θ of the pooled problem is in a draw."""
@@ -47,7 +77,7 @@ class Players:
         if np.shape(draws)[1:] != (len(problem.parameters),):
             raise InputError(f"expected {len(problem.parameters)} parameters, got the shape {np.shape(draws)[1:]}")
         columns = np.stack([problem.columns_of(name) for name in problem.sections.subjects or [None]])
-        return Players(as_tasks(problem), draws, columns, tolerance)
+        return Players(problem.in_tasks, draws, columns, tolerance)
 
     def lane(self, draw: Positions | int, subject: Positions) -> Positions:
         return draw * len(self.columns) + subject * (len(self.columns) > 1)
@@ -58,7 +88,11 @@ class Players:
 
     def plans(self, lane: Positions, task: Positions) -> Iterator[tuple[Positions, Positions, Plans]]:
         """These rows a part at a time: their positions, their lanes among the part's plans, and those plans."""
-        tasks, is_linear = self.problem.mdp, self.problem.mdp.are_routes and self.problem.expert.soft
+        expert = self.problem.expert
+        tasks, is_linear = (
+            self.problem.mdp,
+            self.problem.mdp.are_routes and expert.soft and may_take(self.problem, ROUTES),
+        )
         for rows in self._parts(lane, task, is_linear):
             used = np.unique(task[rows])
             for batch in tasks.batches(used):
@@ -79,7 +113,7 @@ class Players:
         if is_linear:
             part = lane
         # Where episodes must end the solver is compiled, so there all subjects share one world.
-        elif len(lane) and (tasks.discount < 1 or tasks.horizon):
+        elif len(lane) and self.problem.expert.is_planner and (tasks.discount < 1 or tasks.horizon):
             count = len(self.columns)
             played, subject = np.divmod(np.unique(task * np.int64(count) + lane % count), count)
             used, first = np.unique(played, return_index=True)
@@ -111,10 +145,8 @@ class Players:
 
     def _tabled(self, lanes: Positions, glued: Glued) -> Plans:
         problem, tasks, theta = self.problem, glued.tasks, self.theta(lanes)
-        named, dynamics = self._split(theta), problem.dynamics
-        believed = None if dynamics is None else np.maximum(dynamics.on_host(named["world"]), LEAST_PROBABILITY)
         place, pair = tasks.options(*glued.places)
-        table = self._solved(theta, glued, None if believed is None else believed[:, glued.outcomes])
+        table = (self._solved if problem.expert.is_planner else self._own_logits)(theta, glued)
         keys, edges = tasks.key(*glued.places), np.searchsorted(place, np.arange(glued.mdp.n_states + 1))
 
         def q(lane: Positions, here: Places, step: Positions) -> Menu:
@@ -122,11 +154,27 @@ class Players:
             owner, option = spans(edges[at], edges[at + 1])
             return owner, pair[option], table[lane[owner], step[owner] if tasks.horizon else 0, option]
 
-        return Plans(problem, named, q, believed if dynamics is not None and dynamics.are_true else None)
+        return Plans(problem, self._split(theta), q, self.true_probabilities(theta))
 
-    def _solved(
-        self, theta: Draws, glued: Glued, believed: Float[np.ndarray, "lanes transitions"] | None
-    ) -> Float[np.ndarray, "lanes steps options"]:
+    def true_probabilities(self, theta: Draws) -> Float[np.ndarray, "lanes outcomes"] | None:
+        """Where they are inferred."""
+        return self._believed(theta) if self.problem.dynamics and self.problem.dynamics.are_true else None
+
+    def _believed(self, theta: Draws) -> Float[np.ndarray, "lanes outcomes"] | None:
+        dynamics = self.problem.dynamics
+        return (
+            None if dynamics is None else np.maximum(dynamics.on_host(self._split(theta)["world"]), LEAST_PROBABILITY)
+        )
+
+    def _own_logits(self, theta: Draws, glued: Glued) -> Float[np.ndarray, "lanes steps options"]:
+        """Over α, so that they serve as Q."""
+        world, mdp = self.problem.on(glued), glued.mdp
+        planner = Planner(world, dataclasses.replace(mdp, discount=world.highest_discount).unrolled)
+        q = np.concatenate([planner(chunk)[:count] for chunk, count in chunks(mdp.unrolled, theta)])
+        return q.reshape(len(q), -1, *mdp.legal.shape)[:, : mdp.horizon or 1, mdp.legal]
+
+    def _solved(self, theta: Draws, glued: Glued) -> Float[np.ndarray, "lanes steps options"]:
+        believed = None if (every := self._believed(theta)) is None else every[:, glued.outcomes]
         problem, payments, mdp = self.problem, self.problem.payments, glued.mdp
         paid = payments.for_moves(*glued.moves()) if payments.on == "pair" else payments.rows_in(glued)
         firsts = np.flatnonzero(np.diff(mdp.listed_moves.pair, prepend=-1))
@@ -149,7 +197,7 @@ class Players:
 class Plans(NamedTuple):
     """What some lanes do in some tasks."""
 
-    problem: TaskProblem
+    problem: Problem
     settings: dict[str, Float[np.ndarray, " lanes"]]
     q: Callable[[Positions, Places, Positions], Menu]
     probabilities: Float[np.ndarray, "lanes outcomes"] | None
@@ -161,12 +209,16 @@ class Plans(NamedTuple):
         for at in owner[~(q < np.inf)]:
             place = tasks.describe_place(here.task[at], here.state[at])
             raise InputError(f"at discount 1 the values are infinite at {place}, since a cycle pays")
-        alpha, lapse, repeat = (self.settings[name][lane[owner]] for name in ("alpha", "lapse", "repeat"))
-        logits, best = alpha * q + repeat * (tasks.pairs.action[pair] == last[owner]), np.full(len(lane), -np.inf)
-        np.maximum.at(best, owner, logits)
-        kept = best[owner] > -np.inf
-        owner, pair, lapse, odds = owner[kept], pair[kept], lapse[kept], np.exp(logits[kept] - best[owner[kept]])
-        return owner, pair, (1 - lapse) * odds / np.bincount(owner, odds)[owner] + lapse / np.bincount(owner)[owner]
+        alpha, lapse, repeat = (self.settings[name][lane] for name in ("alpha", "lapse", "repeat"))
+        cell = owner, rank_in_group(owner)
+        table, is_repeat = np.full((2, len(lane), cell[1].max(initial=0) + 1), [[[-np.inf]], [[0.0]]])
+        table[cell], is_repeat[cell], legal = q, tasks.pairs.action[pair] == last[owner], np.zeros(table.shape, bool)
+        legal[cell] = True
+        shares = np.exp(
+            log_policy(table, legal, alpha, lapse, repeat[:, None] * is_repeat if repeat.any() else None)[cell]
+        )
+        kept = np.bincount(owner, shares)[owner] > 0
+        return owner[kept], pair[kept], shares[kept]
 
     def moves(self, lane: Positions, pair: Positions) -> Menu:
         """Each of these pairs' next states, with its probability."""
@@ -174,3 +226,13 @@ class Plans(NamedTuple):
         known = self.probabilities is None
         chances = outcomes.probability[outcome] if known else self.probabilities[lane[owner], outcome]  # type: ignore[index]
         return owner, outcomes.next_state[outcome], chances
+
+
+def drawn(generator: np.random.Generator, menu: Menu) -> tuple[Positions, Positions]:
+    """The places that have options, and one option of each."""
+    place, option, shares = menu
+    sizes = np.bincount(place)
+    places = np.flatnonzero(sizes)
+    end, cumulative = np.cumsum(sizes[places]), np.append(0, np.cumsum(shares))
+    point = cumulative[end - sizes[places]] + generator.random(len(places))
+    return places, option[np.minimum(np.searchsorted(cumulative, point, "right"), end) - 1]

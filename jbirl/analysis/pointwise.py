@@ -15,16 +15,16 @@ from jaxtyping import Float, Int
 
 from jbirl.analysis.batches import Draws
 from jbirl.analysis.choices import log_sum
-from jbirl.labels import Labels
-from jbirl.model.problem import Problem
-from jbirl.model.tallies import Indices
+from jbirl.core.labels import Labels
+from jbirl.data.tallies import Indices
+from jbirl.problem import Problem
 
 Member = str | None
 
 
 def members_of(problem: Problem, subjects: Labels) -> tuple[list[Member], Indices]:
     """The members, and which of them each of `subjects` is, and last a row that names no subject."""
-    fitted, covariates = problem.sections.subjects, getattr(problem, "covariates", None)
+    fitted, covariates = problem.sections.subjects, problem.covariates
     apart = fitted if covariates is None else covariates.subjects
     members: dict[Member, int] = {None: 0}
     which = [members.setdefault(name if apart.find(name) >= 0 else None, len(members)) for name in subjects]
@@ -36,7 +36,7 @@ def own_draws(problem: Any, draws: Draws, member: Member) -> Draws:
     if problem.pooled is problem:
         return draws
     if member is None or problem.subjects.find(member) < 0:
-        return problem.newcomers(draws, member, 0)
+        return problem.hierarchy.newcomers(draws, member, 0)
     return draws.take(problem.columns_of(member), axis=1)
 
 

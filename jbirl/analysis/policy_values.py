@@ -18,9 +18,9 @@ from numpy.polynomial import chebyshev
 
 from jbirl.analysis.batches import MAX_CHUNK, Draws, Rows, Worlds, chunk_rows, in_each_world, visits_in
 from jbirl.analysis.scenarios import Coefficients, Scenarios
+from jbirl.core.tracing import AnyArray
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.solvers import policy_evaluation
-from jbirl.tracing import AnyArray
 
 Probabilities = Float[np.ndarray, "states actions"]
 PerDraw = Float[np.ndarray, " draws"]

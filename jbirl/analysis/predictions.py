@@ -12,9 +12,9 @@ from jaxtyping import Float
 
 from jbirl.analysis.batches import Draws, evenly_thinned
 from jbirl.analysis.choices import log_sum
-from jbirl.analysis.forecasts import Forecast
+from jbirl.analysis.forecasts import Forecast, forecast_of
 from jbirl.analysis.tasks import Decisions, Part
-from jbirl.inference.posterior import Posterior
+from jbirl.posterior import Posterior
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,11 +43,14 @@ def predictions(posterior: Posterior, decisions: Decisions, is_own: bool) -> Ite
     """One for each part of the decisions."""
     draws = decisions.affordable(posterior.flat_draws, MIN_DRAWS_IF_LARGE if is_own else MIN_DRAWS, 8 * WORK)
     are_known = not posterior.sections.subjects or decisions.rows.subjects == posterior.sections.subjects
+    if not (agent := decisions.pooled.expert).is_stationary:
+        columns = *agent.columns, *agent.outcomes
+        are_known &= decisions.table.fingerprint(columns) == decisions.fitted.table.fingerprint(columns)
     for part in decisions.parts():
         is_fitted = is_own or (
             are_known and part.situations.decisions.fingerprint == part.problem.decisions.fingerprint
         )
-        yield _predicted(Forecast(posterior, part, _few(draws, part, is_fitted), LOGIT_TOLERANCE), is_fitted)
+        yield _predicted(forecast_of(posterior, part, _few(draws, part, is_fitted), LOGIT_TOLERANCE), is_fitted)
 
 
 def expected_counts(posterior: Posterior) -> pd.DataFrame:

@@ -12,11 +12,10 @@ from jaxtyping import Bool, Float
 
 from jbirl.analysis.batches import Draws, evenly_thinned
 from jbirl.analysis.combinations import FREE_VARIANCE, Tie, ties
-from jbirl.inference.posterior import Posterior
-from jbirl.labels import Labels, counted
-from jbirl.model.parameters import SETTINGS
-from jbirl.model.priors import NORMAL_IQR, PriorDraws, quartile_sd
-from jbirl.wording import either
+from jbirl.core.labels import Labels, counted
+from jbirl.core.wording import either
+from jbirl.model.parameters.priors import NORMAL_IQR, PriorDraws, quartile_sd
+from jbirl.posterior import Posterior
 
 UNMOVED_SPREAD = 0.9
 UNMOVED_SHIFT = 0.3
@@ -162,12 +161,11 @@ def _limits(problem: Any, size: int) -> Float[np.ndarray, "2 summarised"]:
     """What no prior could let each parameter go beyond. A lapse rate at 1 is still worth a word."""
     limits = np.tile([[-np.inf], [np.inf]], size)
     for name in problem.space.inferred:
-        if SETTINGS[name] is not None:
-            limits[:, problem.space.index(name)] = 0, 1 if name == "discount" else np.inf
-    if problem.sections.subjects:
-        population, first = problem.population, size - problem.sections.population
-        limits[0, first : first + population.sds] = 0
-        limits[:, first + population.sds : first + population.first_effect - population.pooled] = [[-1], [1]]
+        declared = problem.layout.declared[name]
+        limits[:, problem.space.index(name)] = declared.low, np.inf if name == "lapse" else declared.high
+    for at, name in enumerate(problem.parameters[problem.space.size : size], problem.space.size):
+        if name.startswith(("sd(", "cor(")):
+            limits[:, at] = (0, np.inf) if name.startswith("sd(") else (-1, 1)
     return limits
 
 

@@ -17,10 +17,10 @@ from jbirl.analysis.pairs import Judging
 from jbirl.analysis.regret_falls import affordable_queries, expected_falls
 from jbirl.analysis.risk import Start
 from jbirl.analysis.scenarios import Scenarios
-from jbirl.errors import InputError
-from jbirl.inference.posterior import Posterior
+from jbirl.core.errors import InputError
+from jbirl.data.preferences import Preferences
 from jbirl.mdp.policies import start_distribution
-from jbirl.model.preferences import Preferences
+from jbirl.posterior import Posterior
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -18,8 +18,8 @@ from jaxtyping import Float
 from jbirl.analysis.batches import Draws, Worlds, chunk_rows, chunks, evenly_thinned, visits_in
 from jbirl.analysis.risk import split_chains
 from jbirl.analysis.scenarios import Coefficients, Scenarios
-from jbirl.inference.posterior import Posterior
 from jbirl.mdp.policies import greedy_policy
+from jbirl.posterior import Posterior
 
 # The probability of each answer, for one chunk of the draws after another.
 Answers = Callable[[Draws], Iterator[Float[np.ndarray, "chunk queries answers"]]]

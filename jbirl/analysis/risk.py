@@ -21,14 +21,14 @@ from jbirl.analysis.batches import Draws, chunks, visits_in
 from jbirl.analysis.policy_search import lowest_mean_regret
 from jbirl.analysis.policy_values import Probabilities
 from jbirl.analysis.scenarios import Scenarios, require_finite
-from jbirl.errors import InputError
+from jbirl.core.errors import InputError
 from jbirl.inference.diagnostics import MIN_DRAWS, effective_sample_size
-from jbirl.inference.posterior import Posterior
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import as_probabilities, best_actions, start_distribution
 from jbirl.mdp.solvers import Policy, Reward, occupancy, solve
 from jbirl.model.rewards import Features
+from jbirl.posterior import Posterior
 
 MIN_TAIL_DRAWS = 5
 # A smaller relative gain is rounding, such as a policy's on its way through a file.

@@ -17,7 +17,7 @@ from scipy.special import gammaln, rel_entr
 
 from jbirl.analysis.choices import log_sum
 from jbirl.analysis.evaluation import PSEUDOCOUNT
-from jbirl.model.tallies import Indices
+from jbirl.data.tallies import Indices
 
 FALSE_ALARMS = 0.01
 # Counting by state, by situation and by subject; one outcome; a habit, the last choice and time; moves; judgements.

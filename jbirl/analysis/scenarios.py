@@ -10,20 +10,21 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jbirl import limits
 from jbirl.analysis.batches import ChunkQ, Draws, Worlds, chunk_rows, chunks, evenly_thinned, solve_chunk
-from jbirl.errors import InputError
-from jbirl.inference.posterior import Posterior
-from jbirl.labels import Labels
+from jbirl.analysis.planning import Planner
+from jbirl.core import limits
+from jbirl.core.errors import InputError
+from jbirl.core.labels import Labels
+from jbirl.core.tracing import in_precision
 from jbirl.mdp.mdp import MDP
+from jbirl.mdp.tasks import Tasks
 from jbirl.model.dynamics import Dynamics
-from jbirl.model.problem import Problem
-from jbirl.model.rewards import Features, RewardFunction, RewardMap, reward_model
-from jbirl.tasks.tasks import Tasks
-from jbirl.tracing import in_precision
+from jbirl.model.rewards import Features, RewardFunction, RewardMap, reward_map_in
+from jbirl.posterior import Posterior
+from jbirl.problem import Problem
 
 if TYPE_CHECKING:
-    from jbirl.routes.optimum import RouteOptimum
+    from jbirl.fast.routes.optimum import RouteOptimum
 
 Rewards = Float[np.ndarray, "draws states *actions"]
 Coefficients = Float[np.ndarray, "draws coefficients"]
@@ -207,6 +208,8 @@ class Scenarios:
 
     def optimum(self, chunk: Draws, *, as_expert: bool = False) -> ChunkQ:
         """Each draw's optimal Q: hard and in its world, or as the expert plans. Use it with float64 enabled."""
+        if as_expert and not self.problem.expert.is_planner:
+            return self.planner(chunk.astype(float))
         softness = self.split(chunk)["alpha"] if as_expert and self.problem.expert.soft else None
         return self.solve(self.coefficients(chunk), self.worlds(chunk, as_expert=as_expert), softness)
 
@@ -221,10 +224,15 @@ class Scenarios:
         return solve_chunk(self.mdp, rewards, self.problem.reward_on, worlds, softness)
 
     @functools.cached_property
+    def planner(self) -> Planner:
+        self.problem.require_stationary("has no one policy")
+        return Planner(self.problem, self.mdp)
+
+    @functools.cached_property
     def _routes(self) -> RouteOptimum | None:
         if not self.mdp.is_large_network:
             return None
-        from jbirl.routes.optimum import RouteOptimum
+        from jbirl.fast.routes.optimum import RouteOptimum
 
         return RouteOptimum(self.mdp, self.problem.reward_on)
 
@@ -341,7 +349,7 @@ def _own_features(problem: Problem, mdp: MDP, features: Features) -> Features:
     if extra := [name for name in features.names if name not in names.positions]:
         raise InputError(f"the other world has an {names.unknown(extra[0], 'feature')}")
     # For its checks of the shape and the numbers.
-    reward_model(mdp, features, problem.reward_on)
+    reward_map_in(mdp, features)
     order, on_moves = [features.names.positions[name] for name in names], features.by_transition
     if on_moves is not None and len(on_moves) != len(mdp.transitions.state):
         raise InputError(f"expected features for {len(mdp.transitions.state)} transitions, got {len(on_moves)}")

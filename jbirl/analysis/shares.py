@@ -7,10 +7,10 @@ from scipy.special import betainc
 
 from jbirl.analysis.batches import Draws, evenly_thinned
 from jbirl.analysis.rivals import ALARMS_A_CHECK, Finding
+from jbirl.core.wording import either
 from jbirl.model.dynamics import move_labels
-from jbirl.model.problem import Problem
-from jbirl.tasks.observed_moves import observed_moves
-from jbirl.wording import either
+from jbirl.model.observed_moves import observed_moves
+from jbirl.problem import Problem
 
 PROBABILITIES, MIN_DRAWS = 2**22, 32
 

@@ -9,22 +9,24 @@ from jaxtyping import Float, PRNGKeyArray
 
 from jbirl.analysis.batches import Draws
 from jbirl.analysis.judgements import JudgementForecast
+from jbirl.analysis.kinds import EvidenceForecast
 from jbirl.analysis.players import Menu, Players
 from jbirl.analysis.playing import Observed, play
-from jbirl.errors import InputError
-from jbirl.inference.posterior import Posterior
-from jbirl.labels import counted
+from jbirl.core.errors import InputError
+from jbirl.core.labels import counted
+from jbirl.core.sparse import find, rank_in_group
+from jbirl.core.tracing import key_words
+from jbirl.data.decisions import UNSEEN
+from jbirl.data.demonstrations import Demonstrations
+from jbirl.data.preferences import Judged, Preferences
+from jbirl.data.task_demonstrations import TaskDemonstrations
+from jbirl.mdp.glued import Glued
 from jbirl.mdp.mdp import MDP
-from jbirl.model.demonstrations import UNSEEN, Demonstrations
-from jbirl.model.preferences import Judged, Preferences
-from jbirl.model.problem import Problem
-from jbirl.sparse import find, rank_in_group
-from jbirl.tasks.demonstrations import TaskDemonstrations
-from jbirl.tasks.glued import Glued
-from jbirl.tasks.problem import TaskProblem
-from jbirl.tasks.table import Positions
-from jbirl.tasks.tasks import Places
-from jbirl.tracing import key_words
+from jbirl.mdp.task_table import Positions
+from jbirl.mdp.tasks import Places
+from jbirl.model.evidence.own import Evidence
+from jbirl.posterior import Posterior
+from jbirl.problem import Problem
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,7 +37,7 @@ JUDGED_DRAWS, JUDGING_WORK = (32, 1024), 2**25
 
 
 class SimulatedStudy(NamedTuple):
-    """`problem.with_demos(study.demos, study.preferences)` is the same model with these data."""
+    """`problem.with_demos(study.demos, study.preferences, study.evidence)` is the same model with these data."""
 
     demos: Demonstrations | TaskDemonstrations | None
     preferences: Preferences | None
@@ -43,6 +45,8 @@ class SimulatedStudy(NamedTuple):
     """The draw, as `parameter, value`, after `subject` if parameters differ by subject."""
     notes: list[str]
     """Sentences on how the data were made."""
+    evidence: tuple[Evidence, ...] = ()
+    """Any of your own, with new responses."""
 
 
 def simulate_study(key: PRNGKeyArray, posterior: Posterior) -> SimulatedStudy:
@@ -56,7 +60,7 @@ def simulate_study(key: PRNGKeyArray, posterior: Posterior) -> SimulatedStudy:
     theta = posterior.flat_draws[generator.integers(len(posterior.flat_draws))].astype(float)
     players, notes = Players.of(problem, theta[None]), list[str]()
     demos: Any = None
-    if not problem.demos.n_decisions and problem.preferences is None:
+    if not problem.demos.n_decisions and problem.preferences is None and not problem.evidence:
         raise InputError("this run has no demonstrations or preferences, so there is no study to simulate")
     if problem.demos.n_decisions:
         if has_episodes(players.problem):
@@ -70,37 +74,39 @@ def simulate_study(key: PRNGKeyArray, posterior: Posterior) -> SimulatedStudy:
         preferences = _judged_again(generator, problem.preferences, chances_of_better(problem, theta[None]))
         ties = ", with no ties, which the model does not predict" * bool(problem.preferences.judged.tie.any())
         notes.append(f"Each observed pair of segments was judged again{ties}.")
-    return SimulatedStudy(demos, preferences, _truth(posterior, theta), notes)
+    evidence = tuple(EvidenceForecast(problem, one, theta[None]).drawn(generator, one) for one in problem.evidence)
+    notes += (f"Each row of {one.name} was drawn again." for one in evidence)
+    return SimulatedStudy(demos, preferences, _truth(posterior, theta), notes, evidence)
 
 
-def has_episodes(problem: TaskProblem) -> bool:
+def has_episodes(problem: Problem) -> bool:
     """Whether the decisions are paths through the world, and not counts or a list of separate ones."""
-    tasks, order, (task, state, action, next_state) = problem.mdp, problem.demos.order, problem.demos.decisions
-    if order.steps is None or order.repeats is not None or not order.n_decisions:
+    tasks, table = problem.mdp, problem.demos.table
+    if table.count is not None or not len(table):
         return False
-    rows = np.argsort(order.steps.episode, kind="stable")
-    goes_on = np.diff(order.steps.episode[rows]) == 0
+    rows, (task, state, action, next_state) = np.argsort(table.episode, kind="stable"), table.moves
+    goes_on = np.diff(table.episode[rows]) == 0
     row, following, size = rows[:-1][goes_on], state[rows[1:][goes_on]], np.int64(tasks.n_states)
     moves = tasks.outcomes.pair * size + tasks.outcomes.next_state
     is_possible = find(moves, tasks.pair_of(task[row], state[row], action[row]) * size + following) >= 0
     follows = np.where(next_state[row] == UNSEEN, is_possible, next_state[row] == following)
-    return "repeat" in problem.space or bool((~follows).sum() <= MAX_GAPS * len(row))
+    return (
+        "repeat" in problem.space or not problem.expert.is_stationary or bool((~follows).sum() <= MAX_GAPS * len(row))
+    )
 
 
 def chosen_again(generator: np.random.Generator, players: Players, draw: int = 0) -> TaskDemonstrations:
     """Each decision made again at its state. It shows its action, and where that led, if the observed one did."""
     demos, tasks = players.problem.demos, players.problem.mdp
-    order, (task, state, action, next_state) = demos.order, demos.decisions
-    assert order.steps is not None
-    episode, count, rows = order.steps.episode, order.decisions_by_row(), np.arange(len(task))
-    if order.repeats is not None:
+    seen, (task, state, action, next_state) = demos.table, demos.table.moves
+    episode, count, rows = seen.episode, seen.weights, np.arange(len(task))
+    if seen.count is not None:
         # A state's counted rows become one, so that each of its actions has one row again.
         key = (episode * np.int64(tasks.n_states) + state) * 4 + 2 * (action == UNSEEN) + (next_state == UNSEEN)
         _, rows, which = np.unique(key, return_index=True, return_inverse=True)
         count = np.bincount(which, count).astype(np.int64)
-    subject = 0 * episode if order.subjects is None else order.subjects.of_episode[episode]
-    time, parts = 0 * task if order.times is None else order.times, []
-    for part, lane, plans in players.plans(players.lane(draw, subject[rows]), task[rows]):
+    time, parts = 0 * task if seen.time is None else seen.time, []
+    for part, lane, plans in players.plans(players.lane(draw, seen.subject[rows]), task[rows]):
         row = rows[part]
         menu = plans.choices(lane, Places(task[row], state[row]), time[row], 0 * row + UNSEEN)
         place, pair, taken = _shared_out(generator, menu, count[part])
@@ -111,7 +117,7 @@ def chosen_again(generator: np.random.Generator, players: Players, draw: int = 0
     table = np.concatenate(parts, axis=1)
     row, chosen, reached, made = table[:, np.argsort(table[0], kind="stable")]
     chosen = np.where(action[row] == UNSEEN, UNSEEN, chosen)
-    return _with_rows(demos, row, chosen, reached, None if order.repeats is None else made)
+    return _with_rows(demos, row, chosen, reached, None if seen.count is None else made)
 
 
 def chances_of_better(problem: Problem, draws: Draws) -> Float[np.ndarray, " judgements"]:
@@ -148,14 +154,16 @@ def _played_again(generator: np.random.Generator, players: Players, notes: list[
     demos, tasks, observed = players.problem.demos, players.problem.mdp, Observed.of(players.problem.demos)
     played = play(generator, players, observed.starts, demos.subjects and demos.subjects.labels)
     notes.append("Each observed episode was played again from its start.")
+    for name in () if players.problem.expert.is_stationary else players.problem.expert.outcomes:
+        notes.append(f"Each {name!r} was drawn from those that followed the same move at about the same trial.")
     if observed.limit and observed.has_ended.any() and not tasks.horizon:
         notes.append(f"As in the data, none has more than {counted(observed.limit, 'decision')}.")
-    rows, action, new = np.arange(played.n_decisions), played.decisions.action, Observed.of(played)
+    rows, action, new = np.arange(played.n_decisions), played.table.action, Observed.of(played)
     if not demos.has_all_actions:
         # Among the actions that their moves do not give away.
-        blind = np.where(demos.decisions.next_state == UNSEEN, demos.decisions.action, UNSEEN)
-        could_hide = _with_rows(demos, np.arange(len(blind)), blind, demos.decisions.next_state).decisions.action
-        share = np.sum(demos.decisions.action == UNSEEN) / np.sum(could_hide == UNSEEN)
+        blind = np.where(demos.table.next_state == UNSEEN, demos.table.action, UNSEEN)
+        could_hide = _with_rows(demos, np.arange(len(blind)), blind, demos.table.next_state).table.action
+        share = np.sum(demos.table.action == UNSEEN) / np.sum(could_hide == UNSEEN)
         action = np.where(generator.random(len(rows)) < share, UNSEEN, action)
         notes.append("Actions are left out as often as in the data.")
     if tasks.by_goal and (is_lost := tasks.states.to_array()[new.end] != tasks.names.to_array()[new.starts.task]).any():
@@ -165,21 +173,16 @@ def _played_again(generator: np.random.Generator, players: Players, notes: list[
         notes.append(f"Those that missed their goal ({is_lost.sum():,}) are left out, since a goal is where one ends.")
     elif not (observed.limit or tasks.horizon) and (is_cut := observed.has_ended & ~new.has_ended).any():
         notes.append(f"Some that ended in the data ({is_cut.sum():,}) did not end here, and were cut off.")
-    return _with_rows(played, rows, action[rows], played.decisions.next_state[rows])
+    played = played.with_table(played.table.replace(first_step=demos.first_step))
+    return _with_rows(played, rows, action[rows], played.table.next_state[rows])
 
 
 def _with_rows(
     demos: TaskDemonstrations, rows: Positions, action: Positions, next_state: Positions, count: Positions | None = None
 ) -> TaskDemonstrations:
     """These rows' subjects, tasks, episodes, times and states, with other outcomes."""
-    order, (task, state, _, _) = demos.order, demos.decisions
-    assert order.steps is not None
-    more: dict[str, Any] = {"episode": order.steps.episode[rows], "count": count}
-    if order.subjects is not None:
-        more |= {"subject": order.subjects.of_episode[more["episode"]], "subjects": order.subjects.labels}
-    if order.times is not None:
-        more |= {"time": order.times[rows], "first_step": order.first_step}
-    return TaskDemonstrations.from_positions(demos.mdp, task[rows], state[rows], action, next_state=next_state, **more)
+    outcomes = {"action": action.astype(np.int32), "next_state": next_state.astype(np.int32)}
+    return demos.with_table(demos.table.take(rows).replace(**outcomes, count=count))
 
 
 def _truth(posterior: Posterior, theta: np.ndarray) -> pd.DataFrame:

@@ -14,18 +14,21 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jbirl.analysis.choices import log_choices, log_sum
-from jbirl.model.demonstrations import UNSEEN, Demonstrations
-from jbirl.model.tallies import Indices
-from jbirl.sparse import rank_in_group
+from jbirl.core.sparse import rank_in_group
+from jbirl.data.decisions import UNSEEN
+from jbirl.data.demonstrations import Demonstrations
+from jbirl.data.tallies import Indices
 
 Probabilities = Float[np.ndarray, "draws transitions"]
 
 
 class Situations:
-    """Sorted by member. `decisions` are unrolled and have `steps`, and `member` numbers those steps' from 0."""
+    """Sorted by member. `decisions` are unrolled, and `member` numbers their rows' from 0.
 
-    def __init__(self, decisions: Demonstrations, member: Indices, *, has_habit: bool) -> None:
-        assert decisions.steps is not None
+    With `apart`, for an agent that is not stationary, no two rows are alike.
+    """
+
+    def __init__(self, decisions: Demonstrations, member: Indices, *, has_habit: bool, apart: bool = False) -> None:
         self.decisions, self.mdp, self.has_habit = decisions, decisions.mdp, has_habit
         (_, state, action, next_state), tallies, moves = decisions.steps, decisions.tallies, decisions.moves
         self.width = max(tally.counts.shape[1] for tally in tallies)
@@ -41,15 +44,17 @@ class Situations:
         # After an action that was not seen, the whole history matters, so such a decision is like no other.
         is_hidden = (before >= 0) & unseen[before]
         context = np.where(is_hidden, self.mdp.n_actions + np.cumsum(is_hidden), 1 + repeated)
+        context = np.arange(len(state)) if apart else context
         keys = (member.astype(np.int64) * len(self.possible) + place) * (context.max() + 1) + context
         _, first, situation = np.unique(keys, return_index=True, return_inverse=True)
         self.place, self.state, self._repeated = place[first], state[first], repeated[first]
+        self.row = first
         self.edges = np.searchsorted(member[first], np.arange(member.max() + 2))
 
         cells, example, self.observation = np.unique(situation * self.width + column, True, True)
         self.situation, self.column = np.divmod(cells, self.width)
         """Of each distinct observation."""
-        self.counts = np.bincount(self.observation, decisions.decisions_by_row())
+        self.counts = np.bincount(self.observation, decisions.table.weights)
         self._reached = np.where(unseen, next_state, UNSEEN)[example]
         self._observed_before = np.where(is_hidden, self.observation[before], -1)[first]
         self._depth = _depths(decisions.steps.episode, is_hidden)[first]

@@ -10,7 +10,6 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -19,23 +18,25 @@ from jbirl.analysis.pointwise import Member, members_of
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.analysis.situations import Situations
 from jbirl.analysis.units import Rows
-from jbirl.errors import InputError
-from jbirl.inference.posterior import Posterior
+from jbirl.core.errors import InputError
+from jbirl.data import decisions
+from jbirl.data.decisions import UNSEEN
+from jbirl.data.demonstrations import Demonstrations
+from jbirl.data.tallies import Indices
+from jbirl.data.task_demonstrations import TaskDemonstrations, in_tasks
+from jbirl.fast.routes import likelihood as routes
+from jbirl.mdp.glued import Glued
 from jbirl.mdp.mdp import MDP, is_mostly_illegal
-from jbirl.model.demonstrations import UNSEEN, Demonstrations
-from jbirl.model.habits import require_order
-from jbirl.model.problem import Problem
+from jbirl.mdp.tasks import Places, Tasks
+from jbirl.model.evidence.habits import require_order
+from jbirl.model.evidence.sequences import require_readable
 from jbirl.model.rewards import Gathered, rewards_on_host
-from jbirl.model.tallies import Indices
-from jbirl.tasks.demonstrations import Decisions as TaskSteps
-from jbirl.tasks.demonstrations import TaskDemonstrations
-from jbirl.tasks.glued import Glued
-from jbirl.tasks.problem import TaskProblem, as_tasks, has_tasks, in_tasks
-from jbirl.tasks.tasks import Places, Tasks
+from jbirl.posterior import Posterior
+from jbirl.problem import Problem
 
 # Draws are thinned to about this many pairs × tasks × members × draws, which takes some tens of seconds.
 WORK = 1e9
-SWEEPS_COST, ONE_PASS_COST = 10, 5
+SWEEPS_COST, ONE_PASS_COST, SEQUENCE_COST = 10, 5, 2
 NARROW_MENU = 16
 # Every member who did any task of a world solves them all. That may cost this many times the need, plus so many pairs.
 MAX_WASTE, FREE_PAIRS = 3, 2**14
@@ -85,19 +86,22 @@ class Decisions:
         problem = posterior.require_problem()
         before: Demonstrations | TaskDemonstrations
         pooled, demos = problem.pooled, problem.demos if demos is None else demos
-        if isinstance(demos, Demonstrations | TaskDemonstrations):
-            demos = demos.timed_like(problem.demos)
-        if isinstance(demos, Demonstrations | TaskDemonstrations) and has_tasks(problem.mdp, demos, None):
-            fitted = as_tasks(problem)
+        if not isinstance(demos, Demonstrations | TaskDemonstrations):
+            raise InputError("demos must come from `jbirl.read_demonstrations` or `jbirl.Demonstrations`")
+        demos = demos.timed_like(problem.demos)
+        if problem.has_tasks or isinstance(demos, TaskDemonstrations):
+            fitted = problem.in_tasks
             if not fitted.mdp.are_named and isinstance(demos, TaskDemonstrations) and demos.mdp.are_named:
                 raise InputError("these demonstrations have tasks, and the run was fitted without any")
             pooled = fitted if demos is problem.demos else fitted.with_demos(demos)
             demos, before = pooled.demos, in_tasks(pooled.mdp, fitted.demos)  # type: ignore[arg-type]
         else:
-            demos, before = in_rows(demos, pooled.mdp), pooled.demos  # type: ignore[assignment]
+            demos.check_world(pooled.mdp)
+            before = pooled.demos
+        require_readable(pooled.expert, demos)
         if "repeat" in pooled.space:
-            require_order(getattr(demos, "order", demos))
-        rows = Rows.of_decisions(getattr(demos, "order", demos))
+            require_order(demos)
+        rows = Rows.of_decisions(demos)
         members, of_subject = members_of(problem, rows.subjects)
         return Decisions(pooled, demos, before, members, of_subject[rows.subject])
 
@@ -107,31 +111,25 @@ class Decisions:
         return self
 
     @property
-    def order(self) -> Demonstrations:
-        """Who decided when."""
-        return self.demos if isinstance(self.demos, Demonstrations) else self.demos.order
+    def table(self) -> decisions.Decisions:
+        return self.demos.table
 
     @functools.cached_property
     def rows(self) -> Rows:
-        return Rows.of_decisions(self.order)
+        return Rows.of_decisions(self.demos)
 
-    @functools.cached_property
-    def steps(self) -> TaskSteps:
-        """In one world, all are in task 0."""
-        if isinstance(self.demos, TaskDemonstrations):
-            return self.demos.decisions
-        assert self.demos.steps is not None
-        _, state, column, next_state = self.demos.steps
-        return TaskSteps(0 * state, state, self.demos.mdp.action_at(state, column), next_state)
+    @property
+    def is_linear(self) -> bool:
+        return self.pooled.has_tasks and routes.likelihood(self.pooled) is not None
 
     def labels_of(self, rows: Indices) -> dict[str, np.ndarray]:
         """The `state` of these rows, with any `task` and `step`, as the user knows them."""
         world, labels = self.demos.mdp, {}
         if isinstance(world, Tasks) and world.are_named:
-            labels["task"] = world.names.to_array()[self.steps.task[rows]]
-        labels["state"] = world.states.to_array()[self.steps.state[rows]]
-        if self.pooled.mdp.horizon is not None and self.order.times is not None:
-            labels["step"] = self.order.times[rows]
+            labels["task"] = world.names.to_array()[self.table.task[rows]]
+        labels["state"] = world.states.to_array()[self.table.state[rows]]
+        if self.pooled.mdp.horizon is not None and self.table.time is not None:
+            labels["step"] = self.table.time[rows]
         return labels
 
     def describe_place(self, row: int) -> str:
@@ -140,8 +138,8 @@ class Decisions:
         return "".join(form.format(labels[name]) for name, form in forms.items() if name in labels)
 
     def describe_outcome(self, row: int) -> str:
-        action, actions = self.steps.action[row], len(self.demos.mdp.action_names)
-        return self.describe_code(actions + self.steps.next_state[row] if action == UNSEEN else action)
+        action, actions = self.table.action[row], len(self.demos.mdp.action_names)
+        return self.describe_code(actions + self.table.next_state[row] if action == UNSEEN else action)
 
     def describe_code(self, code: int) -> str:
         """Of `Part.codes`."""
@@ -151,12 +149,14 @@ class Decisions:
     def affordable(self, draws: Draws, least: int, work: float = WORK) -> Draws:
         """At least so many of the draws. One member in one world gets them all."""
         mdp, members = self.pooled.mdp, len(np.unique(self.member))
-        if isinstance(mdp, MDP):
+        if not self.pooled.expert.is_stationary:
+            cost = SEQUENCE_COST * len(self.member) * len(mdp.action_names)
+        elif isinstance(mdp, MDP):
             if members <= 1:
                 return draws
             cost = members * mdp.legal.sum() * (SWEEPS_COST if mdp.levels is None else ONE_PASS_COST)
         else:
-            cost = sum(cost for _, cost in self._batches) * (1 if self.pooled.is_linear else SWEEPS_COST)
+            cost = sum(cost for _, cost in self._batches) * (1 if self.is_linear else SWEEPS_COST)
         return evenly_thinned(draws, max(least, int(work / max(cost * (mdp.horizon or 1), 1))))
 
     def parts(self) -> Iterator[Part]:
@@ -168,18 +168,19 @@ class Decisions:
                 )
             return
         pooled, seen, before = self.pooled, self.demos, self.fitted
-        assert isinstance(pooled, TaskProblem) and isinstance(before, TaskDemonstrations)
+        assert isinstance(before, TaskDemonstrations)
         tolerance = LOGIT_TOLERANCE if len(self._batches) > MAX_COMPILED else None
         for batch, _ in self._batches:
-            for glued in _menus(pooled, batch) if pooled.is_linear else [Glued.of(pooled.mdp, batch)]:
+            for glued in _menus(pooled, batch) if self.is_linear else [Glued.of(pooled.mdp, batch)]:
                 fitted = before.on(glued)
-                problem = Menus(pooled, glued, fitted) if pooled.is_linear else pooled.on(glued, fitted)
-                rows = np.flatnonzero(glued.position(seen.task, seen.decisions.state) >= 0)
+                problem = Menus(pooled, glued, fitted) if self.is_linear else pooled.on(glued, fitted)
+                rows = np.flatnonzero(glued.position(seen.task, seen.table.state) >= 0)
                 yield self._part(problem, seen.on(glued), rows, glued.places.state)._replace(tolerance=tolerance)
 
     def _part(self, problem: Problem, demos: Demonstrations, rows: Indices, states: Indices) -> Part:
         present, member = np.unique(self.member[rows], return_inverse=True)
-        situations = Situations(demos.unrolled(problem.mdp), member, has_habit="repeat" in problem.space)
+        facts = {"has_habit": "repeat" in problem.space, "apart": not problem.expert.is_stationary}
+        situations = Situations(demos.unrolled(problem.mdp), member, **facts)
         return Part(problem, rows, [self.members[one] for one in present], situations, states, None)
 
     @functools.cached_property
@@ -189,9 +190,12 @@ class Decisions:
         tasks, used, count = self.demos.mdp, self.demos.used, np.int64(len(self.members))
         sizes = np.bincount(tasks.pairs.task + 1, minlength=len(tasks) + 1)
         sizes, batches = sizes[0] + sizes[1:], []
+        if not self.pooled.expert.is_planner and len(used):
+            # A memory lasts over tasks, and each world would cost a compilation.
+            return [(used, int(sizes[used].sum()) * len(np.unique(self.member)))]
         task, member = np.divmod(np.unique(self.demos.task * count + self.member), count)
         who = dict(zip(used.tolist(), np.split(member, np.searchsorted(task, used[1:])), strict=False))
-        for large in [used] if self.pooled.is_linear and len(used) else tasks.batches(used):
+        for large in [used] if self.is_linear and len(used) else tasks.batches(used):
             batch, members, size, need = list[int](), set[int](), 0, 0
             for one in sorted(large.tolist(), key=lambda one: who[one][0]):
                 more, own = members.union(who[one].tolist()), sizes[one] * len(who[one])
@@ -204,18 +208,8 @@ class Decisions:
         return batches
 
 
-def in_rows(demos: Any, mdp: MDP) -> Demonstrations:
-    """Checked against `mdp`, and with counted rows if only their counts were known."""
-    if not isinstance(demos, Demonstrations):
-        raise InputError("demos must come from `jbirl.read_demonstrations` or `jbirl.Demonstrations`")
-    demos.check_world(mdp)
-    if demos.steps is not None:
-        return demos
-    return Demonstrations.from_positions(mdp, *np.nonzero(demos.counts), count=demos.counts[demos.counts > 0])
-
-
-def _menus(routes: TaskProblem, batch: Indices) -> Iterator[Glued]:
-    tasks, visited = routes.mdp, routes.demos.visited
+def _menus(pooled: Problem, batch: Indices) -> Iterator[Glued]:
+    tasks, visited = pooled.mdp, pooled.demos.visited
     visited = Places(*(part[np.isin(visited.task, batch)] for part in visited))
     widths = np.bincount(tasks.options(*visited)[0])
     is_apart = is_mostly_illegal(len(widths), widths.max(), widths.sum(), 0)
@@ -223,17 +217,16 @@ def _menus(routes: TaskProblem, batch: Indices) -> Iterator[Glued]:
         yield Glued.menus(tasks, Places(*(part[band] for part in visited)))
 
 
-@jax.tree_util.register_static
 class Menus(Problem):
     """Its Q is not that of its own world, but that of the `routes` which it was cut from."""
 
-    def __new__(cls, *_: Any) -> Menus:
-        return object.__new__(cls)
+    routes: Problem
+    menus: Glued
 
-    def __init__(self, routes: TaskProblem, menus: Glued, demos: Demonstrations) -> None:
+    def __init__(self, routes: Problem, menus: Glued, demos: Demonstrations) -> None:
         unused = Gathered(routes.reward_map, np.zeros(menus.mdp.n_states, int), routes.reward_parameters)
         super().__init__(menus.mdp, demos, prior=routes.prior, expert=routes.expert, reward=unused, vary="none")
-        self.routes, self.menus = routes, menus
+        vars(self).update(routes=routes, menus=menus)
 
     @functools.cached_property
     def scenarios(self) -> RouteScenarios:
@@ -273,7 +266,7 @@ class RouteScenarios(Scenarios):
 
     @functools.cached_property
     def _options(self) -> tuple[Any, np.ndarray, np.ndarray]:
-        from jbirl.routes.values import RouteValues
+        from jbirl.fast.routes.values import RouteValues
 
         payments, places = self.problem.routes.payments, self.problem.menus.places
         tasks = payments.tasks

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jbirl.labels import Labels
-from jbirl.model.demonstrations import Demonstrations
-from jbirl.model.preferences import Preferences
-from jbirl.model.tallies import Indices
+from jbirl.core.labels import Labels
+from jbirl.data.in_world import InWorld
+from jbirl.data.preferences import Preferences
+from jbirl.data.tallies import Indices
+from jbirl.model.evidence.own import Evidence
 
 
 class Rows(NamedTuple):
@@ -23,16 +24,21 @@ class Rows(NamedTuple):
     subjects: Labels
 
     @staticmethod
-    def of_decisions(demos: Demonstrations) -> Rows:
-        assert demos.steps is not None
-        episode, (subjects, of_episode) = demos.steps.episode, demos.subjects or (Labels(), None)
-        subject = np.full(len(episode), -1) if of_episode is None else of_episode[episode]
-        return Rows(demos.decisions_by_row(), subject, np.where(demos.n_episodes > 1, episode, -1), subjects)
+    def of_decisions(demos: InWorld) -> Rows:
+        table = demos.table
+        episode = np.where(table.n_episodes > 1, table.episode, -1)
+        return Rows(table.weights, table.subject - (table.subjects is None), episode, table.subject_labels)
 
     @staticmethod
     def of_judgements(preferences: Preferences) -> Rows:
         judged, unknown = preferences.judged, np.full(len(preferences.judged.count), -1)
         return Rows(judged.count, judged.subject if preferences.subjects else unknown, unknown, preferences.subjects)
+
+    @staticmethod
+    def of_evidence(evidence: Evidence) -> Rows:
+        subjects, unknown = evidence.labels("subject"), np.full(len(evidence), -1)
+        subject = np.array(list(map(subjects.find, evidence.table["subject"]))) if subjects else unknown
+        return Rows(evidence.counts.astype(np.int64), subject, unknown, subjects)
 
     def joined(self, later: Rows) -> Rows:
         """Subjects are matched by label. The `later` rows must have no episodes."""

@@ -42,6 +42,7 @@ def decide(
     max_regret: Annotated[float | None, Option(help="Say whether the data are enough for this regret.")] = None,
     column: options.Column = None,
     encoding: options.Encoding = None,
+    expert: options.OwnAgents = None,
     overwrite: Overwrite = False,
     out: Out = None,
 ) -> None:
@@ -52,7 +53,7 @@ def decide(
     in_place = _output(run, out, [], overwrite, policy).is_input("policy.csv")
     names = ["risk.csv"] if in_place else ["policy.csv", "risk.csv"]
     folder = _output(run, out, names, overwrite, policy, transitions, features)
-    whole = load(run)
+    whole = load(run, expert)
     fitted = whole.require_problem().mdp
     goals = fitted.names if isinstance(fitted, jb.Tasks) and fitted.by_goal else ()
     is_other_world = transitions is not None and features is not None and not goals
@@ -114,12 +115,13 @@ def ask(
     count: Annotated[int | None, Option(help="How many to list. By default, all states or 100 pairs.")] = None,
     column: options.Column = None,
     encoding: options.Encoding = None,
+    expert: options.OwnAgents = None,
     overwrite: Overwrite = False,
     out: Out = None,
 ) -> None:
     """Rank states to demonstrate at, or pairs of segments to judge, by what one answer would be worth."""
     folder = _output(run, out, ["queries.csv"], overwrite, segments)
-    whole = load(run)
+    whole = load(run, expert)
     posterior, problem = _in_task(_of_subject(whole, subject), task), whole.require_problem().pooled
     if about == "pairs" and segments is None and problem.preferences is None:
         raise jb.InputError("this run has no preferences, so give the segments to choose pairs from: --segments FILE")
@@ -148,19 +150,21 @@ def ask(
     _write(folder, {"queries.csv": table})
 
 
-def report(run: Run, task: options.Task = None, overwrite: Overwrite = False, out: Out = None) -> None:
+def report(
+    run: Run, task: options.Task = None, expert: options.OwnAgents = None, overwrite: Overwrite = False, out: Out = None
+) -> None:
     """Write one self-contained HTML page about a run."""
     folder = _output(run, out, ["report.html"], overwrite)
-    page = jb.report_html(load(run), task=task)
+    page = jb.report_html(load(run, expert), task=task)
     with folder.writing() as scratch:
         (scratch / "report.html").write_text(page, encoding="utf-8")
     print(f"Wrote {folder.path / 'report.html'}")
 
 
-def load(run: Path) -> jb.Posterior:
+def load(run: Path, agents: list[str] | None) -> jb.Posterior:
     jb.use_compilation_cache()
     try:
-        return jb.load_run(run)
+        return jb.load_run(run, expert=[options.agent(text) for text in agents or ()])
     except jb.NotConvergedError as error:
         raise jb.InputError(f"{run} cannot be used: {options.why_unconverged(error)}") from None
 

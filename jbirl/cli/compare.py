@@ -14,13 +14,14 @@ from jbirl.cli.analyse import load, run_file
 
 def compare(
     runs: Annotated[list[str], Argument(metavar="RUN RUN...", help="Folders of fits to the same observations.")],
+    expert: options.OwnAgents = None,
     overwrite: options.Overwrite = False,
     out: options.Out = Path("jbirl-compare"),
 ) -> None:
     """Rank runs by how well they predict each decision or judgement when it is left out."""
     files = [run_file(Path(run)) for run in runs]
     folder = jb.OutputFolder(out, ["comparison.csv"], overwrite=overwrite, inputs=files)
-    comparison = jb.compare([load(Path(run)) for run in runs], names=runs)
+    comparison = jb.compare([load(Path(run), expert) for run in runs], names=runs)
     print("elpd is the log probability of the left-out observations in nats, so higher is better.")
     print(comparison)
     with folder.writing() as scratch:

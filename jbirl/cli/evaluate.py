@@ -28,6 +28,7 @@ def evaluate(
         bool,
         Option("--skip-invalid", help=f"Drop the rows that would be refused, and list them in {SKIPPED_HERE}."),
     ] = False,
+    expert: options.OwnAgents = None,
     overwrite: options.Overwrite = False,
     out: Out = None,
 ) -> None:
@@ -41,7 +42,7 @@ def evaluate(
     file, columns, tables = run_file(run), options.columns(column, encoding), dict[str, pd.DataFrame]()
     names, inputs = [SCORES, BY_SUBJECT, *[SKIPPED_HERE] * skip_invalid], [file, demos, preferences, segments]
     folder = jb.OutputFolder(out or file.parent, names, overwrite=overwrite, inputs=inputs)
-    posterior, held_out, judged = load(run), None, None
+    posterior, held_out, judged = load(run, expert), None, None
     problem = posterior.require_problem()
     reading: dict[str, Any] = {"columns": columns, "skip_invalid": skip_invalid}
     if demos is not None:

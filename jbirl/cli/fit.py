@@ -92,15 +92,27 @@ def fit(
         Option(
             metavar="[NAME=]PRIOR",
             help="normal:MEAN,SD, uniform:LOW,HIGH or beta:A,B,LOW,HIGH, for all parameters or for one. "
-            "Repeatable. The default is normal:0,1, but --features needs a prior.",
+            "NAME=NUMBER fixes any parameter. Repeatable. The default is normal:0,1, but --features needs a prior.",
         ),
     ] = None,
-    expert: options.ExpertName = "boltzmann",
-    alpha: Annotated[str, Option(metavar=SETTING, help="Rationality. With a prior it is inferred.")] = "1",
-    lapse: Annotated[str, Option(metavar=SETTING, help="The share of choices made at random.")] = "0",
+    expert: Annotated[
+        str,
+        Option(
+            metavar="NAME|FILE.py:NAME",
+            help="boltzmann plans with a hard maximum, and maxent with a soft one. Or a jbirl.Agent of your own, whose "
+            "parameters --prior sets.",
+        ),
+    ] = "boltzmann",
+    alpha: Annotated[
+        str | None, Option(metavar=SETTING, help="Rationality, by default 1. With a prior it is inferred.")
+    ] = None,
+    lapse: Annotated[
+        str | None, Option(metavar=SETTING, help="The share of choices made at random, by default 0.")
+    ] = None,
     repeat: Annotated[
-        str, Option(metavar=SETTING, help="A habit, added to the logit of the action that the episode took last.")
-    ] = "0",
+        str | None,
+        Option(metavar=SETTING, help="A habit, added to the logit of the action that the episode took last."),
+    ] = None,
     subjects: Annotated[
         Path | None, Option(metavar="FILE", help="Table of subject and a column a covariate, of numbers or text.")
     ] = None,
@@ -148,9 +160,10 @@ def fit(
     if offered is not None and (transitions or gym):
         raise jb.InputError("--offered is for a log alone; here the world says which actions are on offer")
     set_up_jax()
-    behaviour = {"--alpha": alpha, "--lapse": lapse, "--repeat": repeat}
+    texts = {"alpha": alpha, "lapse": lapse, "repeat": repeat}
+    behaviour = {name: options.number_or_prior(text, f"--{name}") for name, text in texts.items() if text is not None}
     model: dict[str, Any] = {
-        "expert": jb.EXPERTS[expert](*(options.number_or_prior(text, flag) for flag, text in behaviour.items())),
+        "expert": options.agent(expert).with_settings(**behaviour),
         "prior": options.priors_by_name(prior),
         "discount": options.number_or_prior(discount, "--discount"),
         "judge": judge,
@@ -212,7 +225,7 @@ def fit(
             print(f"Rows skipped: {len(tables[SKIPPED]):,}. {out / SKIPPED} lists them with their causes.")
 
 
-def _require_no_expert(expert: jb.Expert) -> None:
+def _require_no_expert(expert: jb.Agent) -> None:
     """Preferences say nothing of how an expert chooses."""
     settings = {"alpha": (expert.alpha, 1), "lapse": (expert.lapse, 0), "repeat": (expert.repeat, 0)}
     for name, (value, default) in settings.items():

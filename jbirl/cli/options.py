@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import runpy
+import sys
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -30,6 +32,10 @@ Horizon = Annotated[
 RewardOn = Annotated[Literal["occupying", "arrival"], Option(help="When a reward on states is paid.")]
 ExpertName = Annotated[
     Literal["boltzmann", "maxent"], Option(help="Whether the expert plans with a hard or a soft maximum.")
+]
+OwnAgents = Annotated[
+    list[str] | None,
+    Option("--expert", metavar="FILE.py:NAME", help="The agent of a run that was fitted with one of your own."),
 ]
 Column = Annotated[
     list[str] | None,
@@ -125,6 +131,27 @@ def _literal(text: str) -> Any:
         return text
 
 
+def agent(text: str) -> jb.Agent:
+    """A built-in one, or from FILE.py:NAME a class or an instance. That file is run."""
+    if text in jb.EXPERTS:
+        return jb.EXPERTS[text]()
+    file, _, name = text.rpartition(":")
+    if not file.endswith(".py"):
+        raise jb.InputError(f"--expert takes {', '.join(jb.EXPERTS)} or FILE.py:NAME, got {text!r}")
+    if not Path(file).is_file():
+        raise jb.InputError(f"--expert {text}: there is no file {file}")
+    sys.path.insert(0, str(Path(file).resolve().parent))
+    members = runpy.run_path(file, run_name=Path(file).stem)
+    agents = {
+        key: one for key, one in members.items() if issubclass(one if isinstance(one, type) else type(one), jb.Agent)
+    }
+    if name not in agents:
+        raise jb.InputError(
+            f"--expert {text}: {file} has no jbirl.Agent of that name (it has {', '.join(agents) or 'none'})"
+        )
+    return agents[name]() if isinstance(agents[name], type) else agents[name]
+
+
 def number_or_prior(text: str, option: str) -> float | str:
     if ":" in text:
         return text
@@ -134,15 +161,15 @@ def number_or_prior(text: str, option: str) -> float | str:
         raise jb.InputError(f"{option} takes a number or a prior such as uniform:0,1, got {text!r}") from None
 
 
-def priors_by_name(texts: list[str] | None) -> dict[str | None, str] | None:
+def priors_by_name(texts: list[str] | None) -> dict[str | None, float | str] | None:
     """From `PRIOR` and `NAME=PRIOR`. The prior of all unnamed parameters has the key None."""
-    priors: dict[str | None, str] = {}
+    priors: dict[str | None, float | str] = {}
     for text in texts or []:
         label, equals, prior = text.rpartition("=")
         name = label.strip() if equals else None
         if name in priors:
             raise jb.InputError(f"--prior is given twice for {'all parameters' if name is None else repr(name)}")
-        priors[name] = prior
+        priors[name] = prior if prior.strip()[:1].isalpha() else number_or_prior(prior, "--prior")
     return priors or None
 
 

@@ -11,11 +11,17 @@ from jbirl.cli.analyse import Out, Run, load, run_file
 DEMOS, PREFERENCES, TRUTH = "simulated.csv", "simulated_preferences.csv", "simulated_truth.csv"
 
 
-def simulate(run: Run, seed: options.Seed = 0, overwrite: options.Overwrite = False, out: Out = None) -> None:
+def simulate(
+    run: Run,
+    seed: options.Seed = 0,
+    expert: options.OwnAgents = None,
+    overwrite: options.Overwrite = False,
+    out: Out = None,
+) -> None:
     """Make a run's data again under one posterior draw, to see whether a fit recovers that draw."""
     import jax
 
-    posterior, file = load(run), run_file(run)
+    posterior, file = load(run, expert), run_file(run)
     problem = posterior.require_problem()
     flags = {DEMOS: "--demos"} if problem.demos.n_decisions else {}
     flags |= {} if problem.preferences is None else {PREFERENCES if flags else DEMOS: "--preferences"}

@@ -1,1 +1,1 @@
-"""One driver and its samplers, diagnostics and the `Posterior`; annealing and optimisation for point estimates."""
+"""Samplers, warm-up, diagnostics and optimisers. They see a `Target`, and know no model."""

@@ -8,16 +8,11 @@ import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from jbirl.errors import InputError
-from jbirl.inference.estimate import PointEstimate
+from jbirl.core.errors import InputError
+from jbirl.core.tracing import in_precision
 from jbirl.inference.policywalk import WalkState, walk
 from jbirl.inference.sampler import unvisited
-from jbirl.inference.starts import feasible_starts
-from jbirl.model.precision import needs_float64
-from jbirl.model.problem import Problem
-from jbirl.targets.modes import mode_target
-from jbirl.targets.target import Target
-from jbirl.tracing import in_precision, key_words
+from jbirl.inference.target import Points, Target, Vector
 
 # Annealing has no stationary distribution to keep, so the step widths follow the temperature all the way down.
 GAIN = 0.5
@@ -43,22 +38,21 @@ class CoolingPolicyWalk:
         return np.geomspace(self.first_temperature, self.last_temperature, self.steps)
 
 
-def anneal(key: PRNGKeyArray, problem: Problem, cooling: CoolingPolicyWalk | None = None) -> PointEstimate:
-    """The best θ that any restart reached, and each restart's log density after each step."""
-    cooling, target = cooling or CoolingPolicyWalk(), mode_target(problem)
-    starts = feasible_starts(target, problem.parameters, key_words(key).tolist(), cooling.restarts)
+def annealed(
+    key: PRNGKeyArray, target: Target, starts: Points, cooling: CoolingPolicyWalk
+) -> tuple[Vector, Float[np.ndarray, "restarts steps"]]:
+    """The best θ that any restart reached, and each one's log density after each step."""
     best, best_theta, trace = -np.inf, starts[0], []
-    with jax.enable_x64(needs_float64(problem)):
-        state, uploaded = (
-            in_precision(WalkState.at(target, unvisited(target, starts))),
-            jax.device_put(in_precision(target)),
-        )
-        for step, temperature in enumerate(cooling.temperatures):
-            state = _cool(uploaded, state, key, step, temperature)
-            trace.append(np.asarray(state.point.log_density, float))
-            if trace[-1].max() > best:
-                best, best_theta = trace[-1].max(), np.asarray(state.point.theta, float)[trace[-1].argmax()]
-    return PointEstimate.at(problem, best_theta, np.stack(trace, axis=1) + target.log_likelihood_offset, converged=None)
+    state, uploaded = (
+        in_precision(WalkState.at(target, unvisited(target, starts))),
+        jax.device_put(in_precision(target)),
+    )
+    for step, temperature in enumerate(cooling.temperatures):
+        state = _cool(uploaded, state, key, step, temperature)
+        trace.append(np.asarray(state.point.log_density, float))
+        if trace[-1].max() > best:
+            best, best_theta = trace[-1].max(), np.asarray(state.point.theta, float)[trace[-1].argmax()]
+    return best_theta, np.stack(trace, axis=1)
 
 
 @jax.jit

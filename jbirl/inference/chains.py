@@ -17,9 +17,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, UInt32
 
+from jbirl.core.tracing import in_precision
 from jbirl.inference.sampler import Ensemble, Info, Sampler, State, Trace, Tuning
-from jbirl.targets.target import Target
-from jbirl.tracing import in_precision
+from jbirl.inference.target import Target
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 BY_CHAIN, SHARED = PartitionSpec("chains"), PartitionSpec()
@@ -42,7 +42,10 @@ class Chains:
         """Run the iterations from number `first` on, no more than a block of them."""
         target, tuning = self._on_devices((ensemble.target, ensemble.tuning))
         state, shares = in_precision(ensemble.state), (first + np.arange(self.block)) * GOLDEN_RATIO % 1
-        program, turns = _program(self._sampler, self._mesh, self._sampler.uses_forces and ensemble.target.is_small), []
+        program, turns = (
+            _program(self._sampler, self._mesh, self._sampler.follows_gradients and ensemble.target.is_small),
+            [],
+        )
         for lowest in range(0, len(state.point.position), self.count):
             chosen = lowest + np.arange(self._padded) % self.count
             words = (np.column_stack([chosen, np.full_like(chosen, first)]) + self._words).astype(np.uint32)

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jbirl.errors import InputError
+from jbirl.core.digest import Fingerprint, changed_parts
+from jbirl.core.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -21,17 +22,10 @@ class Settings:
     seed: list[int]
     chains: int
     precision: str
-    fingerprint: dict[str, str]
-
-    def changed_parts(self, fingerprint: dict[str, str]) -> list[str]:
-        return [
-            f"the {part}"
-            for part in self.fingerprint | fingerprint
-            if fingerprint.get(part) != self.fingerprint.get(part)
-        ]
+    fingerprint: Fingerprint
 
     def require_same(self, other: Settings) -> None:
-        changed = self.changed_parts(other.fingerprint)
+        changed = changed_parts(self.fingerprint, other.fingerprint)
         if self.seed != other.seed:
             changed.append(f"the seed (it was {self.seed[-1]})")
         for name in ("sampler", "chains"):
@@ -61,6 +55,8 @@ class Counters:
     temperings: int = 0
     restarts: int = 0
     """The chains that were replaced by a copy of another, outside tempering."""
+    may_share_ancestors: bool = False
+    """Whether those copies came from any group, so that the chains' agreement is weak evidence."""
     floor: float | None = None
     """Set while some chain has yet to rise above this log density, as the others did in warm-up."""
     sampled: int = 0

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jbirl.errors import InputError
-from jbirl.targets.target import Point, Target
-from jbirl.tracing import in_precision
+from jbirl.core.errors import InputError
+from jbirl.core.tracing import in_precision
+from jbirl.inference.target import Point, Target
 
 MAX_PARAMETERS = 5000
 COLUMNS_AT_A_TIME = 64
@@ -78,7 +78,7 @@ _evaluate = jax.jit(evaluate)
 
 @jax.jit
 def _theta_by_position(target: Target, position: Array) -> Float[Array, "size size"]:
-    return jax.jacfwd(lambda x: target.coordinates.prior.constrain(x[:, None]).values[:, 0])(position)
+    return jax.jacfwd(lambda x: evaluate(target, x).theta)(position)
 
 
 @jax.jit

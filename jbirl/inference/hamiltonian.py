@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, ScalarLike
 
+from jbirl.core.tracing import AnyArray
 from jbirl.inference.metric import Metric, diagonal_metric, metric_width
 from jbirl.inference.sampler import APPROACH, Phase, Trace
-from jbirl.targets.target import Point, Target
-from jbirl.tracing import AnyArray
+from jbirl.inference.target import Point, Target
 
 ROUGH_METRIC, METRIC, FINE_METRIC, STEP_SIZE = "rough metric", "metric", "fine metric", "step size"
 PHASES = (
@@ -31,7 +31,7 @@ DIVERGENT_ENERGY = 1000.0
 
 class HamiltonianState(NamedTuple):
     point: Point
-    force: Float[AnyArray, "..."]
+    gradient: Float[AnyArray, "..."]
     step_size: Float[AnyArray, "..."]
 
 
@@ -58,14 +58,14 @@ def learn(
     late = trace.late(0.75).state
     if phase.name == STEP_SIZE:
         return state._replace(step_size=np.full_like(state.step_size, np.exp(np.log(late.step_size).mean()))), metric
-    usable = np.isfinite(late.force).all(axis=(1, 2))
+    usable = np.isfinite(late.gradient).all(axis=(1, 2))
     if not usable.any():
         return state, metric
-    positions, forces = late.point.position[usable], late.force[usable]
+    positions, gradients = late.point.position[usable], late.gradient[usable]
     arrived = phase.name != APPROACH
-    # Under a flat prior nothing else need hold a parameter, and its force need not vary at all.
+    # Under a flat prior nothing else need hold a parameter, and its gradient need not vary at all.
     walls = target.is_walled / target.spread**2 / (target.size if arrived else 1) + _reflections(target, positions)
-    return state, metric.updated(within_chains(positions), within_chains(forces), walls, arrived=arrived)
+    return state, metric.updated(within_chains(positions), within_chains(gradients), walls, arrived=arrived)
 
 
 def within_chains(samples: Float[np.ndarray, "chains iterations size"]) -> Float[np.ndarray, "samples size"]:
@@ -74,7 +74,7 @@ def within_chains(samples: Float[np.ndarray, "chains iterations size"]) -> Float
 
 
 def _reflections(target: Target, positions: Float[np.ndarray, "chains iterations size"]) -> np.ndarray:
-    """What reflections would add to the variance of each force. For a uniform density it is 1 / its variance."""
+    """What reflections would add to the variance of each gradient. For a uniform density it is 1 / its variance."""
     if (walls := target.walls) is None:
         return np.zeros(target.size)
     sd = np.maximum(positions.std(axis=(0, 1), dtype=float), 1e-6 * target.spread)

@@ -1,7 +1,7 @@
 """Many-chain Hamiltonian Monte Carlo, the default sampler.
 
 All chains take the same number of leapfrog steps, so none waits for another. The steps follow the target's cheap
-force, and the Metropolis test uses its exact density.
+gradient, and the Metropolis test uses its exact density.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, ScalarLike
 
+from jbirl.core.tracing import AnyArray, lanes_last
 from jbirl.inference import hamiltonian, reflection
 from jbirl.inference.hamiltonian import FINE_METRIC, METRIC, ROUGH_METRIC, STEP_SIZE, HamiltonianState
 from jbirl.inference.metric import DenseMetric, Metric
@@ -30,8 +31,7 @@ from jbirl.inference.sampler import (
     metropolis,
     normals_and_uniforms,
 )
-from jbirl.targets.target import Point, Target, Window
-from jbirl.tracing import AnyArray, lanes_last
+from jbirl.inference.target import Point, Target, Window
 
 TARGET_ACCEPTANCE = 0.7
 TARGET_CORRELATION = 0.05
@@ -48,7 +48,7 @@ class HMCTuning(NamedTuple):
     metric: Metric
     length: ScalarLike
     leapfrogs: ScalarLike
-    """The mean number of steps, or 0 to stay in place and only recompute the density and the force."""
+    """The mean number of steps, or 0 to stay in place and only recompute the density and the gradient."""
     gain: ScalarLike
     step_range: Float[AnyArray, " 2"]
 
@@ -57,7 +57,7 @@ class HMCTuning(NamedTuple):
 class HMC:
     name: ClassVar[str] = "hmc"
     draws_an_effective_sample: ClassVar[int] = 100
-    uses_forces: ClassVar[bool] = True
+    follows_gradients: ClassVar[bool] = True
 
     def phases(self, chains: int, target: Target) -> tuple[Phase, ...]:
         return hamiltonian.phases(chains, target)
@@ -73,7 +73,7 @@ class HMC:
         return _transition((target, tuning, leapfrogs), (state, *normals_and_uniforms(key, target.size, 2)))
 
     def work(self, ensemble: Ensemble) -> float:
-        return ensemble.target.cost + float(ensemble.tuning.leapfrogs) * ensemble.target.force_cost
+        return ensemble.target.cost + float(ensemble.tuning.leapfrogs) * ensemble.target.gradient_cost
 
     def learn(self, phase: Phase, trace: Trace, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         target, tuning, state = ensemble
@@ -84,15 +84,15 @@ class HMC:
         if phase.name == STEP_SIZE:
             return Ensemble(target, tuning, state)
 
-        def whitened_forces(trial: Target) -> Float[np.ndarray, "probes size"]:
+        def whitened_gradients(trial: Target) -> Float[np.ndarray, "probes size"]:
             batches = math.ceil(min(PROBED_POSITIONS, PROBED_UNKNOWNS / target.unknowns) / len(state.step_size))
             points = (state.point._replace(position=x) for x in trace.point.position[:, ::-3].swapaxes(0, 1)[:batches])
             found = (_refreshed(Ensemble(trial, tuning, state._replace(point=point)), step) for point in points)
-            return metric.whiten_on_host(np.concatenate([one.force for one in found]))
+            return metric.whiten_on_host(np.concatenate([one.gradient for one in found]))
 
         def speeds() -> Float[np.ndarray, " size"]:
             assert isinstance(metric, DenseMetric)
-            here, momenta = state.point, np.random.default_rng(0).normal(size=state.force.shape)
+            here, momenta = state.point, np.random.default_rng(0).normal(size=state.gradient.shape)
             nudged = here._replace(position=here.position + NUDGE * momenta @ metric.whitening)
             there = _refreshed(Ensemble(target, tuning, state._replace(point=nudged)), step).point
             moved = np.isfinite(there.log_density)
@@ -100,7 +100,7 @@ class HMC:
 
         seen, acceptance = trace.point, float(trace.late(0.5).info.acceptance.mean())
         window = Window(seen.theta, seen.log_likelihood, state.point.guess, acceptance, phase.name != APPROACH, speeds)
-        probe = whitened_forces if phase.name in (ROUGH_METRIC, FINE_METRIC) else None
+        probe = whitened_gradients if phase.name in (ROUGH_METRIC, FINE_METRIC) else None
         return Ensemble(target.adapted(window, probe), tuning, state)
 
     def prepare(self, phase: Phase, ensemble: Ensemble, step: StepOnce) -> Ensemble:
@@ -116,7 +116,7 @@ class HMC:
 
 def _refreshed(ensemble: Ensemble, step: StepOnce) -> HamiltonianState:
     target, tuning, state = ensemble
-    blank = forgetting_density(state)._replace(force=np.zeros_like(state.force))
+    blank = forgetting_density(state)._replace(gradient=np.zeros_like(state.gradient))
     return step(Ensemble(target, tuning._replace(leapfrogs=0.0), blank))
 
 
@@ -139,22 +139,31 @@ def _transition(shared: tuple[Target, HMCTuning, Array], lanes: Any) -> tuple[Ha
         else:
             assert isinstance(metric, DenseMetric)
             position, impulse = reflection.drift(metric, target.walls, position, metric.velocity(momentum), step_size)
-        force, guess = target.force(position, guess, state.step_size)
-        kick = step_size * jnp.where(index == leapfrogs - 1, 0.5, 1.0) * force
-        return position, momentum + metric.whiten(kick + impulse), force, guess
+        gradient, guess = target.gradient(position, guess, state.step_size)
+        kick = step_size * jnp.where(index == leapfrogs - 1, 0.5, 1.0) * gradient
+        return position, momentum + metric.whiten(kick + impulse), gradient, guess
 
-    start = state.point.position, momentum + metric.whiten(step_size / 2 * state.force), state.force, state.point.guess
-    position, last_momentum, force, guess = jax.lax.fori_loop(0, leapfrogs, leapfrog, start)
+    start = (
+        state.point.position,
+        momentum + metric.whiten(step_size / 2 * state.gradient),
+        state.gradient,
+        state.point.guess,
+    )
+    position, last_momentum, gradient, guess = jax.lax.fori_loop(0, leapfrogs, leapfrog, start)
     point = target.evaluate(position, guess)
     kinetic = (momentum**2).sum(0) / 2
     spent = ((momentum - last_momentum) * (momentum + last_momentum)).sum(0) / 2
     log_ratio = jnp.where(moving, point.log_density - state.point.log_density + spent, 0)
-    (point, force, kinetic), acceptance = metropolis(
-        (state.point, state.force, kinetic), (point, force, kinetic - spent), point.log_density, log_ratio, uniform
+    (point, gradient, kinetic), acceptance = metropolis(
+        (state.point, state.gradient, kinetic),
+        (point, gradient, kinetic - spent),
+        point.log_density,
+        log_ratio,
+        uniform,
     )
     excess, gain = acceptance - TARGET_ACCEPTANCE, moving * tuning.gain
     state = HamiltonianState(
-        point, force, hamiltonian.adapted_step_size(state.step_size, excess, gain, tuning.step_range)
+        point, gradient, hamiltonian.adapted_step_size(state.step_size, excess, gain, tuning.step_range)
     )
     # A proposal beyond a soft wall is refused in the ordinary way.
     diverged = jnp.isnan(log_ratio) | (jnp.isfinite(log_ratio) & (log_ratio < -hamiltonian.DIVERGENT_ENERGY))

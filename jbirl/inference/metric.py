@@ -1,6 +1,6 @@
 """The factor L of the metric: samplers move along L·p for a standard normal p.
 
-It is learned from the positions and forces of all chains. For a Gaussian posterior the covariance of the forces
+It is learned from the positions and gradients of all chains. For a Gaussian posterior the covariance of the gradients
 is the precision, so the two together give the metric long before the chains have mixed.
 """
 
@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jbirl.sparse import SparseMatrix
-from jbirl.targets.target import Target
-from jbirl.tracing import AnyArray, pytree
+from jbirl.core.sparse import SparseMatrix
+from jbirl.core.tracing import AnyArray, pytree
+from jbirl.inference.target import Target
 
 # Whitened sds. Wide directions are stretched, unless one is so wide that it shows a curved ridge.
 WIDE, CURVED = 1.15, 2.0
@@ -38,21 +38,21 @@ class DenseMetric:
     def velocity(self, momentum: Lanes) -> Lanes:
         return jnp.matmul(self.factor, momentum, precision="highest")
 
-    def whiten(self, force: Lanes) -> Lanes:
-        return jnp.matmul(self.whitening, force, precision="highest")
+    def whiten(self, gradient: Lanes) -> Lanes:
+        return jnp.matmul(self.whitening, gradient, precision="highest")
 
-    def whiten_on_host(self, forces: Samples) -> Samples:
-        return forces @ np.asarray(self.factor)
+    def whiten_on_host(self, gradients: Samples) -> Samples:
+        return gradients @ np.asarray(self.factor)
 
-    def updated(self, positions: Samples, forces: Samples, walls: Vector, *, arrived: bool) -> DenseMetric:
-        """The Σ with Σ·Cov(force)·Σ = Cov(position), which makes the posterior most like a standard normal.
+    def updated(self, positions: Samples, gradients: Samples, walls: Vector, *, arrived: bool) -> DenseMetric:
+        """The Σ with Σ·Cov(gradient)·Σ = Cov(position), which makes the posterior most like a standard normal.
 
-        `walls` is added to the variance of each force.
+        `walls` is added to the variance of each gradient.
         """
         count, size = positions.shape
         factor = np.asarray(self.factor, float)
         # In the present metric's coordinates, so that what few samples cannot tell stays as it was.
-        x, g = np.linalg.solve(factor, positions.T).T, forces @ factor
+        x, g = np.linalg.solve(factor, positions.T).T, gradients @ factor
         spread, precision = x.T @ x / count, g.T @ g / count + (factor.T * walls) @ factor
         scale = _diagonal_scale(np.diag(spread), np.diag(precision))
         weight, scales = size / (size + count) / 4, np.outer(scale, scale)
@@ -60,7 +60,7 @@ class DenseMetric:
         eigenvalues, eigenvectors = np.linalg.eigh(root.T @ _shrunk(spread / scales, weight) @ root)
         width = np.maximum(eigenvalues, 1e-12) ** 0.25
         if arrived and width.max() < CURVED:
-            # Between hard walls the posterior is wider than its forces say, and those directions would mix last.
+            # Between hard walls the posterior is wider than its gradients say, and those directions would mix last.
             width *= np.maximum(width / WIDE, 1)
         update = np.linalg.solve(root.T, eigenvectors * width)
         return DenseMetric.of(factor @ (scale[:, None] * update))
@@ -68,7 +68,7 @@ class DenseMetric:
 
 @pytree
 class SparseMetric:
-    """A sparse triangular factor: each state's force is regressed on those of the nearby states before it.
+    """A sparse triangular factor: each state's gradient is regressed on those of the nearby states before it.
 
     Choices fix differences of values, and a reward is a local difference of values, so the posterior
     covariance of state rewards is mostly local even though its precision is not.
@@ -97,27 +97,27 @@ class SparseMetric:
     def velocity(self, momentum: Lanes) -> Lanes:
         return self.factor @ momentum
 
-    def whiten(self, force: Lanes) -> Lanes:
-        return self.whitening @ force
+    def whiten(self, gradient: Lanes) -> Lanes:
+        return self.whitening @ gradient
 
-    def whiten_on_host(self, forces: Samples) -> Samples:
-        return self.whitening.multiply_on_host(forces.T).T
+    def whiten_on_host(self, gradients: Samples) -> Samples:
+        return self.whitening.multiply_on_host(gradients.T).T
 
-    def updated(self, positions: Samples, forces: Samples, walls: Vector, *, arrived: bool) -> SparseMetric:
+    def updated(self, positions: Samples, gradients: Samples, walls: Vector, *, arrived: bool) -> SparseMetric:
         parents = np.asarray(self.parents)
         if not arrived:
-            # The regression reads the precision off the forces alone, which holds only within the posterior.
-            return SparseMetric.diagonal(parents, _diagonal_scale(positions.var(axis=0), forces.var(axis=0)))
-        (count, size), width = forces.shape, parents.shape[1]
-        force_sd = forces.std(axis=0) + 1e-30
-        standard = np.vstack([(forces / force_sd).T, np.zeros(count)]).astype(np.float32)
+            # The regression reads the precision off the gradients alone, which holds only within the posterior.
+            return SparseMetric.diagonal(parents, _diagonal_scale(positions.var(axis=0), gradients.var(axis=0)))
+        (count, size), width = gradients.shape, parents.shape[1]
+        gradient_sd = gradients.std(axis=0) + 1e-30
+        standard = np.vstack([(gradients / gradient_sd).T, np.zeros(count)]).astype(np.float32)
         columns = np.column_stack([parents, np.arange(size)])
         weights = np.empty((size, width + 1))
         ridge = np.eye(width + 1) * (width / (width + count) / 4 + 1e-4)
         for rows in np.array_split(np.arange(size), 1 + size * (width + 1) * count // 2**22):
             local = standard[columns[rows]]
             last = np.linalg.inv(local @ local.transpose(0, 2, 1) / count + ridge)[:, -1]
-            weights[rows] = last / np.sqrt(last[:, -1:]) / force_sd[columns[rows]]
+            weights[rows] = last / np.sqrt(last[:, -1:]) / gradient_sd[columns[rows]]
         return SparseMetric.from_rows(parents, weights * _stretches(columns, weights, positions)[:, None])
 
 
@@ -145,18 +145,18 @@ class PartlyDenseMetric:
         rest = len(self.scale)
         return jnp.concatenate([self.first.velocity(momentum[:-rest]), self.scale[:, None] * momentum[-rest:]])
 
-    def whiten(self, force: Lanes) -> Lanes:
+    def whiten(self, gradient: Lanes) -> Lanes:
         rest = len(self.scale)
-        return jnp.concatenate([self.first.whiten(force[:-rest]), self.scale[:, None] * force[-rest:]])
+        return jnp.concatenate([self.first.whiten(gradient[:-rest]), self.scale[:, None] * gradient[-rest:]])
 
-    def whiten_on_host(self, forces: Samples) -> Samples:
+    def whiten_on_host(self, gradients: Samples) -> Samples:
         rest = len(self.scale)
-        return np.hstack([self.first.whiten_on_host(forces[:, :-rest]), self.scale * forces[:, -rest:]])
+        return np.hstack([self.first.whiten_on_host(gradients[:, :-rest]), self.scale * gradients[:, -rest:]])
 
-    def updated(self, positions: Samples, forces: Samples, walls: Vector, *, arrived: bool) -> PartlyDenseMetric:
+    def updated(self, positions: Samples, gradients: Samples, walls: Vector, *, arrived: bool) -> PartlyDenseMetric:
         rest = len(self.scale)
-        first = self.first.updated(positions[:, :-rest], forces[:, :-rest], walls[:-rest], arrived=arrived)
-        whitened = positions[:, -rest:] / self.scale, forces[:, -rest:] * self.scale
+        first = self.first.updated(positions[:, :-rest], gradients[:, :-rest], walls[:-rest], arrived=arrived)
+        whitened = positions[:, -rest:] / self.scale, gradients[:, -rest:] * self.scale
         return PartlyDenseMetric(first, self.scale * _diagonal_scale(*(part.var(axis=0) for part in whitened)))
 
 
@@ -182,9 +182,9 @@ def diagonal_metric(target: Target) -> Metric:
     return SparseMetric.diagonal(parents[:, : (parents >= 0).sum(axis=1).max()].astype(np.int32), target.first_scale)
 
 
-def _diagonal_scale(position_variance: Vector, force_variance: Vector) -> Vector:
-    known = (position_variance > 0) & (force_variance > 0)
-    return np.divide(position_variance, force_variance, out=np.ones(len(known)), where=known) ** 0.25
+def _diagonal_scale(position_variance: Vector, gradient_variance: Vector) -> Vector:
+    known = (position_variance > 0) & (gradient_variance > 0)
+    return np.divide(position_variance, gradient_variance, out=np.ones(len(known)), where=known) ** 0.25
 
 
 def _shrunk(covariance: Float[np.ndarray, "size size"], weight: float) -> Float[np.ndarray, "size size"]:

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, ScalarLike
 
+from jbirl.core.tracing import lanes_last
 from jbirl.inference import hamiltonian
 from jbirl.inference.hamiltonian import FINE_METRIC, STEP_SIZE, HamiltonianState
 from jbirl.inference.metric import Metric, diagonal_metric
 from jbirl.inference.sampler import Ensemble, Info, Phase, StepOnce, Trace
-from jbirl.targets.target import Point, Target
-from jbirl.tracing import lanes_last
+from jbirl.inference.target import Point, Target
 
 TARGET_ACCEPTANCE = 0.8
 MAX_TREE_DEPTH = 7
@@ -32,7 +32,7 @@ class NUTSTuning(NamedTuple):
 class NUTS:
     name: ClassVar[str] = "nuts"
     draws_an_effective_sample: ClassVar[int] = 100
-    uses_forces: ClassVar[bool] = False
+    follows_gradients: ClassVar[bool] = False
 
     def phases(self, chains: int, target: Target) -> tuple[Phase, ...]:
         return hamiltonian.phases(chains, target)
@@ -55,13 +55,13 @@ class NUTS:
         start, sample = hmc(potential)
         options = {"adapt_step_size": False, "adapt_mass_matrix": False, "max_tree_depth": MAX_TREE_DEPTH}
         tree = sample(
-            start(jnp.zeros_like(state.force), num_warmup=0, step_size=state.step_size, rng_key=key, **options)
+            start(jnp.zeros_like(state.gradient), num_warmup=0, step_size=state.step_size, rng_key=key, **options)
         )
-        point, force, _ = _explore((target, tuning.metric), (state.point, tree.z))
+        point, gradient, _ = _explore((target, tuning.metric), (state.point, tree.z))
         acceptance = jnp.nan_to_num(tree.accept_prob)
         excess = acceptance - TARGET_ACCEPTANCE
         step_size = hamiltonian.adapted_step_size(state.step_size, excess, tuning.gain, np.array(STEP_RANGE))
-        return HamiltonianState(point, force, step_size), Info(acceptance, tree.diverging, tree.energy)
+        return HamiltonianState(point, gradient, step_size), Info(acceptance, tree.diverging, tree.energy)
 
     def work(self, ensemble: Ensemble) -> float:
         return 2 * TYPICAL_STEPS * ensemble.target.cost
@@ -87,5 +87,5 @@ def _explore(shared: tuple[Target, Metric], lanes: tuple[Point, Array]) -> tuple
         point = target.evaluate(position, origin.guess)
         return point.log_density.sum(), point
 
-    force, point = jax.grad(log_density, has_aux=True)(origin.position + metric.velocity(offset))
-    return point, force, metric.whiten(force)
+    gradient, point = jax.grad(log_density, has_aux=True)(origin.position + metric.velocity(offset))
+    return point, gradient, metric.whiten(gradient)

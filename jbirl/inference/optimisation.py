@@ -1,4 +1,4 @@
-"""MAP and maximum-likelihood estimates, by optax's L-BFGS in float64."""
+"""The highest point of a target, by optax's L-BFGS in float64."""
 
 from __future__ import annotations
 
@@ -10,43 +10,20 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from jbirl.errors import InputError
-from jbirl.inference.curvature import evaluate, rises_for_ever
-from jbirl.inference.estimate import PointEstimate
-from jbirl.inference.starts import feasible_starts
-from jbirl.model.problem import Problem
-from jbirl.targets.modes import mode_target
-from jbirl.targets.target import Target
-from jbirl.tracing import in_precision
+from jbirl.core.tracing import in_precision
+from jbirl.inference.curvature import evaluate
+from jbirl.inference.target import Target
 
-MAX_STEPS = 2000
 # Done once this many steps together have gained less than GAIN.
 PATIENCE, GAIN = 10, 1e-7
-SCALE_PROBES = FEASIBLE_DRAWS = 8
+SCALE_PROBES = 8
 OPTIMISER = optax.lbfgs(memory_size=30)
 
 Vector = Float[Array, " free"]
 
 
-def map_estimate(problem: Problem, *, max_steps: int = MAX_STEPS) -> PointEstimate:
-    """The θ of highest posterior density that is reached from the middle of the prior."""
-    return _maximise(problem, max_steps, with_prior=True)
-
-
-def maximum_likelihood(problem: Problem, *, max_steps: int = MAX_STEPS) -> PointEstimate:
-    """The θ of highest likelihood within the prior's support. Beyond that, the prior only gives the start."""
-    return _maximise(problem, max_steps, with_prior=False)
-
-
-def _maximise(problem: Problem, max_steps: int, *, with_prior: bool) -> PointEstimate:
-    if max_steps < 1:
-        raise InputError(f"max_steps must be at least 1, got {max_steps}")
-    target = mode_target(problem, with_prior=with_prior)
-    start = np.median(target.unconstrain(problem.joint_prior.survey().draws), axis=0)
-    if target.may_be_infeasible:
-        # Values are convex in the reward, so a mean of feasible draws is mostly feasible too, and far from the edge.
-        middle = feasible_starts(target, problem.parameters, [0], FEASIBLE_DRAWS).mean(axis=0, keepdims=True)
-        start = target.unconstrain(feasible_starts(target, problem.parameters, [0], 1, middle))[0]
+def maximised(target: Target, start: np.ndarray, max_steps: int) -> tuple[np.ndarray, np.ndarray, list[float], bool]:
+    """The best position and θ there, the best log density after each step, and whether the climb ended."""
     trace: list[float] = []
     with jax.enable_x64(True):
         uploaded = jax.device_put(in_precision(target))
@@ -58,11 +35,7 @@ def _maximise(problem: Problem, max_steps: int, *, with_prior: bool) -> PointEst
             before = trace[-1] if trace else -np.inf
             position = _climb(uploaded, position, scale, trace, max_steps)
             converged = len(trace) < max_steps and trace[-1] - before < 1e3 * GAIN
-        theta = np.asarray(_objective(uploaded, position)[0][1])
-    has_maximum = with_prior or not rises_for_ever(target, start, position)
-    values = np.array([trace]) + target.log_likelihood_offset
-    facts = {"with_prior": with_prior, "has_maximum": has_maximum}
-    return PointEstimate.at(problem, theta, values, bool(converged and has_maximum), **facts)
+        return position, np.asarray(_objective(uploaded, position)[0][1]), trace, bool(converged)
 
 
 def _scale(target: Target, position: np.ndarray, reach: np.ndarray, widest: np.ndarray) -> Float[np.ndarray, " free"]:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, ScalarLike
 
+from jbirl.core.tracing import AnyArray, lanes_last
 from jbirl.inference.sampler import (
     APPROACH,
     SAMPLING,
@@ -27,8 +28,7 @@ from jbirl.inference.sampler import (
     metropolis,
     normals_and_uniforms,
 )
-from jbirl.targets.target import Point, Target
-from jbirl.tracing import AnyArray, lanes_last
+from jbirl.inference.target import Point, Target
 
 TARGET_ACCEPTANCE = 0.44
 MIN_PROPOSALS_A_DRAW = 12
@@ -82,7 +82,7 @@ class PolicyWalk:
 
     name: ClassVar[str] = "policywalk"
     draws_an_effective_sample: ClassVar[int] = 1000
-    uses_forces: ClassVar[bool] = False
+    follows_gradients: ClassVar[bool] = False
 
     def phases(self, chains: int, target: Target) -> tuple[Phase, ...]:
         return PHASES

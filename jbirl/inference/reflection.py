@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jbirl.inference.metric import DenseMetric, Lanes
-from jbirl.targets.walls import Box
+from jbirl.inference.target import Box
 
 SPARE_BOUNCES = 10
 

@@ -8,10 +8,10 @@ import os
 import jax
 import numpy as np
 
-from jbirl.errors import InputError
+from jbirl.core.errors import InputError
 from jbirl.inference.checkpoint import Settings
 from jbirl.inference.metric import metric_width
-from jbirl.targets.target import Target
+from jbirl.inference.target import Target
 
 DRAW_MEMORY_MB = 512
 MIN_CPU_CHAINS, MAX_CPU_CHAINS = 8, 128

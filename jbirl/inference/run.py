@@ -18,8 +18,8 @@ from jbirl.inference.diagnostics import Diagnostics, diagnose, has_several_modes
 from jbirl.inference.progress import Progress
 from jbirl.inference.sampler import Ensemble, Info, Sampler, Trace
 from jbirl.inference.store import DrawStore
+from jbirl.inference.target import Target
 from jbirl.inference.warmup import TEMPER, Warmup
-from jbirl.targets.target import Target
 
 WATCHED = 8
 CHECKPOINT_SECONDS = 3.0
@@ -78,7 +78,8 @@ class Run:
                 warmup.begin_warm(warm_start)
             else:
                 counters.inherited = counters.iteration = counters.sampled
-                counters.restarts = 0
+                counters.restarts = counters.temperings = 0
+                counters.may_share_ancestors = counters.several_modes = False
                 warmup.begin_afresh()
 
     def _place(self, target: Target, theta: np.ndarray | None = None) -> None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jbirl.targets.target import Point, Target
+from jbirl.inference.target import Point, Target
 
 T = TypeVar("T")
 
@@ -71,8 +71,8 @@ class Sampler(Protocol):
     name: ClassVar[str]
     draws_an_effective_sample: ClassVar[int]
     """More than a healthy run needs. It sets the default `max_draws`."""
-    uses_forces: ClassVar[bool]
-    """Whether it follows a target's `force` and reflects at its `walls`."""
+    follows_gradients: ClassVar[bool]
+    """Whether it follows a target's own `gradient`, and reflects at its `walls`."""
 
     def __hash__(self) -> int: ...
 

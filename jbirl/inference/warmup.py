@@ -14,14 +14,13 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jbirl.errors import InputError
+from jbirl.core.errors import InputError
 from jbirl.inference import approach, tempering
 from jbirl.inference.chains import Chains
 from jbirl.inference.checkpoint import Checkpoint, Counters, restored
 from jbirl.inference.groups import chain_levels, copied, floor_of, groups_of
 from jbirl.inference.sampler import APPROACH, SAMPLING, Ensemble, Phase, Sampler, State, Trace, unvisited
-from jbirl.inference.starts import feasible_starts
-from jbirl.targets.target import Target
+from jbirl.inference.target import Target
 
 SCOUT, TEMPER = "scout", "temper"
 MAX_APPROACH_WINDOWS = 60
@@ -55,7 +54,7 @@ class Warmup:
         self.counters.target, self.untuned = target.name, target
         theta = target.starts(self.seed, self.explorers) if theta is None else theta
         theta = np.resize(theta, (max(len(theta), self.explorers), target.size))
-        theta = feasible_starts(target, self.names, self.seed, len(theta), theta)
+        theta = target.made_feasible(theta, self.names, self.seed)
         self.ensemble = self.sampler.start(target, unvisited(target, theta))
 
     @property
@@ -76,10 +75,10 @@ class Warmup:
         self._prepare()
 
     def begin_afresh(self) -> None:
-        # Lapses can explain away any decision, which makes local modes that the likelihood without them lacks.
+        # Some chains first scout without any outlier term, whose local modes the likelihood then lacks.
         phases = self.tuning_phases
         at = phases.index(APPROACH)
-        self.begin(phases[:at] + [SCOUT] * self.ensemble.target.has_lapses + phases[at:])
+        self.begin(phases[:at] + [SCOUT] * self.ensemble.target.has_outlier_term + phases[at:])
 
     def begin_warm(self, earlier: Checkpoint) -> None:
         """From a run on other data. One group starts from the prior, in case the best mode is now another."""
@@ -112,7 +111,7 @@ class Warmup:
     def set_density(self) -> None:
         """Give the target the density that the present phase calls for."""
         name = next(iter(self.counters.phases), SAMPLING.name)
-        target = self.ensemble.target.at_power(self.counters.power).with_lapses(SCOUT not in self.counters.phases)
+        target = self.ensemble.target.at_power(self.counters.power).with_outlier_term(SCOUT not in self.counters.phases)
         self.ensemble = self.ensemble._replace(target=target.eased(name in (SCOUT, APPROACH)))
 
     def _prepare(self) -> None:

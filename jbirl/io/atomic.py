@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from jbirl.errors import InputError
+from jbirl.core.errors import InputError
 
 STAGING_PREFIX = ".jbirl-staging-"
 

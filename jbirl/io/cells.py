@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jbirl.spellings import INTEGER, NO_VALUE, NUMBER, as_shown
+from jbirl.core.spellings import INTEGER, NO_VALUE, NUMBER, as_shown
 
 DITTO_MARKS = frozenset('"”〃')
 

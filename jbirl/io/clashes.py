@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pandas as pd
 
-from jbirl.errors import InputError, RowError
+from jbirl.core.errors import InputError, RowError
 from jbirl.io.columns import Columns, Renamed, Rule, squeezed
 from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import ROW_A_DECISION, Schema, one_row_a_trial

@@ -12,13 +12,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jbirl.errors import InputError, Origin, RowError
+from jbirl.core.errors import InputError, Origin, RowError
+from jbirl.core.labels import as_label
+from jbirl.core.spellings import NO_VALUE, trimmed
 from jbirl.io import cells, times
 from jbirl.io.columns import IDENTIFIERS, Rule
 from jbirl.io.schema import Header, Schema
 from jbirl.io.tables import EMPTY, LabelColumn, OnFault, Table
-from jbirl.labels import as_label
-from jbirl.spellings import NO_VALUE, trimmed
 
 
 class _BadCells:

@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from jbirl.errors import InputError
-from jbirl.spellings import as_shown
-from jbirl.wording import either
+from jbirl.core.errors import InputError
+from jbirl.core.spellings import as_shown
+from jbirl.core.wording import either
 
 Theirs: TypeAlias = str | Sequence[str] | None
 IDENTIFIERS = ("subject", "task", "episode", "better", "worse")

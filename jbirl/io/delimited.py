@@ -15,11 +15,11 @@ import numpy as np
 import pandas as pd
 import webencodings
 
-from jbirl.errors import InputError, Origin, RowError
+from jbirl.core.errors import InputError, Origin, RowError
+from jbirl.core.spellings import trimmed
 from jbirl.io.cells import unescape
 from jbirl.io.columns import USUAL_ENCODINGS, encoding_option
 from jbirl.io.formats import HEADER_WITHIN
-from jbirl.spellings import trimmed
 
 DELIMITERS = ",;\t|"
 BLOCK_CELLS = 500_000

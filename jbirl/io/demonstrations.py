@@ -3,31 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from jbirl import limits
-from jbirl.errors import InputError, Origin, RowError
+from jbirl.core import limits
+from jbirl.core.errors import InputError, Origin, RowError
+from jbirl.core.labels import Labels, counted
+from jbirl.data.demonstrations import Demonstrations
+from jbirl.data.episodes import LastAction, check_last_action, with_last_moves
+from jbirl.data.task_demonstrations import TaskDemonstrations
 from jbirl.io.clashes import explaining_clashes
 from jbirl.io.columns import Renamed, Rule
+from jbirl.io.episodes import episodes_as_lived
 from jbirl.io.log import Flags, Log, read_log
 from jbirl.io.parsing import Source, read_table
-from jbirl.io.schema import DEMONSTRATIONS
+from jbirl.io.schema import DEMONSTRATIONS, Schema
 from jbirl.io.skips import Skips
 from jbirl.io.tables import EMPTY, Table
 from jbirl.io.task_readers import require_goals_as_tasks, tasks_of_goals, tasks_of_rows
-from jbirl.labels import Labels, counted
+from jbirl.mdp.glued import Glued
 from jbirl.mdp.mdp import MDP
-from jbirl.model.demonstrations import Demonstrations
-from jbirl.model.episodes import LastAction, check_last_action, with_last_moves
-from jbirl.model.experts import Expert
-from jbirl.model.problem import Problem
-from jbirl.tasks.demonstrations import TaskDemonstrations
-from jbirl.tasks.glued import Glued
-from jbirl.tasks.table import SHARED, Positions
-from jbirl.tasks.tasks import Tasks
+from jbirl.mdp.task_table import SHARED, Positions
+from jbirl.mdp.tasks import Tasks
+from jbirl.model.agents.agent import Agent
+from jbirl.problem import Problem
 
 Goal = Literal["last"] | None
 
@@ -38,7 +40,7 @@ class Reading(NamedTuple):
     by_goal: bool
     last_action: LastAction
     first_step: float | None
-    expert: Expert | None
+    expert: Agent | None
 
 
 def read_demonstrations(
@@ -49,8 +51,9 @@ def read_demonstrations(
     last_action: LastAction = None,
     first_step: float | None = None,
     columns: Renamed = None,
+    keep: Iterable[str] = (),
     skip_invalid: bool = False,
-    expert: Expert | None = None,
+    expert: Agent | None = None,
 ) -> Any:
     """From `state, action` and optionally `subject, task, episode, next_state`, and `step` or `count`.
 
@@ -59,14 +62,26 @@ def read_demonstrations(
     the result's `mdp` has them all. Where probabilities are unknown, `last_action` says whether an action that an
     episode stops on `"ends"` it, or the log was `"cut"` there. With a horizon, times count from `first_step`, by
     default the file's smallest. With `skip_invalid`, rows that would be refused are listed in the result's `skipped`
-    instead, and so are decisions that a problem with this `expert` would refuse.
+    instead, and so are decisions that a problem with this `expert` would refuse. Other columns of numbers are kept
+    if `keep` names them, or the `expert` reads them.
     """
     check_last_action(last_action)
     reading, skips = Reading(is_by_goal(goal, mdp), last_action, first_step, expert), Skips(skip_invalid)
-    with explaining_clashes(source, DEMONSTRATIONS, limits.MAX_DECISIONS, columns) as renamed:
+    schema = schema_keeping(keep, expert)
+    with explaining_clashes(source, schema, limits.MAX_DECISIONS, columns) as renamed:
         return demonstrations_of(
-            read_table(source, DEMONSTRATIONS, limits.MAX_DECISIONS, renamed, mdp, skips.take), mdp, reading, skips
+            read_table(source, schema, limits.MAX_DECISIONS, renamed, mdp, skips.take), mdp, reading, skips
         )
+
+
+def schema_keeping(keep: Iterable[str], expert: Agent | None) -> Schema:
+    names = [keep] if isinstance(keep, str) else list(keep)
+    names += [] if expert is None else [*expert.columns, *expert.outcomes]
+    for name in filter(DEMONSTRATIONS.column, names):
+        raise InputError(
+            f"the column {name!r} has a meaning of its own in demonstrations; keep a copy under another name"
+        )
+    return DEMONSTRATIONS._replace(required=(*DEMONSTRATIONS.required, *dict.fromkeys(names)))
 
 
 def is_by_goal(goal: Goal, mdp: MDP | Tasks | None = None) -> bool:
@@ -122,8 +137,12 @@ def demonstrations_of(
     steps = (columns["time"], log.rows) if "time" in columns and "step" in table else None
     if skips.allowed and ("episode" in table or "step" in table) and "count" not in table:
         columns["after_hole"] = log.after_hole
-    if not log.decided.all():
-        columns = {name: values[log.decided] for name, values in columns.items()}
+    others = [name for name in log.table.numbers if name not in DEMONSTRATIONS.names]
+    columns |= {f"kept {name}": log.table.numbers[name][log.order] for name in others}
+    columns["episode"], is_ordered = episodes_as_lived(log.table, log.order, log.episode, columns.get("subject"))
+    if not log.decided.all() or (np.diff(columns["episode"]) < 0).any():
+        lived = np.flatnonzero(log.decided)[np.argsort(columns["episode"][log.decided], kind="stable")]
+        columns = {name: values[lived] for name, values in columns.items()}
     source, as_read = table.name, table if skips.allowed else None
     # Checking the decisions is the peak of memory.
     del table, log, task, subject
@@ -133,6 +152,7 @@ def demonstrations_of(
         skips.require_some(kept)
         rows: dict[str, Any] = {name: values[kept] if skips.faults else values for name, values in columns.items()}
         origin, task = Origin(source, rows.pop("row")), rows.pop("task")
+        rows |= {"columns": {name: rows.pop(f"kept {name}") for name in others}, "is_ordered": is_ordered}
         if steps is not None:
             first = first_step_of(steps[0][~skips.has(steps[1])]) if reading.first_step is None else reading.first_step
             rows |= {"time": rows["time"] - first, "first_step": first}
@@ -190,7 +210,7 @@ def _with_last_moves(log: Log, tasks: Tasks, task: Positions, reading: Reading, 
     return log._replace(next_state=next_state)
 
 
-def _possible_for(expert: Expert | None, demos: Any) -> Any:
+def _possible_for(expert: Agent | None, demos: Any) -> Any:
     """`demos`, unless some are decisions that only a problem can tell to be impossible."""
     if expert is not None and (demos.mdp.discount == 1 or demos.mdp.dead_ends is not None):
         try:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jbirl.errors import RowError
+from jbirl.core.errors import RowError
 from jbirl.io.tables import OnFault, Table
 
 
@@ -71,6 +72,29 @@ def timeline(
     if labelled and step is None:
         on_gap(_reused_labels(table, order, episode, (followed | moved) & ~has_next[order]))
     return Timeline(order, episode, followed, moved, shows_gaps)
+
+
+def episodes_as_lived(
+    table: Table,
+    order: Int[np.ndarray, " rows"],
+    episode: Int[np.ndarray, " rows"],
+    subject: Int[np.ndarray, " rows"] | None,
+) -> tuple[Int[np.ndarray, " rows"], bool]:
+    """A `Timeline`'s episodes, numbered afresh: each subject's by their own numbers, or else as the file has them.
+
+    The flag is false if a subject's numbers come round again, as when each task counts its own episodes.
+    """
+    first = np.flatnonzero(np.diff(episode, prepend=-1))
+    if not len(first):
+        return episode, True
+    who, when, is_ordered = 0 * first if subject is None else subject[first], np.minimum.reduceat(order, first), True
+    if "episode" in table:
+        numbers = pd.to_numeric(pd.Series(table.labels["episode"].texts), errors="coerce").to_numpy(float)
+        if np.isfinite(numbers).all():
+            numbers = numbers[table.labels["episode"].codes[order[first]]]
+            is_ordered = not pd.DataFrame({"who": who, "number": numbers}).duplicated().any()
+            when = numbers if is_ordered else when
+    return np.argsort(np.lexsort((when, who))).astype(np.int32)[episode], is_ordered
 
 
 def _require_plain_times(

@@ -16,8 +16,8 @@ from urllib.parse import unquote
 import pandas as pd
 from pandas.io.common import get_handle
 
-from jbirl import limits
-from jbirl.errors import InputError
+from jbirl.core import limits
+from jbirl.core.errors import InputError
 
 COMPRESSIONS: dict[str, Any] = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
 WORKBOOKS, PARQUET = {".xlsx", ".xlsm"}, {".parquet", ".pq"}

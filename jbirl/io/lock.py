@@ -8,7 +8,7 @@ import threading
 import weakref
 from pathlib import Path
 
-from jbirl.errors import InputError
+from jbirl.core.errors import InputError
 from jbirl.io.atomic import make_folder, remove_if_empty
 
 _held: weakref.WeakValueDictionary[tuple[int, ...], FolderLock] = weakref.WeakValueDictionary()

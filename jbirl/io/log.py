@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jbirl.errors import Origin
+from jbirl.core.errors import Origin
+from jbirl.core.labels import Labels
+from jbirl.core.sparse import rank_in_group
+from jbirl.data.episodes import break_in, stops_in
 from jbirl.io.columns import Rule
 from jbirl.io.episodes import timeline
 from jbirl.io.skips import Skips
 from jbirl.io.tables import EMPTY, Table
 from jbirl.io.task_readers import task_column
-from jbirl.labels import Labels
-from jbirl.model.episodes import break_in, stops_in
-from jbirl.sparse import rank_in_group
-from jbirl.tasks.table import Positions
+from jbirl.mdp.task_table import Positions
 
 Flags = Bool[np.ndarray, " rows"]
 

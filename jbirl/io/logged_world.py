@@ -7,31 +7,32 @@ import dataclasses
 import functools
 import os
 import warnings
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jbirl import limits
-from jbirl.errors import InputError, Origin
+from jbirl.core import limits
+from jbirl.core.errors import InputError, Origin
+from jbirl.core.labels import Labels, counted
+from jbirl.core.spellings import NO_VALUE, ambiguous, lookalikes
+from jbirl.core.wording import option
+from jbirl.data.demonstrations import whole_counts
+from jbirl.data.episodes import END, LastAction, ask_about_last_actions, check_last_action
 from jbirl.io import cells
 from jbirl.io.clashes import explaining_clashes
 from jbirl.io.columns import Columns, Renamed
-from jbirl.io.demonstrations import Goal, Reading, demonstrations_of, is_by_goal
+from jbirl.io.demonstrations import Goal, Reading, demonstrations_of, is_by_goal, schema_keeping
 from jbirl.io.log import Flags, read_log
 from jbirl.io.parsing import Source, read_table
-from jbirl.io.schema import DEMONSTRATIONS, SEGMENTS, TRANSITIONS
+from jbirl.io.schema import SEGMENTS, TRANSITIONS
 from jbirl.io.skips import Skips
 from jbirl.io.tables import EMPTY, Table, in_order
 from jbirl.io.worlds import world_of
-from jbirl.labels import Labels, counted
 from jbirl.mdp.mdp import check_discount
-from jbirl.model.demonstrations import whole_counts
-from jbirl.model.episodes import END, LastAction, ask_about_last_actions, check_last_action
-from jbirl.model.experts import Expert
-from jbirl.spellings import NO_VALUE, ambiguous, lookalikes
-from jbirl.tasks.table import Positions
-from jbirl.wording import option
+from jbirl.mdp.task_table import Positions
+from jbirl.model.agents.agent import Agent
 
 PLACE, PAIR, MOVE = ["task", "state"], ["task", "state", "action"], ["task", "state", "action", "next_state"]
 FEW, STATES_NAMED = 5, 20
@@ -60,8 +61,9 @@ def read_world_of_log(
     last_action: LastAction = None,
     offered: Offered = None,
     columns: Renamed = None,
+    keep: Iterable[str] = (),
     skip_invalid: bool = False,
-    expert: Expert | None = None,
+    expert: Agent | None = None,
 ) -> LoggedWorld:
     """The pairs and successors that demonstrations and any `segments` show, with unknown probabilities.
 
@@ -80,6 +82,7 @@ def read_world_of_log(
         )
     by_goal, skips, columns = is_by_goal(goal), Skips(skip_invalid), Columns.of(columns)
     logs: list[tuple[Table, Skips]] = []
+    schema = schema_keeping(keep, expert)
     with contextlib.ExitStack() as stack:
         # A log that also serves as the segments shows each move only once.
         if segments is not None and not _are_one(segments, source):
@@ -87,8 +90,8 @@ def read_world_of_log(
             with warnings.catch_warnings(action="ignore"):
                 logs.append((read_table(segments, SEGMENTS, limits.MAX_DECISIONS, columns), Skips()))
         if source is not None:
-            stack.enter_context(explaining_clashes(source, DEMONSTRATIONS, limits.MAX_DECISIONS, columns))
-            table = read_table(source, DEMONSTRATIONS, limits.MAX_DECISIONS, columns, on_fault=skips.take)
+            stack.enter_context(explaining_clashes(source, schema, limits.MAX_DECISIONS, columns))
+            table = read_table(source, schema, limits.MAX_DECISIONS, columns, on_fault=skips.take)
             if "count" in table:
                 table = table.among(table.numbers["count"] != 0)
             logs.insert(0, (table, skips.copy()))

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 
 import pandas as pd
 
-from jbirl.errors import InputError, Origin
+from jbirl.core.errors import InputError, Origin
 from jbirl.io import cells
 from jbirl.io.delimited import DelimitedFile
 from jbirl.io.workbooks import Sheet
 from jbirl.mdp.mdp import MDP
-from jbirl.tasks.tasks import Tasks
+from jbirl.mdp.tasks import Tasks
 
 DataTest = Callable[[list[str]], bool]
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import xarray as xr
 
-from jbirl.errors import InputError
+from jbirl.core.errors import InputError
 
 Groups = dict[str, xr.Dataset]
 """By name. The root's is empty."""

@@ -11,15 +11,15 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from jbirl.errors import Origin
+from jbirl.core.errors import Origin
+from jbirl.core.labels import as_label, counted
+from jbirl.core.spellings import NO_VALUE, trimmed
 from jbirl.io import cells
 from jbirl.io.columns import squeezed
 from jbirl.io.delimited import DelimitedFile
 from jbirl.io.lost_rows import DataTest
 from jbirl.io.schema import Header, Schema
 from jbirl.io.tables import OnFault
-from jbirl.labels import as_label, counted
-from jbirl.spellings import NO_VALUE, trimmed
 
 _COMMENT = re.compile(rb"\n *(#|~|%|//)")
 

@@ -9,9 +9,9 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from jbirl.errors import InputError, Origin
+from jbirl.core.errors import InputError, Origin
+from jbirl.core.wording import option
 from jbirl.io.atomic import flush, require_folder, scratch_in
-from jbirl.wording import option
 
 RECORD = ".jbirl-written"
 """A line for each file that jbirl wrote: its SHA-256 and its name. Lines are only added, so writers cannot clash."""

@@ -9,8 +9,9 @@ from typing import TypeAlias
 
 import pandas as pd
 
-from jbirl import limits
-from jbirl.errors import InputError, Origin
+from jbirl.core import limits
+from jbirl.core.errors import InputError, Origin
+from jbirl.core.spellings import trimmed
 from jbirl.io import formats
 from jbirl.io.collecting import collect, levels_of
 from jbirl.io.columns import Columns
@@ -21,8 +22,7 @@ from jbirl.io.schema import Schema
 from jbirl.io.tables import OnFault, Table, refuse_any
 from jbirl.io.workbooks import Sheet, one_sheet
 from jbirl.mdp.mdp import MDP
-from jbirl.spellings import trimmed
-from jbirl.tasks.tasks import Tasks
+from jbirl.mdp.tasks import Tasks
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 

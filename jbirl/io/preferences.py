@@ -7,7 +7,9 @@ import dataclasses
 import numpy as np
 import pandas as pd
 
-from jbirl import limits
+from jbirl.core import limits
+from jbirl.data.preferences import Preferences, Segments, checked_judgements
+from jbirl.data.task_demonstrations import goals_as_tasks
 from jbirl.io.clashes import explaining_clashes
 from jbirl.io.columns import Columns, Renamed
 from jbirl.io.demonstrations import first_step_of, goals_of, is_by_goal, log_in_world
@@ -17,10 +19,8 @@ from jbirl.io.schema import PREFERENCES, SEGMENTS
 from jbirl.io.skips import Skips
 from jbirl.io.tables import EMPTY, Table
 from jbirl.mdp.mdp import MDP
-from jbirl.model.preferences import Preferences, Segments, checked_judgements
-from jbirl.tasks.demonstrations import goals_as_tasks
-from jbirl.tasks.table import Positions
-from jbirl.tasks.tasks import Tasks
+from jbirl.mdp.task_table import Positions
+from jbirl.mdp.tasks import Tasks
 
 # Which columns of a preference settle its label, in the order in which they are tried.
 SETTLED_BY: tuple[list[str], ...] = ([], ["task"], ["subject"], ["task", "subject"])

@@ -1,48 +1,54 @@
-"""A problem as groups of a saved run, and back. Each of its parts writes itself."""
+"""A problem as groups of a saved run, and back. Code is never saved: an agent of the user's own is only named."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import xarray as xr
 
+from jbirl.data.covariates import Covariates
+from jbirl.data.demonstrations import Demonstrations
+from jbirl.data.preferences import Preferences
+from jbirl.data.task_demonstrations import TaskDemonstrations
 from jbirl.io.netcdf import Groups
 from jbirl.mdp.mdp import MDP
-from jbirl.model.demonstrations import Demonstrations
-from jbirl.model.experts import Expert
-from jbirl.model.parameters import loaded_setting, saved_setting
-from jbirl.model.preferences import Preferences
-from jbirl.model.prior_text import prior_from_dataset, prior_to_dataset
-from jbirl.model.problem import Problem
+from jbirl.mdp.task_table import TaskTable
+from jbirl.mdp.tasks import Tasks
+from jbirl.model.agents.agent import Agent
+from jbirl.model.agents.planners import EXPERTS
+from jbirl.model.descriptions import built_in_name
+from jbirl.model.parameters.prior_text import written_down
 from jbirl.model.rewards import reward_from_dataset, reward_to_dataset
-from jbirl.subjects.covariates import Covariates
-from jbirl.tasks.demonstrations import TaskDemonstrations
-from jbirl.tasks.problem import TaskProblem
-from jbirl.tasks.table import TaskTable
-from jbirl.tasks.tasks import Tasks
+from jbirl.problem import Problem
 
 
 def problem_groups(problem: Problem) -> Groups:
-    """The parts of the `model` are left out together if one cannot be written down."""
+    """The group `model` is left out if some part of it cannot be written down."""
     groups = {"world": problem.mdp.to_dataset(), "observed_data": problem.demos.to_dataset()}
     if problem.preferences is not None:
         groups["preferences"] = problem.preferences.to_dataset()
-    facts = {"discount": saved_setting(problem.discount), "judge_alpha": saved_setting(problem.judge_alpha)}
-    parts = _reward_dataset(problem.pooled), prior_to_dataset(problem.prior), problem.expert.to_dataset()
-    saved, dynamics = [part for part in parts if part is not None], problem.dynamics
-    has_function = dynamics is not None and not (dynamics.beliefs is None and dynamics.is_whole)
-    if None not in facts.values() and len(saved) == len(parts) and not has_function:
-        groups["model"] = xr.merge(saved, combine_attrs="no_conflicts").assign_attrs(facts, judge=problem.judge)
-    if problem.pooled is not problem:
-        groups["population"] = _population_dataset(problem.model)
-    return groups
+    if problem.hierarchy is not None:
+        choices = json.dumps({"vary": problem.vary, "population": problem.correlation})
+        covariates = xr.Dataset() if problem.covariates is None else problem.covariates.to_dataset()
+        groups["population"] = covariates.assign_attrs(choices=choices)
+    return groups if (model := _model_group(problem)) is None else groups | {"model": model}
 
 
-def problem_from(groups: Groups) -> Problem | None:
+def own_agent(groups: Groups) -> str | None:
+    """The name of the user's agent, where that is all that the saved model lacks."""
+    return groups["model"].attrs.get("own_agent") if "model" in groups else None
+
+
+def problem_from(groups: Groups, agents: Sequence[Agent] = ()) -> Problem | None:
+    """None for a model that was not saved, or whose agent is the user's own and is not among `agents`."""
     if "model" not in groups:
         return None
     world, observed, model = groups["world"], groups["observed_data"], groups["model"]
+    known = [EXPERTS[model.attrs["expert"]]()] if (name := own_agent(groups)) is None else agents
+    if (agent := next((one for one in known if name in (None, one.name)), None)) is None:
+        return None
     mdp: Any
     demos: Any
     reward: Any
@@ -54,37 +60,34 @@ def problem_from(groups: Groups) -> Problem | None:
     else:
         mdp = MDP.from_dataset(world)
         demos = Demonstrations.from_dataset(observed, mdp)
-    more: dict[str, Any] = _population_from(groups["population"]) if "population" in groups else {"vary": "none"}
+    settings, prior = json.loads(model.attrs["settings"]), json.loads(model.attrs["prior"])
+    more: dict[str, Any] = {"vary": "none", "discount": settings["discount"]}
+    if (population := groups.get("population")) is not None:
+        more |= json.loads(population.attrs["choices"])
+        more |= {"covariates": Covariates.from_dataset(population)} if "subject" in population else {}
     if "preferences" in groups:
         more["preferences"] = Preferences.from_dataset(groups["preferences"], mdp)
-        more |= {"judge": model.attrs["judge"], "judge_alpha": loaded_setting(model.attrs["judge_alpha"])}
-    return Problem(
-        mdp,
-        demos,
-        **more,
-        prior=prior_from_dataset(model),
-        expert=Expert.from_dataset(model),
-        reward=reward,
-        reward_on=reward_on,
-        discount=loaded_setting(model.attrs["discount"]),
-    )
+        more |= {"judge": model.attrs["judge"], "judge_alpha": settings["judge_alpha"]}
+    prior = dict(prior) if isinstance(prior, list) else prior
+    expert = agent.at({"repeat": 0.0} | settings)
+    return Problem(mdp, demos, prior=prior, expert=expert, reward=reward, reward_on=reward_on, **more)
 
 
-def _reward_dataset(pooled: Problem) -> xr.Dataset | None:
-    if isinstance(pooled, TaskProblem) and isinstance(pooled.reward, TaskTable):
-        return pooled.payments.table.to_dataset("features").assign_attrs(reward_on=pooled.reward_on)
-    return reward_to_dataset(pooled.reward, pooled.reward_on)
-
-
-def _population_dataset(model: dict[str, Any]) -> xr.Dataset:
-    attrs = {"choices": json.dumps({name: model[name] for name in ("vary", "population")})}
-    if (covariates := model["covariates"]) is None:
-        return xr.Dataset(attrs=attrs)
-    return covariates.to_dataset().assign_attrs(attrs)
-
-
-def _population_from(saved: xr.Dataset) -> dict[str, Any]:
-    arguments = json.loads(saved.attrs["choices"])
-    if "subject" not in saved:
-        return arguments
-    return arguments | {"covariates": Covariates.from_dataset(saved)}
+def _model_group(problem: Problem) -> xr.Dataset | None:
+    dynamics, prior = problem.dynamics, problem.prior
+    given = problem.expert.settings | {"discount": problem.discount, "judge_alpha": problem.judge_alpha}
+    settings = {name: written_down(one) for name, one in given.items()}
+    priors = [
+        (name, written_down(one)) for name, one in (prior if isinstance(prior, Mapping) else {None: prior}).items()
+    ]
+    reward: xr.Dataset | None
+    if isinstance(problem.reward, TaskTable):
+        reward = problem.payments.table.to_dataset("features").assign_attrs(reward_on=problem.reward_on)
+    else:
+        reward = reward_to_dataset(problem.reward, problem.reward_on)
+    has_function = dynamics is not None and not (dynamics.beliefs is None and dynamics.is_whole)
+    if reward is None or has_function or problem.evidence or None in (*settings.values(), *dict(priors).values()):
+        return None
+    agent = {"expert": name} if (name := built_in_name(problem)) else {"own_agent": problem.expert.name}
+    written = priors if isinstance(prior, Mapping) else priors[0][1]
+    return reward.assign_attrs(agent, settings=json.dumps(settings), prior=json.dumps(written), judge=problem.judge)

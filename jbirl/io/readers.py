@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jbirl import limits
+from jbirl.core import limits
 from jbirl.io.clashes import explaining_clashes
 from jbirl.io.columns import Columns, Renamed
 from jbirl.io.parsing import Source, read_table
@@ -18,12 +18,12 @@ from jbirl.io.seen import shown_by_log, with_free_end
 from jbirl.io.tables import Table
 from jbirl.io.task_readers import task_table
 from jbirl.io.worlds import world_of
+from jbirl.mdp.glued import Glued
 from jbirl.mdp.mdp import MDP, check_discount
 from jbirl.mdp.policies import as_probabilities
-from jbirl.tasks.glued import Glued
-from jbirl.tasks.rewards import Payments
-from jbirl.tasks.table import TaskTable
-from jbirl.tasks.tasks import GRID, POINTS, Tasks
+from jbirl.mdp.task_table import TaskTable
+from jbirl.mdp.tasks import GRID, POINTS, Tasks
+from jbirl.model.payments import Payments
 
 
 def read_mdp(

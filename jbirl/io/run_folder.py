@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from jbirl.errors import InputError
+from jbirl.core.errors import InputError
+from jbirl.core.wording import option
 from jbirl.inference.checkpoint import Checkpoint
-from jbirl.inference.posterior import Posterior
 from jbirl.io.atomic import STAGING_PREFIX, flush, scratch_in
 from jbirl.io.lock import FolderLock
 from jbirl.io.output import OutputFolder, PathLike, entry, recorded
 from jbirl.io.runs import read_checkpoint, read_posterior, write_checkpoint, write_posterior
 from jbirl.io.writers import write_table
-from jbirl.model.problem import Problem
-from jbirl.wording import option
+from jbirl.model.agents.agent import Agent
+from jbirl.posterior import Posterior
+from jbirl.problem import Problem
 
 POSTERIOR, SUMMARY, CHECKPOINT = "posterior.nc", "summary.csv", "checkpoint.nc"
 FIGURES, FIGURE_FORMATS = ("intervals", "world", "traces", "subjects"), ("png", "svg", "pdf")
@@ -153,14 +154,27 @@ def save_run(posterior: Posterior, folder: PathLike, *, overwrite: bool = False)
         pass
 
 
-def load_run(folder: PathLike, problem: Problem | None = None, *, allow_unconverged: bool = False) -> Posterior:
-    """Read a saved run. One with a custom prior or reward function needs its `problem` for more than the draws."""
+def load_run(
+    folder: PathLike,
+    problem: Problem | None = None,
+    *,
+    expert: Agent | type[Agent] | Sequence[Agent | type[Agent]] = (),
+    allow_unconverged: bool = False,
+) -> Posterior:
+    """Read a saved run. It holds no code, and none is run but what is given here.
+
+    For more than its draws, a run of your own agent needs that `expert`, which may be one of a list. One with a custom
+    prior, reward function or evidence needs its `problem`.
+    """
+    agents = [one() if isinstance(one, type) else one for one in (expert if isinstance(expert, Sequence) else [expert])]
+    if not all(isinstance(one, Agent) for one in agents):
+        raise InputError(f"expert must be a jbirl.Agent or a class of one, got {expert!r}")
     path = Path(folder)
     file = path if path.is_file() else path / POSTERIOR
     if not file.exists():
         unfinished = f"; its fit is unfinished, so repeat that with {option('resume')}" * (path / CHECKPOINT).exists()
         raise InputError(f"{path} is not a finished run: it has no {POSTERIOR}{unfinished}")
-    posterior = read_posterior(file, problem)
+    posterior = read_posterior(file, problem, agents)
     if not allow_unconverged:
         posterior.require_converged()
     return posterior

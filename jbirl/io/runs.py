@@ -6,25 +6,27 @@ import contextlib
 import dataclasses
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import xarray as xr
 
-from jbirl.errors import InputError
+from jbirl.core.digest import Mark, changed_parts
+from jbirl.core.errors import InputError
+from jbirl.core.labels import Labels
 from jbirl.inference.checkpoint import Checkpoint, Counters, Settings
 from jbirl.inference.diagnostics import Diagnostics
-from jbirl.inference.named import LATER, named_draws
-from jbirl.inference.posterior import Posterior
-from jbirl.io import format_1
+from jbirl.io.migrations import migrated
+from jbirl.io.named import LATER, named_draws
 from jbirl.io.netcdf import Groups, read_groups, write_groups
-from jbirl.io.problems import problem_from, problem_groups
-from jbirl.labels import Labels
-from jbirl.model.parameters import SETTINGS, Sections
-from jbirl.model.problem import Problem
+from jbirl.io.problems import own_agent, problem_from, problem_groups
+from jbirl.model.agents.agent import Agent
+from jbirl.model.parameters.space import Sections
+from jbirl.posterior import Posterior
+from jbirl.problem import Problem
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DRAWS = ("chain", "draw", "parameter")
 
 
@@ -61,10 +63,14 @@ def read_checkpoint(file: Path) -> Checkpoint:
         return _checkpoint_from(groups)
 
 
-def read_posterior(file: Path, problem: Problem | None = None) -> Posterior:
+def read_posterior(file: Path, problem: Problem | None = None, agents: Sequence[Agent] = ()) -> Posterior:
     with _opened(file) as groups:
         facts, table, checkpoint = groups[""].attrs, groups["diagnostics"], _checkpoint_from(groups)
-        if problem is not None and (changed := checkpoint.settings.changed_parts(problem.fingerprint)):
+        is_given, problem = (
+            problem is not None or own_agent(groups) is not None,
+            problem or problem_from(groups, agents),
+        )
+        if is_given and problem and (changed := changed_parts(checkpoint.settings.fingerprint, problem.fingerprint)):
             raise InputError(f"{file}: the problem given differs from this run's in {', '.join(changed)}")
         return Posterior(
             Labels(table["parameter"].values.tolist()),
@@ -73,19 +79,19 @@ def read_posterior(file: Path, problem: Problem | None = None) -> Posterior:
             np.asarray(facts["target_ess"]).item(),
             table["prior_sd"].values,
             checkpoint,
-            problem or problem_from(groups),
+            problem,
             json.loads(facts["seconds"]),
             facts.get("command"),
             _sections(groups["posterior"]),
             facts.get("inference_library_version"),
+            None if problem else own_agent(groups),
         )
 
 
 @contextlib.contextmanager
 def _opened(file: Path) -> Iterator[Groups]:
     try:
-        groups = read_groups(file, FORMAT_VERSION)
-        yield format_1.migrated(groups) if groups[""].attrs["format_version"] == 1 else groups
+        yield migrated(read_groups(file, FORMAT_VERSION))
     except InputError:
         raise
     except (OSError, KeyError, TypeError, ValueError) as error:
@@ -110,10 +116,12 @@ def _checkpoint_groups(checkpoint: Checkpoint) -> Groups:
 def _checkpoint_from(groups: Groups) -> Checkpoint:
     facts, sampler = groups[""].attrs, groups["sampler"]
     settings = {field.name: np.asarray(facts[field.name]).tolist() for field in dataclasses.fields(Settings)}
-    settings["fingerprint"] = json.loads(facts["fingerprint"])
+    settings["fingerprint"] = {part: Mark(*mark) for part, mark in json.loads(facts["fingerprint"]).items()}
     if "posterior" in groups:
         parts = [
-            groups["posterior"][name].values for name in ("reward", *SETTINGS, *LATER) if name in groups["posterior"]
+            groups["posterior"][name].values
+            for name in ("reward", *_inferred(groups["posterior"]), *LATER)
+            if name in groups["posterior"]
         ]
         draws = np.dstack([part.reshape(*part.shape[:2], -1) for part in parts])
     else:
@@ -122,8 +130,6 @@ def _checkpoint_from(groups: Groups) -> Checkpoint:
         dict(np.load(io.BytesIO(sampler["state"].values.tobytes()), allow_pickle=False)) if "state" in sampler else {}
     )
     stats = {str(name): column.values for name, column in groups.get("sample_stats", xr.Dataset()).data_vars.items()}
-    if "log_likelihood" in stats:
-        stats["total_log_likelihood"] = stats.pop("log_likelihood")
     return Checkpoint(Settings(**settings), Counters(**json.loads(sampler.attrs["counters"])), arrays, draws, stats)
 
 
@@ -134,4 +140,4 @@ def _sections(draws: xr.Dataset) -> Sections:
 
 
 def _inferred(draws: xr.Dataset) -> tuple[str, ...]:
-    return tuple(name for name in SETTINGS if name in draws)
+    return tuple(json.loads(draws.attrs["settings"]))

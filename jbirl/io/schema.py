@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jbirl.errors import InputError, Origin
+from jbirl.core.errors import InputError, Origin
+from jbirl.core.spellings import twins
 from jbirl.io.columns import LABELS, Columns, Rule, squeezed
-from jbirl.spellings import twins
-from jbirl.tasks.tasks import GRID, POINTS
+from jbirl.mdp.tasks import GRID, POINTS
 
 ROW_A_DECISION = "reshape the table to one row a decision, with the trial in a column 'episode'"
 
@@ -45,7 +45,7 @@ class Schema(NamedTuple):
 
     def column(self, heading: str) -> str | None:
         key = squeezed(heading)
-        return next((name for name in self.names if name.replace("_", "") == key), None)
+        return next((name for name in self.names if squeezed(name) == key), None)
 
     def holds_labels(self, name: str) -> bool:
         return self.all_labels or (name in LABELS and name in self.names)

@@ -6,14 +6,14 @@ import dataclasses
 
 import numpy as np
 
-from jbirl.errors import Origin
+from jbirl.core.errors import Origin
+from jbirl.core.labels import Labels, counted
+from jbirl.core.spellings import ambiguous, lookalike_pairs
+from jbirl.data.episodes import END
 from jbirl.io.tables import EMPTY, Table
-from jbirl.labels import Labels, counted
 from jbirl.mdp.mdp import MDP
-from jbirl.model.episodes import END
-from jbirl.spellings import ambiguous, lookalike_pairs
-from jbirl.tasks.table import SHARED, TaskTable
-from jbirl.tasks.tasks import Tasks
+from jbirl.mdp.task_table import SHARED, TaskTable
+from jbirl.mdp.tasks import Tasks
 
 
 class SeenStates(Labels):

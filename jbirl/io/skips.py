@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
-from jbirl.errors import InputError, Origin, RowError
+from jbirl.core.errors import InputError, Origin, RowError
+from jbirl.core.labels import counted
 from jbirl.io.tables import Table
-from jbirl.labels import counted
 
 Result = TypeVar("Result")
 

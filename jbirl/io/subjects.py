@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jbirl import limits
+from jbirl.core import limits
+from jbirl.core.spellings import NO_VALUE, is_code
+from jbirl.data.covariates import Covariates, Names, stated_kinds
 from jbirl.io import cells
 from jbirl.io.clashes import explaining_clashes
 from jbirl.io.collecting import numbers_in
@@ -15,8 +17,6 @@ from jbirl.io.columns import Renamed
 from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import SUBJECTS
 from jbirl.io.tables import Table
-from jbirl.spellings import NO_VALUE, is_code
-from jbirl.subjects.covariates import Covariates, Names, stated_kinds
 
 
 def read_subjects(

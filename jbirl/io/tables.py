@@ -10,11 +10,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jbirl.errors import Cause, Origin, RowError
+from jbirl.core.errors import Cause, Origin, RowError
+from jbirl.core.labels import Labels
+from jbirl.core.spellings import INTEGER, NO_VALUE, ambiguous, as_shown, twins
 from jbirl.io import cells, times
 from jbirl.io.schema import Header, Schema
-from jbirl.labels import Labels
-from jbirl.spellings import INTEGER, NO_VALUE, ambiguous, as_shown, twins
 
 EMPTY = -1
 OnFault: TypeAlias = Callable[[RowError | None], None]

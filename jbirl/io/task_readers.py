@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from jbirl import limits
-from jbirl.errors import Origin
+from jbirl.core import limits
+from jbirl.core.errors import Origin
+from jbirl.core.labels import Labels
+from jbirl.core.spellings import ambiguous, lookalike_pairs
+from jbirl.data.episodes import END
+from jbirl.data.task_demonstrations import goals_as_tasks
 from jbirl.io.tables import EMPTY, Table
-from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP
-from jbirl.model.episodes import END
-from jbirl.spellings import ambiguous, lookalike_pairs
-from jbirl.tasks.demonstrations import goals_as_tasks
-from jbirl.tasks.table import SHARED, Positions, TaskTable
-from jbirl.tasks.tasks import Tasks
+from jbirl.mdp.task_table import SHARED, Positions, TaskTable
+from jbirl.mdp.tasks import Tasks
 
 
 def task_column(table: Table) -> tuple[Labels, Positions]:

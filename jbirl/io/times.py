@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jbirl.errors import Origin
+from jbirl.core.errors import Origin
 
 DAY = 86_400
 # Without the date or am and pm, a step back of this much may be one forward, past midnight or noon.

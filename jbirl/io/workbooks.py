@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from jbirl import limits
-from jbirl.errors import InputError, Origin
+from jbirl.core import limits
+from jbirl.core.errors import InputError, Origin
+from jbirl.core.labels import as_label
+from jbirl.core.spellings import trimmed
 from jbirl.io import cells, formats
 from jbirl.io.columns import Columns, squeezed
 from jbirl.io.schema import Header, Schema
-from jbirl.labels import as_label
-from jbirl.spellings import trimmed
 
 _MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s[^>]*?ref=["']([A-Z]+\d+:[A-Z]+\d+)""")
 _FORMULA = re.compile(rb"<(?:\w+:)?f[\s>/]")

@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jbirl.core.labels import Labels
+from jbirl.core.spellings import NO_VALUE
 from jbirl.io.columns import Rule
 from jbirl.io.schema import TRANSITIONS
 from jbirl.io.seen import SeenStates
 from jbirl.io.tables import EMPTY, Table
 from jbirl.io.task_readers import task_column
-from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP, is_mostly_illegal
-from jbirl.spellings import NO_VALUE
-from jbirl.tasks.table import Positions
-from jbirl.tasks.tasks import NO_ACTION, Pairs, Tasks
+from jbirl.mdp.task_table import Positions
+from jbirl.mdp.tasks import NO_ACTION, Pairs, Tasks
 
 
 def world_of(table: Table, discount: float) -> MDP | Tasks:

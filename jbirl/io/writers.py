@@ -8,17 +8,18 @@ import numpy as np
 import pandas as pd
 from jaxtyping import ArrayLike, Int
 
-from jbirl.errors import InputError
+from jbirl.core.errors import InputError
+from jbirl.core.labels import Labels
+from jbirl.data.decisions import Decisions
+from jbirl.data.demonstrations import Demonstrations
+from jbirl.data.preferences import Preferences
+from jbirl.data.task_demonstrations import TaskDemonstrations
 from jbirl.io.cells import escape
-from jbirl.labels import Labels
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import as_probabilities
 from jbirl.mdp.solvers import Policy, Reward, Solution
-from jbirl.model.demonstrations import Demonstrations
-from jbirl.model.preferences import Preferences
-from jbirl.tasks.demonstrations import TaskDemonstrations
-from jbirl.tasks.table import SHARED
-from jbirl.tasks.tasks import GRID, Tasks
+from jbirl.mdp.task_table import SHARED
+from jbirl.mdp.tasks import GRID, Tasks
 
 
 def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
@@ -49,24 +50,23 @@ def _transitions(mdp: MDP | Tasks) -> pd.DataFrame:
 def demonstrations_table(demos: Demonstrations | TaskDemonstrations) -> pd.DataFrame:
     """`subject, task, episode, step, state, action, next_state, count`, as far as they are known."""
     if isinstance(demos, TaskDemonstrations):
-        return _in_episodes(_in_tasks(demos.mdp, *demos.decisions), demos.order)
+        return _in_episodes(_in_tasks(demos.mdp, *demos.table.moves), demos.table)
     mdp = demos.mdp
-    if demos.steps is None:
+    if demos.stated_episodes is not None:
         return _pairs(mdp, *np.nonzero(demos.counts)).assign(count=demos.counts[demos.counts > 0])
     _, state, action, next_state = demos.steps
-    return _in_episodes(_pairs(mdp, state, action).assign(next_state=_named(next_state, mdp.states)), demos)
+    return _in_episodes(_pairs(mdp, state, action).assign(next_state=_named(next_state, mdp.states)), demos.table)
 
 
-def _in_episodes(table: pd.DataFrame, demos: Demonstrations) -> pd.DataFrame:
-    assert demos.steps is not None
-    episode, first = demos.steps.episode, int("task" in table)
+def _in_episodes(table: pd.DataFrame, decisions: Decisions) -> pd.DataFrame:
+    episode, first = decisions.episode, int("task" in table)
     before = table.groupby(episode)["next_state"].shift()
     is_break = before.notna() & (before != table["state"])
     table.insert(first, "episode", episode)
-    if demos.repeats is not None:
-        table["count"] = demos.repeats
-    elif demos.times is not None:
-        table.insert(first + 1, "step", demos.times + int(demos.first_step or 0))
+    if decisions.count is not None:
+        table["count"] = decisions.count
+    elif decisions.time is not None:
+        table.insert(first + 1, "step", decisions.time + int(decisions.first_step or 0))
         # Steps are times here and cannot be made to show a gap, so the rest becomes another episode.
         if (is_break := is_break & (table.groupby(episode)["step"].diff() == 1)).any():
             table["episode"] = table.groupby([episode, is_break.groupby(episode).cumsum()]).ngroup()
@@ -76,9 +76,9 @@ def _in_episodes(table: pd.DataFrame, demos: Demonstrations) -> pd.DataFrame:
     # Without next states the rows may not be consecutive, which step numbers would claim.
     elif not (table.duplicated("episode", keep="last") & table["next_state"].isna()).any():
         table.insert(first + 1, "step", table.groupby("episode").cumcount())
-    if demos.subjects is not None:
-        table.insert(0, "subject", _named(demos.subjects.of_episode[episode], demos.subjects.labels))
-    return table
+    if decisions.subjects is not None:
+        table.insert(0, "subject", _named(decisions.subject, decisions.subjects.labels))
+    return table.assign(**decisions.columns)
 
 
 def preferences_table(preferences: Preferences) -> pd.DataFrame:

@@ -22,12 +22,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jbirl.core.tracing import AnyArray, pytree
 from jbirl.mdp.fixed_point import Ending, FixedPoint, Solver
 from jbirl.mdp.graph import Exits
 from jbirl.mdp.kernel import BARRED, Backup, Kernel, best_slot, slot_max, slot_of, slot_sum
 from jbirl.mdp.moves import Entries, PerLane, PerSlot, PerState, choose_moves
 from jbirl.mdp.newton import Newton
-from jbirl.tracing import AnyArray, pytree
 
 if TYPE_CHECKING:
     from jbirl.mdp.mdp import Transitions

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jbirl.errors import InputError
+from jbirl.core.errors import InputError
 from jbirl.mdp.graph import closed_class, reachable
 from jbirl.mdp.mdp import MDP
 

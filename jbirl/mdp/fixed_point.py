@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, ScalarLike
 
+from jbirl.core.tracing import pytree
 from jbirl.mdp.moves import Operator, PerLane, PerSlot, PerState
-from jbirl.tracing import pytree
 
 if TYPE_CHECKING:
     from jbirl.mdp.kernel import Backup, Kernel

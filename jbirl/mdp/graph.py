@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jbirl.sparse import spans
+from jbirl.core.sparse import spans
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -9,17 +9,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jbirl.core.tracing import AnyArray, namespace, pytree, static
 from jbirl.mdp.fixed_point import Solver, Sweeps
 from jbirl.mdp.moves import MAX_UNROLLED_SLOTS, Entries, Moves, PerLane, PerSlot, PerState, choose_moves
 from jbirl.mdp.newton import Newton
-from jbirl.tracing import AnyArray, pytree, static
 
 if TYPE_CHECKING:
     from jbirl.mdp.levels import LevelMoves
@@ -48,15 +50,15 @@ def _over_slots(x: BySlot, pairwise: Callable[[Array, Array], Array], reduce: Ca
 
 def _larger(a: Array, b: Array) -> Array:
     # One instruction, where `jnp.maximum` spends several on passing NaN along.
-    return jnp.where(a > b, a, b)
+    return namespace(a).where(a > b, a, b)
 
 
 def slot_max(x: BySlot) -> PerState:
-    return _over_slots(x, _larger, jnp.max)
+    return _over_slots(x, _larger, namespace(*jax.tree.leaves(x)).max)
 
 
 def slot_sum(x: BySlot) -> PerState:
-    return _over_slots(x, jnp.add, jnp.sum)
+    return _over_slots(x, operator.add, namespace(*jax.tree.leaves(x)).sum)
 
 
 def best_slot(q: PerSlot) -> PerSlot:
@@ -78,9 +80,10 @@ def log_softmax(q: PerSlot, alpha: PerLane) -> PerSlot:
 
 def _log_sum(logits: BySlot) -> PerState:
     """log Σ exp, where the largest is 0. With two slots that saves an exponential, which is slow in float64."""
+    xp = namespace(*jax.tree.leaves(logits))
     if len(logits) == 2:
-        return jnp.log1p(jnp.exp(logits[0] + logits[1]))
-    return jnp.log(slot_sum(_each_slot(jnp.exp, logits)))
+        return xp.log1p(xp.exp(logits[0] + logits[1]))
+    return xp.log(slot_sum(_each_slot(xp.exp, logits)))
 
 
 def odds(q: PerSlot, alpha: PerLane | float) -> PerSlot:

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jbirl.core.sparse import add_up, by_lane, rank_in_group, take_rows
+from jbirl.core.tracing import AnyArray, pytree, static
 from jbirl.mdp.fixed_point import FixedPoint, Solver, discounted_steps
 from jbirl.mdp.moves import Entries, Operator, PerLane, PerSlot, PerState, SparseMoves
-from jbirl.sparse import add_up, by_lane, rank_in_group, take_rows
-from jbirl.tracing import AnyArray, pytree, static
 
 if TYPE_CHECKING:
     from jbirl.mdp.kernel import Backup, Kernel

@@ -12,19 +12,19 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
-from jbirl import limits
-from jbirl.digest import digest
-from jbirl.errors import InputError, Origin
-from jbirl.labelled import aligned, is_numbering, labels_along
-from jbirl.labels import Labels, counted
+from jbirl.core import limits
+from jbirl.core.digest import digest
+from jbirl.core.errors import InputError, Origin
+from jbirl.core.labelled import aligned, is_numbering, labels_along
+from jbirl.core.labels import Labels, counted
+from jbirl.core.sparse import find
+from jbirl.core.tracing import is_traced
+from jbirl.core.wording import option
 from jbirl.mdp.absorbing import absorbing_kernel
 from jbirl.mdp.graph import Exits, doomed, exits_of, levels_of, reachable
 from jbirl.mdp.kernel import BARRED, MAX_SWEPT_DISCOUNT, Kernel, slot_of
 from jbirl.mdp.levels import levels_kernel
 from jbirl.mdp.moves import Entries
-from jbirl.sparse import find
-from jbirl.tracing import is_traced
-from jbirl.wording import option
 
 if TYPE_CHECKING:
     import xarray as xr

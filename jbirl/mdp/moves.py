@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jbirl.sparse import SparseMatrix, add_up, by_lane, rank_in_group, take_rows
-from jbirl.tracing import AnyArray, pytree
+from jbirl.core.sparse import SparseMatrix, add_up, by_lane, rank_in_group, take_rows
+from jbirl.core.tracing import AnyArray, pytree
 
 MAX_UNROLLED_SLOTS = 8
 MAX_UNROLLED_TERMS = 64

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jbirl.host import on_host
+from jbirl.core.host import on_host
+from jbirl.core.sparse import by_lane
+from jbirl.core.tracing import pytree
 from jbirl.mdp.fixed_point import FixedPoint, Solver, residual_limit
 from jbirl.mdp.moves import DenseMoves, Entries, PerLane, PerSlot, PerState
-from jbirl.sparse import by_lane
-from jbirl.tracing import pytree
 
 if TYPE_CHECKING:
     from jbirl.mdp.kernel import Backup, Kernel

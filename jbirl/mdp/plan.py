@@ -18,10 +18,10 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxtyping import ScalarLike
 
+from jbirl.core.tracing import lanewise
 from jbirl.mdp.fixed_point import FixedPoint
 from jbirl.mdp.kernel import Backup, Kernel
 from jbirl.mdp.moves import Operator, PerLane, PerSlot, PerState
-from jbirl.tracing import lanewise
 
 Planned = tuple[FixedPoint, Any]
 # From a backup, a start, a tolerance and the most iterations allowed, to a fixed point and perhaps its Q.

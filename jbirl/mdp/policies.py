@@ -9,14 +9,14 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, Bool, Float, Int, ScalarLike
+from jaxtyping import ArrayLike, Bool, Float, Int
 
-from jbirl.errors import InputError, Origin
-from jbirl.labelled import labels_along
-from jbirl.labels import as_label
+from jbirl.core.errors import InputError, Origin
+from jbirl.core.labelled import labels_along
+from jbirl.core.labels import as_label
+from jbirl.core.tracing import AnyArray, is_traced, namespace
 from jbirl.mdp.mdp import MDP, SUM_TOLERANCE, name_renormalised
 from jbirl.mdp.unrolled import Unrolled
-from jbirl.tracing import AnyArray, is_traced, namespace
 
 
 def best_actions(q: Float[AnyArray, "*batch states actions"]) -> Bool[AnyArray, "*batch states actions"]:
@@ -30,25 +30,6 @@ def greedy_policy(q: Float[AnyArray, "*batch states actions"]) -> Float[AnyArray
     """The policy that splits evenly among each state's best actions."""
     best = best_actions(q)
     return best / namespace(q).maximum(best.sum(axis=-1, keepdims=True), 1)
-
-
-def choice_policy(
-    q: Float[AnyArray, "states actions"],
-    alpha: ScalarLike,
-    lapse: ScalarLike = 0.0,
-    *,
-    legal: Bool[AnyArray, "states actions"] | None = None,
-) -> Float[AnyArray, "states actions"]:
-    """(1 − lapse) · softmax(α·Q) + lapse / |A(s)|. A(s) is where Q is above −inf, and any other `legal` action."""
-    xp, others = namespace(q), legal
-    legal = q > -np.inf
-    best = xp.where(legal.any(axis=-1), q.max(axis=-1), 0)[..., None]
-    # No −inf enters the arithmetic, where it would make derivatives NaN.
-    weights = legal * xp.exp(alpha * (xp.where(legal, q, best) - best))
-    deliberate = weights / (weights.sum(axis=-1, keepdims=True) + ~legal.any(axis=-1, keepdims=True))
-    if others is not None:
-        legal = legal | (others & legal.any(axis=-1, keepdims=True))
-    return (1 - lapse) * deliberate + lapse * legal / xp.maximum(legal.sum(axis=-1, keepdims=True), 1)
 
 
 def uniform_policy(mdp: MDP) -> Float[np.ndarray, "states actions"]:

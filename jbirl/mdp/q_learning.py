@@ -16,12 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
 
-from jbirl.errors import InputError
+from jbirl.core.errors import InputError
+from jbirl.core.tracing import AnyArray, in_float64, is_traced, lanes_last, pytree, static
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import start_distribution
 from jbirl.mdp.rewards import Reward, checked_reward
-from jbirl.tracing import AnyArray, in_float64, is_traced, lanes_last, pytree, static
 
 Schedule = Float[ArrayLike, ""] | Float[ArrayLike, " episodes"]
 Ties = Literal["random", "first"]

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jbirl.errors import InputError
+from jbirl.core.errors import InputError
+from jbirl.core.tracing import AnyArray, is_traced
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
-from jbirl.tracing import AnyArray, is_traced
 
 Reward = Float[ArrayLike, " states"] | Float[ArrayLike, "states actions"] | Float[ArrayLike, "states actions states"]
 

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jbirl.core.sparse import take_rows
 from jbirl.mdp.graph import Exits
 from jbirl.mdp.kernel import Kernel
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.stages import StagedMoves
-from jbirl.sparse import take_rows
 
 T = TypeVar("T")
 

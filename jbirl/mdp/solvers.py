@@ -25,8 +25,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, ScalarLike
 
-from jbirl import limits
-from jbirl.errors import InputError
+from jbirl.core import limits
+from jbirl.core.errors import InputError
+from jbirl.core.tracing import AnyArray, in_float64, in_precision, is_traced, require_float64
 from jbirl.mdp import methods
 from jbirl.mdp.absorbing import Absorbing, absorbing_kernel, leading_to
 from jbirl.mdp.accuracy import levelled_q
@@ -38,7 +39,6 @@ from jbirl.mdp.moves import PerSlot
 from jbirl.mdp.plan import Method, plan_by, solve_linear
 from jbirl.mdp.policies import as_probabilities
 from jbirl.mdp.rewards import Reward, checked_reward
-from jbirl.tracing import AnyArray, in_float64, in_precision, is_traced, require_float64
 
 Policy = Int[ArrayLike, " states"] | Float[ArrayLike, "states actions"]
 

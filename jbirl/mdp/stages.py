@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jbirl.core.tracing import pytree, static
 from jbirl.mdp.fixed_point import FixedPoint, Solver, discounted_steps
 from jbirl.mdp.kernel import BARRED, Backup, Kernel
 from jbirl.mdp.moves import Moves, Operator, PerLane, PerSlot, PerState
-from jbirl.tracing import pytree, static
 
 
 @pytree

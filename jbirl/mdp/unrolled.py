@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jbirl.labels import Labels
+from jbirl.core.labels import Labels
+from jbirl.core.tracing import namespace
 from jbirl.mdp.kernel import Kernel
 from jbirl.mdp.mdp import MDP, Packing, Transitions
 from jbirl.mdp.stages import staged_kernel
-from jbirl.tracing import namespace
 
 
 class Unrolled(MDP):

@@ -1,1 +1,1 @@
-"""Demonstrations, rewards, priors and experts, and the `Problem` that joins them into a log density."""
+"""What is computed, written once: parameters, agents, evidence and populations, joined in a `Model`."""

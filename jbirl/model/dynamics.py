@@ -5,28 +5,24 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jbirl.digest import digest, rounded
-from jbirl.errors import InputError
-from jbirl.labels import Labels, counted
+from jbirl.core.digest import digest, rounded
+from jbirl.core.errors import InputError
+from jbirl.core.labels import Labels, counted
 from jbirl.mdp.mdp import MDP, ListedMoves
-from jbirl.mdp.moves import PerSlot
-from jbirl.model.demonstrations import UNSEEN, Demonstrations
-from jbirl.model.evidence import Behaviour, Evidence
-from jbirl.model.prior_text import OnePrior, describe_prior, prior_fingerprint
-from jbirl.model.priors import Prior
+from jbirl.model.parameters.prior_text import OnePrior, describe_prior, prior_fingerprint
+from jbirl.model.parameters.priors import JointPrior
+from jbirl.model.parameters.simplices import Simplices
 from jbirl.model.rewards import Gathered, RewardFunction, rewards_on_host
-from jbirl.model.simplices import Simplices
-from jbirl.tracing import pytree
 
 if TYPE_CHECKING:
-    from jbirl.tasks.tasks import Tasks
+    from jbirl.mdp.tasks import Tasks
 
 BELIEFS_PROBED, SUM_TOLERANCE = 16, 1e-4
 
@@ -53,7 +49,7 @@ class Dynamics:
     """The world's own parameters, and the probability that they give each of its listed moves."""
 
     names: Labels
-    prior: Prior
+    prior: JointPrior
     probabilities: Gathered
     beliefs: Beliefs | None = None
     """None if the parameters are the unknown probabilities themselves."""
@@ -69,7 +65,7 @@ class Dynamics:
         names = Labels(
             f"P({labels['next_state'][at]} | {labels['state'][at]}, {labels['action'][at]}){within[at]}" for at in free
         )
-        return Dynamics(names, Prior.of(simplices, len(free)), Gathered(simplices, index, Labels()))
+        return Dynamics(names, JointPrior.of(simplices, len(free)), Gathered(simplices, index, Labels()))
 
     @staticmethod
     def believed(world: MDP | Tasks, beliefs: Beliefs) -> Dynamics:
@@ -77,7 +73,7 @@ class Dynamics:
             raise InputError("beliefs need a world whose own probabilities are known, unless they `are_true`")
         names, moves = beliefs.function.names, world.listed_moves
         index = _places_of(moves, beliefs.function.shape, world)
-        prior = Prior.over(names, beliefs.priors)
+        prior = JointPrior.over(names, beliefs.priors)
         dynamics = Dynamics(names, prior, Gathered(beliefs.function, index, Labels()), beliefs)
         for probabilities in dynamics.on_host(prior.sample([0], BELIEFS_PROBED).draws):
             sums = np.bincount(moves.pair, probabilities)[moves.pair]
@@ -141,27 +137,18 @@ def _places_of(moves: ListedMoves, shape: tuple[int, ...], world: MDP | Tasks) -
     raise InputError(f"beliefs must give probabilities of the shape {dense} or {moves.pair.shape}, got {shape}")
 
 
-@pytree
-class ObservedMoves(Evidence):
-    """Where the actions that were seen led: an observation for each transition."""
-
-    reads: ClassVar[None] = None
-
-    @staticmethod
-    def of(demos: Demonstrations) -> ObservedMoves:
-        """From the demonstrations in the rolled world."""
-        mdp, counts = demos.mdp, np.zeros(demos.mdp.transitions.state.shape)
-        if demos.steps is not None:
-            seen = (demos.steps.action != UNSEEN) & (demos.steps.next_state != UNSEEN)
-            found = mdp.transition_of(*(part[seen] for part in demos.steps[1:]))
-            counts += np.bincount(found, demos.decisions_by_row()[seen], len(counts))
-        pair = mdp.listed_moves.pair
-        shares = np.where(counts > 0, counts / np.maximum(np.bincount(pair, counts), 1)[pair], 1)
-        return ObservedMoves(counts, np.log(shares))
-
-    def log_probabilities(self, q: PerSlot, behaviour: Behaviour) -> Float[Array, "transitions lanes"]:
-        assert behaviour.probabilities is not None
-        return jnp.log(behaviour.probabilities)
+def dynamics_of(world: MDP | Tasks, demos: Any, beliefs: Beliefs | None) -> Dynamics | None:
+    if isinstance(beliefs, Beliefs):
+        return Dynamics.believed(world, beliefs)
+    if beliefs is not None:
+        raise InputError(f"beliefs must be jbirl.Beliefs, got {type(beliefs).__name__}")
+    if world.is_uncertain and not demos.has_moves:
+        raise InputError(
+            "the world's probabilities are unknown, and no observed move can inform them: that takes demonstrations "
+            "with a column 'next_state', or with 'episode' and 'step' (segments do not count, since they may be made "
+            "up). Or give transitions with a column 'probability'"
+        )
+    return Dynamics.unknown(world) if world.is_uncertain else None
 
 
 def in_lanes(probabilities: Gathered, parameters: Float[Array, "parameters lanes"]) -> Float[Array, "moves lanes"]:

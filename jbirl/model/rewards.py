@@ -13,20 +13,21 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jbirl.digest import digest, probes, rounded
-from jbirl.errors import InputError, Origin
-from jbirl.labelled import Labelled, aligned, is_numbering, labels_along
-from jbirl.labels import Labels, as_label, counted
+from jbirl.core.digest import digest, probes, rounded
+from jbirl.core.errors import InputError, Origin
+from jbirl.core.labelled import Labelled, aligned, is_numbering, labels_along
+from jbirl.core.labels import Labels, as_label, counted
+from jbirl.core.tracing import AnyArray, in_precision, pytree, static
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.rewards import check_reward_on
+from jbirl.mdp.task_table import TaskTable
 from jbirl.mdp.unrolled import repeated
-from jbirl.tracing import AnyArray, in_precision, pytree, static
 
 if TYPE_CHECKING:
     import xarray as xr
 
-    from jbirl.tasks.tasks import Tasks
+    from jbirl.mdp.tasks import Tasks
 
 PAID = {"occupying": "on occupying", "arrival": "on arrival", "pair": "on state-action pairs"}
 
@@ -196,7 +197,7 @@ def _rewards_of_function(function: RewardMap, weights: Float[Array, "draws weigh
     return jax.vmap(function)(weights)
 
 
-def describe_reward(reward: Features | RewardFunction | None, names: Labels, on: RewardOn) -> str:
+def describe_reward(reward: Features | TaskTable | RewardFunction | None, names: Labels, on: RewardOn) -> str:
     kind = (
         "one a state" if reward is None else "of a function" if isinstance(reward, RewardFunction) else "one a feature"
     )
@@ -234,25 +235,28 @@ def reward_fingerprint(reward_map: RewardMap, names: Labels, on: RewardOn) -> st
     return digest(names, on, *jax.tree.leaves(reward_map))
 
 
-def reward_model(
-    mdp: MDP, reward: Features | RewardFunction | None, reward_on: RewardOn
-) -> tuple[RewardMap, Labels, RewardOn]:
-    """The map from θ as a pytree, the names of θ, and how the reward is paid."""
+def paid_on(reward: Features | TaskTable | RewardFunction | None, asked: RewardOn) -> RewardOn:
+    if isinstance(reward, TaskTable):
+        on = check_reward_on(asked, on_pairs=reward.on_pairs if asked == "pair" else reward.action is not None)
+        return "pair" if reward.on_pairs else on
+    return check_reward_on(asked, on_pairs=reward is not None and len(_shape(reward)) == 2)
+
+
+def _shape(reward: Features | RewardFunction) -> tuple[int, ...]:
+    return reward.values.shape[:-1] if isinstance(reward, Features) else reward.shape
+
+
+def reward_map_in(mdp: MDP, reward: Features | RewardFunction | None) -> RewardMap:
+    """Checked against the world."""
     if reward is None:
-        return OneAState(), mdp.states, check_reward_on(reward_on, on_pairs=False)
-    if isinstance(reward, Features):
-        shape = reward.values.shape[:-1]
-    elif isinstance(reward, RewardFunction):
-        shape = reward.shape
-    else:
-        raise InputError(f"the reward must be jbirl.Features or jbirl.RewardFunction, got {type(reward).__name__}")
+        return OneAState()
+    shape = _shape(reward)
     if shape not in ((mdp.n_states,), mdp.legal.shape):
         raise InputError(f"the reward must have the shape {(mdp.n_states,)} or {mdp.legal.shape}, got {shape}")
-    on = check_reward_on(reward_on, on_pairs=len(shape) == 2)
     if isinstance(reward, RewardFunction):
-        return reward, reward.names, on
-    values = np.where(mdp.legal[..., None], reward.values, 0.0) if on == "pair" else reward.values
+        return reward
+    values = np.where(mdp.legal[..., None], reward.values, 0.0) if len(shape) == 2 else reward.values
     if len(faulty := np.argwhere(~np.isfinite(values))):
         state, feature = mdp.states[faulty[0, 0]], reward.names[faulty[0, -1]]
         raise InputError(f"feature {feature!r} at state {state!r} is not a finite number")
-    return Linear(values), reward.names, on
+    return Linear(values)

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jbirl.analysis.episode_checks import GOAL, SUFFIXES, EpisodeCheck, observed_and_simulated
-from jbirl.labels import Labels
+from jbirl.core.labels import Labels
 from jbirl.plot.canvas import (
     FONT_SIZE,
     INK,

@@ -14,10 +14,10 @@ from matplotlib.image import AxesImage
 from jbirl.analysis.batches import chunks, evenly_thinned
 from jbirl.analysis.numpy_solver import solve_in_numpy
 from jbirl.analysis.scenarios import Scenarios
-from jbirl.errors import InputError
-from jbirl.inference.posterior import Posterior
+from jbirl.core.errors import InputError
 from jbirl.io.output import OutputFolder
 from jbirl.mdp.policies import greedy_policy, uniform_policy
+from jbirl.mdp.tasks import POINTS, Tasks
 from jbirl.plot.canvas import BEHIND_ARROWS, ENCODERS, FONT_SIZE, add_axes, new_figure, plain, set_title
 from jbirl.plot.intervals import WIDTH, Intervals, Truth, draw_section, label_width, section_height, true_parameters
 from jbirl.plot.maps import draw_choices, draw_map
@@ -25,7 +25,7 @@ from jbirl.plot.scales import Scale
 from jbirl.plot.sheet import MapSheet
 from jbirl.plot.subjects import plot_subjects
 from jbirl.plot.traces import MAX_TRACES, draw_ranks, draw_traces, worst_parameters
-from jbirl.tasks.tasks import POINTS, Tasks
+from jbirl.posterior import Posterior
 
 WORST_SHOWN = 4
 CORRELATION = "correlation over subjects"

@@ -11,13 +11,12 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from jbirl.analysis.playing import replay
-from jbirl.errors import InputError
-from jbirl.inference.posterior import Posterior
-from jbirl.model.demonstrations import UNSEEN
+from jbirl.core.errors import InputError
+from jbirl.core.sparse import find
+from jbirl.data.decisions import UNSEEN
+from jbirl.data.task_demonstrations import TaskDemonstrations
 from jbirl.plot.canvas import FONT_SIZE, POSTERIOR, add_axes, new_figure, set_title
-from jbirl.sparse import find
-from jbirl.tasks.demonstrations import TaskDemonstrations
-from jbirl.tasks.problem import as_tasks
+from jbirl.posterior import Posterior
 
 # Trips are played again up to this many times, within this many decisions.
 MAX_REPLAYS, REPLAYED_DECISIONS = 50, 400_000
@@ -26,7 +25,7 @@ SIDE = 4.0
 
 def plot_flows(posterior: Posterior) -> Figure:
     """Expected flows are from playing every episode again, from its start, at its subject's posterior mean."""
-    problem = as_tasks(posterior.require_problem())
+    problem = posterior.require_problem().in_tasks
     tasks, demos = problem.mdp, problem.demos
     assert tasks.layout is not None
     points = np.full((tasks.n_states, 2), np.nan)
@@ -84,7 +83,7 @@ def plot_flows(posterior: Posterior) -> Figure:
 
 def _flows(demos: TaskDemonstrations, moves: Int[np.ndarray, " moves"]) -> Float[np.ndarray, " moves"]:
     """A move that was not seen is shared among those that its action makes."""
-    tasks, (task, state, action, next_state), weight = demos.mdp, demos.decisions, demos.order.decisions_by_row()
+    tasks, (task, state, action, next_state), weight = demos.mdp, demos.table.moves, demos.table.weights
     unseen, seen = np.flatnonzero(next_state == UNSEEN), np.flatnonzero(next_state != UNSEEN)
     owner, outcome = tasks.outcomes_of(tasks.pair_of(task[unseen], state[unseen], action[unseen]))
     rows, reached = np.append(seen, unseen[owner]), np.append(next_state[seen], tasks.outcomes.next_state[outcome])

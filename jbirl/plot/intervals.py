@@ -11,11 +11,11 @@ from jaxtyping import ArrayLike, Float, Int
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jbirl.errors import InputError
-from jbirl.inference.posterior import Posterior
-from jbirl.labelled import aligned
-from jbirl.labels import Labels
+from jbirl.core.errors import InputError
+from jbirl.core.labelled import aligned
+from jbirl.core.labels import Labels
 from jbirl.plot.canvas import FONT_SIZE, INK, POSTERIOR, PRIOR, TRUTH, add_axes, plain, plain_style
+from jbirl.posterior import Posterior
 
 WIDTH = 10.0
 MAX_ROWS, LONGEST_LABEL = 30, 32

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Colormap
 from matplotlib.image import AxesImage
 
-from jbirl.errors import InputError
+from jbirl.core.errors import InputError
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import first_step
 from jbirl.mdp.solvers import Policy

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import jbirl
-from jbirl.inference.posterior import Posterior
-from jbirl.model.experts import Expert
-from jbirl.model.parameters import saved_setting
-from jbirl.model.prior_text import portable
+from jbirl.model.agents.agent import Agent
+from jbirl.model.parameters.prior_text import written_down
+from jbirl.posterior import Posterior
 
 
 def describe_run(posterior: Posterior) -> dict[str, str]:
@@ -20,7 +22,11 @@ def describe_run(posterior: Posterior) -> dict[str, str]:
 def python_settings(posterior: Posterior) -> str:
     """The calls behind a run made in Python. The user's own objects appear as names."""
     problem, settings = posterior.require_problem(), posterior.checkpoint.settings
-    prior = portable(problem.prior)
+    given = problem.prior
+    prior: Any = (
+        {name: written_down(one) for name, one in given.items()} if isinstance(given, Mapping) else written_down(given)
+    )
+    prior = None if isinstance(prior, dict) and None in prior.values() else prior
     arguments = [
         "mdp",
         *(["demos"] if problem.demos.n_decisions or problem.preferences is None else []),
@@ -38,9 +44,10 @@ def python_settings(posterior: Posterior) -> str:
             _argument("judge_alpha", problem.judge_alpha),
         ]
     if len(problem.subjects) > 1:
-        model = problem.model
-        arguments += [f"{name}={model[name]!r}" for name in ("vary", "population") if model.get(name) is not None]
-        arguments += ["covariates=covariates"] * (model.get("covariates") is not None)
+        choices = {"vary": "none" if problem.vary == () else problem.vary, "population": problem.correlation}
+        arguments += [f"{name}={choice!r}" for name, choice in choices.items() if choice is not None]
+        arguments += ["covariates=covariates"] * (problem.covariates is not None)
+    arguments += ["evidence=evidence"] * bool(problem.evidence)
     return (
         f"problem = jbirl.Problem({', '.join(arguments)})\n"
         f"key = jax.random.wrap_key_data(numpy.uint32({settings.seed}))\n"
@@ -50,10 +57,11 @@ def python_settings(posterior: Posterior) -> str:
     )
 
 
-def _expert_call(expert: Expert) -> str:
-    return f"jbirl.{type(expert).__name__}({', '.join(_argument(*setting) for setting in expert.settings.items())})"
+def _expert_call(expert: Agent) -> str:
+    package = "jbirl." * type(expert).__module__.startswith("jbirl.")
+    return f"{package}{type(expert).__name__}({', '.join(_argument(*setting) for setting in expert.settings.items())})"
 
 
 def _argument(name: str, setting: object) -> str:
-    saved = saved_setting(setting)
+    saved = written_down(setting)
     return f"{name}={name}_prior" if saved is None else f"{name}={saved!r}"

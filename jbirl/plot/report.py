@@ -9,15 +9,16 @@ import numpy as np
 from jaxtyping import Float
 
 from jbirl.analysis.decisions import mean_policy, optimal_action_probabilities
+from jbirl.analysis.evaluation import evaluate
 from jbirl.analysis.misfit import FitCheck, check_fit
 from jbirl.analysis.prior_checks import check_priors
 from jbirl.analysis.risk import Risk, Start, assess_risk, check_share
-from jbirl.errors import InputError
+from jbirl.core.errors import InputError
 from jbirl.inference.diagnostics import MAX_R_HAT, MIN_TAIL_ESS
-from jbirl.inference.posterior import Posterior
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import as_probabilities
 from jbirl.mdp.solvers import Policy
+from jbirl.model.observed_moves import observed_moves
 from jbirl.plot import report_checks, report_subjects
 from jbirl.plot.canvas import BEHIND_ARROWS
 from jbirl.plot.figures import plot_intervals, plot_traces, plot_world
@@ -26,9 +27,7 @@ from jbirl.plot.markup import caution, cautions_in, code, facts, image, page, pa
 from jbirl.plot.provenance import describe_run, python_settings
 from jbirl.plot.report_tables import estimate, longest_list, number, parameter_table
 from jbirl.plot.sheet import MapSheet
-from jbirl.subjects.problem import SubjectProblem
-from jbirl.tasks.observed_moves import observed_moves
-from jbirl.tasks.problem import TaskProblem
+from jbirl.posterior import Posterior
 
 PerPair = Float[np.ndarray, "states actions"]
 
@@ -44,8 +43,8 @@ def report_html(
     posterior.require_converged()
     # First, so that a bad policy or level is refused before the rest is computed.
     problem, decision = posterior.require_problem(), []
-    if isinstance(pooled := problem.pooled, TaskProblem) and pooled.mdp.are_named:
-        decisions = np.bincount(pooled.demos.task, pooled.demos.order.decisions_by_row(), len(pooled.mdp))
+    if (pooled := problem.pooled).has_tasks and pooled.mdp.are_named:
+        decisions = np.bincount(pooled.demos.task, pooled.demos.table.weights, len(pooled.mdp))
         task = pooled.mdp.names[max(pooled.used, key=decisions.__getitem__, default=0)] if task is None else task
         decision.append(paragraph(f"In task {str(task)!r}. For another, use jbirl decide with that task."))
     if posterior.sections.subjects:
@@ -54,7 +53,7 @@ def report_html(
 
     fit, sections = check_fit(posterior) if problem.demos.n_decisions or problem.preferences else None, {}
     cautions = [caution(message) for message in check_priors(posterior).messages()]
-    if isinstance(problem, SubjectProblem):
+    if problem.hierarchy is not None:
         sections["Population"] = cautions + report_subjects.population(posterior, problem)
         if problem.covariates is not None:
             sections["Group effects"] = report_subjects.effects(posterior, problem)
@@ -65,11 +64,13 @@ def report_html(
         sections |= {"Episodes": report_checks.episodes(posterior), "Choices": report_checks.choices(posterior, fit)}
     if problem.preferences is not None:
         sections["Preferences"] = report_checks.preferences(posterior)
-    elif fit is None:
+    elif fit is None and not problem.evidence:
         sections["Choices"] = [paragraph("There were no demonstrations, so the posterior is the prior.")]
+    if problem.evidence:
+        sections["Other evidence"] = _own_evidence(posterior)
     if problem.dynamics is not None:
         sections["Probabilities"] = _probabilities(posterior)
-    if isinstance(problem, SubjectProblem):
+    if problem.hierarchy is not None:
         sections["All parameters"] = _parameters(posterior)
     sections |= {"Convergence": _convergence(posterior), "Reproduce": _reproduction(posterior)}
     sections["Policy and risk"] = decision
@@ -89,6 +90,21 @@ def _parameters(posterior: Posterior) -> list[str]:
         pieces.append(image(plot_world(posterior), "Maps of the demonstrations and of what was inferred"))
     pieces.append(image(plot_intervals(posterior), "Each parameter's posterior interval beside its prior's"))
     return pieces + parameter_table(posterior, posterior.summarised)
+
+
+def _own_evidence(posterior: Posterior) -> list[str]:
+    kinds = posterior.require_problem().evidence
+    scores = evaluate(posterior, evidence=kinds)
+    rows = (
+        [
+            one.name,
+            f"{one.counts.sum():,.0f}",
+            *(number(of[f"{one.name}_bits"]) for of in (scores, scores.standard_errors)),
+        ]
+        for one in kinds
+    )
+    text = "The mean log2 probability, or density, of a fitted row. Higher is better; compare ranks models by it."
+    return [paragraph(text), table(["kind", "rows", "bits a row", "standard error"], rows)]
 
 
 def _probabilities(posterior: Posterior) -> list[str]:

@@ -13,17 +13,16 @@ from jbirl.analysis.misfit import FitCheck
 from jbirl.analysis.players import Players
 from jbirl.analysis.predictions import expected_counts
 from jbirl.analysis.simulation import chances_of_better, chosen_again, has_episodes
-from jbirl.errors import InputError
-from jbirl.inference.posterior import Posterior
-from jbirl.labels import counted
+from jbirl.core.errors import InputError
+from jbirl.core.labels import counted
+from jbirl.data.task_demonstrations import TaskDemonstrations
 from jbirl.plot.canvas import add_axes, new_figure, plain
 from jbirl.plot.choices import plot_choices, plot_judgements
 from jbirl.plot.episodes import columns_of, draw_against, is_outside, plot_episodes, usual_end
 from jbirl.plot.intervals import interval_as_text
 from jbirl.plot.markup import caution, image, paragraph, table
 from jbirl.plot.report_tables import estimate, number
-from jbirl.tasks.demonstrations import TaskDemonstrations
-from jbirl.tasks.problem import as_tasks
+from jbirl.posterior import Posterior
 
 MISFITS_SHOWN, UNITS_LISTED = 8, 100
 FALSE_ALARMS = 0.005
@@ -116,16 +115,15 @@ def _cells(row: Any, name: str) -> tuple[str, str]:
 def _shares_by_subject(posterior: Posterior) -> list[str]:
     """Without episodes, what a subject does as a whole is how often it takes an action."""
     problem, generator = posterior.require_problem(), np.random.default_rng(0)
-    pooled = as_tasks(problem)
+    pooled = problem.in_tasks
     demos, subjects = pooled.demos, pooled.demos.subjects
     if subjects is None or len(subjects.labels) < 2 or not demos.has_all_actions or has_episodes(pooled):
         return []
-    usual = np.bincount(demos.decisions.action, demos.order.decisions_by_row()).argmax()
+    usual = np.bincount(demos.table.action, demos.table.weights).argmax()
 
     def shares(study: TaskDemonstrations) -> np.ndarray:
-        assert study.subjects is not None and study.order.steps is not None
-        who, count = study.subjects.of_episode[study.order.steps.episode], study.order.decisions_by_row()
-        return np.bincount(who, count * (study.decisions.action == usual)) / np.bincount(who, count)
+        who, count = study.table.subject, study.table.weights
+        return np.bincount(who, count * (study.table.action == usual)) / np.bincount(who, count)
 
     players = Players.of(problem, evenly_thinned(posterior.flat_draws, MIN_STUDIES))
     studies = [shares(chosen_again(generator, players, draw)) for draw in range(len(players.draws))]

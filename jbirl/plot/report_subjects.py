@@ -7,17 +7,18 @@ from jaxtyping import Float
 
 from jbirl.analysis.batches import evenly_thinned
 from jbirl.analysis.effects import joint_effects
-from jbirl.inference.posterior import Posterior
+from jbirl.model.populations.population import Population
 from jbirl.plot.markup import image, paragraph, table
 from jbirl.plot.report_tables import estimate, estimate_of, longest_list, number
 from jbirl.plot.subjects import MAX_PANELS, Groups, full_name, most_varied, plot_subjects, population_ranges
-from jbirl.subjects.problem import SubjectProblem
+from jbirl.posterior import Posterior
+from jbirl.problem import Problem
 
 DRAWS = 20_000
 
 
-def population(posterior: Posterior, problem: SubjectProblem) -> list[str]:
-    shape, (low, high) = problem.population, posterior.interval
+def population(posterior: Posterior, problem: Problem) -> list[str]:
+    shape, (low, high) = _population(problem), posterior.interval
     ranges = population_ranges(posterior, Groups([""], np.zeros(len(problem.subjects), int)))[:, 0]
     size = shape.pooled - posterior.sections.probabilities
 
@@ -51,9 +52,12 @@ def population(posterior: Posterior, problem: SubjectProblem) -> list[str]:
     return pieces
 
 
-def effects(posterior: Posterior, problem: SubjectProblem) -> list[str]:
-    shape, meanings = problem.population, _meanings(problem)
-    head, part = evenly_thinned(posterior.flat_draws[:, : shape.head.size], DRAWS).T.astype(float), shape.first_effect
+def effects(posterior: Posterior, problem: Problem) -> list[str]:
+    shape, meanings = _population(problem), _meanings(problem)
+    head, part = (
+        evenly_thinned(posterior.flat_draws[:, : shape.hyperprior.size], DRAWS).T.astype(float),
+        shape.first_effect,
+    )
     # Each covariate's step alone, from the typical subject.
     shifted = shape.links.unlinked(shape.centres(head, np.eye(len(meanings))[..., None]))
     sureness = np.abs(posterior.mean / posterior.sd)[part : len(head)]
@@ -65,7 +69,7 @@ def effects(posterior: Posterior, problem: SubjectProblem) -> list[str]:
         rows.append(
             [
                 posterior.parameters[position],
-                f"{scale}{full_name(posterior, problem.varying[at])}, {meanings[column]}",
+                f"{scale}{full_name(posterior, problem.sections.varying[at])}, {meanings[column]}",
                 estimate(posterior.mean[position], *posterior.interval[:, position]),
                 _above_0(posterior.flat_draws[:, position]),
                 f"{number(head[shape.varying[at]].mean())}\N{NO-BREAK SPACE}→ {number(shifted[at, column].mean())}",
@@ -74,7 +78,7 @@ def effects(posterior: Posterior, problem: SubjectProblem) -> list[str]:
         )
     header = ["effect", "is the difference in", "estimate", "probability that it is above 0", "typical value"]
     text = "An effect is a difference between subjects who are alike in any other covariates. It need not be a cause."
-    if any(_scale(problem, at) for at in range(len(problem.varying))):
+    if any(_scale(problem, at) for at in range(len(problem.sections.varying))):
         text += (
             " A bounded parameter's effect is on the log or logit scale, so the last column has it in its own units."
         )
@@ -83,7 +87,7 @@ def effects(posterior: Posterior, problem: SubjectProblem) -> list[str]:
     return [*jointly, paragraph(text), *note, table(header, (row[: len(header)] for row in rows), labels=2)]
 
 
-def subjects(posterior: Posterior, problem: SubjectProblem) -> list[str]:
+def subjects(posterior: Posterior, problem: Problem) -> list[str]:
     shown, groups, (low, high) = most_varied(posterior, MAX_PANELS), Groups.of(posterior), posterior.interval
     own = np.arange(len(posterior.parameters))[posterior.part("subjects")].reshape(len(problem.subjects), -1)[:, shown]
     means = posterior.mean[own]
@@ -105,16 +109,23 @@ def subjects(posterior: Posterior, problem: SubjectProblem) -> list[str]:
         image(plot_subjects(posterior), "Each subject's posterior interval within its population"),
         paragraph("Each subject's posterior mean and 90% interval. by_subject.csv has more."),
         *note,
-        table([*labels, *(full_name(posterior, problem.varying[at]) for at in shown)], rows, labels=len(labels)),
+        table(
+            [*labels, *(full_name(posterior, problem.sections.varying[at]) for at in shown)], rows, labels=len(labels)
+        ),
     ]
 
 
-def _scale(problem: SubjectProblem, varying: int) -> str | None:
-    links = problem.population.links
+def _population(problem: Problem) -> Population:
+    assert problem.hierarchy is not None
+    return problem.hierarchy.population
+
+
+def _scale(problem: Problem, varying: int) -> str | None:
+    links = _population(problem).links
     return (None, "log", "logit")[links.has_low[varying] + links.has_high[varying]]
 
 
-def _covariates(problem: SubjectProblem) -> dict[str, np.ndarray]:
+def _covariates(problem: Problem) -> dict[str, np.ndarray]:
     """The cells of the fitted subjects, in the file's order."""
     if problem.covariates is None:
         return {}
@@ -122,12 +133,12 @@ def _covariates(problem: SubjectProblem) -> dict[str, np.ndarray]:
     return {name: cells[rows] for name, cells in problem.covariates.columns.items()}
 
 
-def _levels(problem: SubjectProblem, name: str) -> list[str]:
+def _levels(problem: Problem, name: str) -> list[str]:
     assert problem.covariates is not None
     return problem.covariates.levels(name, problem.subjects)
 
 
-def _reference(problem: SubjectProblem) -> str:
+def _reference(problem: Problem) -> str:
     parts = [
         f"{name} {_levels(problem, name)[0]!r}"
         if cells.dtype == object
@@ -137,7 +148,7 @@ def _reference(problem: SubjectProblem) -> str:
     return f", with {' and '.join(parts)}" * bool(parts)
 
 
-def _meanings(problem: SubjectProblem) -> list[str]:
+def _meanings(problem: Problem) -> list[str]:
     """Of the columns of the design."""
     meanings = []
     for name, cells in _covariates(problem).items():

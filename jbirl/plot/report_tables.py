@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Float, Int
 
-from jbirl.inference.posterior import Posterior
 from jbirl.plot.intervals import interval_as_text
 from jbirl.plot.markup import paragraph, table
+from jbirl.posterior import Posterior
 
 MAX_ROWS = 2000
 

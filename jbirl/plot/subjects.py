@@ -11,11 +11,10 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
 from jbirl.analysis.batches import evenly_thinned
-from jbirl.errors import InputError
-from jbirl.inference.posterior import Posterior
+from jbirl.core.errors import InputError
 from jbirl.plot.canvas import FONT_SIZE, POSTERIOR, TRUTH, add_axes, new_figure, plain, plain_style
 from jbirl.plot.intervals import WIDTH, Intervals, Truth, true_parameters
-from jbirl.subjects.problem import SubjectProblem
+from jbirl.posterior import Posterior
 
 MAX_PANELS, MAX_NAMED = 6, 48
 COLOURS = POSTERIOR, "#1b8a5a", "#8e44ad", "#9a7b00", "#c2185b", "#00838f", "#6d4c41", "#546e7a"
@@ -108,11 +107,12 @@ def population_ranges(posterior: Posterior, groups: Groups) -> Float[np.ndarray,
     """The 5%, 50% and 95% points of new subjects, whose covariates are those of random members of each group."""
     problem, generator = posterior.problem, np.random.default_rng(0)
     ranges = np.full((3, len(groups.names), len(posterior.sections.varying)), np.nan)
-    if isinstance(problem, SubjectProblem):
-        head = evenly_thinned(posterior.flat_draws[:, : problem.population.head.size], NEWCOMERS).T.astype(float)
-        for number in range(len(groups.names) * bool(np.isfinite(head).all())):
-            like = generator.choice(np.flatnonzero(groups.of_subject == number), head.shape[1])
-            new = problem.population.members(generator, head, np.asarray(problem.population.design)[like].T[None])
+    if problem is not None and problem.hierarchy is not None:
+        population = problem.hierarchy.population
+        hyper = evenly_thinned(posterior.flat_draws[:, : population.hyperprior.size], NEWCOMERS).T.astype(float)
+        for number in range(len(groups.names) * bool(np.isfinite(hyper).all())):
+            like = generator.choice(np.flatnonzero(groups.of_subject == number), hyper.shape[1])
+            new = population.members(generator, hyper, np.asarray(population.design)[like].T[None])
             ranges[:, number] = np.quantile(new[:, 0], [0.05, 0.5, 0.95], axis=1)
     return ranges
 

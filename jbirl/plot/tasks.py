@@ -10,14 +10,13 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from jbirl.analysis.scenarios import Scenarios
-from jbirl.errors import InputError
-from jbirl.inference.posterior import Posterior
+from jbirl.core.errors import InputError
 from jbirl.mdp.mdp import MDP
 from jbirl.plot.canvas import BEHIND_ARROWS, FONT_SIZE, INK, add_axes, new_figure, plain
 from jbirl.plot.figures import map_note, mean_choices_on_map, reward_on_map
 from jbirl.plot.maps import cells_of, draw_choices, draw_map, map_shape
 from jbirl.plot.scales import Scale
-from jbirl.tasks.problem import TaskProblem
+from jbirl.posterior import Posterior
 
 TASKS_SHOWN = 4
 PANEL_INCHES, GAP_INCHES, LEFT_INCHES = 2.4, 0.15, 0.5
@@ -26,9 +25,9 @@ PANEL_INCHES, GAP_INCHES, LEFT_INCHES = 2.4, 0.15, 0.5
 def plot_tasks(posterior: Posterior) -> Figure:
     """A column for each of the tasks with the most decisions. Each row of maps has one colour scale."""
     problem = posterior.require_problem().pooled
-    assert isinstance(problem, TaskProblem)
+    assert problem.has_tasks
     tasks, demos = problem.mdp, problem.demos
-    decisions = np.bincount(demos.task, demos.order.decisions_by_row(), len(tasks))
+    decisions = np.bincount(demos.task, demos.table.weights, len(tasks))
     shown = {}
     for task in np.argsort(-decisions, kind="stable"):
         if (run := posterior.in_task(tasks.names[task])).require_problem().mdp.layout is not None:

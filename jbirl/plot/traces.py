@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 
 from jbirl.inference.diagnostics import Diagnostics
-from jbirl.inference.posterior import Posterior
+from jbirl.posterior import Posterior
 
 MAX_TRACES, MAX_POINTS = 6, 500
 MAX_RANKED_CHAINS, RANK_BINS = 64, 10

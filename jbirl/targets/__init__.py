@@ -1,1 +1,1 @@
-"""A model's posterior as samplers see it: a `Target`, in coordinates and with a force that suit the problem."""
+"""A model as a `Target`, in coordinates that suit its prior."""

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, ScalarLike
 
-from jbirl.model.priors import Beta, Draws, Lanes, PerLane, Prior, Vector, quartile_sd
-from jbirl.model.problem import Problem
-from jbirl.targets.walls import Box, WalledBeta
-from jbirl.tracing import pytree, static
+from jbirl.core.tracing import pytree, static
+from jbirl.inference.target import Box
+from jbirl.model.model import Model
+from jbirl.model.parameters.held import free_places
+from jbirl.model.parameters.priors import Beta, Draws, JointPrior, Lanes, PerLane, Vector, quartile_sd
+from jbirl.targets.walls import WalledBeta, repulsion
 
 # The square root of the information in one choice about a logit, roughly.
 INFORMATION_A_CHOICE = 0.35
@@ -21,7 +24,7 @@ EASED_STEP_SIZE = 0.4
 
 
 def blur_of(step_size: PerLane) -> PerLane:
-    """The distance, in posterior sds, over which a force smooths a jump.
+    """The distance, in posterior sds, over which a gradient smooths a jump.
 
     It shrinks more slowly than the step, so that shorter steps lose less both to the smoothing and within it.
     """
@@ -36,7 +39,7 @@ class Coordinates:
     except where α is too low for choices to tell anything.
     """
 
-    prior: Prior
+    prior: Any
     # For each weight, about 1 / the α at which the choices tell as much of it as the prior does.
     alpha_gain: Vector | None
     walls: Box | None
@@ -45,34 +48,29 @@ class Coordinates:
     spread: Vector
     speeds: Vector
     alpha_index: int | None = static()
-    # Whether soft walls are soft in the density too, and not only in the force.
+    # Whether soft walls are soft in the density too, and not only in the gradient.
     is_eased: Bool[ScalarLike, ""] = False
 
     @staticmethod
-    def of(problem: Problem, *, walled: bool, reflected: bool = True, scaled: bool = True) -> Coordinates:
+    def of(
+        model: Model, observations: float, *, walled: bool, reflected: bool = True, scaled: bool = True
+    ) -> Coordinates:
         """Bounded weights are logits unless `walled`. Walls are all soft unless `reflected`."""
-        prior, space = problem.joint_prior, problem.space
-        survey, sharpness = prior.survey(), _sharpness(problem)
+        prior, space = model.joint_prior, model.space
+        survey, sharpness = prior.survey(), _sharpness(model, observations)
         widths, alpha = (
             quartile_sd(survey.draws),
-            float(np.median(space.split(survey.draws)[problem.scaled_by or "alpha"])),
+            float(np.median(space.split(survey.draws)[model.scaled_by or "alpha"])),
         )
         widths = np.where(widths > 0.01 * survey.sd.clip(0, np.ptp(survey.draws, axis=0)), widths, survey.sd)
-        blocks, boxes = [], []
-        for block, indices in zip(prior.blocks, prior.indices, strict=True):
-            box = Box(*np.outer([-np.inf, np.inf], np.ones(len(indices))))
-            if walled and isinstance(block, Beta) and indices[0] < space.weights:
-                block = WalledBeta.of(block, 1 / (alpha * sharpness[list(indices)] + 1e-300))
-                box = block.box
-            blocks.append(block)
-            boxes.append(np.array(box))
-        prior, box = Prior(tuple(blocks), prior.indices), Box(*prior.joined(boxes))
-
-        gain, index = np.zeros(space.size), None
-        if scaled and problem.scaled_by is not None:
+        box = _unbounded(prior.size)
+        if walled and isinstance(prior, JointPrior):
+            prior, box = _with_walls(prior, space.weights, 1 / (alpha * sharpness + 1e-300))
+        gain, index = np.zeros(prior.size), None
+        if scaled and model.scaled_by is not None and model.hierarchy is None:
             # Scaling a logit scales its weight only if the bounds are symmetric about 0.
             gain = sharpness * widths * ((survey.low == -survey.high) | np.isfinite(box.low))
-            index = space.index(problem.scaled_by)
+            index = space.index(model.scaled_by)
         stays_low, stays_high = (reflected & ((gain == 0) | (wall == 0)) for wall in box)
         walls = box.where(stays_low, stays_high), box.where(~stays_low, ~stays_high)
         coordinates = Coordinates(prior, None if index is None else gain, *walls, widths, widths, index)
@@ -94,7 +92,7 @@ class Coordinates:
         return free * np.hypot(1, theta[:, self.alpha_index, None] * self.alpha_gain)
 
     def constrain(self, free: Lanes, step_size: PerLane | None = None) -> tuple[Lanes, PerLane]:
-        """θ, and the log prior density of `free`: exact, or given a step size, smoothed for a force."""
+        """θ, and the log prior density of `free`: exact, or given a step size, smoothed for a gradient."""
         if step_size is not None:
             return self._blurred(free, jnp.where(self.is_eased, EASED_STEP_SIZE, step_size))
         theta, log_prior, log_jacobian = self.prior.constrain(free)
@@ -106,14 +104,28 @@ class Coordinates:
     def _blurred(self, free: Lanes, step_size: PerLane) -> tuple[Lanes, PerLane]:
         blur = blur_of(step_size) * self.speeds[:, None]
         theta, log_prior, log_jacobian = self.prior.constrain(free, blur)
-        repulsion = 0 if self.soft_walls is None else self.soft_walls.repulsion(free, blur)
-        return theta, log_prior + log_jacobian + repulsion
+        of_walls = 0 if self.soft_walls is None else repulsion(self.soft_walls, free, blur)
+        return theta, log_prior + log_jacobian + of_walls
 
 
-def _sharpness(problem: Problem) -> Float[np.ndarray, " parameters"]:
-    """For each weight, about 1 / the sd that the choices would leave it at α = 1. For a setting it is 0."""
-    weights = problem.space.weights
-    feature_sd = weights**-0.5 if problem.feature_sd is None else problem.feature_sd
-    sharpness = np.zeros(problem.space.size)
-    sharpness[:weights] = INFORMATION_A_CHOICE * feature_sd * math.sqrt(problem.likelihood.observations)
-    return sharpness
+def _unbounded(size: int) -> Box:
+    return Box(*np.outer([-np.inf, np.inf], np.ones(size)))
+
+
+def _with_walls(prior: JointPrior, weights: int, resolution: Float[np.ndarray, " size"]) -> tuple[JointPrior, Box]:
+    blocks = [
+        WalledBeta.of(block, resolution[list(at)]) if isinstance(block, Beta) and at[0] < weights else block
+        for block, at in zip(prior.blocks, prior.indices, strict=True)
+    ]
+    boxes = [
+        np.array(getattr(block, "box", _unbounded(len(at)))) for block, at in zip(blocks, prior.indices, strict=True)
+    ]
+    return JointPrior(tuple(blocks), prior.indices), Box(*prior.joined(boxes))
+
+
+def _sharpness(model: Model, observations: float) -> Float[np.ndarray, " parameters"]:
+    """For each weight, about 1 / the sd that the choices would leave it at α = 1. For any other parameter it is 0."""
+    count, feature_sd = len(model.reward_parameters), model.rewards.feature_sd
+    feature_sd = np.full(count, count**-0.5) if feature_sd is None else feature_sd
+    of_weights = INFORMATION_A_CHOICE * feature_sd[free_places(model.space.held, count)] * math.sqrt(observations)
+    return np.pad(of_weights, (0, len(model.parameters) - len(of_weights)))

@@ -7,22 +7,35 @@ from typing import ClassVar
 import jax
 from jaxtyping import ScalarLike
 
-from jbirl.errors import InputError
-from jbirl.model.problem import Problem
+from jbirl.core.errors import InputError
+from jbirl.core.tracing import pytree
+from jbirl.core.wording import option
+from jbirl.inference.target import Guess, Point, Points, Position
+from jbirl.model.likelihood import Likelihood
+from jbirl.model.model import Model
 from jbirl.targets.coordinates import Coordinates
-from jbirl.targets.target import Guess, Point, Points, Position, Target
-from jbirl.tracing import pytree
-from jbirl.wording import option
+from jbirl.targets.target import ModelTarget
 
 
 @pytree
-class ModeTarget(Target):
+class ModeTarget(ModelTarget):
     """In the prior's free coordinates, but without their Jacobian, which would move the mode."""
 
     name: ClassVar[str] = "mode"
 
     # 0 for the mode of the likelihood, within the prior's support.
     prior_power: ScalarLike
+
+    @staticmethod
+    def of(model: Model, likelihood: Likelihood, *, with_prior: bool) -> ModeTarget:
+        if model.hierarchy is not None:
+            raise InputError(
+                "a hierarchy has no useful mode, since its density grows without bound as an sd goes to 0; "
+                f"sample it, or pool the subjects with {option('vary', 'none')}, "
+                "or take one with `problem.of_subject(name)`"
+            )
+        coordinates = Coordinates.of(model, likelihood.observations, walled=False, scaled=False)
+        return ModeTarget(likelihood, coordinates, float(with_prior))
 
     def evaluate(self, position: Position, guess: Guess) -> Point:
         theta, log_prior, _ = self.coordinates.prior.constrain(position)
@@ -31,16 +44,3 @@ class ModeTarget(Target):
 
     def unconstrain(self, theta: Points) -> Points:
         return self.coordinates.prior.unconstrain(theta)
-
-
-def mode_target(problem: Problem, *, with_prior: bool = True) -> ModeTarget:
-    if problem.sections.subjects:
-        raise InputError(
-            "a hierarchy has no useful mode, since its density grows without bound as an sd goes to 0; "
-            f"sample it, or pool the subjects with {option('vary', 'none')}, "
-            "or take one with `problem.of_subject(name)`"
-        )
-    problem = problem.fastest_form
-    return ModeTarget(
-        problem.likelihood, Coordinates.of(problem, walled=False, scaled=False), 1.0, None, float(with_prior)
-    )

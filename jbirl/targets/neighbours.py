@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Int
 
+from jbirl.core.sparse import rank_in_group
 from jbirl.mdp.mdp import MDP
-from jbirl.model.problem import Problem
-from jbirl.sparse import rank_in_group
+from jbirl.model.model import Model
 
 MAX_DENSE_STATES = 400
 MAX_DENSE_PARAMETERS = 2000
@@ -16,20 +16,20 @@ NEIGHBOURS = 40
 ADJACENT = 8
 
 
-def neighbours_of(problem: Problem) -> Int[np.ndarray, "parameters neighbours"] | None:
+def neighbours_of(model: Model) -> Int[np.ndarray, "parameters neighbours"] | None:
     """None for all to all. Many states are each related to the nearest, and many other parameters to none."""
-    size = problem.space.size
-    if size - loose_parameters(problem) <= (MAX_DENSE_STATES if problem.reward is None else MAX_DENSE_PARAMETERS):
+    size, is_by_state = len(model.parameters), model.reward is None and not model.has_tasks and model.space.held is None
+    if size - loose_parameters(model) <= (MAX_DENSE_STATES if is_by_state else MAX_DENSE_PARAMETERS):
         return None
-    if problem.reward is not None:
+    if not is_by_state:
         return np.full((size, 0), -1, np.int32)
-    nearby = _nearest_states(problem.mdp, NEIGHBOURS)
+    nearby = _nearest_states(model.mdp, NEIGHBOURS)
     return np.pad(nearby, ((0, size - len(nearby)), (0, 0)), constant_values=-1)
 
 
-def loose_parameters(problem: Problem) -> int:
+def loose_parameters(model: Model) -> int:
     """How many of the last are related to none. Observed moves leave unknown probabilities nearly independent."""
-    count = problem.sections.probabilities
+    count = model.sections.probabilities
     return count if count > MAX_DENSE_PROBABILITIES else 0
 
 

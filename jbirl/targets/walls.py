@@ -1,39 +1,27 @@
 """Bounded parameters in their own units, between walls.
 
 A logit bends the straight ridges that data leave into curves. Without it a trajectory must turn round at a bound:
-by reflection where the bound is a wall of a box in the chains' coordinates, and elsewhere by a steep force.
+by reflection where the bound is a wall of a box in the chains' coordinates, and elsewhere by a steep gradient.
 """
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jbirl.model.priors import Beta, Constrained, Draws, Lanes, PerLane, PriorDraws, Vector
-from jbirl.tracing import AnyArray, pytree
+from jbirl.core.tracing import AnyArray, pytree
+from jbirl.inference.target import Box
+from jbirl.model.parameters.priors import Beta, Constrained, Draws, Lanes, PerLane, PriorDraws, Vector
 
 # A soft wall begins this many blurs inside the bound, which leaves about as much mass outside as it takes from inside.
 SOFT_WALL_INSET = 1.25
 
 
-class Box(NamedTuple):
-    """Infinite where there is no wall."""
-
-    low: Vector
-    high: Vector
-
-    def repulsion(self, x: Lanes, blur: Lanes) -> PerLane:
-        """A log density that stands in for the walls."""
-        depth = (jnp.maximum(self.low[:, None] - x, x - self.high[:, None]) + SOFT_WALL_INSET * blur).clip(0)
-        return -((depth / blur) ** 2).sum(0) / 2
-
-    def where(self, low: np.ndarray, high: np.ndarray) -> Box | None:
-        """Only the chosen walls, or None if that leaves none."""
-        box = Box(np.where(low, self.low, -np.inf), np.where(high, self.high, np.inf))
-        return box if np.isfinite(box).any() else None
+def repulsion(box: Box, x: Lanes, blur: Lanes) -> PerLane:
+    """A log density that takes the place of the walls."""
+    depth = (jnp.maximum(box.low[:, None] - x, x - box.high[:, None]) + SOFT_WALL_INSET * blur).clip(0)
+    return -((depth / blur) ** 2).sum(0) / 2
 
 
 @pytree
@@ -79,7 +67,7 @@ class WalledBeta:
         for side, (distance, shape) in enumerate(
             ((values - beta.low[:, None], beta.a), (beta.high[:, None] - values, beta.b))
         ):
-            # Where the density falls to 0 its force would be infinite.
+            # Where the density falls to 0 its gradient would be infinite.
             log = _log(distance if blur is None else jnp.hypot(distance.clip(1e-18), blur * (shape[:, None] > 1)))
             logs.append(jnp.where(*log_distances[side], log) if log_distances else log)
         log_prior = beta.log_prob_at(*logs)

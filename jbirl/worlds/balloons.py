@@ -8,14 +8,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jbirl.analysis.players import Players
-from jbirl.analysis.playing import Starts, play
-from jbirl.errors import InputError
+from jbirl.analysis.players import Players, Starts
+from jbirl.analysis.playing import play
+from jbirl.core.errors import InputError
 from jbirl.io.readers import read_features, read_mdp
 from jbirl.io.writers import demonstrations_table
-from jbirl.model.experts import MaxEnt
-from jbirl.model.problem import Problem
-from jbirl.tasks.problem import as_tasks
+from jbirl.model.agents.planners import MaxEnt
+from jbirl.problem import Problem
 
 GROUPS = "control", "patient"
 TYPICAL, SD, EFFECT = {"points": 1.5, "pump": 0.0}, (0.5, 0.3), (0.0, 0.5)
@@ -55,10 +54,12 @@ def balloon_study(seed: int, size: int = 8, *, subjects: int = 24, balloons: int
         np.array(list(TYPICAL.values())) + np.outer(group, EFFECT), SD
     )
     world = read_mdp(transitions, 1)
-    problem = as_tasks(Problem(world, reward=read_features(features, world), prior="normal:0,2", expert=MaxEnt()))
+    problem = Problem(world, reward=read_features(features, world), prior="normal:0,2", expert=MaxEnt()).in_tasks
     players = Players(problem, own.reshape(1, -1), np.arange(own.size).reshape(own.shape))
     who = np.arange(subjects).repeat(balloons)
-    starts = Starts(who, 0 * who, 0 * who + world.states.positions["0"], 0 * who, 0 * who + size + 1)
+    starts = Starts(
+        who, 0 * who, 0 * who + world.states.positions["0"], 0 * who, 0 * who + size + 1, np.arange(len(who))
+    )
     demos = demonstrations_table(play(generator, players, starts, names))
 
     truth = TYPICAL | {f"sd({name})": sd for name, sd in zip(TYPICAL, SD, strict=True)} | {"cor(points,pump)": 0.0}

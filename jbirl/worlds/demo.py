@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import jax
 
-from jbirl.model.experts import Boltzmann
-from jbirl.model.problem import Problem
+from jbirl.model.agents.planners import Boltzmann
+from jbirl.problem import Problem
 from jbirl.worlds.demonstrators import simulate, tutor_policy
 from jbirl.worlds.grids import RandomWorld, random_world
 

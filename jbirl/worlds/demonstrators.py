@@ -9,16 +9,16 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int, PRNGKeyArray
 
-from jbirl import limits
-from jbirl.errors import InputError
+from jbirl.core import limits
+from jbirl.core.errors import InputError
+from jbirl.core.tracing import AnyArray, key_words
+from jbirl.data.demonstrations import Demonstrations
+from jbirl.data.task_demonstrations import TaskDemonstrations
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
-from jbirl.mdp.policies import as_probabilities, choice_policy, greedy_policy, start_distribution
+from jbirl.mdp.policies import as_probabilities, greedy_policy, start_distribution
 from jbirl.mdp.solvers import Policy, Reward, solve
-from jbirl.model.demonstrations import Demonstrations
-from jbirl.tasks.demonstrations import TaskDemonstrations
-from jbirl.tasks.tasks import Tasks
-from jbirl.tracing import AnyArray, key_words
+from jbirl.mdp.tasks import Tasks
 
 
 def tutor_policy(
@@ -28,7 +28,9 @@ def tutor_policy(
     if not 0 <= accuracy <= 1:
         raise InputError(f"the tutor's accuracy must be a probability, got {accuracy}")
     q = solve(mdp, reward, reward_on=reward_on).q
-    return accuracy * greedy_policy(q) + (1 - accuracy) * choice_policy(q, 0.0, 1.0, legal=mdp.legal & ~mdp.safe)
+    options = (q > -np.inf) | (mdp.legal & ~mdp.safe)
+    at_random = options / options.sum(axis=-1, keepdims=True).clip(1) * (q > -np.inf).any(axis=-1, keepdims=True)
+    return accuracy * greedy_policy(q) + (1 - accuracy) * at_random
 
 
 def simulate(

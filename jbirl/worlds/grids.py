@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from jbirl import limits
-from jbirl.errors import InputError
+from jbirl.core import limits
+from jbirl.core.errors import InputError
+from jbirl.core.tracing import key_words
 from jbirl.mdp.mdp import MDP
 from jbirl.model.rewards import Features
-from jbirl.tracing import key_words
 
 MOVES = {"L": (0, -1), "R": (0, 1), "U": (-1, 0), "D": (1, 0)}
 # The reward of each terrain, and its number of cells in every twenty.

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
-from jbirl.errors import InputError, Origin
+from jbirl.core.errors import InputError, Origin
+from jbirl.data.demonstrations import Demonstrations
 from jbirl.mdp.mdp import MDP, check_discount
 from jbirl.mdp.policies import as_probabilities
 from jbirl.mdp.solvers import Policy
-from jbirl.model.demonstrations import Demonstrations
 
 if TYPE_CHECKING:
     import gymnasium

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jbirl.analysis.players import Players
-from jbirl.analysis.playing import Starts, play
+from jbirl.analysis.players import Players, Starts
+from jbirl.analysis.playing import play
 from jbirl.io.readers import read_features, read_mdp
-from jbirl.model.experts import MaxEnt
-from jbirl.model.problem import Problem
-from jbirl.tasks.tasks import Tasks
+from jbirl.mdp.tasks import Tasks
+from jbirl.model.agents.planners import MaxEnt
+from jbirl.problem import Problem
 
 TRUTH = {"minutes": -2.0, "left_turn": -1.0, "junction": -0.5}
 AVENUE_EVERY, AVENUE_SPEED = 3, 1.5
@@ -58,10 +58,12 @@ def random_town(seed: int, size: int = 8, *, trips: int = 600, destinations: int
     tasks = world.with_goals(generator.choice(names, min(destinations, len(names)), replace=False))
     problem = Problem(tasks, reward=read_features(features, tasks), prior="normal:0,5", expert=MaxEnt())
     goal, start = generator.integers(len(tasks), size=trips), generator.integers(tasks.n_states, size=trips)
-    truth, starts = np.array(list(TRUTH.values())), Starts(0 * goal, goal, start, 0 * goal, 0 * goal + MOST_DECISIONS)
+    truth, starts = (
+        np.array(list(TRUTH.values())),
+        Starts(0 * goal, goal, start, 0 * goal, 0 * goal + MOST_DECISIONS, np.arange(len(goal))),
+    )
     played = play(generator, Players.of(problem, truth[None]), starts)
-    assert played.order.steps is not None
-    episode, (_, state, _, next_state) = played.order.steps.episode, played.decisions
+    episode, (_, state, _, next_state) = played.table.episode, played.table.moves
     last = np.flatnonzero(np.diff(episode, append=-1)) + 1
     visited = tasks.states.to_array()[np.insert(state, last, next_state[last - 1])]
     log = pd.DataFrame({"episode": np.insert(episode, last, episode[last - 1]), "state": visited})

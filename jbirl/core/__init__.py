@@ -1,0 +1,1 @@
+"""What every layer shares: errors, labels, limits, digests, pytrees and sparse arrays."""

@@ -1,0 +1,1 @@
+"""Observed decisions, preferences and covariates, as tables that are checked against a world."""

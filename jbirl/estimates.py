@@ -1,0 +1,119 @@
+"""Point estimates of θ, by optimisation or by annealing, and the curvature there."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray
+
+from jbirl import paths
+from jbirl.core.errors import InputError
+from jbirl.core.labels import Labels
+from jbirl.core.tracing import key_words
+from jbirl.inference.annealing import CoolingPolicyWalk, annealed
+from jbirl.inference.curvature import rises_for_ever, standard_errors
+from jbirl.inference.optimisation import maximised
+from jbirl.problem import Problem
+from jbirl.targets.modes import ModeTarget
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_STEPS, FEASIBLE_DRAWS = 2000, 8
+
+
+@dataclass(frozen=True, eq=False)
+class PointEstimate:
+    problem: Problem
+    theta: Float[np.ndarray, " parameters"]
+    log_density: float
+    log_likelihood: float
+    trace: Float[np.ndarray, "restarts steps"]
+    """What was maximised, along each restart's path."""
+    converged: bool | None
+    """Whether the optimiser reached a maximum. None for annealing, which has no test of that."""
+    with_prior: bool = True
+    has_maximum: bool = True
+    """False where the likelihood goes on rising for ever, as when one action was always taken."""
+
+    @staticmethod
+    def at(
+        problem: Problem, theta: np.ndarray, trace: np.ndarray, converged: bool | None, **facts: bool
+    ) -> PointEstimate:
+        log_density, log_likelihood = float(problem.log_density(theta)), float(problem.log_likelihood(theta))
+        return PointEstimate(problem, theta, log_density, log_likelihood, trace, converged, **facts)
+
+    @property
+    def parameters(self) -> Labels:
+        return self.problem.parameters
+
+    @functools.cached_property
+    def standard_errors(self) -> Float[np.ndarray, " parameters"]:
+        """From the Hessian of what was maximised. Infinite where that is flat, and NaN at a bound or if unconverged."""
+        if self.converged is False:
+            return np.full(len(self.theta), np.nan)
+        return standard_errors(mode_target(self.problem, with_prior=self.with_prior), self.theta)
+
+    def as_dict(self) -> dict[str, float]:
+        return dict(zip(self.parameters, self.theta.tolist(), strict=True))
+
+    def summary(self) -> pd.DataFrame:
+        """`estimate` and `standard_error` for each parameter. Every row of an unconverged estimate says so."""
+        import pandas as pd
+
+        columns = {"estimate": self.theta, "standard_error": self.standard_errors}
+        table = pd.DataFrame(columns, index=pd.Index(list(self.parameters), name="parameter"))
+        return table.assign(warning=self._fault) if self._fault else table
+
+    @property
+    def _fault(self) -> str:
+        if not self.has_maximum:
+            return "NOT CONVERGED: the likelihood has no maximum"
+        return "NOT CONVERGED" if self.converged is False else ""
+
+    def __repr__(self) -> str:
+        facts = self._fault, f"{len(self.parameters)} parameters", f"log density {self.log_density:.3f}"
+        return f"PointEstimate({', '.join(filter(None, facts))})"
+
+
+def map_estimate(problem: Problem, *, max_steps: int = MAX_STEPS) -> PointEstimate:
+    """The θ of highest posterior density that is reached from the middle of the prior."""
+    return _maximise(problem, max_steps, with_prior=True)
+
+
+def maximum_likelihood(problem: Problem, *, max_steps: int = MAX_STEPS) -> PointEstimate:
+    """The θ of highest likelihood within the prior's support. Beyond that, the prior only gives the start."""
+    return _maximise(problem, max_steps, with_prior=False)
+
+
+def anneal(key: PRNGKeyArray, problem: Problem, cooling: CoolingPolicyWalk | None = None) -> PointEstimate:
+    """The best θ that any restart reached, and each restart's log density after each step."""
+    cooling, target, seed = cooling or CoolingPolicyWalk(), mode_target(problem), key_words(key).tolist()
+    starts = target.made_feasible(target.sample_prior(seed, cooling.restarts), problem.parameters, seed)
+    with jax.enable_x64(paths.needs_float64(problem)):
+        theta, trace = annealed(key, target, starts, cooling)
+    return PointEstimate.at(problem, theta, trace + target.log_likelihood_offset, converged=None)
+
+
+def mode_target(problem: Problem, *, with_prior: bool = True) -> ModeTarget:
+    return ModeTarget.of(problem, problem.likelihood, with_prior=with_prior)
+
+
+def _maximise(problem: Problem, max_steps: int, *, with_prior: bool) -> PointEstimate:
+    if max_steps < 1:
+        raise InputError(f"max_steps must be at least 1, got {max_steps}")
+    target, names = mode_target(problem, with_prior=with_prior), problem.parameters
+    start = np.median(target.unconstrain(problem.joint_prior.survey().draws), axis=0)
+    if target.likelihood.may_be_zero:
+        # Values are convex in the reward, so a mean of feasible draws is mostly feasible too, and far from the edge.
+        middle = target.made_feasible(target.sample_prior([0], FEASIBLE_DRAWS), names, [0]).mean(axis=0, keepdims=True)
+        start = target.unconstrain(target.made_feasible(middle, names, [0]))[0]
+    position, theta, trace, converged = maximised(target, start, max_steps)
+    has_maximum = with_prior or not rises_for_ever(target, start, position)
+    values = np.array([trace]) + target.log_likelihood_offset
+    facts = {"with_prior": with_prior, "has_maximum": has_maximum}
+    return PointEstimate.at(problem, theta, values, converged and has_maximum, **facts)

@@ -1,0 +1,1 @@
+"""Shortcuts for a population of subjects."""

@@ -1,0 +1,1 @@
+"""Named parameters, their order in θ, and their priors."""

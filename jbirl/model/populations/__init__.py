@@ -1,0 +1,1 @@
+"""How subjects' parameters differ within a population."""

@@ -1,0 +1,219 @@
+"""Each subject's log likelihood. A subject in a world is a lane, for each chain.
+
+A *block* is one world and as many of its subjects as suit the processor's cache. Blocks take turns in one loop.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jbirl.core.labels import Labels
+from jbirl.core.sparse import add_up
+from jbirl.core.stacking import stacked
+from jbirl.core.tracing import AnyArray, pytree, static
+from jbirl.mdp.levels import Levels
+from jbirl.mdp.moves import PerLane, PerState
+from jbirl.model.evidence.observations import Behaviour, Observations, Reads
+from jbirl.model.likelihood import TERM_COST, Likelihood, Theta, WorldLikelihood
+from jbirl.model.model import Model
+from jbirl.model.populations.population import Population
+
+# States × subjects in a block, and what a block costs beyond its subjects, in subjects.
+BLOCK_SIZE, BLOCK_COST = 4096, 0.5
+# Guesses outlive rejected proposals, and sweeps could not come back from the values of a divergent one.
+WILDEST_GUESS = 1e15
+
+ThetaBySubject = Float[Array, "pooled subjects lanes"]
+PerSubject = Float[Array, "subjects lanes"]
+
+
+@pytree
+class SubjectLikelihood(Likelihood):
+    """Of a whole θ."""
+
+    population: Population
+    # Each is called as `Blocks` is, and has its properties.
+    groups: tuple[Any, ...]
+
+    def by_subject(self, theta: ThetaBySubject, guess: PerState) -> tuple[PerSubject, PerState]:
+        *guesses, spare = jnp.split(guess, np.cumsum([group.unknowns for group in self.groups]))
+        parts = (group(self, theta, own) for group, own in zip(self.groups, guesses, strict=True))
+        totals, found = zip(*parts, strict=True)
+        return add_up(totals), jnp.concatenate([*found, spare])
+
+    def __call__(self, theta: Theta, guess: PerState | None = None) -> tuple[PerLane, PerState]:
+        guess = jnp.zeros((self.unknowns, theta.shape[-1]), theta.dtype) if guess is None else guess
+        totals, guess = self.by_subject(self.population.for_each(theta), guess)
+        return totals.sum(0), guess
+
+    @property
+    def observations(self) -> Any:
+        return sum(group.observations for group in self.groups)
+
+    @property
+    def baseline(self) -> Any:
+        return sum(group.baseline for group in self.groups)
+
+    @property
+    def cost(self) -> float:
+        return float(sum(group.cost for group in self.groups))
+
+    @property
+    def memory(self) -> int:
+        return 10 * sum(map(np.size, jax.tree.leaves(self.groups)))
+
+    @property
+    def unknowns(self) -> int:
+        return 1 + sum(group.unknowns for group in self.groups)
+
+    @property
+    def may_be_zero(self) -> bool:
+        return any(group.may_be_zero for group in self.groups)
+
+    @property
+    def lanes(self) -> int:
+        # The subjects fill the vector lanes.
+        return 4
+
+
+@pytree
+class InBlock:
+    """One kind of observations, with a last axis of subjects. The lanes are each subject's chains in turn."""
+
+    kind: Observations
+
+    @property
+    def reads(self) -> Reads:
+        return self.kind.reads
+
+    @property
+    def sees_world(self) -> bool:
+        return self.kind.sees_world
+
+    @property
+    def counts(self) -> AnyArray:
+        return self.kind.counts
+
+    def total(self, shown: Any, behaviour: Behaviour) -> PerLane:
+        return self._for_each(type(self.kind).total, shown, behaviour)
+
+    def sharpness(self, behaviour: Behaviour) -> PerLane:
+        return self._for_each(type(self.kind).sharpness, behaviour)
+
+    def _for_each(self, method: Callable[..., PerLane], *arguments: Any) -> PerLane:
+        subjects = self.counts.shape[-1]
+        apart = jax.tree.map(lambda x: x.reshape(*x.shape[:-1], subjects, -1), arguments)
+        return jax.vmap(lambda kind, own: method(kind, *own), (-1, -2))(self.kind, apart).ravel()
+
+
+@pytree
+class Blocks:
+    # Each with a first axis of worlds, and no data.
+    worlds: WorldLikelihood
+    world: Int[AnyArray, " blocks"]
+    # A place that is only padding repeats a subject, with no observations.
+    subject: Int[AnyArray, "blocks places"]
+    evidence: tuple[InBlock, ...]
+    reached: Bool[AnyArray, "blocks states places"] | None
+    observations: float
+    baseline: float
+    cost: float
+    # The length of one lane's guess, or 0 if solves need none.
+    guessed: int = static()
+
+    @staticmethod
+    def of(worlds: Sequence[Model], likelihoods: Sequence[WorldLikelihood], subjects: Labels) -> Blocks:
+        """From worlds whose likelihoods differ only in their numbers."""
+        sizes, first = np.array([len(world.subjects) for world in worlds]), likelihoods[0]
+        widths = range(1, max(1, min(sizes.max(), BLOCK_SIZE // first.kernel.states)) + 1)
+        width = min(widths, key=lambda width: (-(-sizes // width)).sum() * (width + BLOCK_COST))
+        blocks = [
+            (at, world.subjects[begin : begin + width])
+            for at, world in enumerate(worlds)
+            for begin in range(0, len(world.subjects), width)
+        ]
+        units = [
+            _unit(worlds[at], name, first.may_be_zero)
+            for at, names in blocks
+            for name in (*names, *[None] * (width - len(names)))
+        ]
+
+        def in_blocks(parts: list[Any]) -> Any:
+            return jax.tree.map(
+                lambda x: np.moveaxis(x.reshape(len(blocks), width, *x.shape[1:]), 1, -1).copy(), stacked(parts)
+            )
+
+        kinds = []
+        for kind, example in {kind: one for own, _ in units for kind, one in own.items()}.items():
+            nothing = dataclasses.replace(example, counts=0 * example.counts)
+            kinds.append(in_blocks([own.get(kind, nothing) for own, _ in units]))
+        solving = [one.sweep_cost * one.solve_sweeps * len(one.plans) for one in likelihoods]
+        return Blocks(
+            stacked(list(map(without_data, likelihoods))),
+            np.array([at for at, _ in blocks]),
+            np.array([np.resize([subjects.positions[name] for name in names], width) for _, names in blocks]),
+            tuple(map(InBlock, kinds)),
+            in_blocks([reached for _, reached in units]) if first.may_be_zero else None,
+            float(sum(kind.counts.sum() for kind in kinds)),
+            float(sum((kind.counts * kind.baseline).sum() for kind in kinds)),
+            float(sizes @ solving + TERM_COST * sum(map(np.size, jax.tree.leaves(kinds)))),
+            first.kernel.states * (any(one.plans for one in likelihoods) and not first.kernel.solver.is_exact),
+        )
+
+    @property
+    def unknowns(self) -> int:
+        return self.subject.size * self.guessed
+
+    @property
+    def may_be_zero(self) -> bool:
+        return self.reached is not None
+
+    def __call__(self, whole: Likelihood, theta: ThetaBySubject, guess: PerState) -> tuple[PerSubject, PerState]:
+        (count, width), lanes = self.subject.shape, theta.shape[-1]
+
+        def in_block(block: Any) -> tuple[PerLane, PerState]:
+            world, theta, guess, evidence, reached = block
+            own = jax.tree.map(lambda x: jnp.asarray(x)[world], self.worlds)
+            own = dataclasses.replace(own, space=whole.space, lapse_scale=whole.lapse_scale, evidence=evidence)
+            reached = None if reached is None else jnp.repeat(reached, lanes, axis=-1)
+            error = whole.error * own.observations / (whole.observations + 1)
+            total, found = dataclasses.replace(own, reached=reached, error=error)(
+                theta, guess if self.guessed else None
+            )
+            return total, jnp.where(jnp.abs(found) < WILDEST_GUESS, found, 0) if self.guessed else guess
+
+        by_block = theta[:, self.subject].swapaxes(0, 1).reshape(count, len(theta), width * lanes)
+        guess = guess.reshape(count, self.guessed, width * lanes)
+        totals, guess = jax.lax.map(in_block, (self.world, by_block, guess, self.evidence, self.reached))
+        by_subject = jnp.zeros(theta.shape[1:], theta.dtype).at[self.subject].add(totals.reshape(count, width, lanes))
+        return by_subject, guess.reshape(self.unknowns, lanes)
+
+
+def without_data(likelihood: WorldLikelihood) -> WorldLikelihood:
+    kernel = likelihood.kernel
+    if isinstance(kernel.solver, Levels):
+        # Compiled code does not read it.
+        kernel = dataclasses.replace(kernel, solver=dataclasses.replace(kernel.solver, depth=0))
+    return dataclasses.replace(likelihood, kernel=kernel, space=None, evidence=(), reached=None)  # type: ignore[arg-type]
+
+
+def _unit(
+    world: Model, name: str | None, may_be_zero: bool
+) -> tuple[dict[Any, Observations], Bool[np.ndarray, " states"]]:
+    """One subject's observations in one world, by kind, and the states whose values must be finite for them."""
+    if name is None:
+        return {}, np.zeros(1, bool)
+    demos, judged = world.demos.of_subject(name), world.preferences and world.preferences.of_subject(name)
+    evidence = tuple(one.where("subject", name) for one in world.evidence)
+    kinds = world.observations_of(
+        demos if demos.n_decisions else None, judged if judged and judged.n_judgements else None, evidence
+    )
+    reached = world.mdp.reached_from(world.visited_in(demos, judged, evidence)) if may_be_zero else np.zeros(1, bool)
+    return {jax.tree.structure(kind): kind for kind in kinds}, reached

@@ -1,1 +1,0 @@
-"""Subjects whose parameters differ within a population."""

@@ -1,1 +1,0 @@
-"""Worlds that share their parameters and their storage."""
