@@ -132,7 +132,7 @@ def _require_same_model(warm_start: Posterior, problem: Problem, settings: Setti
     before = warm_start.checkpoint.settings
     if (
         (before.sampler, before.chains) != (settings.sampler, settings.chains)
-        or any(before.fingerprint[part] != settings.fingerprint[part] for part in ("world", "prior"))
+        or not all(before.fingerprint[part].matches(settings.fingerprint[part]) for part in ("world", "prior"))
         or warm_start.parameters != problem.parameters
     ):
         raise InputError("a warm start needs a run with the same world, parameters, prior, sampler and chains")

@@ -57,6 +57,27 @@ def test_a_left_turn_is_worth_half_a_minute(run_python):
     assert abs(minutes.mean() - 0.5) < 4 * minutes.std() < 0.25
 
 
+def test_the_method_from_scratch_agrees_with_jbirl(run_python):
+    names = run_python("docs/from-scratch.md")
+    draws, posterior = names["draws"], names["posterior"]
+    assert names["ours"].r_hat.max() < 1.01 and posterior.mean.argmax() == 2
+    assert (np.abs(draws.mean(axis=(0, 1)) - posterior.mean) < 4.5 * names["error"]).all()
+    np.testing.assert_allclose(draws.std(axis=(0, 1)), posterior.sd, rtol=0.1)
+
+
+@pytest.mark.slow
+def test_your_own_model(run_python):
+    names = run_python("docs/own-model.md")
+    assert (np.abs(names["posterior"].mean - [4, 0.5]) < 4 * names["posterior"].sd).all()
+    assert names["rated"].parameters == ("slope", "noise")
+
+
+@pytest.mark.slow
+def test_a_log_alone(run_shell, run_python):
+    run_shell("docs/logs.md")
+    assert "(end)" in run_python("docs/logs.md")["mdp"].states
+
+
 def test_the_files_and_gymnasium_pages(run_python):
     assert run_python("docs/files.md")["mdp"].n_states == 9
     assert run_python("docs/gymnasium.md")["demos"].n_episodes == 50

@@ -72,9 +72,9 @@ class Run:
         before = earlier or warm_start
         self._place(self.targets.get(before.counters.target, self.first) if before else self.first, starts)
         with self._timed("warm-up"):
-            if earlier is not None and earlier.arrays:
-                self._restore(earlier.arrays)
-            elif warm_start and warm_start.counters.target == counters.target and not warm_start.counters.phases:
+            if earlier is not None and self._restore(earlier.arrays):
+                return
+            if warm_start and warm_start.counters.target == counters.target and self._is_tuned(warm_start):
                 warmup.begin_warm(warm_start)
             else:
                 counters.inherited = counters.iteration = counters.sampled
@@ -181,15 +181,23 @@ class Run:
         draws, stats = (self._provisional_draws(), {}) if is_provisional else (self.store.draws, self.store.stats)
         return Checkpoint(self.settings, dataclasses.replace(self.counters), arrays, draws, stats)
 
-    def _restore(self, arrays: dict[str, np.ndarray]) -> None:
+    def _is_tuned(self, other: Checkpoint) -> bool:
+        return not other.counters.phases and restored("tuning", self.warmup.ensemble.tuning, other.arrays) is not None
+
+    def _restore(self, arrays: dict[str, np.ndarray]) -> bool:
+        """False if the chains were not saved, or were those of another kind of sampler."""
         warmup = self.warmup
         target, tuning, state = warmup.ensemble
-        target = target.with_tuning(restored("target", target.tuning, arrays))
-        warmup.ensemble = Ensemble(target, restored("tuning", tuning, arrays), restored("state", state, arrays))
+        parts = {"target": target.tuning, "tuning": tuning, "state": state}
+        saved = [restored(name, like, arrays) for name, like in parts.items()]
+        if any(part is None for part in saved):
+            return False
+        warmup.ensemble = Ensemble(target.with_tuning(saved[0]), *saved[1:])
         warmup.settled = restored("settled", state, arrays)
         warmup.set_density()
         window = restored("window", Trace(without_guesses(state), Info(*np.zeros(3))), arrays)
         self.window = [] if window is None else [window]
+        return True
 
     def _provisional_draws(self) -> np.ndarray:
         """What a run that is stopped in warm-up has to show. Resuming it discards them."""
