@@ -6,14 +6,14 @@ import ast
 import runpy
 import sys
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
-from typer.core import TyperCommand
 
 import jbirl as jb
 
 BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 2, 3, 130
+SETTING = "NUMBER|PRIOR"
 
 Transitions = Annotated[
     Path | None,
@@ -65,22 +65,8 @@ Overwrite = Annotated[
 ]
 
 
-class GroupedHelp(TyperCommand):
-    """Lists the options under headings. Typer's own panels need Rich, which is slow to load."""
-
-    first_options: ClassVar[dict[str, str]] = {}
-    """The parameter that starts each group, and its heading."""
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {}
-        heading = "Options"
-        for parameter in self.get_params(ctx):
-            heading = self.first_options.get(str(parameter.name), heading)
-            if record := parameter.get_help_record(ctx):
-                groups.setdefault(heading, []).append(record)
-        for heading, records in groups.items():
-            with formatter.section(heading):
-                formatter.write_dl(records)
+def given(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def columns(texts: list[str] | None, encoding: str | None) -> jb.Columns:

@@ -1,0 +1,38 @@
+"""What is inferred, and its prior."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import jbirl as jb
+from jbirl.cli import options
+from jbirl.cli.grouping import Group
+
+
+@dataclasses.dataclass
+class Reward(Group, heading="Reward and prior"):
+    features: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Table of state, optionally task, action and next_state, and a column a feature."),
+    ] = None
+    reward_on: options.RewardOn = "occupying"
+    prior: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[NAME=]PRIOR",
+            help="normal:MEAN,SD, uniform:LOW,HIGH or beta:A,B,LOW,HIGH, for all parameters or for one. "
+            "NAME=NUMBER fixes any parameter. Repeatable. The default is normal:0,1, but --features needs a prior.",
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.features is not None and not self.prior:
+            raise jb.InputError("--features needs a --prior, such as normal:0,10, since only you know their scale")
+
+    def arguments(self) -> dict[str, Any]:
+        """Of `jb.Problem`."""
+        return {"prior": options.priors_by_name(self.prior), "reward_on": self.reward_on}
