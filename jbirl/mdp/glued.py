@@ -44,7 +44,11 @@ class Glued:
     @staticmethod
     def of(tasks: Tasks, chosen: Positions) -> Glued:
         limits.require_within(tasks.size_of(chosen), limits.MAX_STATES, "states", "the tasks, taken together")
-        places = tasks.places_of(chosen)
+        return Glued.at(tasks, tasks.places_of(chosen))
+
+    @staticmethod
+    def at(tasks: Tasks, places: Places) -> Glued:
+        """Only these sorted places, which no move may leave."""
         return Glued(tasks, _world(tasks, places, _labels(tasks, places)), places)
 
     @staticmethod

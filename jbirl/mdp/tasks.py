@@ -62,7 +62,7 @@ class Tasks:
 
     Build them with `jbirl.read_mdp` or `Tasks.from_worlds`. A task's own `pairs` add to the shared ones or replace
     them, and its `ends` are terminal in it. With `by_goal`, each task is named after the state that it ends at.
-    `dead_ends` have the value −∞, in every task that does not have them among its own `ends`.
+    `dead_ends` have the value −∞, in every task that gives them no action and lacks them among its own `ends`.
     """
 
     names: Labels
@@ -316,7 +316,7 @@ class Tasks:
         if self.dead_ends is None:
             return np.zeros(len(state), bool)
         is_own_end = (task != SHARED) & (find(self.key(*self.ends), self.key(task, state)) >= 0)
-        return np.isin(state, self.dead_ends) & ~is_own_end
+        return np.isin(state, self.dead_ends) & ~is_own_end & self.is_terminal(task, state)
 
     def ends_well(self, task: Positions, state: Positions) -> Bool[np.ndarray, " n"]:
         return self.is_terminal(task, state) & ~self.is_dead_end(task, state)
