@@ -44,8 +44,11 @@ from .inference.diagnostics import diagnose as diagnose
 from .inference.hmc import HMC as HMC
 from .inference.nuts import NUTS as NUTS
 from .inference.policywalk import PolicyWalk as PolicyWalk
+from .io.choices import choices_table as choices_table
+from .io.choices import read_choices as read_choices
 from .io.columns import Columns as Columns
 from .io.demonstrations import read_demonstrations as read_demonstrations
+from .io.links import read_links as read_links
 from .io.logged_world import read_world_of_log as read_world_of_log
 from .io.output import OutputFolder as OutputFolder
 from .io.output import staged as staged

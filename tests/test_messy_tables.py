@@ -449,8 +449,8 @@ def test_parallel_edges_are_not_taken_for_tasks(file, rows, hint, wrong):
         ("subject,episode,step,state / s,1,0,a / s,1,1,b /  / s,1,0,a / s,1,1,c", "Blank rows, such as row 4"),
         ("trial,choice1,state2,choice2 / 1,l,b,r", "'choice1' and 'choice2' suggest one row a trial"),
         ("episode,state,action,state_2,action_2 / 1,a,l,b,r", "one row a trial"),
-        ("episode,state,action,state,action / 1,a,l,b,r", "one row a decision"),
-        ("trial,path / 1,a-b-c", "one row a decision"),
+        ("episode,state,action,state,action / 1,a,l,b,r", "stages="),
+        ("trial,path / 1,a-b-c", 'path="path"'),
         ("episode,state / 1,a b c / 2,a c", "'a b c' is a whole path"),
     ],
 )

@@ -37,9 +37,14 @@ class Group:
 
     def require(self, file: str, *dependants: str) -> None:
         """Refuse these options without the one that names that file."""
-        for name in dependants:
-            if getattr(self, file) is None and getattr(self, name) not in (None, False, []):
-                raise jb.InputError(f"{flag(name)} has no meaning without {flag(file)} FILE")
+        if getattr(self, file) is None:
+            self.refuse(f"has no meaning without {flag(file)} FILE", *dependants)
+
+    def refuse(self, cause: str, *names: str) -> None:
+        """If any of these options is given."""
+        for name in names:
+            if (value := getattr(self, name)) is not None and value is not False and value != []:
+                raise jb.InputError(f"{flag(name)} {cause}")
 
 
 def flag(name: str) -> str:

@@ -51,7 +51,7 @@ SkipInvalid = Annotated[
     bool,
     Option(
         "--skip-invalid",
-        help="Drop the rows of --demos and --preferences that would be refused, and list them in skipped.csv.",
+        help="Drop the rows of the evidence that would be refused, and list them in a file.",
     ),
 ]
 Figures = Annotated[Literal["png", "svg", "pdf"], Option(help="The format of the figures.")]
@@ -117,10 +117,10 @@ def _literal(text: str) -> Any:
         return text
 
 
-def agent(text: str) -> jb.Agent:
+def agent(text: str, **settings: Any) -> jb.Agent:
     """A built-in one, or from FILE.py:NAME a class or an instance. That file is run."""
     if text in jb.EXPERTS:
-        return jb.EXPERTS[text]()
+        return jb.EXPERTS[text](**settings)
     file, _, name = text.rpartition(":")
     if not file.endswith(".py"):
         raise jb.InputError(f"--expert takes {', '.join(jb.EXPERTS)} or FILE.py:NAME, got {text!r}")
@@ -135,7 +135,7 @@ def agent(text: str) -> jb.Agent:
         raise jb.InputError(
             f"--expert {text}: {file} has no jbirl.Agent of that name (it has {', '.join(agents) or 'none'})"
         )
-    return agents[name]() if isinstance(agents[name], type) else agents[name]
+    return (agents[name]() if isinstance(agents[name], type) else agents[name]).with_settings(**settings)
 
 
 def number_or_prior(text: str, option: str) -> float | str:

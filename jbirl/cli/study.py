@@ -12,8 +12,11 @@ from jbirl.cli.fitting import INFERRED_WORLD, SKIPPED
 from jbirl.cli.grouping import Group
 from jbirl.cli.groups.evidence import Evidence
 from jbirl.cli.groups.expert import Expert, require_no_settings
+from jbirl.cli.groups.learner import Learner
 from jbirl.cli.groups.reward import Reward
 from jbirl.cli.groups.subjects import Subjects
+from jbirl.cli.groups.tables import Tables
+from jbirl.cli.groups.variation import Variation
 from jbirl.cli.groups.world import World
 
 
@@ -40,25 +43,40 @@ class ModelOptions(Group):
 
     world: World
     evidence: Evidence
+    tables: Tables
     reward: Reward
     expert: Expert
+    learner: Learner
     subjects: Subjects
+    variation: Variation
+
+    def __post_init__(self) -> None:
+        world, reward, choices = self.world, self.reward, self.evidence.choices
+        if choices is not None:
+            unneeded = [name for name in vars(world) if name != "discount"]
+            world.refuse("has no meaning with --choices, which need no world", *unneeded)
+            if isinstance(world.setting("discount"), str):
+                raise jb.InputError("single choices say nothing of a discount, so leave out --discount")
+        else:
+            reward.refuse("has no meaning without --choices FILE", "constants")
+        if self.evidence.demos is None:
+            self.tables.require_no_demos()
+        sources = options.given({"--features": reward.features, "--links": world.links, "--choices": choices})
+        if len(sources) > 1:
+            raise jb.InputError(f"{' and '.join(sources)} each give the features, so put them all in one")
+        if sources:
+            reward.require_prior(*sources)
+        else:
+            reward.refuse("has no meaning without --features, --links or --choices", "use")
 
     def read(self, **arguments: Any) -> Study:
         """`arguments` of `jb.Problem` take the place of those that the options give."""
-        world, evidence, agent = self.world, self.evidence, self.expert.agent()
+        world, evidence, agent = self.world, self.evidence, self.expert.agent(**self.learner.arguments())
         model = {"expert": agent, **world.arguments(), **evidence.arguments(), **self.reward.arguments()}
-        if evidence.demos is None:
+        if evidence.demos is None and evidence.choices is None:
             require_no_settings(agent)
-        columns, tables = options.columns(evidence.column, evidence.encoding), {}
-        checks: dict[str, Any] = {"columns": columns, "skip_invalid": evidence.skip_invalid}
-        reading = {"goal": world.goal, "last_action": evidence.last_action, "expert": agent, **checks}
-        if world.is_given:
-            mdp = world.read(columns)
-            demos = None if evidence.demos is None else jb.read_demonstrations(evidence.demos, mdp, **reading)
-        else:
-            reading |= {"segments": evidence.segments, "horizon": world.horizon, "offered": world.offered}
-            mdp, demos, tables[INFERRED_WORLD] = jb.read_world_of_log(evidence.demos, world.own_discount, **reading)
+        checks: dict[str, Any] = self.tables.checks() | {"keep": self.variation.keep(self.subjects.kinds)}
+        columns, (mdp, demos, model["reward"], tables) = checks["columns"], self._decisions(agent, checks)
         if world.layout is not None:
             mdp = jb.read_layout(world.layout, mdp, columns=columns)
         if evidence.preferences is not None and evidence.segments is not None:
@@ -67,11 +85,34 @@ class ModelOptions(Group):
                 mdp = dataclasses.replace(jb.Tasks.of(mdp).with_goals([]), by_goal=True)
             place = demos.mdp if isinstance(demos, jb.TaskDemonstrations) else mdp
             model["preferences"] = jb.read_preferences(evidence.preferences, evidence.segments, place, **checks)
-        if evidence.skip_invalid:
-            read = (evidence.demos, demos), (evidence.preferences, model.get("preferences"))
+        if self.tables.skip_invalid:
+            read = (evidence.demos or evidence.choices, demos), (evidence.preferences, model.get("preferences"))
             tables[SKIPPED] = options.skipped_rows(*read)
         if self.reward.features is not None:
-            model["reward"] = jb.read_features(self.reward.features, mdp, columns=columns)
-        model |= self.subjects.arguments(columns)
+            model["reward"] = jb.read_features(self.reward.features, mdp, use=self.reward.use, columns=columns)
+        model |= self.subjects.arguments(columns, self.variation.conditions) | self.variation.arguments()
         columns.require_used()
         return Study(jb.Problem(mdp, demos, **options.given(model | arguments)), self.files, tables)
+
+    def _decisions(self, agent: jb.Agent, checks: dict[str, Any]) -> tuple[Any, Any, Any, dict[str, Any]]:
+        """The world, the decisions in it, any features that come with those, and the tables to write."""
+        world, evidence, reward = self.world, self.evidence, self.reward
+        if evidence.choices is not None:
+            if agent.remembers:
+                raise jb.InputError(f"{agent.name} learns from trial to trial, so give --demos in place of --choices")
+            checks = checks | {"keep": checks["keep"] | dict.fromkeys(agent.columns, "numeric")}
+            return *jb.read_choices(evidence.choices, use=reward.use, constants=reward.constants, **checks), {}
+        reading: dict[str, Any] = {"goal": world.goal, "last_action": evidence.last_action, "expert": agent}
+        reading |= checks | self.tables.of_demos()
+        if world.is_given:
+            mdp, features = world.read(reward.use, checks["columns"])
+            demos = None if evidence.demos is None else jb.read_demonstrations(evidence.demos, mdp, **reading)
+            return mdp, demos, features, {}
+        reading |= {"segments": evidence.segments, "horizon": world.horizon, "offered": world.offered}
+        mdp, demos, moves = jb.read_world_of_log(evidence.demos, world.own_discount, **reading)
+        if moves is None and self.expert.expert in jb.EXPERTS and not (agent.outcomes or reward.features):
+            raise jb.InputError(
+                f"{evidence.demos}: with no column 'state' this is a bandit, whose arms need a reward: pass --outcome "
+                "COLUMN to a learner, or --features FILE. If the states have another name, pass --column state=THEIRS"
+            )
+        return mdp, demos, None, options.given({INFERRED_WORLD: moves})

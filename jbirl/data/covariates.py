@@ -112,7 +112,7 @@ class Covariates:
         return texts.to_array()
 
     def _refuse_codes(self, name: str, values: Float[np.ndarray, " subjects"]) -> None:
-        if _may_be_groups(distinct := np.unique(values), len(values)):
+        if may_be_groups(distinct := np.unique(values), len(values)):
             raise self.origin.error(
                 f"the covariate {name!r} has the values {', '.join(map(as_label, distinct))}, which may be groups or "
                 f"amounts. Pass {option('factor', name)} to compare the groups, or {option('numeric', name)} for one "
@@ -225,7 +225,7 @@ def _is_number(cell: Any) -> bool:
     return isinstance(cell, numbers.Real | Decimal) and not isinstance(cell, bool)
 
 
-def _may_be_groups(distinct: Float[np.ndarray, " distinct"], n_subjects: int) -> bool:
+def may_be_groups(distinct: Float[np.ndarray, " distinct"], n_subjects: int) -> bool:
     """Codes count from 0 or 1, though some may be unused, or stand apart as 99 does. A group has several members."""
     if not 3 <= len(distinct) <= min(9, n_subjects - 1) or (distinct != np.round(distinct)).any():
         return False
@@ -240,7 +240,7 @@ def _an_amount(levels: Labels) -> str | None:
         distinct = np.unique([float(level) for level in levels])
         # Ages from 08 to 45 are padded too, but codes count from 0 or 1.
         are_codes = distinct[0] in (0, 1) and any(map(is_code, levels))
-        if are_codes or _may_be_groups(distinct, len(levels) + 1) or all(map(is_code, levels)):
+        if are_codes or may_be_groups(distinct, len(levels) + 1) or all(map(is_code, levels)):
             return None
     # Classes such as 1a, 1b, 2a and 2b have as many letters as numbers.
     amounts = [*found] if len(values) > len(units) else []

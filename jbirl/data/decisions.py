@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     import xarray as xr
 
 UNSEEN = -1
-BY_ROW = "episode", "task", "state", "action", "next_state", "count", "time"
+AS_READ = "episode_label", "step"
+BY_ROW = "episode", "task", "state", "action", "next_state", "count", "time", *AS_READ
 
 Column = Int[np.ndarray, " rows"]
 
@@ -51,6 +52,11 @@ class Decisions:
     """If `time` was read from steps, the step of an episode's first decision."""
     is_ordered: bool = True
     """False where a subject's episode numbers came round again, so that the order lived is only the file's."""
+    episode_label: Column | None = None
+    """If they were read from a file, what it calls each one's episode, as a position in `episode_labels`."""
+    episode_labels: Labels = Labels()  # noqa: RUF009
+    step: np.ndarray | None = None
+    """As the file numbers them, if it does."""
 
     @staticmethod
     def of(
@@ -69,7 +75,7 @@ class Decisions:
         **facts: Any,
     ) -> tuple[Decisions, Origin]:
         """Less the rows whose count is 0. An episode is known by `episode`, `task` and `subject` together."""
-        size, kept = np.size(state), {name: _column(values) for name, values in (columns or {}).items()}
+        size, kept = np.size(state), {name: as_column(values) for name, values in (columns or {}).items()}
         limits.require_within(size, limits.MAX_DECISIONS, "decisions", origin.name)
         require_one_length(origin, state, action, next_state, task, episode, count, subject, time, *kept.values())
         moves = task, state, action, np.full(size, UNSEEN) if next_state is None else next_state
@@ -140,7 +146,7 @@ class Decisions:
         sides = self, later.replace(episode=later.episode + self.n_episodes)
         if self.count is not None or later.count is not None:
             sides = sides[0].replace(count=self.weights), sides[1].replace(count=later.weights)
-        pairs = {name: [getattr(side, name) for side in sides] for name in BY_ROW}
+        pairs = {name: [getattr(side, name) for side in sides] for name in BY_ROW if name not in AS_READ}
         parts: dict[str, Any] = {
             name: np.append(*pair) for name, pair in pairs.items() if all(one is not None for one in pair)
         }
@@ -179,6 +185,8 @@ class Decisions:
         }
         variables |= {f"column_{at}": ("decision", one) for at, one in enumerate(self.columns.values())}
         labels = {"column": Labels(self.columns).to_array()} if self.columns else {}
+        if self.episode_label is not None:
+            labels["episode_label"] = self.episode_labels.to_array()
         if self.subjects is not None:
             labels["subject"] = self.subjects.labels.to_array()
             variables["episode_subject"] = "episode", self.subjects.of_episode
@@ -192,8 +200,10 @@ class Decisions:
         }
         if "subject" in saved:
             parts["subjects"] = Subjects(Labels(saved["subject"].values.tolist()), saved["episode_subject"].values)
+        if "episode_label" in saved:
+            parts["episode_labels"] = Labels(saved["episode_label"].values.tolist())
         names = saved["column"].values.tolist() if "column" in saved else []
-        columns = {name: _column(saved[f"column_{at}"].values) for at, name in enumerate(names)}
+        columns = {name: as_column(saved[f"column_{at}"].values) for at, name in enumerate(names)}
         first_step, is_ordered = saved.attrs.get("first_step"), bool(saved.attrs["is_ordered"])
         return Decisions(**parts, columns=columns, first_step=first_step, is_ordered=is_ordered)
 
@@ -230,7 +240,7 @@ def whole_counts(values: ArrayLike, origin: Origin) -> Int[np.ndarray, " *shape"
     return counts.astype(np.int64)
 
 
-def _column(values: ArrayLike) -> np.ndarray:
+def as_column(values: ArrayLike) -> np.ndarray:
     array = np.asarray(values)
     return array.astype(float) if array.dtype.kind in "biuf" else np.array(list(map(as_label, array)), object)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -17,10 +17,16 @@ if TYPE_CHECKING:
 
 END = "(end)"
 """The terminal state that is added to the world of a log."""
+BANDIT = "(bandit)"
+"""The one other state of a bandit."""
 
 LastAction = Literal["ends", "cut"] | None
 Flags = Bool[np.ndarray, " rows"]
 Positions = Int[np.ndarray, " rows"]
+
+
+def is_bandit(world: Any) -> bool:
+    return world.states == (BANDIT, END)
 
 
 def break_in(

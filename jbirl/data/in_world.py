@@ -47,6 +47,11 @@ class InWorld:
         return self.table.subjects
 
     @property
+    def rows(self) -> np.ndarray:
+        """Each decision's row in the input."""
+        return np.asarray(self.origin.among(np.arange(len(self.table))).rows, np.int32)
+
+    @property
     def first_step(self) -> float | None:
         return self.table.first_step
 
@@ -102,9 +107,11 @@ class InWorld:
 
     def to_dataset(self) -> xr.Dataset:
         stated = {} if self.stated_episodes is None else {"stated_episodes": self.stated_episodes}
-        return self.table.to_dataset().assign_attrs(stated, episodes=self.n_episodes)
+        saved = self.table.to_dataset().assign_attrs(stated, episodes=self.n_episodes)
+        return saved.assign(decision_row=("decision", self.rows))
 
     @classmethod
     def from_dataset(cls, saved: xr.Dataset, mdp: Any) -> Self:
         stated = saved.attrs.get("stated_episodes")
-        return cls(mdp, Decisions.from_dataset(saved), stated_episodes=None if stated is None else int(stated))
+        origin = Origin("demonstrations", saved["decision_row"].values if "decision_row" in saved else None)
+        return cls(mdp, Decisions.from_dataset(saved), origin, stated_episodes=None if stated is None else int(stated))

@@ -16,7 +16,7 @@ from jbirl.core.errors import InputError, Origin
 from jbirl.core.labelled import defined, is_empty
 from jbirl.core.labels import Labels, counted
 from jbirl.core.sparse import find, rank_in_group, spans
-from jbirl.data.decisions import UNSEEN
+from jbirl.data.decisions import UNSEEN, as_column
 from jbirl.data.demonstrations import whole_counts
 from jbirl.data.episodes import break_in, shift_to
 from jbirl.mdp.mdp import MDP
@@ -72,6 +72,8 @@ class Preferences:
     """As in `Demonstrations`, of the segments."""
     skipped: pd.DataFrame | None = dataclasses.field(default=None, kw_only=True)
     """As in `Demonstrations`, of the judgements."""
+    columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict, kw_only=True)
+    """Any others that a model asks for, with a number or a text for each row of `judged`."""
 
     @staticmethod
     def from_positions(
@@ -126,7 +128,7 @@ class Preferences:
             raise origin.error(f"{uses[label]} segments are called {label!r}, so that name picks none")
         (names, subject), tie = defined(subjects, "subject", origin), np.array([one[2] for one in listed])
         judged, who = checked_judgements(labels, better, worse, tie, None, subject, names, origin)
-        return dataclasses.replace(self, judged=judged, subjects=who)
+        return dataclasses.replace(self, judged=judged, subjects=who, columns={})
 
     @property
     def n_judgements(self) -> int:
@@ -150,13 +152,19 @@ class Preferences:
         return dataclasses.replace(self, segments=segments, first_step=fitted.first_step)
 
     def with_judged(self, judged: Judged) -> Preferences:
-        """Other judgements of the same segments."""
-        return dataclasses.replace(self, judged=judged)
+        """Other judgements of the same segments. They keep the `columns` only if they are as many."""
+        columns = self.columns if len(judged.better) == len(self.judged.better) else {}
+        return dataclasses.replace(self, judged=judged, columns=columns)
+
+    def take(self, rows: np.ndarray) -> Preferences:
+        """These rows of `judged`, with all the segments and subjects."""
+        columns = {name: values[rows] for name, values in self.columns.items()}
+        return dataclasses.replace(self, judged=Judged(*(part[rows] for part in self.judged)), columns=columns)
 
     def of_subject(self, name: str) -> Preferences:
         """With the segments that this subject judged, and no others."""
-        judged = Judged(*(part[self.judged.subject == self.subjects.find(name)] for part in self.judged))
-        own = dataclasses.replace(self, judged=judged._replace(subject=0 * judged.subject), subjects=Labels([name]))
+        judged = (own := self.take(self.judged.subject == self.subjects.find(name))).judged
+        own = dataclasses.replace(own, judged=judged._replace(subject=0 * judged.subject), subjects=Labels([name]))
         return own.among(np.union1d(judged.better, judged.worse))
 
     def among(self, kept: Positions) -> Preferences:
@@ -166,8 +174,8 @@ class Preferences:
         labels = [self.segments.labels[one] for one in kept]
         segments = Segments(labels, find(kept, segment[rows]), *(part[rows] for part in self.segments[2:]))
         judged = judged._replace(better=find(kept, judged.better), worse=find(kept, judged.worse))
-        judged = Judged(*(part[(judged.better >= 0) & (judged.worse >= 0)] for part in judged))
-        return dataclasses.replace(self, segments=segments, judged=judged)
+        between = (judged.better >= 0) & (judged.worse >= 0)
+        return dataclasses.replace(self, segments=segments, judged=judged).take(between)
 
     def in_tasks(self, tasks: Tasks) -> Preferences:
         """With the numbering of `tasks`, which must have all of these."""
@@ -204,7 +212,10 @@ class Preferences:
         if any(one.n_judgements and not one.subjects for one in (self, other)):
             judged, subjects = judged._replace(subject=0 * judged.subject), Labels()
         first = self.first_step if self.first_step == other.first_step else None
-        return Preferences(self.states, self.actions, tasks, segments, judged, subjects, first_step=first)
+        shared = (name for name in self.columns if name in other.columns)
+        columns = {name: np.append(self.columns[name], other.columns[name]) for name in shared}
+        parts = tasks, segments, judged, subjects
+        return Preferences(self.states, self.actions, *parts, first_step=first, columns=columns)
 
     @property
     def fingerprint(self) -> str:
@@ -221,19 +232,22 @@ class Preferences:
 
         variables: dict[str, Any] = {name: ("judgement", part) for name, part in self.judged._asdict().items()}
         variables |= {f"visit_{name}": ("visit", getattr(self.segments, name)) for name in Segments._fields[1:]}
-        names = {"segment": self.segments.labels, "task": self.tasks, "judge": self.subjects}
+        variables |= {f"column_{at}": ("judgement", one) for at, one in enumerate(self.columns.values())}
+        names = {"segment": self.segments.labels, "task": self.tasks, "judge": self.subjects, "column": [*self.columns]}
         coordinates = {name: np.array(labels, object) for name, labels in names.items() if labels}
         return xr.Dataset(variables, coordinates, {} if self.first_step is None else {"first_step": self.first_step})
 
     @staticmethod
     def from_dataset(saved: xr.Dataset, world: MDP | Tasks) -> Preferences:
-        labels, tasks, subjects = (
-            Labels(saved[name].values.tolist() if name in saved else ()) for name in ("segment", "task", "judge")
+        labels, tasks, subjects, names = (
+            Labels(saved[name].values.tolist() if name in saved else ())
+            for name in ("segment", "task", "judge", "column")
         )
+        columns = {name: as_column(saved[f"column_{at}"].values) for at, name in enumerate(names)}
         segments = Segments(labels, *(saved[f"visit_{name}"].values for name in Segments._fields[1:]))
         judged = Judged(*(saved[name].values for name in Judged._fields))
-        first = saved.attrs.get("first_step")
-        return Preferences(world.states, world.action_names, tasks, segments, judged, subjects, first_step=first)
+        parts, first = (tasks, segments, judged, subjects), saved.attrs.get("first_step")
+        return Preferences(world.states, world.action_names, *parts, first_step=first, columns=columns)
 
     def __repr__(self) -> str:
         return f"Preferences({self.describe()})"

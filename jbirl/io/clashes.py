@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 
 from jbirl.core.errors import InputError, RowError
+from jbirl.core.wording import option
 from jbirl.io.columns import Columns, Renamed, Rule, squeezed
 from jbirl.io.parsing import Source, read_table
-from jbirl.io.schema import ROW_A_DECISION, Schema, one_row_a_trial
+from jbirl.io.schema import Schema, one_row_a_trial
 from jbirl.io.tables import Table
 from jbirl.mdp.mdp import SUM_TOLERANCE
 
@@ -40,7 +41,8 @@ def explaining_clashes(source: Source, schema: Schema, most_rows: int, renamed: 
 
 
 def _causes(error: InputError, read: Callable[[Columns], Table], schema: Schema, columns: Columns) -> Iterator[str]:
-    table = read(columns)
+    if "state" not in (table := read(columns)):
+        return
     # Its own words, without the file's name and the labels.
     words = re.sub(r"(?<!column )'\S*'", "", str(error).removeprefix(table.name))
     if "episode" in schema.names:
@@ -79,7 +81,7 @@ def _path_in_a_cell(table: Table) -> str | None:
     is_alone = "episode" not in table or len(table.labels["episode"].texts) == len(table.rows)
     is_listed = all(len(re.findall(r"\w+", text)) > 1 for text in states[:100])
     if is_alone and is_listed and any(len(re.findall(r"\w+", text)) > 2 for text in states[:100]):
-        return f"If {states[0][:40]!r} is a whole path, {ROW_A_DECISION}"
+        return f"If {states[0][:40]!r} is a whole path, pass {option('path', 'state')}"
     return None
 
 

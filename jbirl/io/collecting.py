@@ -72,7 +72,8 @@ def collect(
         for name, places in header.places.items():
             series = block.iloc[:, places[0]]
             if name in seen:
-                is_covariate = name not in schema.names
+                # A column of text may yet turn out to hold numbers.
+                is_covariate = name not in schema.names or name in schema.texts
                 parts = [_cleaned(_factorised(block.iloc[:, place], is_covariate), escaped) for place in places]
                 for part in parts:
                     bad[name].add(part, _faults(part, name), rows.start + count)
@@ -92,9 +93,9 @@ def collect(
                 clock.add_typed(series, span)
             else:
                 written[name] = _factorised(series, typed=True)
-        if "tie" in written and "tie" in schema.names:
-            answers = [cells.YES_OR_NO.get(text.strip().lower(), text) for text in written["tie"].texts]
-            written["tie"] = written["tie"]._replace(texts=answers)
+        for name in written.keys() & {"tie", "chosen"} & set(schema.names):
+            answers = [cells.YES_OR_NO.get(text.strip().lower(), text) for text in written[name].texts]
+            written[name] = written[name]._replace(texts=answers)
         if may_be_times and "step" in written:
             step = written["step"]
             if clock is None and _are_times(step) and np.isnan(whole["step"][:count]).all():
@@ -157,7 +158,7 @@ def collect(
 
 def _is_key(key: str, name: str, values: Float[np.ndarray, " rows"], header: Header) -> bool:
     """A `step` that follows the state, and is one number or else 0, is the cost of a step, as is one with fractions."""
-    if key != "step" or header.places[name] < header.places["state"]:
+    if key != "step" or header.places[name] < header.places.get("state", (0,)):
         return True
     distinct = np.unique(values[~np.isnan(values)])
     return bool(np.count_nonzero(distinct) > 1 and distinct[0] >= 0 and (distinct == np.round(distinct)).all())

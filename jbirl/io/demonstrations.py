@@ -13,19 +13,22 @@ from jbirl.core import limits
 from jbirl.core.errors import InputError, Origin, RowError
 from jbirl.core.labels import Labels, counted
 from jbirl.data.demonstrations import Demonstrations
-from jbirl.data.episodes import LastAction, check_last_action, with_last_moves
+from jbirl.data.episodes import LastAction, check_last_action, is_bandit, with_last_moves
 from jbirl.data.task_demonstrations import TaskDemonstrations
 from jbirl.io.clashes import explaining_clashes
 from jbirl.io.columns import Renamed, Rule
 from jbirl.io.episodes import episodes_as_lived
+from jbirl.io.kept import Keep, kept_column
 from jbirl.io.log import Flags, Log, read_log
-from jbirl.io.parsing import Source, read_table
-from jbirl.io.schema import DEMONSTRATIONS, Schema
+from jbirl.io.log_format import LogFormat
+from jbirl.io.parsing import Source
 from jbirl.io.skips import Skips
 from jbirl.io.tables import EMPTY, Table
 from jbirl.io.task_readers import require_goals_as_tasks, tasks_of_goals, tasks_of_rows
+from jbirl.io.wide import Stage
 from jbirl.mdp.glued import Glued
 from jbirl.mdp.mdp import MDP
+from jbirl.mdp.states import facts_of
 from jbirl.mdp.task_table import SHARED, Positions
 from jbirl.mdp.tasks import Tasks
 from jbirl.model.agents.agent import Agent
@@ -41,6 +44,7 @@ class Reading(NamedTuple):
     last_action: LastAction
     first_step: float | None
     expert: Agent | None
+    form: LogFormat
 
 
 def read_demonstrations(
@@ -51,7 +55,12 @@ def read_demonstrations(
     last_action: LastAction = None,
     first_step: float | None = None,
     columns: Renamed = None,
-    keep: Iterable[str] = (),
+    keep: Keep = (),
+    missed: Any = (),
+    reset: str | None = None,
+    stages: Iterable[Stage] = (),
+    path: str | None = None,
+    path_separator: str = " ",
     skip_invalid: bool = False,
     expert: Agent | None = None,
 ) -> Any:
@@ -62,26 +71,22 @@ def read_demonstrations(
     the result's `mdp` has them all. Where probabilities are unknown, `last_action` says whether an action that an
     episode stops on `"ends"` it, or the log was `"cut"` there. With a horizon, times count from `first_step`, by
     default the file's smallest. With `skip_invalid`, rows that would be refused are listed in the result's `skipped`
-    instead, and so are decisions that a problem with this `expert` would refuse. Other columns of numbers are kept
-    if `keep` names them, or the `expert` reads them.
+    instead, and so are decisions that a problem with this `expert` would refuse.
+
+    Other columns are kept if the `expert` reads them, or `keep` names them. As a mapping, it says whether each is
+    `"numeric"`, a `"factor"`, or a `"condition"`, which may be either but not codes such as 1, 2, 3. An action among
+    `missed`, or for a learner an empty one, is no response: it is no decision, and ends its episode. Episodes' numbers
+    may start again where the column `reset` changes, by default the expert's.
+
+    With `stages`, such as `["action=choice1", "state=planet,action=choice2,points=reward"]`, a row is a trial, and each
+    stage a decision. With `path`, a row is a trip, whose states that column lists between `path_separator`s.
     """
     check_last_action(last_action)
-    reading, skips = Reading(is_by_goal(goal, mdp), last_action, first_step, expert), Skips(skip_invalid)
-    schema = schema_keeping(keep, expert)
-    with explaining_clashes(source, schema, limits.MAX_DECISIONS, columns) as renamed:
-        return demonstrations_of(
-            read_table(source, schema, limits.MAX_DECISIONS, renamed, mdp, skips.take), mdp, reading, skips
-        )
-
-
-def schema_keeping(keep: Iterable[str], expert: Agent | None) -> Schema:
-    names = [keep] if isinstance(keep, str) else list(keep)
-    names += [] if expert is None else [*expert.columns, *expert.outcomes]
-    for name in filter(DEMONSTRATIONS.column, names):
-        raise InputError(
-            f"the column {name!r} has a meaning of its own in demonstrations; keep a copy under another name"
-        )
-    return DEMONSTRATIONS._replace(required=(*DEMONSTRATIONS.required, *dict.fromkeys(names)))
+    layout: Any = {"keep": keep, "missed": missed, "reset": reset, "stages": stages}
+    form = LogFormat.of(expert, may_be_bandit=is_bandit(mdp), path=path, path_separator=path_separator, **layout)
+    reading, skips = Reading(is_by_goal(goal, mdp), last_action, first_step, expert, form), Skips(skip_invalid)
+    with explaining_clashes(source, form.schema, limits.MAX_DECISIONS, columns) as renamed:
+        return demonstrations_of(form.read(source, renamed, mdp, skips.take), mdp, reading, skips)
 
 
 def is_by_goal(goal: Goal, mdp: MDP | Tasks | None = None) -> bool:
@@ -110,15 +115,31 @@ def log_in_world(
     log = read_log(
         table, mdp.states, mdp.action_names, is_terminal, skips, consecutive=consecutive, whole_episodes=is_whole
     )
+    _require_links_to_meet(log, mdp.states, skips)
     tasks, task = tasks_of(log.table)
     return log, tasks, task[log.order]
+
+
+def _require_links_to_meet(log: Log, states: Labels, skips: Skips) -> None:
+    if "from" not in (links := facts_of(states)):
+        return
+    ends, starts = links["to"][log.state], links["from"][log.next_state]
+
+    def cause(row: int) -> str:
+        return (
+            f"links {states[log.state[row]]!r} and {states[log.next_state[row]]!r} do not meet: the first ends at node "
+            f"{ends[row]!r}, and the second starts at {starts[row]!r}"
+        )
+
+    skips.take(log.origin.fault(log.decided & (np.minimum(log.state, log.next_state) >= 0) & (ends != starts), cause))
 
 
 def demonstrations_of(
     table: Table, mdp: MDP | Tasks, reading: Reading, skips: Skips
 ) -> Demonstrations | TaskDemonstrations:
-    # Moves are the evidence for unknown probabilities, so there an episode's order is enough to show them.
-    log, tasks, task = log_in_world(table, mdp, reading.by_goal, skips, consecutive=mdp.unknown)
+    # Where moves are evidence or are learnt from, an episode's order is enough to show them.
+    form = reading.form
+    log, tasks, task = log_in_world(table, mdp, reading.by_goal, skips, consecutive=mdp.unknown or form.is_of_learner)
     if len(log.order) and not log.decided.any():
         skips.require_some(log.decided)
         raise table.origin.error("no row has an action or a next state")
@@ -137,9 +158,18 @@ def demonstrations_of(
     steps = (columns["time"], log.rows) if "time" in columns and "step" in table else None
     if skips.allowed and ("episode" in table or "step" in table) and "count" not in table:
         columns["after_hole"] = log.after_hole
-    others = [name for name in log.table.numbers if name not in DEMONSTRATIONS.names]
-    columns |= {f"kept {name}": log.table.numbers[name][log.order] for name in others}
-    columns["episode"], is_ordered = episodes_as_lived(log.table, log.order, log.episode, columns.get("subject"))
+    if log.missed.any():
+        columns["after_miss"] = _after_misses(log)
+    columns |= {f"kept {name}": values for name, values in _kept_columns(log, form, skips).items()}
+    facts: dict[str, Any] = {}
+    if "episode" in log.table:
+        facts["episode_labels"] = Labels(map(str, log.table.labels["episode"].texts))
+        columns["episode_label"] = log.table.labels["episode"].codes[log.order]
+    if "step" in log.table and not log.table.step_is_time:
+        columns["step"] = log.table.numbers["step"][log.order]
+    columns["episode"], facts["is_ordered"] = episodes_as_lived(
+        log.table, log.order, log.episode, columns.get("subject"), form.reset
+    )
     if not log.decided.all() or (np.diff(columns["episode"]) < 0).any():
         lived = np.flatnonzero(log.decided)[np.argsort(columns["episode"][log.decided], kind="stable")]
         columns = {name: values[lived] for name, values in columns.items()}
@@ -152,13 +182,15 @@ def demonstrations_of(
         skips.require_some(kept)
         rows: dict[str, Any] = {name: values[kept] if skips.faults else values for name, values in columns.items()}
         origin, task = Origin(source, rows.pop("row")), rows.pop("task")
-        rows |= {"columns": {name: rows.pop(f"kept {name}") for name in others}, "is_ordered": is_ordered}
+        rows |= {"columns": {name: rows.pop(f"kept {name}") for name in form.kept}, **facts}
         if steps is not None:
             first = first_step_of(steps[0][~skips.has(steps[1])]) if reading.first_step is None else reading.first_step
             rows |= {"time": rows["time"] - first, "first_step": first}
         if "after_hole" in rows:
             # What follows a skipped row starts afresh, so that no habit carries across it.
             rows["episode"] = rows["episode"] + np.cumsum(rows.pop("after_hole") | np.roll(~kept, 1)[kept])
+        if "after_miss" in rows:
+            rows["episode"] = rows["episode"] + np.cumsum(rows.pop("after_miss"))
         if tasks is None:
             assert isinstance(mdp, MDP)
             return Demonstrations.from_positions(mdp, **rows, subjects=subjects, check_episodes=False, origin=origin)
@@ -168,6 +200,34 @@ def demonstrations_of(
 
     demos = skips.until_sound(lambda: _possible_for(reading.expert if skips.allowed else None, attempt()))
     return demos if as_read is None else dataclasses.replace(demos, skipped=skips.report(as_read))
+
+
+def _after_misses(log: Log) -> Flags:
+    """The rows that follow one with no response. Says how many of those there are."""
+    follows = np.roll(log.missed, 1) & (np.diff(log.episode, prepend=-1) == 0)
+    # The rest of an episode that was missed is often filled with the same code.
+    misses = np.flatnonzero(log.missed & ~follows)
+    log.origin.warn(
+        f"{counted(len(misses), 'missed response')}, from here on. Each is no decision, and ends its episode",
+        misses[np.argmin(log.rows[misses])],
+    )
+    return follows
+
+
+def _kept_columns(log: Log, form: LogFormat, skips: Skips) -> dict[str, np.ndarray]:
+    is_decision = np.zeros(len(log.order), bool)
+    is_decision[log.order] = log.decided
+    kept = {
+        name: kept_column(log.table, name, kind, is_decision, skips.take)[log.order] for name, kind in form.kept.items()
+    }
+    for name in form.outcomes:
+        is_stray = ~(log.decided | log.missed) & (np.nan_to_num(kept[name]) != 0)
+        cause = (
+            f"this row is no decision, yet has a value for {name!r}; put that in the row of the decision that paid it"
+        )
+        if fault := log.origin.fault(is_stray, cause):
+            raise InputError(str(fault))
+    return kept
 
 
 def goals_of(log: Log, mdp: MDP | Tasks, skips: Skips) -> tuple[Tasks, Positions]:

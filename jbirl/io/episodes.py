@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jbirl.core.errors import RowError
+from jbirl.io.blocks import ways_to_block
 from jbirl.io.tables import OnFault, Table
 
 
@@ -59,7 +60,7 @@ def timeline(
     moved[:-1] = inside & ~starts[1:]
     # Times, and so steps with fractions, do not show whether a row was left out.
     shows_gaps = step is not None and not table.step_is_time and bool(((step == np.round(step)) | padding).all())
-    if step is not None and not (shows_gaps or labelled) and (consecutive or no_action.any()):
+    if step is not None and not (shows_gaps or labelled or table.is_of_bandit) and (consecutive or no_action.any()):
         _require_plain_times(table, order, starts, step, padding)
     if step is not None and shows_gaps:
         is_next = np.diff(step[order]) == 1
@@ -79,22 +80,32 @@ def episodes_as_lived(
     order: Int[np.ndarray, " rows"],
     episode: Int[np.ndarray, " rows"],
     subject: Int[np.ndarray, " rows"] | None,
+    reset: str | None,
 ) -> tuple[Int[np.ndarray, " rows"], bool]:
     """A `Timeline`'s episodes, numbered afresh: each subject's by their own numbers, or else as the file has them.
 
-    The flag is false if a subject's numbers come round again, as when each task counts its own episodes.
+    The numbers may start again where the column `reset` changes. The flag is false if they come round again elsewhere,
+    as when each task counts its own episodes.
     """
     first = np.flatnonzero(np.diff(episode, prepend=-1))
     if not len(first):
         return episode, True
-    who, when, is_ordered = 0 * first if subject is None else subject[first], np.minimum.reduceat(order, first), True
+    row, when = order[first], np.minimum.reduceat(order, first)
+    who, numbers, is_numbered = 0 * first if subject is None else subject[first], [], False
     if "episode" in table:
-        numbers = pd.to_numeric(pd.Series(table.labels["episode"].texts), errors="coerce").to_numpy(float)
-        if np.isfinite(numbers).all():
-            numbers = numbers[table.labels["episode"].codes[order[first]]]
-            is_ordered = not pd.DataFrame({"who": who, "number": numbers}).duplicated().any()
-            when = numbers if is_ordered else when
-    return np.argsort(np.lexsort((when, who))).astype(np.int32)[episode], is_ordered
+        texts, codes = table.labels["episode"]
+        values = pd.to_numeric(pd.Series(texts), errors="coerce").to_numpy(float)
+        is_numbered = bool(np.isfinite(values).all())
+        numbers = [values[codes[row]]] if is_numbered else []
+    if table.is_of_bandit and "step" in table:
+        if "episode" in table and not is_numbered:
+            numbers = [ways_to_block(who, when, codes[row])[0]]
+        numbers.append(table.numbers["step"][row])
+    blocks = ways_to_block(who, when, table.labels[reset].codes[row]) if reset in table.labels else ()
+    for keys in ([who, *block, *numbers] for block in ([], *zip(blocks)) if numbers):
+        if not pd.DataFrame(dict(enumerate(keys))).duplicated().any():
+            return np.argsort(np.lexsort(keys[::-1])).astype(np.int32)[episode], True
+    return np.argsort(np.lexsort((when, who))).astype(np.int32)[episode], not is_numbered
 
 
 def _require_plain_times(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -37,6 +38,8 @@ class Log(NamedTuple):
     before_hole: Flags
     """Whether a skipped row, whose episode or step is unknown, may have come next."""
     after_hole: Flags
+    missed: Flags
+    """Whether there was no response, which is no decision and ends the episode."""
 
     @property
     def rows(self) -> Positions:
@@ -96,7 +99,12 @@ def read_log(
 ) -> Log:
     """Every file of episodes is read here. With `whole_episodes`, a row's meaning depends on all of its episode."""
     consecutive |= whole_episodes
-    state = whole.positions("state", states, on_fault=skips.take)
+    if whole.has_no_response.any():
+        # Where there was no response, what stands for the state may be only a code.
+        whole.among(~whole.has_no_response).positions("state", states, on_fault=skips.take)
+        state = whole.find("state", states)[0]
+    else:
+        state = whole.positions("state", states, on_fault=skips.take)
     action = given = np.full(len(state), EMPTY, np.int32)
     no_action = np.ones(len(state), bool)
     if "action" in whole:
@@ -108,7 +116,11 @@ def read_log(
         cause = "no row has an action" if "action" in whole else "the column 'action' is missing"
         raise whole.origin.error(f"{cause}, and states alone need a column 'episode', 'step' or 'next_state'")
     if "next_state" in whole:
-        given = whole.positions("next_state", states, allow_empty=True, on_fault=skips.take)
+        answered = whole.labels["next_state"]._replace(
+            codes=np.where(whole.has_no_response, EMPTY, whole.labels["next_state"].codes)
+        )
+        moves = dataclasses.replace(whole, labels={"next_state": answered})
+        given = moves.positions("next_state", states, allow_empty=True, on_fault=skips.take)
     if "count" in whole and "step" in whole:
         raise whole.origin.error(
             "the column 'count' is ambiguous beside 'step', since a step is one decision; remove or rename one"
@@ -144,7 +156,10 @@ def _in_order(
     whole_episodes: bool,
 ) -> Log:
     group = table.define("subject")[1][0] if "subject" in table else None
+    group = group if table.apart is None else table.apart
     at_terminal = is_terminal(table, state) & (state != EMPTY)
+    missed = table.has_no_response & ~at_terminal
+    no_action = no_action & ~missed
     if "task" in table:
         named = task_column(table)[1].astype(np.int64) + 1
         group = named if group is None else group * (named.max(initial=0) + 1) + named
@@ -157,6 +172,7 @@ def _in_order(
         table, group if len(state) else None, no_action, ends, has_next, skips.take, consecutive=consecutive
     )
     state, action, given, has_next, no_action = (part[order] for part in (state, action, given, has_next, no_action))
+    missed = missed[order]
     before_hole, after_hole = np.zeros((2, len(order)), bool)
     if len(holes := np.setdiff1d(np.append(skips.rows, placeless.rows), table.rows) if skips.allowed else ()):
         above = np.searchsorted(holes, table.rows)
@@ -171,8 +187,8 @@ def _in_order(
     # In a log that has all its actions, a last row that repeats its state is a bare one.
     if (decided & no_action & ~skips.has(table.rows[order])).any() or no_action.all():
         decided |= has_next
-    log = Log(table, order, episode, state, action, next_state, decided, before_hole, after_hole)
-    if whole_episodes and "episode" not in table and "step" not in table:
+    log = Log(table, order, episode, state, action, next_state, decided & ~missed, before_hole, after_hole, missed)
+    if whole_episodes and "episode" not in table and "step" not in table and table.apart is None:
         is_parted = np.isin(log.rows + 1, table.blank_breaks()) & (np.diff(episode, append=-1) == 0) & ~before_hole
         if is_parted.any():
             raise log.origin.error("with no column 'episode', one episode would run on from here", is_parted.argmax())

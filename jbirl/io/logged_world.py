@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,20 +16,21 @@ from jbirl.core import limits
 from jbirl.core.errors import InputError, Origin
 from jbirl.core.labels import Labels, counted
 from jbirl.core.spellings import NO_VALUE, ambiguous, lookalikes
-from jbirl.core.wording import option
+from jbirl.core.wording import either, option
 from jbirl.data.demonstrations import whole_counts
-from jbirl.data.episodes import END, LastAction, ask_about_last_actions, check_last_action
+from jbirl.data.episodes import BANDIT, END, LastAction, ask_about_last_actions, check_last_action
 from jbirl.io import cells
 from jbirl.io.clashes import explaining_clashes
 from jbirl.io.columns import Columns, Renamed
-from jbirl.io.demonstrations import Goal, Reading, demonstrations_of, is_by_goal, schema_keeping
+from jbirl.io.demonstrations import Goal, Reading, demonstrations_of, is_by_goal
 from jbirl.io.log import Flags, read_log
+from jbirl.io.log_format import LogFormat
 from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import SEGMENTS, TRANSITIONS
 from jbirl.io.skips import Skips
 from jbirl.io.tables import EMPTY, Table, in_order
 from jbirl.io.worlds import world_of
-from jbirl.mdp.mdp import check_discount
+from jbirl.mdp.mdp import MDP, check_discount
 from jbirl.mdp.task_table import Positions
 from jbirl.model.agents.agent import Agent
 
@@ -47,13 +47,13 @@ class LoggedWorld(NamedTuple):
     """An `MDP`, or `Tasks` if the log names any."""
     demos: Any
     """The log's own decisions in that world, or None if there were only segments."""
-    table: pd.DataFrame
-    """`[task,] state, [action,] next_state, moves_seen`, from which `read_mdp` makes the same world."""
+    table: Any
+    """`[task,] state, [action,] next_state, moves_seen`, which `read_mdp` reads as this world. None for a bandit."""
 
 
 def read_world_of_log(
     source: Source | None,
-    discount: float,
+    discount: float | None = None,
     *,
     segments: Source | None = None,
     horizon: int | None = None,
@@ -61,9 +61,9 @@ def read_world_of_log(
     last_action: LastAction = None,
     offered: Offered = None,
     columns: Renamed = None,
-    keep: Iterable[str] = (),
     skip_invalid: bool = False,
     expert: Agent | None = None,
+    **layout: Any,
 ) -> LoggedWorld:
     """The pairs and successors that demonstrations and any `segments` show, with unknown probabilities.
 
@@ -71,8 +71,13 @@ def read_world_of_log(
     `(end)`. Without actions the world is an edge list. An `InputWarning` says how much rests on how little data.
     Where a state lacks an action that others have, `offered` says whether only those `"seen"` were on offer there, or
     `"all"`, under which an untaken pair may lead to any state. The other arguments are those of `read_demonstrations`.
+
+    A log with no `state` is of a bandit, if the `expert` is no planner or no `discount` is given: there is one state,
+    with the actions that anyone took, and each decision is an episode. A learner's episodes that all have one row
+    likewise end there, and need no discount.
     """
-    check_discount(discount)
+    if discount is not None:
+        check_discount(discount)
     check_last_action(last_action)
     if offered not in (None, "seen", "all"):
         raise InputError(f"the actions offered must be 'seen', 'all' or None, got {offered!r}")
@@ -82,7 +87,8 @@ def read_world_of_log(
         )
     by_goal, skips, columns = is_by_goal(goal), Skips(skip_invalid), Columns.of(columns)
     logs: list[tuple[Table, Skips]] = []
-    schema = schema_keeping(keep, expert)
+    may_be_bandit = segments is None and (discount is None or not (expert is None or expert.is_planner))
+    form = LogFormat.of(expert, may_be_bandit=may_be_bandit, **layout)
     with contextlib.ExitStack() as stack:
         # A log that also serves as the segments shows each move only once.
         if segments is not None and not _are_one(segments, source):
@@ -90,8 +96,8 @@ def read_world_of_log(
             with warnings.catch_warnings(action="ignore"):
                 logs.append((read_table(segments, SEGMENTS, limits.MAX_DECISIONS, columns), Skips()))
         if source is not None:
-            stack.enter_context(explaining_clashes(source, schema, limits.MAX_DECISIONS, columns))
-            table = read_table(source, schema, limits.MAX_DECISIONS, columns, on_fault=skips.take)
+            stack.enter_context(explaining_clashes(source, form.schema, limits.MAX_DECISIONS, columns))
+            table = form.read(source, columns, None, skips.take)
             if "count" in table:
                 table = table.among(table.numbers["count"] != 0)
             logs.insert(0, (table, skips.copy()))
@@ -99,6 +105,17 @@ def read_world_of_log(
             raise InputError("a world needs transitions, or else demonstrations or segments that show them")
         origin = Origin(" and ".join(dict.fromkeys(log.name for log, _ in logs)))
         labels = _labels(logs, by_goal, origin)
+        if source is not None and table.is_of_bandit:
+            if by_goal or horizon is not None:
+                raise origin.error("with no column 'state' this is a bandit, which has no use for a goal or a horizon")
+            mdp: Any = _bandit(labels["action"], 1.0 if discount is None else discount, origin)
+            return LoggedWorld(
+                mdp, demonstrations_of(table, mdp, Reading(False, None, None, expert, form), skips), None
+            )
+        if segments is None and form.is_of_learner and last_action is None and _has_one_row_an_episode(table):
+            last_action, discount = "ends", 1.0 if discount is None else discount
+        if discount is None:
+            raise InputError(f"give the discount with {either('discount=', '--discount')}: from 0 to 1")
         with warnings.catch_warnings(action="ignore"):
             # Segments are cut from longer episodes, and with goals a last action leads to one.
             endings = ["cut" if at or source is None or by_goal else last_action for at in range(len(logs))]
@@ -109,10 +126,23 @@ def read_world_of_log(
         rows = read_table(frame, TRANSITIONS, limits.MAX_TRANSITIONS, Columns())
         rows = dataclasses.replace(rows, name=origin.name, rows=moves["row"].to_numpy())
         mdp = world_of(rows, discount).with_horizon(horizon)
-        reading = Reading(by_goal, last_action or "cut", None, expert)
+        reading = Reading(by_goal, last_action or "cut", None, expert, form)
         demos = None if source is None else demonstrations_of(table, mdp, reading, skips)
     _say_what_it_rests_on(moves, labels, offered, origin)
     return LoggedWorld(mdp, demos, frame)
+
+
+def _bandit(actions: Labels, discount: float, origin: Origin) -> MDP:
+    if len(actions) < 2:
+        raise origin.error("with no column 'state' this is a bandit, and one needs two actions or more that were taken")
+    arm = np.arange(len(actions))
+    return MDP.from_sparse(0 * arm, arm, 0 * arm + 1, 0 * arm + 1, discount, states=(BANDIT, END), actions=actions)
+
+
+def _has_one_row_an_episode(log: Table) -> bool:
+    keys = {name: log.labels[name].codes for name in ("subject", "task", "episode") if name in log}
+    episodes = pd.DataFrame(keys).assign(apart=log.apart)
+    return "episode" in log and "next_state" not in log and not episodes.duplicated().any()
 
 
 def _are_one(first: Source, other: Source | None) -> bool:
@@ -184,7 +214,7 @@ def _visits(
     count = log.table.numbers["count"][log.order] if "count" in table else np.ones(len(log.order))
 
     def sound_rows() -> Positions:
-        kept = np.flatnonzero(~skips.has(log.rows))
+        kept = np.flatnonzero(~skips.has(log.rows) & ~log.missed)
         whole_counts(count[kept], log.origin.among(kept))
         return kept
 

@@ -45,7 +45,7 @@ class RepeatedHeaders:
         }
         texts = {*header.headings, *header.places, *(name.replace("_", " ") for name in header.places)} - {""}
         self.words = list({spell(text) for text in texts for spell in (str, str.lower, str.upper, str.title)})
-        key = header.places[schema.required[0]]
+        key = next(header.places[name] for name in (*schema.required, *header.places) if name in header.places)
         self.keys = [word for word in self.words if any(squeezed(word) in self.names[place] for place in key)]
         self.key_is_renamed = not schema.column(header.headings[key[0]])
         self.has_numbers = not all(map(schema.holds_labels, header.places))

@@ -89,6 +89,6 @@ def _of_frame(frame: pd.DataFrame, name: str, schema: Schema, columns: Columns, 
     categories = {
         name: levels_of(dtype)
         for name, dtype in dtypes.items()
-        if schema.all_labels and isinstance(dtype, pd.CategoricalDtype)
+        if (schema.all_labels or name in schema.texts) and isinstance(dtype, pd.CategoricalDtype)
     }
     return dataclasses.replace(table, categories=categories)

@@ -13,11 +13,12 @@ from jbirl.data.task_demonstrations import goals_as_tasks
 from jbirl.io.clashes import explaining_clashes
 from jbirl.io.columns import Columns, Renamed
 from jbirl.io.demonstrations import first_step_of, goals_of, is_by_goal, log_in_world
+from jbirl.io.kept import Keep, Kinds, keeping, kept_column, kinds_of
 from jbirl.io.log import Log
 from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import PREFERENCES, SEGMENTS
 from jbirl.io.skips import Skips
-from jbirl.io.tables import EMPTY, Table
+from jbirl.io.tables import EMPTY, Table, refuse_any
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.task_table import Positions
 from jbirl.mdp.tasks import Tasks
@@ -32,6 +33,7 @@ def read_preferences(
     mdp: MDP | Tasks,
     *,
     columns: Renamed = None,
+    keep: Keep = (),
     skip_invalid: bool = False,
 ) -> Preferences:
     """From `better, worse` and optionally `tie, subject, count, task`. They name episodes among the `segments`.
@@ -39,7 +41,7 @@ def read_preferences(
     Those are in the format of demonstrations, and an episode's rows are consecutive steps. Where tasks are goals, a
     segment's is the one that its `task` names, or else the state that it ends at. With None for the `preferences`,
     the segments are yet to be judged. With `skip_invalid`, the preferences that would be refused are listed in the
-    result's `skipped` instead.
+    result's `skipped` instead. `keep` names other columns of the preferences, as for `read_demonstrations`.
     """
     columns, skips = Columns.of(columns), Skips(skip_invalid)
     with explaining_clashes(segments, SEGMENTS, limits.MAX_DECISIONS, columns):
@@ -51,16 +53,17 @@ def read_preferences(
         pool = dataclasses.replace(pool, first_step=first)
     if preferences is None:
         return pool
-    with explaining_clashes(preferences, PREFERENCES, limits.MAX_DECISIONS, columns):
-        table = read_table(preferences, PREFERENCES, limits.MAX_DECISIONS, columns, on_fault=skips.take)
+    schema = keeping(PREFERENCES, kinds := kinds_of(keep))
+    with explaining_clashes(preferences, schema, limits.MAX_DECISIONS, columns):
+        table = read_table(preferences, schema, limits.MAX_DECISIONS, columns, on_fault=skips.take)
         if not len(table.rows):
             skips.require_some(np.zeros(0, bool), "judgement")
             raise table.origin.error("there are no preferences")
-        judged = skips.until_sound(lambda: _judged(pool, table, log, skips))
+        judged = skips.until_sound(lambda: _judged(pool, table, log, kinds, skips))
     return dataclasses.replace(judged, skipped=skips.report(table)) if skip_invalid else judged
 
 
-def _judged(pool: Preferences, whole: Table, log: Log, skips: Skips) -> Preferences:
+def _judged(pool: Preferences, whole: Table, log: Log, kinds: Kinds, skips: Skips) -> Preferences:
     skips.require_some(kept := ~skips.has(whole.rows), "judgement")
     table = whole if kept.all() else whole.among(kept)
     subjects, (subject,) = table.define("subject") if "subject" in table else (None, [None])
@@ -68,7 +71,9 @@ def _judged(pool: Preferences, whole: Table, log: Log, skips: Skips) -> Preferen
     tie, count = table.numbers.get("tie"), table.numbers.get("count")
     tie = None if tie is None else np.where(np.isnan(tie), 0, tie)
     judged, who = checked_judgements(pool.segments.labels, better, worse, tie, count, subject, subjects, table.origin)
-    return dataclasses.replace(pool, judged=judged, subjects=who)
+    counts = np.ones(len(better), bool) if count is None else count > 0
+    others = {name: kept_column(table, name, kind, counts, refuse_any)[counts] for name, kind in kinds.items()}
+    return dataclasses.replace(pool, judged=judged, subjects=who, columns=others)
 
 
 def _placed(table: Table, mdp: MDP | Tasks) -> tuple[Log, MDP | Tasks, Positions]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,15 @@ import pandas as pd
 from jaxtyping import Float
 
 from jbirl.core import limits
+from jbirl.data.episodes import BANDIT, is_bandit
 from jbirl.io.clashes import explaining_clashes
 from jbirl.io.columns import Columns, Renamed
+from jbirl.io.features import features_in, picked, using
+from jbirl.io.kept import listed
 from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import FEATURES, LAYOUT, POLICY, REWARDS, TRANSITIONS
 from jbirl.io.seen import shown_by_log, with_free_end
-from jbirl.io.tables import Table
+from jbirl.io.tables import LabelColumn, Table
 from jbirl.io.task_readers import task_table
 from jbirl.io.worlds import world_of
 from jbirl.mdp.glued import Glued
@@ -90,20 +94,20 @@ def _check_cells(table: Table, spots: TaskTable) -> None:
     table.refuse_repeats(cell, shared)
 
 
-def read_features(source: Source, mdp: MDP | Tasks, *, columns: Renamed = None) -> Any:
-    """From `state`, optionally `task`, `action` and `next_state`, and one named column a feature.
+def read_features(
+    source: Source, mdp: MDP | Tasks, *, use: str | Iterable[str] | None = None, columns: Renamed = None
+) -> Any:
+    """From `state`, optionally `task`, `action` and `next_state`, and one named column a feature. `use` picks some.
 
-    It gives `Features`, or where there are tasks a `TaskTable`.
+    It gives `Features`, or where there are tasks a `TaskTable`. A bandit's need no `state`.
     """
-    with explaining_clashes(source, FEATURES, limits.MAX_PAIRS, columns) as renamed:
-        table = read_table(source, FEATURES, limits.MAX_PAIRS, renamed, mdp)
-        if not table.numbers:
-            raise table.origin.error("there are no features: add a named column of numbers for each")
+    schema = using(FEATURES, use := listed(use))._replace(dispensable=("state",) * is_bandit(mdp))
+    with explaining_clashes(source, schema, limits.MAX_PAIRS, columns) as renamed:
+        table = read_table(source, schema, limits.MAX_PAIRS, renamed, mdp)
+        labels = {"state": LabelColumn([BANDIT], 0 * table.rows)} | table.labels
+        table = dataclasses.replace(table, labels=labels, numbers=picked(table, table.numbers, use))
         rows = with_free_end(task_table(shown_by_log(table, mdp), mdp), mdp)
-        if isinstance(mdp, Tasks) or rows.tasks:
-            return rows
-        glued = Glued.itself(mdp)
-        return Payments.of(glued.tasks, rows, "occupying", "features").features_in(glued)
+        return rows if isinstance(mdp, Tasks) or rows.tasks else features_in(mdp, rows)
 
 
 def read_rewards(source: Source, mdp: MDP | Tasks, *, columns: Renamed = None) -> Any:

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from jbirl.core.errors import InputError, Origin
 from jbirl.core.spellings import twins
+from jbirl.core.wording import either, option
 from jbirl.io.columns import LABELS, Columns, Rule, squeezed
 from jbirl.mdp.tasks import GRID, POINTS
-
-ROW_A_DECISION = "reshape the table to one row a decision, with the trial in a column 'episode'"
 
 
 class Header(NamedTuple):
@@ -38,6 +37,8 @@ class Schema(NamedTuple):
     """Those of `required` that the reader can sometimes do without."""
     all_labels: bool = False
     """Whether the other columns of an open-ended table are read as text."""
+    texts: tuple[str, ...] = ()
+    """Those of its names that are read as text, though they are not labels in every kind of table."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -48,7 +49,7 @@ class Schema(NamedTuple):
         return next((name for name in self.names if squeezed(name) == key), None)
 
     def holds_labels(self, name: str) -> bool:
-        return self.all_labels or (name in LABELS and name in self.names)
+        return self.all_labels or name in self.texts or (name in LABELS and name in self.names)
 
     def takes(self, rule: Rule) -> bool:
         """A feature called `time` stays one when a log's `time` is read as its `step`."""
@@ -82,7 +83,7 @@ class Schema(NamedTuple):
                 ignored.append(repr(heading))
                 unread.append(heading)
             elif places.setdefault(name or heading, (place,)) != (place,):
-                advice = f". If a row is a whole trial, {ROW_A_DECISION}" * (
+                advice = f". If a row is a whole trial, give its columns different names and {by_stages()}" * (
                     "episode" in self.names and name in ("state", "action")
                 )
                 raise InputError(f"{source}: there are two columns for {name or heading!r}{advice}")
@@ -145,10 +146,14 @@ def one_row_a_trial(headings: Sequence[str]) -> str | None:
     named = [heading for heading in headings if heading]
     if numbered := next(groups, None):
         first, second = (named[place] for place in numbered[:2])
-        return f"The columns {first!r} and {second!r} suggest one row a trial; if so, {ROW_A_DECISION}"
+        return f"The columns {first!r} and {second!r} suggest one row a trial; if so, {by_stages()}"
     if paths := [heading for heading in named if squeezed(heading) in ("path", "route", "trajectory", "sequence")]:
-        return f"If each {paths[0]!r} lists a whole trial, {ROW_A_DECISION}"
+        return f"If each {paths[0]!r} lists a whole trial, pass {option('path', paths[0])}"
     return None
+
+
+def by_stages() -> str:
+    return f"name each decision's with {either('stages=', '--stage NAME=THEIRS,...')}"
 
 
 TRANSITIONS = Schema("transitions", ("state", "next_state"), ("task", "action", "probability", "moves_seen"))

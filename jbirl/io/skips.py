@@ -68,4 +68,6 @@ class Skips:
         part = table.among(self.has(table.rows))
         cells = {name: np.array([*texts, None], object)[codes] for name, (texts, codes) in part.labels.items()}
         numbers = pd.DataFrame(part.numbers, part.rows).convert_dtypes()
-        return skipped.join(pd.DataFrame(cells, part.rows), "row").join(numbers, "row")
+        # A trial or a trip in one row is shown by its first decision.
+        is_first = ~numbers.index.duplicated()
+        return skipped.join(pd.DataFrame(cells, part.rows)[is_first], "row").join(numbers[is_first], "row")

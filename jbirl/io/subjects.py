@@ -34,14 +34,14 @@ def read_subjects(
     subjects, (subject,) = table.define("subject")
     names = [name for name in table.labels if name != "subject"]
     kinds = stated_kinds(names, factor, numeric, table.origin)
-    amounts = [name for name in names if (kinds[name] == "numeric" if name in kinds else _holds_amounts(table, name))]
+    amounts = [name for name in names if (kinds[name] == "numeric" if name in kinds else holds_amounts(table, name))]
     notation = cells.Notation.of([text for name in amounts for text in table.labels[name].texts], table.usual_decimal)
     values = {name: _numbers(table, name, notation) if name in amounts else _levels(table, name) for name in names}
     stated = {kind: [name for name in kinds if kinds[name] == kind] for kind in ("factor", "numeric")}
     return Covariates([subjects[one] for one in subject], values, table.origin, **stated)
 
 
-def _holds_amounts(table: Table, name: str) -> bool:
+def holds_amounts(table: Table, name: str) -> bool:
     """`TRUE` and `FALSE` are two groups."""
     column = table.labels[name]
     if name in table.categories or any(map(is_code, column.texts)):

@@ -62,10 +62,18 @@ class Table:
     """Whether the steps were dates or times. Their seconds order the rows, and do not count decisions."""
     categories: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     """The levels, in their order, of each column that pandas or Parquet held as a category."""
+    apart: Int[np.ndarray, " rows"] | None = None
+    """In a log, rows that differ here are of different episodes. Those that agree are of one subject."""
+    missed: Bool[np.ndarray, " rows"] | None = None
+    is_of_bandit: bool = False
 
     @property
     def origin(self) -> Origin:
         return Origin(self.name, self.rows)
+
+    @property
+    def has_no_response(self) -> Bool[np.ndarray, " rows"]:
+        return np.zeros(len(self.rows), bool) if self.missed is None else self.missed
 
     def __contains__(self, name: str) -> bool:
         return name in self.labels or name in self.numbers
@@ -87,7 +95,8 @@ class Table:
     def among(self, rows: Bool[np.ndarray, " rows"]) -> Table:
         labels = {name: column.among(rows) for name, column in self.labels.items()}
         numbers = {name: values[rows] for name, values in self.numbers.items()}
-        return dataclasses.replace(self, rows=self.rows[rows], labels=labels, numbers=numbers)
+        marks = {name: one[rows] for name in ("rows", "apart", "missed") if (one := getattr(self, name)) is not None}
+        return dataclasses.replace(self, labels=labels, numbers=numbers, **marks)
 
     def refuse(self, faulty: Bool[np.ndarray, " rows"], cause: Cause) -> None:
         self.origin.refuse(faulty, cause)
@@ -226,7 +235,7 @@ def in_order(spellings: Iterable[tuple[str, str]]) -> tuple[Labels, dict[str, in
         text_of.setdefault(key, text)
     integers = all(map(INTEGER.fullmatch, text_of))
     keys = sorted(text_of, key=int) if integers else list(text_of)
-    return Labels(keys if integers else text_of.values()), {key: at for at, key in enumerate(keys)}
+    return Labels(keys if integers else map(str, text_of.values())), {key: at for at, key in enumerate(keys)}
 
 
 def _by_plain_spelling(known: Labels) -> dict[str, int]:

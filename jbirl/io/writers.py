@@ -12,6 +12,7 @@ from jbirl.core.errors import InputError
 from jbirl.core.labels import Labels
 from jbirl.data.decisions import Decisions
 from jbirl.data.demonstrations import Demonstrations
+from jbirl.data.episodes import is_bandit
 from jbirl.data.preferences import Preferences
 from jbirl.data.task_demonstrations import TaskDemonstrations
 from jbirl.io.cells import escape
@@ -47,15 +48,31 @@ def _transitions(mdp: MDP | Tasks) -> pd.DataFrame:
     return _pairs(mdp, state, action).assign(next_state=_named(next_state, mdp.states), probability=probability)
 
 
-def demonstrations_table(demos: Demonstrations | TaskDemonstrations) -> pd.DataFrame:
-    """`subject, task, episode, step, state, action, next_state, count`, as far as they are known."""
+def demonstrations_table(demos: Demonstrations | TaskDemonstrations, *, as_read: bool = False) -> pd.DataFrame:
+    """`subject, task, episode, step, state, action, next_state, count`, as far as they are known, and any kept columns.
+
+    Episodes are numbered in the order lived. With `as_read` the table has the input's episodes, steps and order, and
+    each one's `row` there. The index is the position in `demos.table` either way.
+    """
+    mdp, decisions = demos.mdp, demos.table
     if isinstance(demos, TaskDemonstrations):
-        return _in_episodes(_in_tasks(demos.mdp, *demos.table.moves), demos.table)
-    mdp = demos.mdp
-    if demos.stated_episodes is not None:
-        return _pairs(mdp, *np.nonzero(demos.counts)).assign(count=demos.counts[demos.counts > 0])
-    _, state, action, next_state = demos.steps
-    return _in_episodes(_pairs(mdp, state, action).assign(next_state=_named(next_state, mdp.states)), demos.table)
+        moves = _in_tasks(demos.mdp, *decisions.moves)
+    elif demos.stated_episodes is not None:
+        return _pairs(demos.mdp, *np.nonzero(demos.counts)).assign(count=demos.counts[demos.counts > 0])
+    else:
+        moves = _pairs(demos.mdp, *demos.steps[1:3]).assign(next_state=_named(decisions.next_state, mdp.states))
+    table = _in_episodes(moves, decisions)
+    if is_bandit(mdp):
+        table = table.drop(columns=["state", "next_state", "step"], errors="ignore")
+    table = table.assign(**decisions.columns)
+    if not as_read:
+        return table
+    if decisions.episode_label is not None:
+        table["episode"] = _named(decisions.episode_label, decisions.episode_labels)
+    if decisions.step is not None:
+        table["step"] = pd.Series(decisions.step).convert_dtypes()
+    table.insert(0, "row", demos.rows, allow_duplicates=True)
+    return table.iloc[np.argsort(demos.rows, kind="stable")]
 
 
 def _in_episodes(table: pd.DataFrame, decisions: Decisions) -> pd.DataFrame:
@@ -78,7 +95,7 @@ def _in_episodes(table: pd.DataFrame, decisions: Decisions) -> pd.DataFrame:
         table.insert(first + 1, "step", table.groupby("episode").cumcount())
     if decisions.subjects is not None:
         table.insert(0, "subject", _named(decisions.subject, decisions.subjects.labels))
-    return table.assign(**decisions.columns)
+    return table
 
 
 def preferences_table(preferences: Preferences) -> pd.DataFrame:
@@ -92,7 +109,9 @@ def preferences_table(preferences: Preferences) -> pd.DataFrame:
         table.insert(0, "subject", _named(judged.subject, preferences.subjects))
     if judged.tie.any():
         table["tie"] = judged.tie.astype(int)
-    return table.assign(count=judged.count) if (judged.count > 1).any() else table
+    if (judged.count > 1).any():
+        table["count"] = judged.count
+    return table.assign(**preferences.columns)
 
 
 def layout_table(mdp: MDP | Tasks) -> pd.DataFrame:

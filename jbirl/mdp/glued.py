@@ -13,6 +13,7 @@ from jbirl.core.errors import InputError
 from jbirl.core.labels import Labels
 from jbirl.core.sparse import find, rank_in_group
 from jbirl.mdp.mdp import MDP, SMALL_TABLE, Packing, Transitions, is_mostly_illegal
+from jbirl.mdp.states import states_among
 from jbirl.mdp.task_table import Positions
 from jbirl.mdp.tasks import GRID, Places, Tasks
 
@@ -28,7 +29,7 @@ class Glued:
     def alone(tasks: Tasks, task: int) -> Glued:
         """One task, with its own labels and its layout."""
         places = tasks.places_of(np.array([task]))
-        mdp = _world(tasks, places, Labels(tasks.states[state] for state in places.state), SMALL_TABLE)
+        mdp = _world(tasks, places, states_among(tasks.states, places.state), SMALL_TABLE)
         if tasks.layout is not None and (row := tasks.layout.for_tasks(tasks).rows(*places)).max() >= 0:
             spots = np.where(row[:, None] >= 0, tasks.layout.values[row], np.nan)
             if tasks.layout.columns == GRID:

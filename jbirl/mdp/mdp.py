@@ -25,6 +25,7 @@ from jbirl.mdp.graph import Exits, doomed, exits_of, levels_of, reachable
 from jbirl.mdp.kernel import BARRED, MAX_SWEPT_DISCOUNT, Kernel, slot_of
 from jbirl.mdp.levels import levels_kernel
 from jbirl.mdp.moves import Entries
+from jbirl.mdp.states import facts_as_variables, saved_states
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -520,6 +521,7 @@ class MDP:
         variables: dict[str, Any] = {
             f"transition_{name}": ("transition", part) for name, part in self.transitions._asdict().items()
         }
+        variables |= facts_as_variables(self.states)
         if self.layout is not None:
             variables |= {"row": ("state", self.layout[:, 0]), "column": ("state", self.layout[:, 1])}
         if self.points is not None:
@@ -536,7 +538,7 @@ class MDP:
     @staticmethod
     def from_dataset(saved: xr.Dataset) -> MDP:
         return MDP(
-            Labels(saved["state"].values.tolist()),
+            saved_states(saved),
             Labels(saved["action"].values.tolist()),
             Transitions(*(saved[f"transition_{name}"].values for name in Transitions._fields)),
             float(saved.attrs["discount"]),

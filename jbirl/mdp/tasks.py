@@ -18,6 +18,7 @@ from jbirl.core.labelled import is_empty
 from jbirl.core.labels import Labels, as_label, counted
 from jbirl.core.sparse import find, spans
 from jbirl.mdp.mdp import MDP, ListedMoves, check_discount, check_horizon, normalised_outcomes
+from jbirl.mdp.states import facts_as_variables, saved_states
 from jbirl.mdp.task_table import SHARED, Positions, TaskTable
 
 if TYPE_CHECKING:
@@ -364,12 +365,13 @@ class Tasks:
             variables["dead_ends"] = "dead_end", self.dead_ends
         labels = {"task": self.names.to_array(), "state": self.states.to_array(), "action": self.actions.to_array()}
         facts = {"discount": self.discount, "by_goal": int(self.by_goal), "horizon": self.horizon or 0}
-        saved = xr.Dataset(variables, labels, facts | {"unknown": int(self.unknown)})
+        saved = xr.Dataset(variables | facts_as_variables(self.states), labels, facts | {"unknown": int(self.unknown)})
         return saved if self.layout is None else saved.merge(self.layout.to_dataset("layout"))
 
     @staticmethod
     def from_dataset(saved: xr.Dataset) -> Tasks:
-        names, states, actions = (Labels(saved[kind].values.tolist()) for kind in ("task", "state", "action"))
+        names, actions = (Labels(saved[kind].values.tolist()) for kind in ("task", "action"))
+        states = saved_states(saved)
         pairs, outcomes, ends = (
             part(*(saved[f"{kind}_{name}"].values for name in part._fields))
             for kind, part in (("pair", Pairs), ("outcome", Outcomes), ("end", Places))

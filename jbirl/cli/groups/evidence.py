@@ -1,4 +1,4 @@
-"""What was observed, and how its files are read."""
+"""What was observed."""
 
 from __future__ import annotations
 
@@ -22,6 +22,14 @@ class Evidence(Group, heading="Evidence"):
             help="Table of state, action (where seen), and optionally subject, task, episode, step, next_state, count.",
         ),
     ] = None
+    choices: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Single choices, which need no world: situation, action, chosen, optionally subject, and a column for "
+            "each feature, with a row for each alternative on offer.",
+        ),
+    ] = None
     last_action: Annotated[
         Literal["ends", "cut"] | None,
         Option(
@@ -43,13 +51,14 @@ class Evidence(Group, heading="Evidence"):
         str | None,
         Option(metavar=options.SETTING, help="The judge's rationality, by default 1. With a prior it is inferred."),
     ] = None
-    column: options.Column = None
-    encoding: options.Encoding = None
-    skip_invalid: options.SkipInvalid = False
 
     def __post_init__(self) -> None:
-        if self.demos is None and self.preferences is None and self.segments is None:
-            raise jb.InputError("give the evidence with --demos FILE, or with --preferences FILE and --segments FILE")
+        if not self.files:
+            raise jb.InputError(
+                "give the evidence with --demos FILE, --choices FILE, or --preferences FILE and --segments FILE"
+            )
+        if self.choices is not None:
+            self.refuse("cannot go with --choices, which are the whole evidence", "demos", "preferences")
         self.require("segments", "preferences")
         self.require("preferences", "segments", "judge", "judge_alpha")
         self.require("demos", "last_action")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -19,8 +19,8 @@ class Expert(Group, heading="Expert"):
         str,
         Option(
             metavar="NAME|FILE.py:NAME",
-            help="boltzmann plans with a hard maximum, and maxent with a soft one. Or a jbirl.Agent of your own, whose "
-            "parameters --prior sets.",
+            help="boltzmann plans with a hard maximum, and maxent with a soft one. q-learning and sarsa learn as they "
+            "go. Or a jbirl.Agent of your own, whose parameters --prior sets.",
         ),
     ] = "boltzmann"
     alpha: Annotated[
@@ -34,9 +34,9 @@ class Expert(Group, heading="Expert"):
         Option(metavar=SETTING, help="A habit, added to the logit of the action that the episode took last."),
     ] = None
 
-    def agent(self) -> jb.Agent:
+    def agent(self, **others: Any) -> jb.Agent:
         settings = {name: self.setting(name) for name in ("alpha", "lapse", "repeat")}
-        return options.agent(self.expert).with_settings(**options.given(settings))
+        return options.agent(self.expert, **options.given(settings), **others)
 
 
 def require_no_settings(expert: jb.Agent) -> None:

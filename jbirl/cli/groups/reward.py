@@ -19,19 +19,27 @@ class Reward(Group, heading="Reward and prior"):
         Path | None,
         Option(metavar="FILE", help="Table of state, optionally task, action and next_state, and a column a feature."),
     ] = None
+    use: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A feature to use, in place of all of them. Repeatable.")
+    ] = None
+    constants: Annotated[
+        bool, Option("--constants", help="With --choices, add a feature named after each action but the first.")
+    ] = False
     reward_on: options.RewardOn = "occupying"
     prior: Annotated[
         list[str] | None,
         Option(
             metavar="[NAME=]PRIOR",
             help="normal:MEAN,SD, uniform:LOW,HIGH or beta:A,B,LOW,HIGH, for all parameters or for one. "
-            "NAME=NUMBER fixes any parameter. Repeatable. The default is normal:0,1, but --features needs a prior.",
+            "NAME=NUMBER fixes any parameter. Repeatable. The default is normal:0,1, but features need a prior.",
         ),
     ] = None
 
-    def __post_init__(self) -> None:
-        if self.features is not None and not self.prior:
-            raise jb.InputError("--features needs a --prior, such as normal:0,10, since only you know their scale")
+    def require_prior(self, source: str) -> None:
+        if not self.prior:
+            raise jb.InputError(
+                f"{source} needs a --prior, such as normal:0,10, since only you know the features' scale"
+            )
 
     def arguments(self) -> dict[str, Any]:
         """Of `jb.Problem`."""

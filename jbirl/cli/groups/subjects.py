@@ -18,10 +18,11 @@ class Subjects(Group, heading="Subjects"):
         Path | None, Option(metavar="FILE", help="Table of subject and a column a covariate, of numbers or text.")
     ] = None
     factor: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="A covariate whose numbers name groups. Repeatable.")
+        list[str] | None,
+        Option(metavar="COLUMN", help="A covariate or condition whose numbers name groups. Repeatable."),
     ] = None
     numeric: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="A covariate whose numbers are amounts. Repeatable.")
+        list[str] | None, Option(metavar="COLUMN", help="One whose numbers are amounts. Repeatable.")
     ] = None
     vary: Annotated[
         list[str] | None,
@@ -35,11 +36,20 @@ class Subjects(Group, heading="Subjects"):
         Option(help="How a subject's parameters go together. By default, correlated for up to 10."),
     ] = None
 
-    def __post_init__(self) -> None:
-        self.require("subjects", "factor", "numeric")
+    @property
+    def kinds(self) -> dict[str, str]:
+        """Of the columns that are said to be of one."""
+        for name in set(self.factor or ()).intersection(self.numeric or ()):
+            raise jb.InputError(f"--factor {name} and --numeric {name} clash")
+        return {name: kind for kind in ("factor", "numeric") for name in getattr(self, kind) or ()}
 
-    def arguments(self, columns: jb.Columns) -> dict[str, Any]:
-        """Of `jb.Problem`."""
-        kinds = {"factor": self.factor, "numeric": self.numeric}
-        covariates = None if self.subjects is None else jb.read_subjects(self.subjects, **kinds, columns=columns)
+    def arguments(self, columns: jb.Columns, conditions: list[str]) -> dict[str, Any]:
+        """Of `jb.Problem`. The kinds that are stated of the `conditions` are not for the covariates."""
+        stated = {name: kind for name, kind in self.kinds.items() if name not in conditions}
+        covariates = None
+        if self.subjects is not None:
+            kinds = {kind: [name for name in stated if stated[name] == kind] for kind in ("factor", "numeric")}
+            covariates = jb.read_subjects(self.subjects, **kinds, columns=columns)
+        for name in stated if covariates is None else ():
+            raise jb.InputError(f"--{stated[name]} has no meaning without --subjects FILE, or --within {name}")
         return {"vary": self.vary or None, "population": self.population, "covariates": covariates}

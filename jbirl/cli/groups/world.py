@@ -19,7 +19,8 @@ UNUSED_DISCOUNT = 0.9
 @dataclasses.dataclass
 class World(Group, heading="World"):
     discount: Annotated[
-        str | None, Option(metavar=options.SETTING, help="From 0 to 1. With a prior it is inferred.")
+        str | None,
+        Option(metavar=options.SETTING, help="From 0 to 1, or a prior to infer it. A bandit and --choices need none."),
     ] = None
     transitions: Annotated[
         Path | None,
@@ -28,6 +29,13 @@ class World(Group, heading="World"):
             help="Table of state, action, next_state, probability, or an edge list; optionally task. Without "
             "probabilities they are inferred. Without this file, the world is what the evidence shows.",
         ),
+    ] = None
+    links: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A street network in its place: link, from, to, and a column for each feature."),
+    ] = None
+    nodes: Annotated[
+        Path | None, Option(metavar="FILE", help="Table of node, x, y, which adds left and right turns and a map.")
     ] = None
     gym: options.Gym = None
     gym_option: options.GymOptions = None
@@ -45,26 +53,32 @@ class World(Group, heading="World"):
 
     def __post_init__(self) -> None:
         options.require_one_world(self.transitions, self.gym, self.gym_option, may_be_none=True)
+        self.require("links", "nodes")
+        if self.links is not None:
+            self.refuse("and --links each give the world, so leave one out", "transitions", "gym")
         if self.offered is not None and self.is_given:
             raise jb.InputError("--offered is for a log alone; here the world says which actions are on offer")
 
     @property
     def is_given(self) -> bool:
         """If not, it is what the evidence shows."""
-        return self.transitions is not None or self.gym is not None
+        return (self.transitions, self.links, self.gym) != (None, None, None)
 
     @property
-    def own_discount(self) -> float:
-        discount = self.arguments()["discount"]
-        if discount is None:
-            raise jb.InputError("give the discount with --discount NUMBER, or a prior to infer it")
-        return UNUSED_DISCOUNT if isinstance(discount, str) else discount
+    def own_discount(self) -> Any:
+        """A number, or None if none is given."""
+        return UNUSED_DISCOUNT if isinstance(discount := self.setting("discount"), str) else discount
 
     def arguments(self) -> dict[str, Any]:
         """Of `jb.Problem`."""
         return {"discount": self.setting("discount")}
 
-    def read(self, columns: jb.Columns) -> Any:
-        if self.transitions is None:
-            return options.gym_world(str(self.gym), self.own_discount, self.gym_option).mdp.with_horizon(self.horizon)
-        return jb.read_mdp(self.transitions, self.own_discount, horizon=self.horizon, columns=columns)
+    def read(self, use: list[str] | None, columns: jb.Columns) -> tuple[Any, Any]:
+        """The world, and the features if it brings its own."""
+        if (discount := self.own_discount) is None:
+            raise jb.InputError("give the discount with --discount: from 0 to 1")
+        if self.links is not None:
+            return jb.read_links(self.links, discount, nodes=self.nodes, use=use, horizon=self.horizon, columns=columns)
+        if self.transitions is not None:
+            return jb.read_mdp(self.transitions, discount, horizon=self.horizon, columns=columns), None
+        return options.gym_world(str(self.gym), discount, self.gym_option).mdp.with_horizon(self.horizon), None

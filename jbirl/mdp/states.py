@@ -1,0 +1,49 @@
+"""States that are more than their labels: links between nodes, subjects' situations, or states with a past."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Int
+
+from jbirl.core.labels import Labels
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+SAVED_AS = "of_state_"
+
+
+class DescribedStates(Labels):
+    """They go wherever labels do, so that only readers and writers need know of the `facts`."""
+
+    facts: dict[str, np.ndarray]
+    """By name, a label or a number for each state."""
+
+
+def described(labels: Iterable[str], facts: Mapping[str, np.ndarray]) -> Labels:
+    if not facts:
+        return Labels(labels)
+    states = DescribedStates(labels)
+    states.facts = dict(facts)
+    return states
+
+
+def facts_of(states: Labels) -> dict[str, np.ndarray]:
+    return states.facts if isinstance(states, DescribedStates) else {}
+
+
+def states_among(states: Labels, positions: Int[np.ndarray, " some"]) -> Labels:
+    return described(states.to_array()[positions], {name: one[positions] for name, one in facts_of(states).items()})
+
+
+def facts_as_variables(states: Labels) -> dict[str, Any]:
+    return {SAVED_AS + name: ("state", values) for name, values in facts_of(states).items()}
+
+
+def saved_states(saved: xr.Dataset) -> Labels:
+    facts = {str(name)[len(SAVED_AS) :]: one.values for name, one in saved.items() if str(name).startswith(SAVED_AS)}
+    as_kept = {name: one if one.dtype.kind == "f" else one.astype(object) for name, one in facts.items()}
+    return described(saved["state"].values.tolist(), as_kept)
