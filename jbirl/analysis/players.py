@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,16 +14,17 @@ from jbirl.analysis.batches import Draws, chunk_rows, chunks
 from jbirl.analysis.numpy_solver import solve_in_numpy
 from jbirl.analysis.planning import Planner
 from jbirl.analysis.scenarios import LEAST_PROBABILITY
-from jbirl.analysis.solving import solved_linearly, with_rewards
+from jbirl.analysis.solving import Solved, solved_linearly, with_rewards
 from jbirl.core import limits
 from jbirl.core.errors import InputError
 from jbirl.core.sparse import rank_in_group, spans
+from jbirl.data.decisions import Decisions
 from jbirl.fast.shortcut import ANY_PLANNER, may_take
 from jbirl.mdp.glued import Glued
 from jbirl.mdp.task_table import Positions
 from jbirl.mdp.tasks import Places
 from jbirl.model.agents.choice_rule import log_policy
-from jbirl.model.rewards import rewards_on_host
+from jbirl.model.rewards import Linear, rewards_on_host
 from jbirl.problem import Problem
 
 # Lanes are played together until their tables have this many entries, since a step's cost is mostly fixed.
@@ -31,6 +33,7 @@ ENTRIES_AT_ONCE = 2**22
 ROUTES = ANY_PLANNER | {"tasks", "evidence"}
 
 Shares = Float[np.ndarray, " n"]
+ByOption = Float[np.ndarray, "lanes steps options"]
 Menu = tuple[Positions, Positions, Shares]
 """For each option at some places: its place, its position in the tasks' pairs, and a number."""
 
@@ -71,6 +74,8 @@ class Players:
     """Where each subject's θ of the pooled problem is in a draw."""
     tolerance: float = 0.0
     """How far a logit may be out, beyond rounding."""
+    fitted: Problem | None = None
+    """Under a scenario, whose `problem` lacks the data: the problem in tasks whose episodes are played again."""
 
     @staticmethod
     def of(problem: Problem, draws: Draws, tolerance: float = 0.0) -> Players:
@@ -78,6 +83,17 @@ class Players:
             raise InputError(f"expected {len(problem.parameters)} parameters, got the shape {np.shape(draws)[1:]}")
         columns = np.stack([problem.columns_of(name) for name in problem.sections.subjects or [None]])
         return Players(problem.in_tasks, draws, columns, tolerance)
+
+    @property
+    def observed(self) -> Decisions:
+        return (self.fitted or self.problem).demos.table
+
+    @functools.cached_property
+    def in_one_world(self) -> Problem:
+        """With the tasks of the observed episodes glued."""
+        if self.fitted is None:
+            return self.problem.in_one_world
+        return self.problem.on(Glued.of(self.problem.mdp, self.fitted.used))
 
     def lane(self, draw: Positions | int, subject: Positions) -> Positions:
         return draw * len(self.columns) + subject * (len(self.columns) > 1)
@@ -123,16 +139,15 @@ class Players:
         order = np.argsort(part, kind="stable")
         return np.split(order, np.flatnonzero(np.diff(part[order])) + 1)
 
-    def _split(self, theta: Draws) -> dict[str, Any]:
+    def split(self, theta: Draws) -> dict[str, Any]:
         named = self.problem.space.split(theta)
         # A draw that was stored in float32 may have been rounded up to 1.
         highest = limits.MAX_DISCOUNT if "discount" in self.problem.space.inferred else 1
         return named | {"discount": np.minimum(named["discount"], highest)}
 
     def _linear(self, lanes: Positions, batch: Positions) -> Plans | None:
-        problem, named = self.problem, self._split(self.theta(lanes))
-        payments = with_rewards(problem.payments, rewards_on_host(problem.reward_map, named["reward"])[0])
-        if (solved := solved_linearly(payments, float(named["alpha"][0]), batch)) is None:
+        problem, theta = self.problem, self.theta(lanes)
+        if (solved := self._solved_linearly(theta[0], batch)) is None:
             return None
 
         def q(lane: Positions, here: Places, step: Positions) -> Menu:
@@ -141,12 +156,17 @@ class Players:
             owner, option = spans(np.searchsorted(place, which), np.searchsorted(place, which, "right"))
             return owner, pair[option], values[option]
 
-        return Plans(problem, named, q, None)
+        return Plans(problem, self.split(theta), q, None)
+
+    def _solved_linearly(self, theta: Float[np.ndarray, " pooled"], batch: Positions) -> Solved | None:
+        problem, named = self.problem, self.split(theta[None])
+        payments = with_rewards(problem.payments, rewards_on_host(problem.reward_map, named["reward"])[0])
+        return solved_linearly(payments, float(named["alpha"][0]), batch)
 
     def _tabled(self, lanes: Positions, glued: Glued) -> Plans:
         problem, tasks, theta = self.problem, glued.tasks, self.theta(lanes)
         place, pair = tasks.options(*glued.places)
-        table = (self._solved if problem.expert.is_planner else self._own_logits)(theta, glued)
+        table = self.q(theta, glued)
         keys, edges = tasks.key(*glued.places), np.searchsorted(place, np.arange(glued.mdp.n_states + 1))
 
         def q(lane: Positions, here: Places, step: Positions) -> Menu:
@@ -154,7 +174,7 @@ class Players:
             owner, option = spans(edges[at], edges[at + 1])
             return owner, pair[option], table[lane[owner], step[owner] if tasks.horizon else 0, option]
 
-        return Plans(problem, self._split(theta), q, self.true_probabilities(theta))
+        return Plans(problem, self.split(theta), q, self.true_probabilities(theta))
 
     def true_probabilities(self, theta: Draws) -> Float[np.ndarray, "lanes outcomes"] | None:
         """Where they are inferred."""
@@ -162,36 +182,51 @@ class Players:
 
     def _believed(self, theta: Draws) -> Float[np.ndarray, "lanes outcomes"] | None:
         dynamics = self.problem.dynamics
-        return (
-            None if dynamics is None else np.maximum(dynamics.on_host(self._split(theta)["world"]), LEAST_PROBABILITY)
-        )
+        return None if dynamics is None else np.maximum(dynamics.on_host(self.split(theta)["world"]), LEAST_PROBABILITY)
 
-    def _own_logits(self, theta: Draws, glued: Glued) -> Float[np.ndarray, "lanes steps options"]:
-        """Over α, so that they serve as Q."""
+    def q(self, theta: Draws, glued: Glued) -> ByOption:
+        """What the agent chooses by: its plan's Q, or else its own logits over α."""
+        if self.problem.expert.is_planner:
+            return self.planned_q(theta, glued)
         world, mdp = self.problem.on(glued), glued.mdp
         planner = Planner(world, dataclasses.replace(mdp, discount=world.highest_discount).unrolled)
         q = np.concatenate([planner(chunk)[:count] for chunk, count in chunks(mdp.unrolled, theta)])
         return q.reshape(len(q), -1, *mdp.legal.shape)[:, : mdp.horizon or 1, mdp.legal]
 
-    def _solved(self, theta: Draws, glued: Glued) -> Float[np.ndarray, "lanes steps options"]:
+    def planned_q(self, theta: Draws, glued: Glued) -> ByOption:
+        problem, mdp = self.problem, glued.mdp
+        if mdp.is_large_network and problem.expert.soft and may_take(problem, ROUTES):
+            each = (self._solved_linearly(one, np.unique(glued.places.task)) for one in theta)
+            found = [solved.q(*glued.places)[2] for solved in each if solved is not None]
+            if len(found) == len(theta):
+                return np.array(found)[:, None]
         believed = None if (every := self._believed(theta)) is None else every[:, glued.outcomes]
-        problem, payments, mdp = self.problem, self.problem.payments, glued.mdp
+        payments = problem.payments
         paid = payments.for_moves(*glued.moves()) if payments.on == "pair" else payments.rows_in(glued)
         firsts = np.flatnonzero(np.diff(mdp.listed_moves.pair, prepend=-1))
-        # Sweeps go on until the most patient lane of a chunk has settled.
-        order = np.argsort(self._split(theta)["discount"])
+        # Sweeps go on until the most patient lane of a chunk has settled. One pass costs mostly the same for any.
+        order = np.argsort(self.split(theta)["discount"])
+        is_one_pass = (mdp.horizon or mdp.levels is not None) and mdp.dead_ends is None
         table = np.empty((len(theta), mdp.horizon or 1, len(firsts)))
-        for rows, _ in chunk_rows(mdp.unrolled, len(theta), len(theta)):
-            named, own = self._split(theta[order[rows]]), None if believed is None else believed[order[rows]]
-            rewards = rewards_on_host(problem.reward_map, named["reward"])[:, paid]
+        for rows in (
+            [order] if is_one_pass else (order[some] for some, _ in chunk_rows(mdp.unrolled, *[len(theta)] * 2))
+        ):
+            named, own = self.split(theta[rows]), None if believed is None else believed[rows]
+            rewards = self._rewards(named["reward"], paid)
             if payments.on == "pair":
                 terms = rewards * (mdp.transitions.probability if own is None else own)
                 rewards = np.zeros((len(rows), *mdp.legal.shape))
                 rewards[:, mdp.legal] = np.add.reduceat(terms, firsts, axis=1)
             softness, tolerance = named["alpha"] if problem.expert.soft else None, self.tolerance / named["alpha"]
             q = solve_in_numpy(mdp.unrolled, rewards, payments.on, named["discount"], softness, tolerance, own)
-            table[order[rows]] = q.reshape(len(q), -1, *mdp.legal.shape)[:, : mdp.horizon or 1, mdp.legal]
+            table[rows] = q.reshape(len(q), -1, *mdp.legal.shape)[:, : mdp.horizon or 1, mdp.legal]
         return table
+
+    def _rewards(self, weights: Draws, rows: Positions) -> Float[np.ndarray, "lanes rows"]:
+        """Of these rows of the payments, which may be few among very many."""
+        if isinstance(reward_map := self.problem.reward_map, Linear):
+            return weights @ np.asarray(reward_map.features)[rows].T
+        return rewards_on_host(reward_map, weights)[:, rows]
 
 
 class Plans(NamedTuple):

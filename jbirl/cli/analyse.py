@@ -140,8 +140,7 @@ def ask(
         print(f"The best states to demonstrate at, for an expert that is {problem.expert.describe()}:")
     else:
         print(f"The best pairs to judge by {problem.judge}, among {len(pool.segments.labels):,} segments:")
-    shown = table.head(QUERIES_SHOWN).to_string(index=False, na_rep="", float_format="{:.4g}".format)
-    print("\n".join(f"  {line}" for line in shown.splitlines()))
+    print_table(table.head(QUERIES_SHOWN))
     print("information_bits is what one answer is expected to tell, and regret_fall how far it would lower the regret.")
     if not table["regret_fall"].any():
         print("None of these answers alone would change the policy for the better, though several together may.")
@@ -222,6 +221,13 @@ def print_misfit(
     elif has_evidence and (check := jb.check_fit(posterior)).misfits:
         elsewhere = "MISFIT in the fitted data, which the scored data do not show; `jbirl report` has the findings."
         print(elsewhere if is_scoring else check.warning())
+
+
+def print_table(table: Any) -> None:
+    """With its index, if that is named."""
+    rows = table.reset_index(drop=not any(table.index.names))
+    shown = rows.to_string(index=False, na_rep="", float_format="{:.4g}".format)
+    print("\n".join(f"  {line}" for line in shown.splitlines()))
 
 
 def _print(values: Mapping[str, float]) -> None:

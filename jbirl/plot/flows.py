@@ -15,6 +15,8 @@ from jbirl.core.errors import InputError
 from jbirl.core.sparse import find
 from jbirl.data.decisions import UNSEEN
 from jbirl.data.task_demonstrations import TaskDemonstrations
+from jbirl.mdp.task_table import SHARED
+from jbirl.mdp.tasks import Tasks
 from jbirl.plot.canvas import FONT_SIZE, POSTERIOR, add_axes, new_figure, set_title
 from jbirl.posterior import Posterior
 
@@ -27,15 +29,7 @@ def plot_flows(posterior: Posterior) -> Figure:
     """Expected flows are from playing every episode again, from its start, at its subject's posterior mean."""
     problem = posterior.require_problem().in_tasks
     tasks, demos = problem.mdp, problem.demos
-    assert tasks.layout is not None
-    points = np.full((tasks.n_states, 2), np.nan)
-    # Shared rows come last, so that they hold where tasks differ.
-    rows = np.argsort(-tasks.layout.task, kind="stable")
-    points[tasks.layout.state[rows]] = tasks.layout.values[rows]
-    moves = np.unique(tasks.pairs.state[tasks.outcomes.pair] * np.int64(tasks.n_states) + tasks.outcomes.next_state)
-    lines = points[np.column_stack(np.divmod(moves, tasks.n_states))]
-    is_drawn = np.isfinite(lines).all(axis=(1, 2))
-    moves, lines = moves[is_drawn], lines[is_drawn]
+    _, moves, lines = network_of(tasks)
     observed, times = (
         _flows(demos, moves),
         int(np.clip(REPLAYED_DECISIONS // max(demos.n_decisions, 1), 1, MAX_REPLAYS)),
@@ -79,6 +73,22 @@ def plot_flows(posterior: Posterior) -> Figure:
     ax.set_ylabel("observed times", fontsize=FONT_SIZE)
     set_title(ax, "Each move between two states")
     return figure
+
+
+def network_of(
+    tasks: Tasks, task: int = SHARED
+) -> tuple[Float[np.ndarray, "states 2"], Int[np.ndarray, " moves"], Float[np.ndarray, "moves 2 2"]]:
+    """Where each state is drawn, or NaN; the moves between those, as state × states + next state; and their ends."""
+    assert tasks.layout is not None
+    points, layout = np.full((tasks.n_states, 2), np.nan), tasks.layout.for_tasks(tasks)
+    # The rows of the task come last, so that they hold where tasks differ.
+    rows = np.flatnonzero(np.isin(layout.task, (task, SHARED)) | (task == SHARED))
+    rows = rows[np.argsort(layout.task[rows] == task, kind="stable")]
+    points[layout.state[rows]] = layout.values[rows]
+    moves = np.unique(tasks.pairs.state[tasks.outcomes.pair] * np.int64(tasks.n_states) + tasks.outcomes.next_state)
+    lines = points[np.column_stack(np.divmod(moves, tasks.n_states))]
+    is_drawn = np.isfinite(lines).all(axis=(1, 2))
+    return points, moves[is_drawn], lines[is_drawn]
 
 
 def _flows(demos: TaskDemonstrations, moves: Int[np.ndarray, " moves"]) -> Float[np.ndarray, " moves"]:

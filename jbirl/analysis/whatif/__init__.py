@@ -1,0 +1,1 @@
+"""What the modelled expert would do, as fitted and under a scenario."""
