@@ -243,7 +243,7 @@ def test_the_prior_is_that_of_the_specification():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("states", [3, 11], ids=["exact roots", "spectral roots"])
-def test_the_targets_density_is_the_problems_whatever_the_stand_ins_are(states):
+def test_the_targets_density_is_the_problems_whatever_the_surrogates_are(states):
     mdp, rng = cases.random_mdp(0, states), np.random.default_rng(0)
     demos = study(np.array([counts_of(mdp, jb.uniform_policy(mdp), 5, rng) for _ in range(2)]), mdp)
     expert = jb.Boltzmann("uniform:1,3", "beta:1,9,0,1")
@@ -258,7 +258,7 @@ def test_the_targets_density_is_the_problems_whatever_the_stand_ins_are(states):
     target = targets_of(problem, follows_gradients=True)[0].refitted(
         theta, rng.normal(size=(states + 3, 2, 40)), np.zeros((2, 40))
     )
-    assert target.stand_ins.stiffness is None if states == 3 else target.stand_ins.stiffness.any()
+    assert target.surrogates.stiffness is None if states == 3 else target.surrogates.stiffness.any()
     with jax.enable_x64(True):
         positions, target = target.unconstrain(theta[:3]), jax.device_put(target)
         point = jax.jit(target.evaluate)(positions.T, np.zeros((target.unknowns, 3)))

@@ -15,7 +15,8 @@ from jbirl.cli.analyse import ask, decide, report
 from jbirl.cli.compare import compare
 from jbirl.cli.demo import demo
 from jbirl.cli.evaluate import evaluate
-from jbirl.cli.fit import FitHelp, fit
+from jbirl.cli.fit import fit
+from jbirl.cli.grouping import GroupedHelp
 from jbirl.cli.options import BAD_INPUT
 from jbirl.cli.simulate import simulate
 from jbirl.cli.solve import solve
@@ -28,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (demo, fit, solve, evaluate, compare, decide, ask, simulate, report):
-    app.command(cls=FitHelp if command is fit else None)(command)
+    app.command(cls=GroupedHelp)(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -75,10 +75,10 @@ def best_slot(q: PerSlot) -> PerSlot:
 
 def log_softmax(q: PerSlot, alpha: PerLane) -> PerSlot:
     logits = alpha * (q - slot_max(q))
-    return logits - _log_sum(logits)
+    return logits - log_sum(logits)
 
 
-def _log_sum(logits: BySlot) -> PerState:
+def log_sum(logits: BySlot) -> PerState:
     """log Σ exp, where the largest is 0. With two slots that saves an exponential, which is slow in float64."""
     xp = namespace(*jax.tree.leaves(logits))
     if len(logits) == 2:
@@ -239,7 +239,7 @@ class Backup:
         best, alpha = slot_max(q), self.alpha
         if alpha is None:
             return best
-        return best + _log_sum(_each_slot(lambda x: alpha * (x - best), q)) / alpha
+        return best + log_sum(_each_slot(lambda x: alpha * (x - best), q)) / alpha
 
     def policy(self, q: PerSlot) -> PerSlot:
         """∂V/∂Q: the policy whose linear system is this operator's derivative."""

@@ -1,4 +1,4 @@
-"""What a subject's quadratic stand-in misses, as a polynomial fitted to the exact values seen in warm-up.
+"""What a subject's quadratic surrogate misses, as a polynomial fitted to the log likelihoods seen in warm-up.
 
 Only gradients use it. It follows the curved ridge between a subject's discount and its weights, for one.
 """
@@ -25,25 +25,25 @@ BySample = Float[np.ndarray, "subjects samples arguments"]
 
 
 @pytree
-class Bends:
+class Correction:
     # To units in which the samples were standard.
     whitening: Float[AnyArray, "arguments arguments subjects"]
     # Of the gradient, whose degree is one lower.
     coefficients: Float[AnyArray, "arguments terms subjects"]
 
     @staticmethod
-    def none(size: int, subjects: int) -> Bends | None:
+    def none(size: int, subjects: int) -> Correction | None:
         """None with too many arguments."""
         if not (degree := _degree(size)):
             return None
-        return Bends(np.zeros((size, size, subjects)), np.zeros((size, len(_factors(size, degree - 1)), subjects)))
+        return Correction(np.zeros((size, size, subjects)), np.zeros((size, len(_factors(size, degree - 1)), subjects)))
 
     @staticmethod
     def fitted(
         offsets: BySample,
         misses: Float[np.ndarray, "subjects samples"],
         kept: Bool[np.ndarray, "subjects samples"],
-    ) -> Bends:
+    ) -> Correction:
         """It is 0 for a subject with too few samples."""
         size, count, offsets = offsets.shape[-1], kept.sum(axis=1)[:, None, None], offsets * kept[..., None]
         unit = offsets.std(axis=1, keepdims=True) + 1e-300
@@ -55,7 +55,9 @@ class Bends:
             terms = np.moveaxis(kept[some] * _terms(np.moveaxis(offsets[some] @ whitening[some], -1, 0), factors), 0, 1)
             normal = terms @ terms.mT + np.diag(RIDGES[(factors > 0).sum(axis=1)])
             parts.append(np.linalg.solve(normal, terms @ np.where(kept, misses, 0)[some, :, None])[..., 0])
-        return Bends(whitening.T, np.einsum("nab,btn->atn", whitening, _differentiated(np.vstack(parts).T, factors)))
+        return Correction(
+            whitening.T, np.einsum("nab,btn->atn", whitening, _differentiated(np.vstack(parts).T, factors))
+        )
 
     def __call__(self, offsets: Float[Any, "arguments subjects lanes"]) -> Float[Any, "arguments subjects lanes"]:
         """Its gradient."""

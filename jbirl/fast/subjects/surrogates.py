@@ -1,4 +1,4 @@
-"""A quadratic for each subject that stands in for its log likelihood, fitted to gradients seen in warm-up.
+"""A surrogate for each subject's log likelihood: a quadratic, fitted to gradients seen in warm-up.
 
 Its arguments are on the scale of g: the subject's own parameters, and then the shared ones.
 """
@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 
 from jbirl.core.matrices import MAX_UNROLLED, inverse_root, times
 from jbirl.core.tracing import AnyArray, namespace, pytree
-from jbirl.fast.subjects.bends import Bends
+from jbirl.fast.subjects.corrections import Correction
 from jbirl.model.populations.population import BySubject, Spread
 
 # A point this many nats below its subject's best, and as many again for each argument, is no part of the posterior.
@@ -25,7 +25,7 @@ PerSample = Float[np.ndarray, "subjects samples"]
 
 
 class Root(NamedTuple):
-    """matrix · diag(scale): a square root of each subject's covariance, under its stand-in and the population."""
+    """matrix · diag(scale): a square root of each subject's covariance, under its surrogate and the population."""
 
     matrix: Any
     scale: Any
@@ -34,7 +34,7 @@ class Root(NamedTuple):
     log_determinant: Float[Any, "subjects lanes"]
 
     def placed(self, pull: BySubject, standard: BySubject) -> BySubject:
-        """The point that is `standard` from the mean, which the stand-in's `pull` moves from 0."""
+        """The point that is `standard` from the mean, which the surrogate's `pull` moves from 0."""
         return times(self.matrix, self.scale * (self.scale * times(self.matrix.swapaxes(0, 1), pull) + standard))
 
     def standardised(self, pull: BySubject, point: BySubject) -> BySubject:
@@ -44,27 +44,27 @@ class Root(NamedTuple):
 
 
 @pytree
-class StandIns:
+class Surrogates:
     centre: Float[AnyArray, "arguments subjects"]
     slope: Float[AnyArray, "arguments subjects"]
     curvature: Float[AnyArray, "arguments arguments subjects"]
     # With many varying parameters, the directions in which both the curvature and the usual sds are uncorrelated.
     basis: Float[AnyArray, "varying varying subjects"] | None
     stiffness: Float[AnyArray, "varying subjects"] | None
-    bends: Bends | None = None
+    correction: Correction | None = None
 
     @staticmethod
-    def flat(arguments: int, varying: int, subjects: int) -> StandIns:
+    def flat(arguments: int, varying: int, subjects: int) -> Surrogates:
         zeros = np.zeros((arguments, subjects))
-        flat = StandIns._of(zeros, zeros, np.zeros((subjects, arguments, arguments)), np.ones(varying))
-        return dataclasses.replace(flat, bends=Bends.none(arguments, subjects))
+        flat = Surrogates._of(zeros, zeros, np.zeros((subjects, arguments, arguments)), np.ones(varying))
+        return dataclasses.replace(flat, correction=Correction.none(arguments, subjects))
 
     def gradient(self, x: Float[Any, "arguments subjects lanes"]) -> Float[Any, "arguments subjects lanes"]:
         return self.slope[..., None] - times(self.curvature, x - self.centre[..., None])
 
     def close_gradient(self, x: Float[Any, "arguments subjects lanes"]) -> Float[Any, "arguments subjects lanes"]:
         """A closer guess at the gradient."""
-        return self.gradient(x) + (0 if self.bends is None else self.bends(x - self.centre[..., None]))
+        return self.gradient(x) + (0 if self.correction is None else self.correction(x - self.centre[..., None]))
 
     def root(self, spread: Spread) -> Root:
         """Exact for few parameters, and for many that share one sd. Any other only makes chains slower."""
@@ -79,7 +79,7 @@ class StandIns:
         unscaled = xp.eye(size)[..., None] / (self.basis[..., :1] ** 2).sum(1, keepdims=True)
         return Root(self.basis, scale, (self.basis.swapaxes(0, 1), unscaled), xp.log(scale).sum(0))
 
-    def refitted(self, x: Samples, gradients: Samples, levels: PerSample, sd: np.ndarray) -> StandIns:
+    def refitted(self, x: Samples, gradients: Samples, levels: PerSample, sd: np.ndarray) -> Surrogates:
         """By least squares, with a symmetric curvature. What the samples cannot tell stays as it was."""
         kept = _in_posterior(np.where(np.isfinite(gradients).all(axis=0), levels, -np.inf), len(x))[..., None]
         count = np.maximum(kept.sum(axis=1, keepdims=True), 1)
@@ -94,25 +94,25 @@ class StandIns:
         together = (offsets @ axes).mT @ (misses @ axes)
         ridge = RIDGE * len(self.centre) / count * np.median(spreads, axis=1)[:, None, None].clip(0.01)
         change = axes @ ((together + together.mT) / (spreads[:, None] + spreads[..., None] + ridge)) @ axes.mT
-        fitted = StandIns._of(centre[:, 0].T, slope[:, 0].T, before - change / (unit * unit.mT), sd)
-        return dataclasses.replace(fitted, bends=Bends.none(*self.centre.shape))
+        fitted = Surrogates._of(centre[:, 0].T, slope[:, 0].T, before - change / (unit * unit.mT), sd)
+        return dataclasses.replace(fitted, correction=Correction.none(*self.centre.shape))
 
-    def bent(self, x: Samples, values: PerSample, levels: PerSample) -> StandIns:
-        """With bends that are fitted to these log likelihoods."""
+    def corrected(self, x: Samples, values: PerSample, levels: PerSample) -> Surrogates:
+        """With a correction that is fitted to these log likelihoods."""
         offsets = x - self.centre[..., None]
         misses = values - (offsets * (self.slope[..., None] + self.gradient(x))).sum(0) / 2
-        bends = Bends.fitted(offsets.transpose(1, 2, 0), misses, _in_posterior(levels, len(x)))
-        return dataclasses.replace(self, bends=bends)
+        correction = Correction.fitted(offsets.transpose(1, 2, 0), misses, _in_posterior(levels, len(x)))
+        return dataclasses.replace(self, correction=correction)
 
     @staticmethod
-    def _of(centre: np.ndarray, slope: np.ndarray, curvature: np.ndarray, sd: np.ndarray) -> StandIns:
+    def _of(centre: np.ndarray, slope: np.ndarray, curvature: np.ndarray, sd: np.ndarray) -> Surrogates:
         size, units = len(sd), np.outer(sd, sd)
         stiffness, axes = np.linalg.eigh(curvature[:, :size, :size] * units)
         curvature[:, :size, :size] = (axes * stiffness.clip(0)[:, None]) @ axes.mT / units
         spectrum = (
             ((sd[:, None] * axes).transpose(1, 2, 0), stiffness.clip(0).T) if size > MAX_UNROLLED else (None, None)
         )
-        return StandIns(centre, slope, curvature.transpose(1, 2, 0), *spectrum)
+        return Surrogates(centre, slope, curvature.transpose(1, 2, 0), *spectrum)
 
 
 def _in_posterior(levels: PerSample, size: int) -> Bool[np.ndarray, "subjects samples"]:
