@@ -4,6 +4,8 @@ from .analysis.decisions import cvar_frontier as cvar_frontier
 from .analysis.decisions import cvar_policy as cvar_policy
 from .analysis.decisions import mean_policy as mean_policy
 from .analysis.decisions import optimal_action_probabilities as optimal_action_probabilities
+from .analysis.derived import Derived as Derived
+from .analysis.derived import derive as derive
 from .analysis.effects import joint_effects as joint_effects
 from .analysis.episode_checks import check_episodes as check_episodes
 from .analysis.evaluation import Evaluation as Evaluation
@@ -23,6 +25,8 @@ from .analysis.risk import regret as regret
 from .analysis.risk import true_regret as true_regret
 from .analysis.simulation import simulate_study as simulate_study
 from .analysis.solving import solve_tasks as solve_tasks
+from .analysis.whatif.predict import predict as predict
+from .analysis.whatif.prediction import Prediction as Prediction
 from .core.errors import InputError as InputError
 from .core.errors import InputWarning as InputWarning
 from .core.process import use_all_cores as use_all_cores
@@ -109,6 +113,8 @@ from .plot.maps import draw_policy as draw_policy
 from .plot.maps import policy_as_text as policy_as_text
 from .plot.report import report_html as report_html
 from .plot.subjects import plot_subjects as plot_subjects
+from .plot.what_if import plot_prediction as plot_prediction
+from .plot.what_if import save_prediction as save_prediction
 from .posterior import NotConvergedError as NotConvergedError
 from .posterior import Posterior as Posterior
 from .problem import Problem as Problem

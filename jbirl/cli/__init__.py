@@ -14,10 +14,12 @@ import jbirl as jb
 from jbirl.cli.analyse import ask, decide, report
 from jbirl.cli.compare import compare
 from jbirl.cli.demo import demo
+from jbirl.cli.estimate import estimate
 from jbirl.cli.evaluate import evaluate
 from jbirl.cli.fit import fit
 from jbirl.cli.grouping import GroupedHelp
 from jbirl.cli.options import BAD_INPUT
+from jbirl.cli.predict import derive, predict
 from jbirl.cli.simulate import simulate
 from jbirl.cli.solve import solve
 
@@ -28,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (demo, fit, solve, evaluate, compare, decide, ask, simulate, report):
+for command in (demo, fit, estimate, solve, evaluate, compare, derive, predict, decide, ask, simulate, report):
     app.command(cls=GroupedHelp)(command)
 
 
