@@ -14,23 +14,25 @@ from jaxtyping import Array, Float
 
 from jbirl.analysis.outcomes import Outcomes
 from jbirl.analysis.players import ENTRIES_AT_ONCE, Plans, Played, Players, Starts, drawn
+from jbirl.core.errors import InputError
 from jbirl.core.sparse import rank_in_group
 from jbirl.core.tracing import in_precision
-from jbirl.data.decisions import UNSEEN
+from jbirl.data.decisions import UNSEEN, Decisions
 from jbirl.mdp.task_table import Positions
 from jbirl.model.agents.agent import Agent, Memory, masked_logits
 from jbirl.model.agents.world import Situation, World
 from jbirl.model.evidence.observations import Behaviour, in_each_lane
-from jbirl.model.evidence.sequences import Lived, Sequences, first_memory, log_policy_from, remembered
+from jbirl.model.evidence.sequences import Lived, Sequences, first_memory, lives_of, log_policy_from, remembered
 from jbirl.model.likelihood import WorldLikelihood
 
 Shown = tuple[World, Behaviour]
 
 
 def lived_again(generator: np.random.Generator, players: Players, starts: Starts, draw: Positions) -> Iterator[Played]:
-    """A life is a subject's episodes under one draw. Where an observed episode comes again, so does the life."""
+    """A life is a subject's episodes between resets, under one draw. Where an episode comes again, so does it."""
     copy = rank_in_group(np.unique([draw, starts.observed], return_inverse=True, axis=1)[1].ravel())
-    life = np.unique([draw, starts.subject, copy], return_inverse=True, axis=1)[1].ravel()
+    own = _life_of_each_episode(players.problem.demos.table, players.problem.expert)[starts.observed]
+    life = np.unique([draw, starts.subject, own, copy], return_inverse=True, axis=1)[1].ravel()
     if not players.problem.expert.remembers:
         life = np.arange(len(life))
     order, lives = np.lexsort((starts.observed, life)), int(life.max(initial=-1)) + 1
@@ -43,6 +45,14 @@ def lived_again(generator: np.random.Generator, players: Players, starts: Starts
         at, end = edges[these[:-1]], edges[these[1:]]
         lanes = players.lane(draw, starts.subject)[order[at.clip(max=len(order) - 1)]]
         yield from _lives(generator, players, outcomes, starts, order, at, end, lanes)
+
+
+def _life_of_each_episode(table: Decisions, agent: Agent) -> Positions:
+    order, life = np.lexsort((table.episode, table.subject)), np.zeros(table.n_episodes, int)
+    life[table.episode[order]] = of_row = lives_of(table.take(order), agent)
+    if agent.remembers and (life[table.episode[order]] != of_row).any():
+        raise InputError(f"the {agent.reset} changes within some episodes, so they cannot be played again; split them")
+    return life
 
 
 def _lives(

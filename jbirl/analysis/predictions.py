@@ -44,8 +44,7 @@ def predictions(posterior: Posterior, decisions: Decisions, is_own: bool) -> Ite
     draws = decisions.affordable(posterior.flat_draws, MIN_DRAWS_IF_LARGE if is_own else MIN_DRAWS, 8 * WORK)
     are_known = not posterior.sections.subjects or decisions.rows.subjects == posterior.sections.subjects
     if not (agent := decisions.pooled.expert).is_stationary:
-        columns = *agent.columns, *agent.outcomes
-        are_known &= decisions.table.fingerprint(columns) == decisions.fitted.table.fingerprint(columns)
+        are_known &= decisions.table.fingerprint(agent.reads) == decisions.fitted.table.fingerprint(agent.reads)
     for part in decisions.parts():
         is_fitted = is_own or (
             are_known and part.situations.decisions.fingerprint == part.problem.decisions.fingerprint

@@ -37,6 +37,18 @@ class Training(NamedTuple):
     """Terminal, unless the episode was cut off."""
 
 
+def prediction_error(value: Array, reward: Array, discount: ArrayLike, ahead: Array) -> Array:
+    """δ, for a choice of this `value` that paid `reward`, and led to something worth `ahead`."""
+    return reward + discount * ahead - value
+
+
+def value_ahead(
+    q: Float[Array, "*batch actions"], legal: Bool[Array, "*batch actions"], final: Float[Array, "*batch"]
+) -> Float[Array, "*batch"]:
+    """What a learner takes a state to be worth: its best Q, or at a terminal state what that pays."""
+    return jnp.where(legal.any(axis=-1), jnp.where(legal, q, -jnp.inf).max(axis=-1), final)
+
+
 def linear_schedule(first: float, last: float, episodes: int, *, over: float = 1.0) -> Float[np.ndarray, " episodes"]:
     """A value for each episode: a line from `first` to `last` in the share `over` of them, then `last`."""
     _check_count("episodes", episodes)
@@ -231,9 +243,9 @@ def _play(
             paid = reward[state, action, lane]
         else:
             paid = reward[reached if world.on == "arrival" else state, lane]
-        ahead = jnp.where(world.is_terminal(reached), final_reward(reached), q[reached, :, lane].max(axis=-1))
+        ahead = value_ahead(q[reached, :, lane], world.legal[reached], final_reward(reached))
         before = q[state, action, lane]
-        after = jnp.where(running, before + rate * (paid + world.discount * ahead - before), before)
+        after = jnp.where(running, before + rate * prediction_error(before, paid, world.discount, ahead), before)
         return _Episode(
             q.at[state, action, lane].set(after),
             jnp.where(running, reached, state),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+import copy
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +12,25 @@ from jaxtyping import Array, Float
 
 from jbirl.core.errors import InputError
 from jbirl.core.tracing import is_traced
+from jbirl.core.wording import either, option
 from jbirl.mdp.kernel import BARRED
-from jbirl.model.agents.world import ByAction, Situation, Step, World
+from jbirl.model.agents.world import ByAction, Index, Number, Situation, Step, World
 from jbirl.model.parameters.declared import Parameter, Parametric, Setting
 from jbirl.model.parameters.prior_text import is_prior
 
 Memory = Any
+# What only the built-in learners take, so that a message can say where it belongs.
+OF_LEARNERS = frozenset(
+    {"learning_rate", "negative_rate", "trace", "forgetting", "initial_value", "lookahead", "stickiness"}
+    | {"stickiness_rate", "outcomes", "reset", "values_by"}
+)
 
 
 class Agent(Parametric):
     """A kind of behaviour. Declare its `Parameter`s, write `logits`, and for one that learns `start` and `update`.
 
     Each method handles one decision under one value of the parameters, in `jax.numpy`. Memory is any pytree of arrays.
-    It lasts over a subject's episodes and tasks, in the order lived.
+    It lasts over a subject's episodes and tasks, in the order lived, or with `reset=COLUMN` until that column changes.
 
     Every agent has `alpha`, for its `logits` to use. jbirl adds `repeat` to the logit of the action that the episode
     took last, and mixes in a share `lapse` of random choices.
@@ -37,10 +44,26 @@ class Agent(Parametric):
     """Columns of numbers in the demonstrations that it sees before each decision."""
     outcomes: ClassVar[tuple[str, ...]] = ()
     """Those that it sees only afterwards, since they depend on what it did."""
+    weighs_outcomes: ClassVar[bool] = False
+    """Whether each outcome has a weight among the reward's parameters, and so counts in `step.reward`."""
+    optional: ClassVar[tuple[str, ...]] = ("repeat",)
+    """Parameters that it lacks while they are at their defaults, so that they cost nothing. See `has`."""
+    reset: ClassVar[str | None] = None
 
     alpha = Parameter(1.0, 0, excluded=(0,))
     lapse = Parameter(0.0, 0, 1, excluded=(1,))
     repeat = Parameter(0.0)
+
+    def __init__(self, *settings: Setting, **named: Any) -> None:
+        for name in sorted(OF_LEARNERS & named.keys() - self.declared.keys() - self.options.keys()):
+            flag = either(name, "--outcome" if name == "outcomes" else f"--{name.replace('_', '-')}")
+            learners = either("jbirl.QLearning or jbirl.Sarsa", f"{option('expert', 'q-learning')} or sarsa")
+            raise InputError(f"{flag} is for a learner, and {self.name} has no such setting; use {learners}")
+        if (outcomes := named.get("outcomes")) is not None:
+            named["outcomes"] = (outcomes,) if isinstance(outcomes, str) else tuple(outcomes)
+        vars(self).update({name: named.pop(name) for name in self.options if name in named})
+        super().__init__(*settings, **named)
+        self.check()
 
     def start(self, world: World) -> Memory:
         """Its memory before its first decision."""
@@ -53,6 +76,41 @@ class Agent(Parametric):
     def update(self, memory: Memory, step: Step) -> Memory:
         """Its memory after a decision."""
         return memory
+
+    def explain(self, memory: Memory, step: Step, next_action: Index) -> dict[str, Number]:
+        """Numbers for `jbirl.explain`, from its memory before a decision. `next_action` follows, unless it is last."""
+        return {"value": step.here.q[step.action]} if self.plans else {}
+
+    def has(self, name: str) -> bool:
+        """Whether a parameter is other than its default. For an `optional` one, its methods may branch on this."""
+        setting, default = getattr(self, name), self.declared[name].default
+        return is_prior(setting) or is_traced(setting) or bool(np.any(setting != default))
+
+    def check(self) -> None:
+        """Refuse options that have no meaning."""
+        if not isinstance(self.reset, str | None):
+            raise InputError(f"reset must name a column of the demonstrations, got {self.reset!r}")
+        names = self.outcomes or ()
+        if self.outcomes is None or not all(isinstance(name, str) for name in names):
+            raise InputError(f"outcomes must name columns of the demonstrations, got {self.outcomes!r}")
+        for name in (name for name in names if names.count(name) > 1):
+            raise InputError(f"the outcome {name!r} is named twice")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What its constructor takes beside its parameters."""
+        options: dict[str, Any] = {"outcomes": self.outcomes} if self.weighs_outcomes else {}
+        return options | ({"reset": self.reset} if self.remembers else {})
+
+    @property
+    def weighed(self) -> tuple[str, ...]:
+        """The outcomes that have weights."""
+        return self.outcomes if self.weighs_outcomes else ()
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """All the columns that its decisions depend on."""
+        return tuple(dict.fromkeys((*self.columns, *self.outcomes, *filter(None, [self.reset]))))
 
     @property
     def remembers(self) -> bool:
@@ -70,10 +128,28 @@ class Agent(Parametric):
 
     @property
     def settings(self) -> dict[str, Setting]:
-        """Without `repeat` for one that has no habit."""
-        settings = super().settings
-        has_habit = is_prior(self.repeat) or is_traced(self.repeat) or bool(np.any(self.repeat != 0))
-        return {name: one for name, one in settings.items() if has_habit or name != "repeat"}
+        """Without the optional ones that it lacks."""
+        return {name: one for name, one in super().settings.items() if name not in self.optional or self.has(name)}
+
+    def with_settings(self, **settings: Any) -> Self:
+        """A copy with other numbers, priors or options."""
+        other = copy.copy(self)
+        Agent.__init__(other, **settings)
+        return other
+
+    @property
+    def form(self) -> Self:
+        """It keeps the defaults of those that it lacks, so that `has` still tells."""
+        return self.at(dict.fromkeys(self.settings, ...))
+
+    def describe(self) -> str:
+        words = {name: ", ".join(one) if isinstance(one, tuple) else one for name, one in self.options.items() if one}
+        return "; ".join([super().describe(), *(f"{name.replace('_', ' ')} {one}" for name, one in words.items())])
+
+    @property
+    def content(self) -> tuple[Any, ...]:
+        lacked = [name for name in self.optional if name != "repeat" and not self.has(name)]
+        return *super().content, *lacked, *(f"{name} {one}" for name, one in self.options.items() if one)
 
 
 def masked_logits(agent: Agent, memory: Memory, here: Situation) -> Float[Array, " actions"]:

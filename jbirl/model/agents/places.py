@@ -79,6 +79,12 @@ class Places:
         transition[place, action, rank] = 1 + self.rolled.transition_of(place % size, column, reached % size)
         return successor, transition
 
+    @functools.cached_property
+    def leads_on(self) -> Bool[np.ndarray, "places actions"]:
+        """Whether the action may lead to a place that is not terminal."""
+        successor, transition = self.successors
+        return ((transition > 0) & ~self.mdp.terminal[successor]).any(axis=-1)
+
     @property
     def probabilities(self) -> Float[np.ndarray, " transitions"]:
         return self.rolled.transitions.probability

@@ -13,6 +13,7 @@ from jbirl.mdp.mdp import MDP
 from jbirl.mdp.solvers import Reward, Solution, solve
 from jbirl.model.agents.agent import Agent, Memory
 from jbirl.model.agents.choice_rule import log_policy
+from jbirl.model.agents.learners import QLearning, Sarsa
 from jbirl.model.agents.world import Situation
 from jbirl.model.parameters.prior_text import is_prior
 
@@ -78,4 +79,4 @@ class MaxEnt(Expert):
     soft = True
 
 
-EXPERTS: dict[str, type[Expert]] = {expert.name: expert for expert in (Boltzmann, MaxEnt)}
+EXPERTS: dict[str, type[Any]] = {kind.name: kind for kind in (Boltzmann, MaxEnt, QLearning, Sarsa)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jbirl.core.errors import InputError
 from jbirl.core.labels import Labels
-from jbirl.core.tracing import pytree, static
+from jbirl.core.tracing import namespace, pytree, static
 from jbirl.model.agents.places import Places
 
 ByAction = Float[Array, "places actions"]
@@ -39,6 +40,8 @@ class World:
     on_move: Float[Array, " transitions"] | None
     # Of each transition, where they depend on θ.
     believed: Float[Array, " transitions"] | None
+    outcome_weights: dict[str, Number] = dataclasses.field(default_factory=dict)
+    """Of each outcome, for an agent that `weighs_outcomes`."""
 
     @property
     def states(self) -> Labels:
@@ -89,7 +92,7 @@ class World:
     def probabilities(self) -> Float[Array, "places actions successors"]:
         """The chance of each of those. It is 0 for the padding."""
         listed = self.places.probabilities if self.believed is None else self.believed
-        return jnp.pad(jnp.asarray(listed, self.reward.dtype), (1, 0))[self.places.successors[1]]
+        return jnp.asarray(namespace(listed).pad(listed, (1, 0))[self.places.successors[1]], self.reward.dtype)
 
     def expected(self, values: ByPlace) -> ByAction:
         """Σ P(s' | s, a) · values(s')."""
@@ -179,7 +182,12 @@ class Step:
 
     @property
     def reward(self) -> Number:
-        """What it paid, apart from what a terminal place is worth."""
+        """What it paid, with any outcomes that have weights, and apart from what a terminal place is worth."""
+        weights = self.here.world.outcome_weights
+        return sum((weight * self.outcomes[name] for name, weight in weights.items()), self._paid_by_world)
+
+    @property
+    def _paid_by_world(self) -> Number:
         world, pair = self.here.world, (self.here.place, self.action)
         if world.on_arrival is not None:
             return world.on_arrival[self.next_place]

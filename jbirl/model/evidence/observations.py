@@ -28,6 +28,7 @@ class Behaviour(NamedTuple):
     """All the others that the model has."""
     probabilities: Float[Array, "transitions lanes"] | None = None
     move_rewards: Float[Array, "transitions lanes"] | None = None
+    outcome_weights: dict[str, PerLane] | None = None
 
 
 @pytree

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -13,12 +13,13 @@ from jaxtyping import Array, Bool, Float, Int
 from jbirl.core.errors import InputError
 from jbirl.core.sparse import rank_in_group
 from jbirl.core.tracing import AnyArray, pytree, static
-from jbirl.data.decisions import UNSEEN
+from jbirl.core.wording import either, option
+from jbirl.data.decisions import UNSEEN, Decisions
 from jbirl.data.demonstrations import Demonstrations
 from jbirl.model.agents.agent import Agent, Memory, masked_logits
 from jbirl.model.agents.choice_rule import log_choices
 from jbirl.model.agents.world import Situation, Step, World
-from jbirl.model.evidence.observations import Behaviour, Observations, in_each_lane, without_padding
+from jbirl.model.evidence.observations import Behaviour, Observations, without_padding
 
 
 class Lived(NamedTuple):
@@ -38,9 +39,15 @@ class Lived(NamedTuple):
         return Step(self.situation(world), self.action, self.outcomes, self.is_last, self.reached)  # type: ignore[arg-type]
 
 
+Look = Callable[[Agent, Memory, Lived, World], Any]
+Regime = Int[AnyArray, "steps sequences"] | None
+# What the choice rule does not read.
+_TABLES: dict[str, Any] = dict.fromkeys(("reward", "probabilities", "move_rewards"))
+
+
 @pytree
 class Sequences(Observations):
-    """An observation for each decision. A sequence is a subject's life, or without a memory a single decision."""
+    """An observation for each decision. A sequence is a life, or without a memory a single decision."""
 
     sees_world: ClassVar[bool] = True
 
@@ -56,7 +63,7 @@ class Sequences(Observations):
         order = np.lexsort((table.episode, table.subject))
         lived = table.take(order)
         is_first = np.diff(table.episode[order], prepend=-1) != 0
-        sequence = np.unique(lived.subject, return_inverse=True)[1] if agent.remembers else np.arange(len(order))
+        sequence = lives_of(lived, agent)
         step, width = rank_in_group(sequence), int(sequence.max()) + 1
 
         def in_sequences(values: np.ndarray) -> np.ndarray:
@@ -66,33 +73,54 @@ class Sequences(Observations):
 
         seen: list[Any] = [{name: lived.columns[name] for name in names} for names in (agent.columns, agent.outcomes)]
         reached = where_each_led(demos)[order].clip(0) if shows_moves else None
-        rows = Lived(lived.state, lived.action, reached, np.roll(is_first, -1), *seen)
+        is_last = np.roll(is_first | ((step == 0) & agent.remembers), -1)
+        rows = Lived(lived.state, lived.action, reached, is_last, *seen)
         counts, last = in_sequences(1.0 * lived.weights), np.where(is_first, 0, 1 + np.roll(lived.action, 1))
         sequences = Sequences(counts, 0 * counts, jax.tree.map(in_sequences, rows), in_sequences(last), agent.form)
         return sequences, (step * width + sequence)[np.argsort(order)]
 
-    def log_policies(self, world: World, behaviour: Behaviour) -> Float[Array, "actions steps sequences lanes"]:
-        lived = without_padding(self.counts, self.lived)
+    def log_policies(
+        self, world: World, behaviour: Behaviour, regime: Regime = None, regimes: int = 1
+    ) -> Float[Array, "actions steps sequences lanes"]:
+        """With a `regime` for each decision, `world` and `behaviour` have each of the `regimes`' lanes in turn."""
+        logits = self.along(_logits, world, behaviour, regime, regimes)
+        options = world.legal.sum(axis=1)[without_padding(self.counts, self.lived.place), None]
+        if regime is not None:
+            behaviour = jax.tree.map(lambda x: x.reshape(regimes, -1)[regime], behaviour._replace(**_TABLES))
+        return log_policy_from(logits, options, self.last[..., None], behaviour)
 
-        def of_sequence(agent: Agent, world: World, lived: Lived, counts: Array) -> Array:
-            def decide(memory: Memory, now: tuple[Lived, Array]) -> tuple[Memory, Array]:
-                later = remembered(agent, memory, now[0].step(world))
-                kept = jax.tree.map(lambda new, old: jnp.where(now[1] > 0, new, old), later, memory)
-                return kept, masked_logits(agent, memory, now[0].situation(world))
-
-            return jax.lax.scan(decide, first_memory(agent, world), (lived, counts))[1]
-
-        def of_all(lived: Lived, counts: Any) -> Array:
-            return in_each_lane(
-                functools.partial(of_sequence, lived=lived, counts=counts), self.agent, world, behaviour
-            )
-
-        logits = jnp.moveaxis(jax.vmap(of_all, 1, 2)(lived, self.counts), 1, 0)
-        return log_policy_from(logits, world.legal.sum(axis=1)[lived.place, None], self.last[..., None], behaviour)
-
-    def log_probabilities(self, world: World, behaviour: Behaviour) -> Float[Array, "steps sequences lanes"]:
-        logs = self.log_policies(world, behaviour)
+    def log_probabilities(
+        self, world: World, behaviour: Behaviour, regime: Regime = None, regimes: int = 1
+    ) -> Float[Array, "steps sequences lanes"]:
+        logs = self.log_policies(world, behaviour, regime, regimes)
         return jnp.where((jnp.arange(len(logs))[:, None, None] == self.lived.action)[..., None], logs, 0).sum(0)
+
+    def along(self, look: Look, world: World, behaviour: Behaviour, regime: Regime = None, regimes: int = 1) -> Any:
+        """What `look` makes of each decision and the memory before it, with the axes [..., steps, sequences, lanes]."""
+        settings = behaviour.settings | {"alpha": behaviour.alpha}
+        shown = jax.tree.map(lambda x: jnp.moveaxis(x.reshape(*x.shape[:-1], regimes, -1), -2, 0), (settings, world))
+        rows = without_padding(self.counts, (self.lived, regime))
+
+        def at(shown: Any, regime: Array | None) -> tuple[Agent, World]:
+            settings, world = jax.tree.map(lambda x: x[0 if regime is None else regime], shown)
+            return self.agent.at(settings), world
+
+        def of_sequence(shown: Any, rows: tuple[Lived, Any], counts: Any) -> Any:
+            def decide(memory: Memory, now: tuple[tuple[Lived, Any], Array]) -> tuple[Memory, Any]:
+                (lived, regime), count = now
+                agent, world = at(shown, regime)
+                later = remembered(agent, memory, lived.step(world))
+                kept = jax.tree.map(lambda new, old: jnp.where(count > 0, new, old), later, memory)
+                return kept, look(agent, memory, lived, world)
+
+            first = first_memory(*at(shown, None if regime is None else rows[1][0]))
+            return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), jax.lax.scan(decide, first, (rows, counts))[1])
+
+        return jax.vmap(jax.vmap(of_sequence, (-1, None, None), -1), (None, 1, 1), -2)(shown, rows, self.counts)
+
+
+def _logits(agent: Agent, memory: Memory, lived: Lived, world: World) -> Array:
+    return masked_logits(agent, memory, lived.situation(world))
 
 
 def log_policy_from(logits: Float[Array, "actions *rest"], options: Array, last: Any, behaviour: Behaviour) -> Array:
@@ -120,6 +148,14 @@ def remembered(agent: Agent, memory: Memory, step: Step) -> Memory:
             f"{shapes(later)}"
         )
     return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), later, memory)
+
+
+def lives_of(lived: Decisions, agent: Agent) -> Int[np.ndarray, " rows"]:
+    """For rows in the order lived: a memory starts afresh with each subject, and wherever its `reset` changes."""
+    if not agent.remembers:
+        return np.arange(len(lived))
+    keys = [lived.subject] + ([] if agent.reset is None else [lived.columns[agent.reset]])
+    return np.append(0, np.cumsum(np.any([key[1:] != key[:-1] for key in keys], axis=0)))[: len(lived)]
 
 
 def where_each_led(demos: Demonstrations) -> Int[np.ndarray, " rows"]:
@@ -152,16 +188,18 @@ def require_readable(agent: Agent, demos: Any) -> None:
     if agent.remembers and not table.is_ordered:
         raise InputError(
             f"{agent.name} remembers, and the order of the episodes is ambiguous, since a subject's numbers for them "
-            "start again; number them in the order lived"
+            f"start again; if it starts afresh there, name the column of blocks with {option('reset', 'block')}, and "
+            "otherwise pass " + either('columns={"episode": ["block", "trial"]}', "--column episode=block,trial")
         )
     if (table.action == UNSEEN).any():
         raise InputError(f"{agent.name} needs every decision's action, and some show only where they led")
-    for name in (*agent.columns, *agent.outcomes):
+    for name in agent.reads:
         if name not in table.columns:
             raise InputError(
                 f"{agent.name} reads the column {name!r}, which the demonstrations do not hold; "
                 f"read them with keep=[{name!r}]"
             )
+    for name in (*agent.columns, *agent.outcomes):
         if table.columns[name].dtype.kind != "f":
             raise InputError(f"{agent.name} reads the column {name!r}, which must hold numbers")
         demos.origin.refuse(~np.isfinite(table.columns[name]), f"the {name} is missing, or is not a finite number")
