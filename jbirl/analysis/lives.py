@@ -37,8 +37,8 @@ def lived_again(generator: np.random.Generator, players: Players, starts: Starts
         life = np.arange(len(life))
     order, lives = np.lexsort((starts.observed, life)), int(life.max(initial=-1)) + 1
     edges = np.searchsorted(life[order], np.arange(lives + 1))
-    width = int(np.clip(ENTRIES_AT_ONCE // players.problem.in_one_world.places.legal.size, 1, max(lives, 1)))
-    outcomes = Outcomes(players.problem.demos.table, players.problem.expert)
+    width = int(np.clip(ENTRIES_AT_ONCE // players.in_one_world.places.legal.size, 1, max(lives, 1)))
+    outcomes = Outcomes(players.observed, players.problem.expert)
     for first in range(0, lives, width):
         # The last lanes are padded with lives of no episodes, which spares a compilation.
         these = np.minimum(np.arange(first, first + width + 1), lives)
@@ -66,7 +66,7 @@ def _lives(
     lanes: Positions,
 ) -> Iterator[Played]:
     """Lane i plays the episodes `order[at[i] : end[i]]`."""
-    world, tasks, agent = players.problem.in_one_world, players.problem.mdp, players.problem.expert.form
+    world, tasks, agent = players.in_one_world, players.problem.mdp, players.problem.expert.form
     theta, places, at = players.theta(lanes), world.places, at.copy()
     plans = Plans(players.problem, {}, None, players.true_probabilities(theta))  # type: ignore[arg-type]
     with jax.enable_x64(True):
