@@ -74,6 +74,7 @@ from .io.writers import rewards_table as rewards_table
 from .io.writers import transitions_table as transitions_table
 from .io.writers import values_table as values_table
 from .io.writers import write_table as write_table
+from .mdp.history import with_history as with_history
 from .mdp.mdp import MDP as MDP
 from .mdp.policies import greedy_policy as greedy_policy
 from .mdp.policies import uniform_policy as uniform_policy

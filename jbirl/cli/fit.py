@@ -10,11 +10,9 @@ from typer import Option
 import jbirl as jb
 from jbirl.cli import options
 from jbirl.cli.fitting import fitted, set_up_jax
-from jbirl.cli.grouping import GroupedHelp, in_groups
+from jbirl.cli.grouping import in_groups
 from jbirl.cli.groups.sampling import Sampling
 from jbirl.cli.study import ModelOptions
-
-FitHelp = GroupedHelp
 
 
 @in_groups

@@ -16,7 +16,7 @@ def solve(
     discount: options.Discount,
     transitions: options.Transitions = None,
     rewards: Annotated[
-        Path | None, Option(metavar="FILE", help="Table of state, optionally task, action and next_state, and reward.")
+        Path | None, Option(metavar="FILE", help="Table of state, reward, and any other keys, as for features.")
     ] = None,
     gym: options.Gym = None,
     gym_option: options.GymOptions = None,
@@ -55,7 +55,7 @@ def solve(
     mdp = mdp.with_horizon(horizon)
     print(f"World: {mdp.describe()}, discount {discount:.10g}")
     if isinstance(reward, jb.TaskTable):
-        table = jb.solve_tasks(mdp, reward, planner, reward_on=reward_on, task=task)
+        table = jb.solve_tasks(jb.with_history(mdp, reward.history), reward, planner, reward_on=reward_on, task=task)
     elif task is not None:
         raise jb.InputError(f"there is no task {task!r}: neither the transitions nor the rewards have a column 'task'")
     else:

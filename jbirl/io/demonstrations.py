@@ -14,6 +14,7 @@ from jbirl.core.errors import InputError, Origin, RowError
 from jbirl.core.labels import Labels, counted
 from jbirl.data.demonstrations import Demonstrations
 from jbirl.data.episodes import LastAction, check_last_action, is_bandit, with_last_moves
+from jbirl.data.history import remembering
 from jbirl.data.task_demonstrations import TaskDemonstrations
 from jbirl.io.clashes import explaining_clashes
 from jbirl.io.columns import Renamed, Rule
@@ -27,6 +28,7 @@ from jbirl.io.tables import EMPTY, Table
 from jbirl.io.task_readers import require_goals_as_tasks, tasks_of_goals, tasks_of_rows
 from jbirl.io.wide import Stage
 from jbirl.mdp.glued import Glued
+from jbirl.mdp.history import without_history
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.states import facts_of
 from jbirl.mdp.task_table import SHARED, Positions
@@ -86,7 +88,8 @@ def read_demonstrations(
     form = LogFormat.of(expert, may_be_bandit=is_bandit(mdp), path=path, path_separator=path_separator, **layout)
     reading, skips = Reading(is_by_goal(goal, mdp), last_action, first_step, expert, form), Skips(skip_invalid)
     with explaining_clashes(source, form.schema, limits.MAX_DECISIONS, columns) as renamed:
-        return demonstrations_of(form.read(source, renamed, mdp, skips.take), mdp, reading, skips)
+        own = without_history(mdp)
+        return remembering(demonstrations_of(form.read(source, renamed, own, skips.take), own, reading, skips), mdp)
 
 
 def is_by_goal(goal: Goal, mdp: MDP | Tasks | None = None) -> bool:

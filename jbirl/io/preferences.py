@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jbirl.core import limits
+from jbirl.data.history import remembering_segments
 from jbirl.data.preferences import Preferences, Segments, checked_judgements
 from jbirl.data.task_demonstrations import goals_as_tasks
 from jbirl.io.clashes import explaining_clashes
@@ -19,6 +20,7 @@ from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import PREFERENCES, SEGMENTS
 from jbirl.io.skips import Skips
 from jbirl.io.tables import EMPTY, Table, refuse_any
+from jbirl.mdp.history import without_history
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.task_table import Positions
 from jbirl.mdp.tasks import Tasks
@@ -43,14 +45,14 @@ def read_preferences(
     the segments are yet to be judged. With `skip_invalid`, the preferences that would be refused are listed in the
     result's `skipped` instead. `keep` names other columns of the preferences, as for `read_demonstrations`.
     """
-    columns, skips = Columns.of(columns), Skips(skip_invalid)
+    columns, skips, wide, mdp = Columns.of(columns), Skips(skip_invalid), mdp, without_history(mdp)
     with explaining_clashes(segments, SEGMENTS, limits.MAX_DECISIONS, columns):
         log, world, task = _placed(read_table(segments, SEGMENTS, limits.MAX_DECISIONS, columns, mdp), mdp)
         has_times = mdp.horizon is not None and "step" in log.table
         first = first_step_of(log.times(0)) if has_times else None
         visits, rows = _visits(log, task, first)
         pool = Preferences.from_positions(world, visits, rows[:0], rows[:0], segments_origin=log.origin.among(rows))
-        pool = dataclasses.replace(pool, first_step=first)
+        pool = remembering_segments(dataclasses.replace(pool, first_step=first), wide)
     if preferences is None:
         return pool
     schema = keeping(PREFERENCES, kinds := kinds_of(keep))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -15,16 +15,19 @@ from jbirl.data.episodes import BANDIT, is_bandit
 from jbirl.io.clashes import explaining_clashes
 from jbirl.io.columns import Columns, Renamed
 from jbirl.io.features import features_in, picked, using
+from jbirl.io.history import at_copies, keyed_rows
 from jbirl.io.kept import listed
 from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import FEATURES, LAYOUT, POLICY, REWARDS, TRANSITIONS
-from jbirl.io.seen import shown_by_log, with_free_end
+from jbirl.io.seen import shown_by_log
 from jbirl.io.tables import LabelColumn, Table
 from jbirl.io.task_readers import task_table
 from jbirl.io.worlds import world_of
 from jbirl.mdp.glued import Glued
+from jbirl.mdp.history import own_states
 from jbirl.mdp.mdp import MDP, check_discount
 from jbirl.mdp.policies import as_probabilities
+from jbirl.mdp.states import PREVIOUS, history_of
 from jbirl.mdp.task_table import TaskTable
 from jbirl.mdp.tasks import GRID, POINTS, Tasks
 from jbirl.model.payments import Payments
@@ -99,29 +102,34 @@ def read_features(
 ) -> Any:
     """From `state`, optionally `task`, `action` and `next_state`, and one named column a feature. `use` picks some.
 
-    It gives `Features`, or where there are tasks a `TaskTable`. A bandit's need no `state`.
+    They may be keyed by `previous_state` or `previous_action` too. A row with that cell empty holds at an episode's
+    first decision, and wherever no other does. It gives `Features`, or with tasks or such a history a `TaskTable`.
     """
     schema = using(FEATURES, use := listed(use))._replace(dispensable=("state",) * is_bandit(mdp))
     with explaining_clashes(source, schema, limits.MAX_PAIRS, columns) as renamed:
         table = read_table(source, schema, limits.MAX_PAIRS, renamed, mdp)
         labels = {"state": LabelColumn([BANDIT], 0 * table.rows)} | table.labels
         table = dataclasses.replace(table, labels=labels, numbers=picked(table, table.numbers, use))
-        rows = with_free_end(task_table(shown_by_log(table, mdp), mdp), mdp)
-        return rows if isinstance(mdp, Tasks) or rows.tasks else features_in(mdp, rows)
+        rows = keyed_rows(table, mdp)
+        return rows if _needs_table(rows, mdp) else features_in(cast(MDP, mdp), rows)
 
 
 def read_rewards(source: Source, mdp: MDP | Tasks, *, columns: Renamed = None) -> Any:
     """From `state`, optionally `task`, `action` and `next_state`, and `reward`, which may be −inf for a pair or a move.
 
-    It gives an array [states] or [states, actions], or where there are tasks a `TaskTable`.
+    It gives an array [states] or [states, actions], or with tasks or a history, as for `read_features`, a `TaskTable`.
     """
     with explaining_clashes(source, REWARDS, limits.MAX_PAIRS, columns) as renamed:
-        table = read_table(source, REWARDS, limits.MAX_PAIRS, renamed, mdp)
-        rows = with_free_end(task_table(shown_by_log(table, mdp), mdp), mdp)
-        if isinstance(mdp, Tasks) or rows.tasks:
+        rows = keyed_rows(read_table(source, REWARDS, limits.MAX_PAIRS, renamed, mdp), mdp)
+        if _needs_table(rows, mdp):
             return rows
-        glued = Glued.itself(mdp)
+        glued = Glued.itself(cast(MDP, mdp))
         return Payments.of(glued.tasks, rows, "occupying", "rewards", may_forbid=True).values_in(glued)[..., 0]
+
+
+def _needs_table(rows: TaskTable, world: MDP | Tasks) -> bool:
+    """Whether an array over this world's states cannot hold them."""
+    return isinstance(world, Tasks) or bool(rows.tasks) or history_of(rows.states) != history_of(world.states)
 
 
 def read_policy(source: Source, mdp: MDP, *, columns: Renamed = None) -> Float[np.ndarray, "states actions"]:
@@ -130,6 +138,9 @@ def read_policy(source: Source, mdp: MDP, *, columns: Renamed = None) -> Float[n
     With a horizon a `step`, from 0, is optional.
     """
     table = read_table(source, POLICY, limits.MAX_PAIRS, Columns.of(columns), mdp)
+    for name in (name for name in PREVIOUS if name in table and name != history_of(mdp.states)):
+        raise table.origin.error(f"this policy has a column {name!r}, but the reward does not depend on that")
+    table = table if history_of(mdp.states) is None else at_copies(table, mdp)
     policy, step = np.zeros(mdp.legal.shape), np.zeros(len(table.rows), np.int64)
     if "step" in table:
         if mdp.horizon is None:
@@ -147,4 +158,6 @@ def read_policy(source: Source, mdp: MDP, *, columns: Renamed = None) -> Float[n
     column, probability = mdp.column_of(state, action), table.numbers["probability"]
     table.refuse((column < 0) & (probability != 0), "the action is illegal at this state")
     policy.flat[((step * mdp.n_states + state) * mdp.n_actions + column)[column >= 0]] = probability[column >= 0]
+    # With a history, a state's rows with nothing before it hold wherever no others do.
+    policy = np.where(policy.any(axis=-1, keepdims=True), policy, policy[..., own_states(mdp.states)[1], :])
     return np.asarray(as_probabilities(mdp, policy, table.origin))

@@ -10,6 +10,7 @@ from jbirl.core.errors import InputError, Origin
 from jbirl.core.spellings import twins
 from jbirl.core.wording import either, option
 from jbirl.io.columns import LABELS, Columns, Rule, squeezed
+from jbirl.mdp.states import PREVIOUS
 from jbirl.mdp.tasks import GRID, POINTS
 
 
@@ -166,7 +167,7 @@ DEMONSTRATIONS = Schema(
 SEGMENTS = Schema("segments", ("episode", "state"), ("subject", "task", "step", "action", "next_state"))
 PREFERENCES = Schema("preferences", ("better", "worse"), ("subject", "task", "tie", "count"))
 SUBJECTS = Schema("subjects", ("subject",), open_ended=True, all_labels=True)
-FEATURES = Schema("features", ("state",), ("task", "action", "next_state"), open_ended=True)
-REWARDS = Schema("rewards", ("state", "reward"), ("task", "action", "next_state"))
+FEATURES = Schema("features", ("state",), ("task", "action", "next_state", *PREVIOUS), open_ended=True, texts=PREVIOUS)
+REWARDS = Schema("rewards", ("state", "reward"), ("task", "action", "next_state", *PREVIOUS), texts=PREVIOUS)
 LAYOUT = Schema("layout", ("state",), ("task", *GRID, *POINTS))
-POLICY = Schema("policy", ("state", "action", "probability"), ("step",))
+POLICY = Schema("policy", ("state", "action", "probability"), ("step", *PREVIOUS), texts=PREVIOUS)

@@ -109,7 +109,7 @@ class Table:
         if not allow_empty:
             on_fault(self.origin.fault(column.codes == EMPTY, f"the {name} is missing"))
         found, is_unknown = self.find(name, known, allow_empty=allow_empty)
-        kind = name.removeprefix("next_")
+        kind = name.removeprefix("next_").removeprefix("previous_")
         on_fault(self.origin.fault(is_unknown, lambda row: known.unknown(self.label(name, row), kind)))
         return found
 

@@ -16,6 +16,7 @@ from jbirl.data.episodes import is_bandit
 from jbirl.data.preferences import Preferences
 from jbirl.data.task_demonstrations import TaskDemonstrations
 from jbirl.io.cells import escape
+from jbirl.mdp.history import history_apart, without_history
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import as_probabilities
 from jbirl.mdp.solvers import Policy, Reward, Solution
@@ -34,7 +35,7 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
 
 def transitions_table(mdp: MDP | Tasks) -> pd.DataFrame:
     """With no `probability` if they are unknown."""
-    table = _transitions(mdp)
+    table = _transitions(without_history(mdp))
     return table.drop(columns="probability") if mdp.unknown else table
 
 
@@ -64,7 +65,7 @@ def demonstrations_table(demos: Demonstrations | TaskDemonstrations, *, as_read:
     table = _in_episodes(moves, decisions)
     if is_bandit(mdp):
         table = table.drop(columns=["state", "next_state", "step"], errors="ignore")
-    table = table.assign(**decisions.columns)
+    table = history_apart(table, mdp.states).assign(**decisions.columns)
     if not as_read:
         return table
     if decisions.episode_label is not None:
@@ -128,17 +129,18 @@ def rewards_table(mdp: MDP, reward: Reward) -> pd.DataFrame:
     """A row for each state, or for each legal pair."""
     values = np.asarray(mdp.aligned(reward, "reward"), float)
     if values.shape == mdp.legal.shape:
-        return _pairs(mdp, *np.nonzero(mdp.legal)).assign(reward=values[mdp.legal])
+        return history_apart(_pairs(mdp, *np.nonzero(mdp.legal)).assign(reward=values[mdp.legal]), mdp.states)
     if values.shape != (mdp.n_states,):
         raise InputError(f"expected a reward of shape {(mdp.n_states,)} or {mdp.legal.shape}, got {values.shape}")
-    return pd.DataFrame({"state": list(mdp.states), "reward": values})
+    return history_apart(pd.DataFrame({"state": list(mdp.states), "reward": values}), mdp.states)
 
 
 def policy_table(mdp: MDP, policy: Policy) -> pd.DataFrame:
     """A row for each action that the policy may take."""
     table = np.asarray(as_probabilities(mdp, policy))
     *step, state, action = np.nonzero(table)
-    return _with_steps(_pairs(mdp, state, action).assign(probability=table[table > 0]), *step)
+    rows = _pairs(mdp, state, action).assign(probability=table[table > 0])
+    return history_apart(_with_steps(rows, *step), mdp.states)
 
 
 def values_table(mdp: MDP, solution: Solution) -> pd.DataFrame:
@@ -147,7 +149,7 @@ def values_table(mdp: MDP, solution: Solution) -> pd.DataFrame:
     *step, state = np.indices(values.shape).reshape(values.ndim, -1)
     columns = {"state": mdp.states.to_array()[state], "value": values.ravel()}
     action = _named(mdp.action_at(state, np.ravel(solution.policy)), mdp.action_names)
-    return _with_steps(pd.DataFrame(columns).assign(action=action), *step)
+    return history_apart(_with_steps(pd.DataFrame(columns).assign(action=action), *step), mdp.states)
 
 
 def _with_steps(table: pd.DataFrame, step: Int[np.ndarray, " rows"] | None = None) -> pd.DataFrame:

@@ -25,7 +25,7 @@ from jbirl.mdp.graph import Exits, doomed, exits_of, levels_of, reachable
 from jbirl.mdp.kernel import BARRED, MAX_SWEPT_DISCOUNT, Kernel, slot_of
 from jbirl.mdp.levels import levels_kernel
 from jbirl.mdp.moves import Entries
-from jbirl.mdp.states import facts_as_variables, saved_states
+from jbirl.mdp.states import facts_as_variables, history_of, saved_states
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -266,6 +266,11 @@ class MDP:
         """With 1 + each transition's position in place of its probability."""
         numbers = 1.0 + np.arange(len(self.transitions.state))
         return dataclasses.replace(self, transitions=self.transitions._replace(probability=numbers), unknown=False)
+
+    @property
+    def history(self) -> str | None:
+        """`"previous_state"` or `"previous_action"`, if its states remember that. See `jbirl.with_history`."""
+        return history_of(self.rolled.states)
 
     @property
     def is_uncertain(self) -> bool:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 SAVED_AS = "of_state_"
+PREVIOUS = ("previous_state", "previous_action")
 
 
 class DescribedStates(Labels):
@@ -33,6 +34,11 @@ def described(labels: Iterable[str], facts: Mapping[str, np.ndarray]) -> Labels:
 
 def facts_of(states: Labels) -> dict[str, np.ndarray]:
     return states.facts if isinstance(states, DescribedStates) else {}
+
+
+def history_of(states: Labels) -> str | None:
+    """Which of `PREVIOUS` these states remember, if either. See `history.py`."""
+    return next((column for column in PREVIOUS if column in facts_of(states)), None)
 
 
 def states_among(states: Labels, positions: Int[np.ndarray, " some"]) -> Labels:

@@ -13,6 +13,7 @@ from jbirl.core.digest import digest
 from jbirl.core.errors import Origin
 from jbirl.core.labels import Labels
 from jbirl.core.sparse import find
+from jbirl.mdp.states import history_of
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -43,6 +44,11 @@ class TaskTable:
     @property
     def on_pairs(self) -> bool:
         return self.action is not None or self.next_state is not None
+
+    @property
+    def history(self) -> str | None:
+        """`"previous_state"` or `"previous_action"`, if it is keyed by that."""
+        return history_of(self.states)
 
     def for_tasks(self, world: Tasks) -> TaskTable:
         """With the world's numbering of the tasks. Others come after them."""

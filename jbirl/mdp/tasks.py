@@ -18,7 +18,7 @@ from jbirl.core.labelled import is_empty
 from jbirl.core.labels import Labels, as_label, counted
 from jbirl.core.sparse import find, spans
 from jbirl.mdp.mdp import MDP, ListedMoves, check_discount, check_horizon, normalised_outcomes
-from jbirl.mdp.states import facts_as_variables, saved_states
+from jbirl.mdp.states import facts_as_variables, facts_of, history_of, saved_states
 from jbirl.mdp.task_table import SHARED, Positions, TaskTable
 
 if TYPE_CHECKING:
@@ -194,6 +194,10 @@ class Tasks:
         return self.discount == 1 and self.horizon is None and len(self.outcomes.pair) == len(self.pairs.state)
 
     @property
+    def history(self) -> str | None:
+        return history_of(self.states)
+
+    @property
     def is_uncertain(self) -> bool:
         return self.unknown and len(self.outcomes.pair) > len(self.pairs.state)
 
@@ -247,7 +251,11 @@ class Tasks:
         if not tasks.are_named:
             return self
         shared, goal = self.ends.state[self.ends.task == SHARED], [self.states.positions[name] for name in tasks.names]
-        ends = Places(np.append(0 * shared + SHARED, np.arange(len(goal))), np.append(shared, goal).astype(int))
+        # Where states remember what came before, a goal is every copy of its state.
+        own = facts_of(self.states).get("state")
+        copies = [[one] if own is None else np.flatnonzero(own == own[one]) for one in goal]
+        task = np.arange(len(goal)).repeat([*map(len, copies)])
+        ends = Places(np.append(0 * shared + SHARED, task), np.concatenate([shared, *copies]).astype(int))
         dead_ends = self.dead_ends
         if not self.are_named:
             dead_ends = np.setdiff1d(self.outcomes.next_state, self.pairs.state).astype(np.int32)

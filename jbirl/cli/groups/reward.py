@@ -17,7 +17,11 @@ from jbirl.cli.grouping import Group
 class Reward(Group, heading="Reward and prior"):
     features: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Table of state, optionally task, action and next_state, and a column a feature."),
+        Option(
+            metavar="FILE",
+            help="Table of state, optionally task, action, next_state and previous_state or previous_action, and "
+            "a column for each feature.",
+        ),
     ] = None
     use: Annotated[
         list[str] | None, Option(metavar="NAME", help="A feature to use, in place of all of them. Repeatable.")
