@@ -19,6 +19,7 @@ from jbirl.analysis.risk import Start
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.core.errors import InputError
 from jbirl.data.preferences import Preferences
+from jbirl.mdp.history import history_apart
 from jbirl.mdp.policies import start_distribution
 from jbirl.posterior import Posterior
 
@@ -89,7 +90,8 @@ def queries_table(
 
     names, scores = _ranked(posterior, count, about, by, segments, start, with_falls=True)
     table = pd.DataFrame(names | scores)
-    return table[["state", "information_bits", "step", "regret_fall"]] if "step" in names else table
+    table = table[["state", "information_bits", "step", "regret_fall"]] if "step" in names else table
+    return history_apart(table, posterior.require_problem().mdp.states)
 
 
 def _ranked(

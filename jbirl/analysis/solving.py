@@ -14,6 +14,7 @@ from jbirl.core.labelled import aligned
 from jbirl.core.labels import Labels
 from jbirl.core.sparse import find
 from jbirl.mdp.glued import Glued
+from jbirl.mdp.history import history_apart
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.solvers import Reward
@@ -114,7 +115,8 @@ def solve_tasks(
         )
         table.insert(2, "value", solved.values[:steps].ravel())
         tables.append(table.assign(step=np.arange(steps).repeat(len(solved.places.task))) if tasks.horizon else table)
-    return pd.concat(tables, ignore_index=True).drop(columns=[] if tasks.are_named else ["task"])
+    table = pd.concat(tables, ignore_index=True).drop(columns=[] if tasks.are_named else ["task"])
+    return history_apart(table, tasks.states)
 
 
 def _best_actions(solved: Solved) -> Positions:

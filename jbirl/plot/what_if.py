@@ -152,6 +152,7 @@ def _intervals(table: pd.DataFrame, cases: list[str]) -> Figure:
                 ax.hlines(y, own["q05"], own["q95"], color=COLOURS[case])
                 ax.plot(own["mean"], y, "o", color=COLOURS[case], markersize=3.5)
             ax.set_yticks(range(len(rows)), ["" if at else plain(label) for _, label in rows], **plain_style())
+            ax.locator_params(axis="x", nbins=4)
             ax.set_ylim(len(rows) - 0.5, -0.5)
             set_title(ax, f"{quantity}: {DIFFERENCE}" if at else quantity)
             if at:

@@ -14,6 +14,7 @@ from jaxtyping import Bool
 
 from jbirl.core import limits
 from jbirl.core.labels import Labels
+from jbirl.io.changes import as_long_changes
 from jbirl.io.columns import Columns
 from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import Schema
@@ -21,6 +22,7 @@ from jbirl.io.tables import EMPTY, Table
 from jbirl.mdp.mdp import SUM_TOLERANCE
 from jbirl.mdp.task_table import SHARED, Positions, TaskTable
 from jbirl.mdp.tasks import Tasks
+from jbirl.problem import Problem
 
 PAIR = ["task", "state", "action"]
 KEYS = [*PAIR, "next_state"]
@@ -30,6 +32,14 @@ CHANGES = Schema("changes", ("state",), ("task", "action", "next_state", "probab
 @dataclasses.dataclass(frozen=True)
 class Change:
     table: Table
+
+    @staticmethod
+    def all_in(source: Source, problem: Problem, columns: Columns) -> list[Change]:
+        """A file of links or of choices changes both the moves and the features."""
+        parts = as_long_changes(source, problem, columns)
+        if parts is None:
+            return [Change.read(source, columns)]
+        return [Change.read(part, Columns.of(None)) for part in parts if part is not None]
 
     @staticmethod
     def read(source: Source, columns: Columns) -> Change:

@@ -15,7 +15,7 @@ from jbirl.mdp.graph import levels_of
 from jbirl.problem import Problem
 
 # Work is counted in moves of a world that is solved in one pass. These are measured against that.
-WITH_CYCLES, A_STEP, ON_A_NETWORK, A_SIMULATED_DECISION = 20, 0.05, 30, 6
+WITH_CYCLES, A_STEP, ON_A_NETWORK, A_SIMULATED_DECISION = 25, 0.05, 40, 6
 # Draws × √work is held to this, so a problem that is 100 times as costly takes 10 times as long.
 EFFORT = 1.6e5
 MIN_DRAWS, MAX_DRAWS = 40, 4000

@@ -81,15 +81,14 @@ def predict(
     question.check(fitted)
     settings, curve = settings_of_each_case(set or {})
     before, after = _pairs(given or {})
-    changes = [
-        Change.read(one, renamed) for one in (change if isinstance(change, list) else [change]) if one is not None
-    ]
+    sources = change if isinstance(change, list) else [] if change is None else [change]
+    changes = [one for source in sources for one in Change.all_in(source, fitted, renamed)]
 
     baseline = without_data(fitted, question.tasks_named)
     scenario = in_other_world(baseline, mdp, features, changes, renamed)
     design, notes = design_of(whole, baseline.mdp, scenario.mdp, question), list[str]()
     cases = {SCENARIO + name: (scenario, after, one) for name, one in settings.items()}
-    if scenario is baseline and not (set or given):
+    if scenario is baseline and not (set or given or sources):
         cases = {}
     if scenario is baseline or not len(design.lacking_in(baseline.mdp)):
         cases = {BASELINE: (baseline, before, {}), **cases}
