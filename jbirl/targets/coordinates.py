@@ -15,6 +15,7 @@ from jbirl.inference.target import Box
 from jbirl.model.model import Model
 from jbirl.model.parameters.held import free_places
 from jbirl.model.parameters.priors import Beta, Draws, JointPrior, Lanes, PerLane, Vector, quartile_sd
+from jbirl.targets.centring import centred, centred_block
 from jbirl.targets.walls import WalledBeta, repulsion
 
 # The square root of the information in one choice about a logit, roughly.
@@ -50,12 +51,23 @@ class Coordinates:
     alpha_index: int | None = static()
     # Whether soft walls are soft in the density too, and not only in the gradient.
     is_eased: Bool[ScalarLike, ""] = False
+    # Where warm-up refits the coordinates, the posterior's sd in each, as far as it is known.
+    scale: Vector | None = None
 
     @staticmethod
     def of(
-        model: Model, observations: float, *, walled: bool, reflected: bool = True, scaled: bool = True
+        model: Model,
+        observations: float,
+        *,
+        walled: bool,
+        reflected: bool = True,
+        scaled: bool = True,
+        centres: bool = False,
     ) -> Coordinates:
-        """Bounded weights are logits unless `walled`. Walls are all soft unless `reflected`."""
+        """Bounded weights are logits unless `walled`. Walls are all soft unless `reflected`.
+
+        With `centres`, a prior that learns has the coordinates of `centring.py`.
+        """
         prior, space = model.joint_prior, model.space
         survey, sharpness = prior.survey(), _sharpness(model, observations)
         widths, alpha = (
@@ -66,6 +78,8 @@ class Coordinates:
         box = _unbounded(prior.size)
         if walled and isinstance(prior, JointPrior):
             prior, box = _with_walls(prior, space.weights, 1 / (alpha * sharpness + 1e-300))
+        if centres and isinstance(prior, JointPrior):
+            prior = centred_for(model, prior, observations)
         gain, index = np.zeros(prior.size), None
         if scaled and model.scaled_by is not None and model.hierarchy is None:
             # Scaling a logit scales its weight only if the bounds are symmetric about 0.
@@ -75,8 +89,8 @@ class Coordinates:
         walls = box.where(stays_low, stays_high), box.where(~stays_low, ~stays_high)
         coordinates = Coordinates(prior, None if index is None else gain, *walls, widths, widths, index)
         positions = coordinates.scaled(prior.unconstrain(survey.draws), survey.draws)
-        spread = quartile_sd(positions)
-        return dataclasses.replace(coordinates, spread=np.where(spread > 0, spread, 1.0))
+        spread = np.where((spread := quartile_sd(positions)) > 0, spread, 1.0)
+        return dataclasses.replace(coordinates, spread=spread, scale=spread if centred_block(prior) else None)
 
     def unscaled(self, position: Lanes) -> tuple[Lanes, PerLane]:
         """The position out of units of 1 / α, and the log Jacobian of that."""
@@ -106,6 +120,17 @@ class Coordinates:
         theta, log_prior, log_jacobian = self.prior.constrain(free, blur)
         of_walls = 0 if self.soft_walls is None else repulsion(self.soft_walls, free, blur)
         return theta, log_prior + log_jacobian + of_walls
+
+
+def centred_for(model: Model, prior: JointPrior, observations: float) -> JointPrior:
+    """A prior that begins with the pooled model's, in coordinates that suit a part of it that learns."""
+    if model.layout.learned is None:
+        return prior
+    space, sharpness = model.space, _sharpness(model, observations)
+    name = "alpha" if model.preferences is None or model.demos.n_decisions else "judge_alpha"
+    if name in space.inferred:
+        return centred(prior, sharpness, space.index(name))
+    return centred(prior, sharpness * space.fixed.get(name, 1.0), None)
 
 
 def _unbounded(size: int) -> Box:

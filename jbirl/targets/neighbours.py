@@ -19,9 +19,11 @@ ADJACENT = 8
 def neighbours_of(model: Model) -> Int[np.ndarray, "parameters neighbours"] | None:
     """None for all to all. Many states are each related to the nearest, and many other parameters to none."""
     size, is_by_state = len(model.parameters), model.reward is None and not model.has_tasks and model.space.held is None
+    # The coordinates of a prior that reads inputs are not the states' own.
+    is_whitened = model.layout.learned is not None and model.layout.learned.reads_inputs
     if size - loose_parameters(model) <= (MAX_DENSE_STATES if is_by_state else MAX_DENSE_PARAMETERS):
         return None
-    if not is_by_state:
+    if is_whitened or not is_by_state:
         return np.full((size, 0), -1, np.int32)
     nearby = _nearest_states(model.mdp, NEIGHBOURS)
     return np.pad(nearby, ((0, size - len(nearby)), (0, 0)), constant_values=-1)

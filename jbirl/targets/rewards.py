@@ -7,15 +7,21 @@ from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jbirl.core.tracing import pytree
-from jbirl.inference.target import Guess, PerLane, Point, Points, Position, Probe, Window
+from jbirl.core.tracing import in_precision, pytree
+from jbirl.inference.target import Guess, PerLane, Point, Points, Position, Probe, Vector, Window
 from jbirl.model.likelihood import Likelihood
 from jbirl.model.model import Model
+from jbirl.model.parameters.learned_prior import quickly_compiled
+from jbirl.targets.centring import centred_block
 from jbirl.targets.coordinates import Coordinates
 from jbirl.targets.gradients import Gradient
 from jbirl.targets.neighbours import loose_parameters, neighbours_of
 from jbirl.targets.target import ModelTarget
+
+# How many of the likelihood's gradients a refit of the coordinates takes, for each weight and at the most.
+SLOPES_A_WEIGHT, MAX_SLOPES = 16, 1024
 
 
 @pytree
@@ -28,7 +34,8 @@ class RewardTarget(ModelTarget):
     def of(cls, model: Model, likelihood: Likelihood, gradient: Gradient, *, walled: bool) -> Self:
         neighbours, loose = neighbours_of(model), loose_parameters(model)
         # A reflection needs a column of the covariance, which only a dense metric has.
-        coordinates = Coordinates.of(model, likelihood.observations, walled=walled and neighbours is None and not loose)
+        walled = walled and neighbours is None and not loose
+        coordinates = Coordinates.of(model, likelihood.observations, walled=walled, centres=True)
         return cls(likelihood, coordinates, gradient, neighbours=neighbours, loose=loose)
 
     def evaluate(self, position: Position, guess: Guess) -> Point:
@@ -44,6 +51,8 @@ class RewardTarget(ModelTarget):
     def _prior(self, position: Position, step_size: PerLane | None = None) -> tuple[Position, PerLane]:
         free, log_jacobian = self.coordinates.unscaled(position)
         theta, log_prior = self.coordinates.constrain(free, step_size)
+        if (block := centred_block(self.coordinates.prior)) is not None:
+            log_prior += self.coordinates.is_eased * block.barrier(free[np.array(self.coordinates.prior.indices[0])])
         return theta, log_prior + log_jacobian
 
     def unconstrain(self, theta: Points) -> Points:
@@ -54,10 +63,53 @@ class RewardTarget(ModelTarget):
         try_out = None if probe is None else lambda trial: probe(dataclasses.replace(target, of_likelihood=trial))
         return dataclasses.replace(target, of_likelihood=self.of_likelihood.adapted(self.likelihood, window, try_out))
 
+    def recentred(self, seen: Point) -> Self | None:
+        prior, (chains, length, _) = self.coordinates.prior, seen.theta.shape
+        if (block := centred_block(prior)) is None:
+            return None
+        wanted = min(SLOPES_A_WEIGHT * len(block.learned.names), MAX_SLOPES) // chains
+        theta = seen.theta[:, :: max(1, length // max(wanted, 4))].astype(float)
+        parts, guess = jax.device_put(in_precision((self.of_likelihood, self.likelihood))), np.zeros((self.unknowns, 1))
+        slopes = np.stack([_slopes(*parts, now.T, guess).T for now in theta.swapaxes(0, 1)], axis=1, dtype=float)
+        slopes *= np.asarray(self.power)
+        usable, covered = np.isfinite(slopes).all(axis=(1, 2)), list(prior.indices[0])
+        if not usable.any() or theta.shape[1] < 2:
+            return None
+        if (block := block.refitted(theta[usable][..., covered], slopes[usable][..., covered])) is None:
+            return None
+        prior = dataclasses.replace(prior, blocks=(block, *prior.blocks[1:]))
+        scale = np.median(seen.position.std(axis=1), axis=0).clip(1e-3 * self.first_scale)
+        scale[covered[: len(block.learned.names)]] = 1
+        coordinates = dataclasses.replace(self.coordinates, prior=prior, scale=scale.astype(float))
+        return dataclasses.replace(self, coordinates=coordinates)
+
+    @property
+    def first_scale(self) -> Vector:
+        return self.spread if self.coordinates.scale is None else np.asarray(self.coordinates.scale)
+
+    @property
+    def _cost_of_prior(self) -> float:
+        return 0.0 if (block := centred_block(self.coordinates.prior)) is None else block.gaussian.cost
+
+    @property
+    def cost(self) -> float:
+        return super().cost + self._cost_of_prior
+
+    @property
+    def lanes(self) -> int:
+        # Each lane has its own factorisation.
+        return 1 if self._cost_of_prior else super().lanes
+
     @property
     def step_range(self) -> tuple[float, float]:
         return self.of_likelihood.step_range or super().step_range
 
     @property
     def gradient_cost(self) -> float:
-        return self.of_likelihood.cost(self.likelihood)
+        return self.of_likelihood.cost(self.likelihood) + self._cost_of_prior
+
+
+@quickly_compiled
+def _slopes(gradient: Gradient, likelihood: Likelihood, theta: Position, guess: Guess) -> Position:
+    lanes = jnp.zeros_like(theta[0])
+    return gradient(likelihood, theta, guess + lanes, lanes)[0]

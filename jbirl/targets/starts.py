@@ -45,10 +45,15 @@ def feasible_starts(
 
 
 def are_feasible(likelihood: Likelihood, theta: Points) -> Bool[np.ndarray, " points"]:
+    return np.isfinite(log_likelihoods(likelihood, theta))
+
+
+def log_likelihoods(likelihood: Likelihood, theta: Points) -> Float[np.ndarray, " points"]:
+    """Less the likelihood's baseline."""
     padded = np.resize(theta.astype(float), (-(-len(theta) // BATCH), BATCH, theta.shape[1]))
     with jax.enable_x64(True):
         likelihood = jax.device_put(in_precision(likelihood))
-        return np.isfinite([_log_likelihood(likelihood, batch.T) for batch in padded]).ravel()[: len(theta)]
+        return np.ravel([_log_likelihood(likelihood, batch.T) for batch in padded])[: len(theta)]
 
 
 def _advice(likelihood: Likelihood, sample_prior: SamplePrior, names: Sequence[str], seed: Sequence[int]) -> str:

@@ -23,8 +23,9 @@ Setting = Any
 class Parameter:
     """Declares a parameter in the body of an `Agent`, an `Evidence` or a `Prior`, as `rate = Parameter(0.5, 0, 1)`.
 
-    The `default` is a number or a prior. Both must lie within `low` and `high`, at which a normal in text is cut off,
-    and a number may not be one that is `excluded`. Within the part's methods, `self.rate` is one value of it.
+    The `default` is a number or a prior. Both must lie within `low` and `high`, at which a prior in text is cut off
+    unless it states bounds, and a number may not be one that is `excluded`. Within the part's methods, `self.rate` is
+    one value of it.
     """
 
     default: float | OnePrior

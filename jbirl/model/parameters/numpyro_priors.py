@@ -41,9 +41,23 @@ class StretchedBeta(dist.TransformedDistribution):
         return self.base_dist.variance * stretch.scale**2
 
 
+DISTRIBUTIONS: dict[str, Any] = {
+    "normal": dist.Normal,
+    "uniform": dist.Uniform,
+    "beta": StretchedBeta,
+    "student": dist.StudentT,
+    "lognormal": dist.LogNormal,
+    "gamma": dist.Gamma,
+    "halfnormal": dist.HalfNormal,
+}
+
+
 @functools.lru_cache(maxsize=256)
 def parse_prior(text: str, *, low: float = -math.inf, high: float = math.inf) -> dist.Distribution:
-    """The distribution that `text` names. A normal is cut off at `low` and `high`; the others must lie within them."""
+    """The distribution that `text` names. A normal or half-normal is cut off at `low` and `high`.
+
+    The others must lie within them.
+    """
     if not low < high:
         raise InputError(f"a prior's lower bound must be below its upper one, got {low} and {high}")
     family, numbers = parse_form(text, low, high)
@@ -51,9 +65,11 @@ def parse_prior(text: str, *, low: float = -math.inf, high: float = math.inf) ->
     # The numbers are checked already; NumPyro's own checks would each compile a program.
     if family == "normal" and bounds:
         return dist.TruncatedNormal(*numbers, **bounds, validate_args=False)
-    return {"normal": dist.Normal, "uniform": dist.Uniform, "beta": StretchedBeta}[family](
-        *numbers, validate_args=False
-    )
+    if family == "halfnormal" and (low > 0 or "high" in bounds):
+        return dist.TruncatedNormal(0.0, *numbers, **bounds | {"low": max(low, 0.0)}, validate_args=False)
+    if family not in ("uniform", "beta") and ("high" in bounds or low > (-math.inf if family == "student" else 0)):
+        raise InputError(f"NumPyro cannot cut {text!r} off at {low:g} and {high:g}; give the text itself as the prior")
+    return DISTRIBUTIONS[family](*numbers, validate_args=False)
 
 
 def form_of_distribution(prior: Any) -> Form | None:

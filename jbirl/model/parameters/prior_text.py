@@ -20,7 +20,18 @@ OnePrior: TypeAlias = "str | Distribution"
 PriorLike: TypeAlias = "OnePrior | Mapping[Any, OnePrior]"
 """One prior for every parameter, or a mapping from names to priors in which the key `None` covers the rest."""
 
-FORMS = {"normal": "normal:MEAN,SD", "uniform": "uniform:LOW,HIGH", "beta": "beta:A,B,LOW,HIGH"}
+FORMS = {
+    "normal": "normal:MEAN,SD",
+    "uniform": "uniform:LOW,HIGH",
+    "beta": "beta:A,B,LOW,HIGH",
+    "student": "student:NU,MEAN,SCALE",
+    "lognormal": "lognormal:MU,SIGMA",
+    "gamma": "gamma:SHAPE,RATE",
+    "halfnormal": "halfnormal:SCALE",
+}
+LEARNED_FORMS = {"shrink": "shrink:S", "sparse": "sparse:S", "smooth": "smooth:S"}
+MAY_BE_NEGATIVE = "MEAN", "MU", "LOW", "HIGH"
+NAMES_SHOWN = 4
 
 
 class Form(NamedTuple):
@@ -33,30 +44,36 @@ class Form(NamedTuple):
         return f"{self.family}:" + ",".join(repr(float(number)).removesuffix(".0") for number in self.numbers)
 
 
-def parse_form(text: str, low: float = -math.inf, high: float = math.inf) -> Form:
-    """Any but a normal must lie within `low` and `high`."""
+def family_of(text: str) -> str:
+    return text.lower().partition(":")[0].strip()
+
+
+def parse_form(text: str, low: float = -math.inf, high: float = math.inf, *, may_learn: bool = False) -> Form:
+    """One that states its own bounds must lie within `low` and `high`."""
 
     def refuse(cause: str) -> InputError:
         return InputError(f"malformed prior {text!r}: {cause}")
 
-    family, _, arguments = (part.strip() for part in text.lower().partition(":"))
-    if family not in FORMS:
-        raise refuse(f"expected one of {', '.join(FORMS.values())}")
+    family, arguments = family_of(text), text.partition(":")[2]
+    if family in LEARNED_FORMS and not may_learn:
+        raise InputError(f"{text!r} learns from the reward's parameters together, so it cannot be the prior of one")
+    if (form := (FORMS | LEARNED_FORMS).get(family)) is None:
+        forms, learned = ", ".join(FORMS.values()), ", ".join(LEARNED_FORMS.values())
+        raise refuse(f"expected one of {forms}, or for the whole reward {learned}")
     try:
         numbers = tuple(float(argument) for argument in arguments.split(","))
     except ValueError:
         numbers = ()
-    if len(numbers) != FORMS[family].count(",") + 1 or not all(map(math.isfinite, numbers)):
-        raise refuse(f"expected {FORMS[family]} with a finite number in each place")
-    if family == "normal":
-        if numbers[1] <= 0:
-            raise refuse("SD must be above 0")
-    elif numbers[-2] >= numbers[-1]:
+    places = form.partition(":")[2].split(",")
+    if len(numbers) != len(places) or not all(map(math.isfinite, numbers)):
+        raise refuse(f"expected {form} with a finite number in each place")
+    if "LOW" in places and numbers[-2] >= numbers[-1]:
         raise refuse("LOW must be below HIGH")
-    elif numbers[-2] < low or numbers[-1] > high:
+    if "LOW" in places and (numbers[-2] < low or numbers[-1] > high):
         raise refuse(f"LOW and HIGH must lie within [{low:g}, {high:g}]")
-    elif family == "beta" and min(numbers[:2]) <= 0:
-        raise refuse("A and B must be above 0")
+    positive = {place: number for place, number in zip(places, numbers, strict=True) if place not in MAY_BE_NEGATIVE}
+    if min(positive.values(), default=1) <= 0:
+        raise refuse(f"{'the scale ' * (family in LEARNED_FORMS)}{' and '.join(positive)} must be above 0")
     return Form(family, numbers)
 
 
@@ -86,7 +103,13 @@ def as_text(prior: OnePrior) -> str | None:
 
 def describe_prior(prior: PriorLike) -> str:
     if isinstance(prior, Mapping):
-        named = [f"{name}={describe_prior(one)}" for name, one in prior.items() if name is not None]
+        sharing: dict[str, list[str]] = {}
+        for name in (name for name in prior if name is not None):
+            sharing.setdefault(describe_prior(prior[name]), []).append(name)
+        named = []
+        for text, names in sharing.items():
+            is_long = len(names) > NAMES_SHOWN
+            named += [f"{name}={text}" for name in ([f"{names[0]} and {len(names) - 1:,} more"] if is_long else names)]
         return "; ".join(([describe_prior(prior[None])] if None in prior else []) + named)
     if hasattr(prior, "describe"):
         return prior.describe()
@@ -96,6 +119,15 @@ def describe_prior(prior: PriorLike) -> str:
 def written_down(prior: Any) -> str | float | None:
     """A number, or a prior's text. None for a prior that has none."""
     return float(prior) if is_number(prior) else None if hasattr(prior, "describe") else as_text(prior)
+
+
+def written_priors(prior: Any) -> dict[str | None, str | float | None]:
+    """A model's priors `written_down` by name, with those of the parameters of a built-in prior that learns."""
+    priors = dict(prior) if isinstance(prior, Mapping) else {None: prior}
+    written = {name: written_down(one) for name, one in priors.items()}
+    if (text := getattr(priors.get(None), "text", None)) is not None:
+        written |= {None: text} | {name: written_down(one) for name, one in priors[None].settings.items()}
+    return written
 
 
 def prior_content(prior: Any) -> str:

@@ -146,9 +146,9 @@ def block_of(prior: OnePrior, size: int) -> Block:
 
 
 def bounded_block(name: str, prior: OnePrior, high: float, low: float = 0.0) -> Block:
-    """The block of one parameter that must lie between `low` and `high`. A normal in text is cut off there."""
-    if isinstance(prior, str) and parse_form(prior, low, high).family != "normal":
-        return block_of(prior, 1)
+    """Of one parameter that must lie between `low` and `high`. Text that states no bounds is cut off there."""
+    if isinstance(prior, str) and (form := parse_form(prior, low, high)).family != "normal":
+        return _block_of_forms([form], [1], low, high)
     from jbirl.model.parameters.numpyro_priors import NumPyroBlock, parse_prior
 
     distribution = parse_prior(prior, low=low, high=high) if isinstance(prior, str) else prior
@@ -158,13 +158,17 @@ def bounded_block(name: str, prior: OnePrior, high: float, low: float = 0.0) -> 
     return block_of(distribution, 1)
 
 
-def _block_of_forms(forms: Sequence[Form], sizes: Sequence[int]) -> Block:
+def _block_of_forms(forms: Sequence[Form], sizes: Sequence[int], *bounds: float) -> Block:
     rows = [(1, 1, *form.numbers) if form.family == "uniform" else form.numbers for form in forms]
     columns = [
         np.concatenate([np.full(size, number, float) for number, size in zip(numbers, sizes, strict=True)])
         for numbers in zip(*rows, strict=True)
     ]
-    return Normal(*columns) if forms[0].family == "normal" else Beta.of(*columns)
+    if (family := forms[0].family) in ("normal", "uniform", "beta"):
+        return Normal(*columns) if family == "normal" else Beta.of(*columns)
+    from jbirl.model.parameters.families import Family
+
+    return Family.of(family, columns, *bounds)
 
 
 @pytree
@@ -186,11 +190,11 @@ class JointPrior:
         parts = [(one, [index]) for index, one in sorted(named.items())] + ([(priors[None], rest)] if rest else [])
         blocks, indices = [], []
         # Priors of one family share a block, which keeps the compiled program short.
-        families: dict[type, list[tuple[Any, list[int]]]] = {}
+        families: dict[str, list[tuple[Any, list[int]]]] = {}
         for one, covered in parts:
             block = block_of(one, len(covered))
-            if isinstance(block, Normal | Beta):
-                families.setdefault(type(block), []).append((form_of(one), covered))
+            if (form := form_of(one)) is not None:
+                families.setdefault(form.family.replace("uniform", "beta"), []).append((form, covered))
             else:
                 blocks.append(block)
                 indices.append(covered)
