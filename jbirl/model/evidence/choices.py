@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from jbirl.core.tracing import AnyArray, pytree
 from jbirl.data.demonstrations import Demonstrations
+from jbirl.mdp.kernel import log_sum, slot_max, slot_sum
 from jbirl.mdp.mdp import MDP
-from jbirl.mdp.moves import PerSlot
+from jbirl.mdp.moves import PerLane, PerSlot
 from jbirl.model.agents.choice_rule import log_choices
 from jbirl.model.evidence.observations import Behaviour, Observations
 
@@ -27,6 +29,14 @@ class Choices(Observations):
 
     def log_probabilities(self, q: PerSlot, behaviour: Behaviour) -> PerSlot:
         return log_choices(q, behaviour.alpha, behaviour.log_lapse, self.log_uniform[:, None])
+
+    def total(self, q: PerSlot, behaviour: Behaviour) -> PerLane:
+        """Without lapses a state's choices share one normaliser, which XLA would otherwise compute for each."""
+        if behaviour.log_lapse is not None:
+            return super().total(q, behaviour)
+        counts, logits = jnp.asarray(self.counts)[..., None], behaviour.alpha * (q - slot_max(q))
+        visits, baseline = slot_sum(counts), slot_sum(counts * self.baseline[..., None])
+        return jnp.where(visits > 0, slot_sum(counts * logits) - visits * log_sum(logits) - baseline, 0).sum(0)
 
 
 def log_uniform_of(mdp: MDP) -> Float[np.ndarray, " states"]:
