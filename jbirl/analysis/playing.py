@@ -86,6 +86,10 @@ def play(generator: np.random.Generator, players: Players, starts: Starts, subje
     episode, time, state, action, reached = table[:, (order := np.argsort(table[0], kind="stable"))]
     more = {"subject": starts.subject[episode], "subjects": subjects} if subjects else {}
     more |= {"columns": dict(zip(names, np.concatenate(seen, axis=1)[:, order], strict=True))}
+    if agent.reset is not None:
+        observed = players.problem.demos.table
+        first_rows = np.unique(observed.episode, return_index=True)[1]
+        more["columns"][agent.reset] = observed.columns[agent.reset][first_rows[starts.observed[episode]]]
     more |= {"time": time, "first_step": players.problem.demos.first_step} if tasks.horizon else {}
     return TaskDemonstrations.from_positions(
         tasks, starts.task[episode], state, action, next_state=reached, episode=episode, **more
