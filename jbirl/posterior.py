@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,12 @@ from jbirl.core.labels import Labels
 from jbirl.core.version import __version__
 from jbirl.core.wording import either
 from jbirl.inference.checkpoint import Checkpoint
-from jbirl.inference.diagnostics import MAX_R_HAT, MIN_TAIL_ESS, Diagnostics
+from jbirl.inference.diagnostics import MAX_R_HAT, MIN_TAIL_ESS, Diagnostics, diagnose
 from jbirl.model.dynamics import move_labels
+from jbirl.model.memberships import assessed, has_surplus_type, of_drawn_type, unit_labels
 from jbirl.model.observed_moves import observed_moves
 from jbirl.model.parameters.space import Sections
+from jbirl.model.regimes import drifting_values
 from jbirl.problem import Problem
 
 if TYPE_CHECKING:
@@ -27,6 +30,9 @@ if TYPE_CHECKING:
 
 NOTABLE_DIVERGENCE = 0.01
 MAX_PROBABILITIES = 2**25
+# Memberships are averaged over as many draws as take so many multiplications, or else over the least.
+MEMBERSHIP_WORK, MIN_DRAWS = 2e9, 256
+PRIOR_DRAWS = 1024
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,13 +60,13 @@ class Posterior:
     """The name of the user's agent, if the run was loaded without it."""
 
     def part(self, name: str) -> slice:
-        """Where the `reward`, `settings`, `beliefs`, `probabilities`, `population` or `subjects` are in a draw."""
+        """Where the `reward`, the `settings` or one of the later `sections` is in a draw."""
         return self.sections.slices(len(self.parameters), len(self.expert_parameters))[name]
 
     @property
     def summarised(self) -> Int[np.ndarray, " rows"]:
-        """The parameters that `summary` lists: all but the probabilities and each subject's own."""
-        return np.r_[: self.part("beliefs").stop, self.part("population")]
+        """The parameters that `summary` lists: all but the walks, the probabilities and each subject's own."""
+        return np.r_[: self.part("shifts").stop, self.part("beliefs"), self.part("population")]
 
     @property
     def subject_draws(self) -> Float[np.ndarray, "chains draws subjects varying"]:
@@ -120,6 +126,47 @@ class Posterior:
         names = list(self.sections.subjects), list(self.sections.varying)
         return self._table(self.part("subjects"), pd.MultiIndex.from_product(names, names=["subject", "parameter"]))
 
+    def by_time(self) -> pd.DataFrame:
+        """The columns of `summary` for each parameter that drifts, at each time.
+
+        It is the typical subject's, or each type's, with any conditions at their first level or their mean.
+        """
+        import pandas as pd
+
+        problem = self.require_problem()
+        if not self.sections.walks:
+            raise InputError("no parameter of this run drifts")
+        index, values = drifting_values(problem, self.flat_draws)
+        draws, prior = values.reshape(*self.draws.shape[:2], -1), problem.joint_prior.sample([0], PRIOR_DRAWS).draws
+        own = dataclasses.replace(self, parameters=Labels(map(str, index)), checkpoint=self._with_draws(draws))
+        own = dataclasses.replace(own, diagnostics=diagnose(draws), prior_sd=drifting_values(problem, prior)[1].std(0))
+        table = own._table(slice(None), pd.MultiIndex.from_tuples(index, names=["time", "parameter"]))
+        return self._marked(table.drop(columns="warning", errors="ignore"))
+
+    def memberships(self) -> pd.DataFrame:
+        """The `probability` that each subject, episode or decision is of each `type`, given all the data."""
+        import pandas as pd
+
+        problem, count = self.require_problem(), self.sections.types
+        if not count:
+            raise InputError("this run has no types")
+        likelihood: Any = problem.likelihood
+        draws = self.flat_draws[:: math.ceil(len(self.flat_draws) / max(MIN_DRAWS, MEMBERSHIP_WORK / likelihood.cost))]
+        chances: Any = sum(some.sum(axis=0) for _, some in assessed(likelihood, draws)) / len(draws)
+        columns = {name: labels.repeat(count) for name, labels in unit_labels(problem).items()}
+        columns |= {"type": np.tile(np.arange(1, count + 1), len(chances)), "probability": chances.ravel()}
+        return self._marked(pd.DataFrame(columns))
+
+    @functools.cached_property
+    def has_surplus_type(self) -> bool:
+        """Whether two of its types could be merged at no loss. Of an unconverged run, the highest chains are asked."""
+        if not self.sections.types or self.problem is None or "lp" not in self.checkpoint.stats:
+            return False
+        highest = np.argsort(-self.checkpoint.stats["lp"].mean(axis=1))[: math.ceil(len(self.draws) / 4)]
+        draws = self.flat_draws if self.converged else self.draws[highest].reshape(-1, len(self.parameters))
+        likelihood: Any = self.problem.likelihood
+        return has_surplus_type(likelihood, draws[:: math.ceil(len(draws) / MIN_DRAWS)])
+
     def inferred_transitions(self) -> pd.DataFrame:
         """The mean, sd and 90% interval of each transition's probability, and how often it was seen.
 
@@ -130,7 +177,10 @@ class Posterior:
         problem = self.require_problem()
         if problem.dynamics is None:
             raise InputError("this run inferred no probabilities")
-        draws, table = problem.space.split(self.flat_draws)["world"], pd.DataFrame(move_labels(problem.mdp))
+        draws, table = (
+            self.flat_draws[:, self.part("beliefs").start : self.part("probabilities").stop],
+            pd.DataFrame(move_labels(problem.mdp)),
+        )
         found = problem.dynamics.on_host(draws[:: math.ceil(len(draws) * len(table) / MAX_PROBABILITIES)])
         q05, q95 = np.quantile(found, [0.05, 0.95], axis=0)
         table, (made, taken) = table.assign(mean=found.mean(axis=0), sd=found.std(axis=0)), observed_moves(problem)
@@ -182,7 +232,7 @@ class Posterior:
     def cautions(self) -> list[str]:
         """What happened in the run that the convergence rule does not look at."""
         counters, chains = self.checkpoint.counters, len(self.draws)
-        cautions = []
+        cautions = [self._on_surplus()] if self.has_surplus_type else []
         if (share := counters.divergences / max(1, chains * counters.sampled)) > NOTABLE_DIVERGENCE:
             cautions.append(
                 f"{share:.1%} of the proposals diverged and were rejected: the posterior has sharp walls, "
@@ -198,6 +248,14 @@ class Posterior:
         elif counters.restarts:
             cautions.append(f"Chains stuck far below their group were restarted in warm-up: {counters.restarts}.")
         return cautions
+
+    def _on_surplus(self) -> str:
+        count = self.sections.types
+        return (
+            f"There are more types than the data supports: merging two of the {count} explains it as well, so their "
+            f"estimates mean little. Fit {either(f'types={count - 1}', f'--types {count - 1}')} too, and rank the "
+            f"runs with {either('jbirl.compare', '`jbirl compare`')}."
+        )
 
     def require_converged(self) -> None:
         if not self.converged:
@@ -218,10 +276,52 @@ class Posterior:
         """The same draws with one task's world, in which to decide or to ask. An only task needs no name."""
         return dataclasses.replace(self, problem=self.require_problem().in_task(name))
 
-    def of_subject(self, name: Any = None) -> Posterior:
-        """One subject's draws and evidence, as a run of the pooled model. With no name, the typical one's draws."""
+    def of_type(self, number: int) -> Posterior:
+        """One type's draws, as a run of the pooled model. Types are numbered from 1."""
         problem = self.require_problem()
-        own, columns = problem.pooled if name is None else problem.of_subject(name), problem.columns_of(name)
+        if problem.mixture is None:
+            raise InputError("this run has no types")
+        if number not in range(1, problem.mixture.count + 1):
+            raise InputError(f"there is no type {number!r}: this run's are 1 to {problem.mixture.count}")
+        return self._derived(problem.pooled, problem.mixture.chances.by_type(self.flat_draws.T)[:, number - 1].T)
+
+    def given(self, values: Mapping[str, Any]) -> Posterior:
+        """The draws at these values of the conditions and times, as a run of the model without any.
+
+        A column that is left out is at its first level, its mean or its first time. Subjects are the typical one.
+        """
+        own = self.of_subject() if self.sections.subjects else self
+        (problem := own.require_problem()).require_one_type()
+        draws, shifts = problem.shifted(own.flat_draws, values), np.r_[own.part("shifts"), own.part("walks")]
+        return own._derived(problem.without_conditions(), np.delete(draws, shifts, axis=1)) if len(shifts) else own
+
+    def _derived(self, problem: Problem, draws: Float[np.ndarray, "samples others"]) -> Posterior:
+        """A run of another model, each of whose parameters is given this run's worst diagnostics."""
+        (bulk, tail, r_hat), ones = self.diagnostics, np.ones(len(problem.parameters))
+        return dataclasses.replace(
+            self,
+            parameters=problem.parameters,
+            expert_parameters=problem.expert_parameters,
+            diagnostics=Diagnostics(bulk.min() * ones, tail.min() * ones, r_hat.max() * ones),
+            prior_sd=problem.joint_prior.survey().sd,
+            checkpoint=self._with_draws(draws.reshape(*self.draws.shape[:2], -1)),
+            problem=problem,
+            sections=problem.sections,
+        )
+
+    def _with_draws(self, draws: Float[np.ndarray, "chains draws others"]) -> Checkpoint:
+        return dataclasses.replace(self.checkpoint, draws=draws)
+
+    def of_subject(self, name: Any = None) -> Posterior:
+        """One subject's draws and evidence, as a run of the pooled model. With no name, the typical one's draws.
+
+        With types, the subject's is drawn under each draw, or with no name that of someone new.
+        """
+        problem = self.require_problem()
+        own = problem.pooled if name is None else problem.of_subject(name)
+        if problem.mixture is not None:
+            return self._derived(own, of_drawn_type(problem, problem.likelihood, self.flat_draws, name))
+        columns = problem.columns_of(name)
         if not self.sections.subjects:
             return dataclasses.replace(self, problem=own)
         self.require_converged()
@@ -230,7 +330,7 @@ class Posterior:
             parameters=own.parameters,
             diagnostics=Diagnostics(*(part[columns] for part in self.diagnostics)),
             prior_sd=self.prior_sd[columns],
-            checkpoint=dataclasses.replace(self.checkpoint, draws=self.draws[..., columns]),
+            checkpoint=self._with_draws(self.draws[..., columns]),
             problem=own,
             sections=own.sections,
         )
@@ -241,10 +341,12 @@ class Posterior:
         It has the covariates that are listed for `name`, or else those of a fitted subject chosen at random.
         """
         typical, problem = self.of_subject(), self.require_problem()
+        if problem.mixture is not None:
+            return self._derived(problem.pooled, of_drawn_type(problem, None, self.flat_draws, name, seed))
         if problem.hierarchy is None:
             return typical
         draws = problem.hierarchy.newcomers(self.flat_draws, name, seed).reshape(typical.draws.shape)
-        return dataclasses.replace(typical, checkpoint=dataclasses.replace(self.checkpoint, draws=draws))
+        return dataclasses.replace(typical, checkpoint=self._with_draws(draws))
 
     def __repr__(self) -> str:
         return f"Posterior({len(self.parameters)} parameters. {self.verdict()})"
@@ -263,6 +365,8 @@ class NotConvergedError(RuntimeError):
     def advice(self, how_to_extend: str) -> str:
         """What to try. `how_to_extend` has a place for a number of draws."""
         posterior = self.posterior
+        if posterior.has_surplus_type:
+            return posterior.cautions()[0]
         if posterior.checkpoint.counters.several_modes:
             return (
                 "Fit each mode on its own, under a prior that rules the others out, or add data that tell them apart."

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, ScalarLike
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, ScalarLike
 
 from jbirl import paths
 from jbirl.core import limits
@@ -21,6 +21,7 @@ from jbirl.core.labels import Labels, as_label
 from jbirl.core.spellings import ambiguous, lookalike_pairs
 from jbirl.core.tracing import AnyArray, in_float64, in_precision, is_traced, key_words, require_float64
 from jbirl.core.wording import option
+from jbirl.data.conditions import Source, codes_of, conditions_of, regimes_in
 from jbirl.data.covariates import Covariates, require_covariates
 from jbirl.data.demonstrations import Demonstrations
 from jbirl.data.preferences import Preferences
@@ -39,8 +40,12 @@ from jbirl.model.evidence.judges import JUDGES, Judge
 from jbirl.model.evidence.own import Evidence
 from jbirl.model.likelihood import Likelihood, WorldLikelihood, log_probabilities_at
 from jbirl.model.model import DISCOUNT, JUDGE_ALPHA, Model, weight_names
+from jbirl.model.outcome_weights import with_outcomes
 from jbirl.model.parameters.prior_text import OnePrior, is_prior
 from jbirl.model.parameters.priors import JointPrior, PriorDraws
+from jbirl.model.populations.mixture import TypeBy
+from jbirl.model.regime_rules import require_conditions_fit, require_types_fit, type_fields
+from jbirl.model.reward_priors import prior_and_reward
 from jbirl.model.rewards import Features, RewardFunction, paid_on
 from jbirl.targets.precision import FLOAT32_IS_USABLE
 
@@ -57,7 +62,8 @@ class Problem(Model):
     `reward` is `Features`, a `RewardFunction`, or None for one parameter a state. `prior` is text such as
     "normal:0,1", a NumPyro distribution of one parameter or of all, a `Prior`, or a number that fixes them. It may also
     be a mapping from any parameters' names to those, in which the key `None` covers the rest of the reward's.
-    `discount` is a number or a prior that takes the place of the world's.
+    "shrink:1", "sparse:1" and "smooth:1" learn from the data. `per_state` is the prior of a reward for each state,
+    added to that of the features. `discount` is a number or a prior that takes the place of the world's.
 
     `expert` is any `Agent`. `preferences` are scored by the `judge`, at the rationality `judge_alpha`, a number or a
     prior. `evidence` lists any `Evidence` of your own. The world, the data and the features may have tasks, and
@@ -65,9 +71,11 @@ class Problem(Model):
 
     With two subjects or more, the reward's parameters, or those that `vary` names, differ by subject within a
     `population`, and `covariates` shift them. `vary="none"` pools the subjects.
+    With `types` they differ by type instead, and one type is drawn for each subject, episode or decision (`type_by`).
+    `within` and `drift` list columns of the data, each as "COLUMN" or "NAME:COLUMN", that shift the parameters.
 
-    θ is the reward's free parameters, the settings that have priors, those of `beliefs` or of unknown probabilities,
-    and then any of the population and of each subject. `parameters` names them.
+    θ is the reward's free parameters, the settings that have priors, any shifts, those of `beliefs` or of unknown
+    probabilities, and then any of the population and of each subject, or of the types. `parameters` names them.
     """
 
     def __init_subclass__(cls) -> None:
@@ -87,6 +95,7 @@ class Problem(Model):
         prior: Any = None,
         expert: Agent | None = None,
         reward: Features | TaskTable | RewardFunction | None = None,
+        per_state: Any = None,
         reward_on: RewardOn = "occupying",
         discount: float | OnePrior | None = None,
         preferences: Preferences | None = None,
@@ -97,6 +106,10 @@ class Problem(Model):
         vary: str | Iterable[Any] | None = None,
         population: Literal["correlated", "independent"] | None = None,
         covariates: Covariates | None = None,
+        within: str | Iterable[str] = (),
+        drift: str | Iterable[str] = (),
+        types: int | None = None,
+        type_by: TypeBy | None = None,
     ) -> None:
         if not isinstance(mdp, MDP | Tasks):
             raise InputError(f"the world must be a jbirl.MDP or jbirl.Tasks, got {type(mdp).__name__}")
@@ -108,6 +121,8 @@ class Problem(Model):
             raise InputError(f"the judge must be 'return' or 'regret', got {judge!r}")
         require_covariates(covariates)
 
+        prior, reward = prior_and_reward(mdp, prior, reward, per_state, reward_on)
+        reward = with_outcomes(reward, mdp, weighed := () if expert is None else expert.weighed)
         priors = NamedPriors(prior, weight_names(mdp, reward))
         expert, evidence = priors.applied_to(expert or Boltzmann()), map(priors.applied_to, _listed(evidence))
         discount, judge_alpha = priors.take("discount", discount, None), priors.take("judge_alpha", judge_alpha, 1.0)
@@ -117,16 +132,24 @@ class Problem(Model):
         if not is_traced(discount) or is_prior(discount):
             mdp = at_discount(mdp, discount, limits.MAX_DISCOUNT)
         if prior is None and reward is not None:
-            raise InputError("features and reward functions need a prior, since only you know their scale")
+            kinds = "outcomes" if weighed else "features and reward functions"
+            example = f", such as {option('prior', 'normal:0,2')}" * bool(weighed)
+            raise InputError(f"{kinds} need a prior{example}, since only you know their scale")
         if reward is None and (prior is None or isinstance(prior, Mapping)):
             prior = DEFAULT_PRIOR if prior is None else {None: DEFAULT_PRIOR, **prior}
 
         parts = _data(mdp, demos, reward, preferences, evidence)
         vars(self).update(parts, prior=prior, expert=expert, discount=discount, judge=judge, judge_alpha=judge_alpha)
-        vars(self).update(vary=_names_to_vary(vary), correlation=population, covariates=covariates, within=None)
+        vars(self).update(vary=_names_to_vary(vary), correlation=population, covariates=covariates, glued=None)
         vars(self).update(reward_on=paid_on(reward, reward_on), dynamics=dynamics_of(self.mdp, self.demos, beliefs))
+        sources = Source.all_of(self.demos, self.preferences)
+        vars(self).update(conditions=conditions_of(within or (), drift or (), self.vary or ["reward"], sources))
+        vars(self).update(type_fields(types, type_by, len(self.subjects), population))
+        require_types_fit(self)
+        require_conditions_fit(self)
         if (population is not None or covariates is not None) and self.pooled is self:
             cause = "the data do not name two subjects" if vary is None else f"{option('vary', 'none')} pools them"
+            cause = "with one type they are alike" if types else cause
             raise InputError(f"a population and covariates are of subjects who differ, and {cause}")
         self.check()
 
@@ -151,7 +174,35 @@ class Problem(Model):
     @property
     def expert_parameters(self) -> tuple[str, ...]:
         """The settings that are inferred, such as `alpha`, `lapse` and `discount`."""
-        return self.space.inferred
+        return (self.layout if self.mixture is None else self.mixture.layout).space.inferred
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those of the data that shift parameters, which a reader must be told to `keep`."""
+        return tuple(dict.fromkeys(one.column for one in self.conditions))
+
+    def regimes_of(self, data: Any) -> tuple[list[dict[str, Any]], Int[np.ndarray, " rows"]]:
+        """The distinct values of `columns` in some demonstrations or preferences, and which each of their rows has."""
+        sources = Source.all_of(None, data) if isinstance(data, Preferences) else Source.all_of(data, None)
+        codes, regime = regimes_in(self.conditions, sources)
+        return [
+            {one.column: one.value_of(x) for one, x in zip(self.conditions, row, strict=True)} for row in codes
+        ], regime
+
+    def shifted(self, draws: Float[np.ndarray, "draws pooled"], values: Mapping[str, Any]) -> np.ndarray:
+        """Draws of the pooled θ, with the parameters as they are at these values of `columns`.
+
+        One that is left out is at its first level, its mean or its first time. At a time that was not fitted, each
+        draw's walk is drawn given the fitted ones.
+        """
+        codes = codes_of(self.conditions, values)
+        if not self.conditions:
+            return draws
+        is_new = any(one.kind == "drift" and x not in one.values for one, x in zip(self.conditions, codes, strict=True))
+        regimes = self.regimes(np.tile(codes, (len(draws) if is_new else 1, 1)), np.random.default_rng(0))
+        moved = np.array(draws, float)
+        moved[:, regimes.plain] = regimes(moved.T[..., None])[..., 0].T
+        return moved
 
     @property
     def has_map(self) -> bool:
@@ -186,8 +237,8 @@ class Problem(Model):
             check_discount(float(discount))  # type: ignore[arg-type]
             if (discount == 1) != (self.mdp.discount == 1):
                 raise InputError("a discount of 1 and one below it are different models; make another Problem")
-        if self.hierarchy is not None and (lapse is not None or discount is not None):
-            raise InputError("with subjects, another lapse rate or discount needs another Problem")
+        if (self.pooled is not self or self.conditions) and (lapse is not None or discount is not None):
+            raise InputError("with subjects, types or conditions, another lapse rate or discount needs another Problem")
         is_other_model = discount is not None or (lapse is not None and "lapse" not in self.space)
         likelihood = self.world_likelihood if is_other_model else self.likelihood
         likelihood = dataclasses.replace(likelihood, space=self.space.with_numbers(numbers))
@@ -199,8 +250,11 @@ class Problem(Model):
 
         With a horizon the pairs of each step come in turn, with tasks each task's, and with a population each
         subject's. Then come the distinct observations of any other kind. An agent with a memory has one a decision.
+        With conditions each row of the data has one, and with types each subject, episode or decision that has a type.
         """
         vector = self._checked(theta)
+        if self.mixture is not None or (self.conditions and self.hierarchy is None):
+            return _pointwise(in_precision(self.likelihood), vector)
         if self.hierarchy is not None:
             return jnp.concatenate(
                 [self.of_subject(one).pointwise_log_likelihood(vector[self.columns_of(one)]) for one in self.subjects]
@@ -275,7 +329,7 @@ class Problem(Model):
     def fingerprint(self) -> Fingerprint:
         """Each part's own, to tell a changed problem from the same one. A user's code is known by what it computes."""
         marks = fingerprint_of(self)
-        if built_in_name(self) and not self.evidence and self.layout.learned is None:
+        if built_in_name(self) and not self.evidence and (self.layout.learned is None or self.layout.learned.text):
             return marks
         middle = np.median(draws := self.joint_prior.survey().draws, axis=0)
         with np.errstate(invalid="ignore"):
@@ -354,6 +408,11 @@ def _log_probabilities(likelihood: WorldLikelihood, theta: Float[Array, " parame
         likelihood.kernel.from_slots(table[..., 0], -jnp.inf) if isinstance(kind, Choices) else table[..., 0]
         for kind, table in zip(likelihood.evidence, log_probabilities_at(likelihood, theta[:, None]), strict=True)
     )
+
+
+@jax.jit
+def _pointwise(likelihood: Any, theta: Float[Array, " parameters"]) -> Float[Array, " terms"]:
+    return likelihood.pointwise(theta[:, None])[:, 0]
 
 
 @jax.jit

@@ -26,7 +26,11 @@ ANALYSES = (
     "simulated.csv",
 )
 INFERRED_WORLD, SKIPPED = "inferred_world.csv", "skipped.csv"
-FIGURES = [f"{name}.{kind}" for name in ("intervals", "world", "traces", "subjects") for kind in ("png", "svg", "pdf")]
+FIGURES = [
+    f"{name}.{kind}"
+    for name in ("intervals", "world", "traces", "subjects", "types", "drift")
+    for kind in ("png", "svg", "pdf")
+]
 
 
 def set_up_jax() -> None:

@@ -13,6 +13,8 @@ from jbirl.posterior import Posterior
 BY_DRAW = "chain", "draw"
 # The variables that follow `reward` and the settings in θ, with their own dimensions.
 LATER = {
+    "shifts": ("shift",),
+    "walks": ("walk",),
     "beliefs": ("belief",),
     "probabilities": ("transition",),
     "population": ("population_parameter",),
@@ -32,4 +34,4 @@ def named_draws(posterior: Posterior) -> xr.Dataset:
     if sections.subjects:
         variables["by_subject"] = (*BY_DRAW, *LATER["by_subject"]), posterior.subject_draws
         labels |= {"subject": sections.subjects.to_array(), "varying": sections.varying.to_array()}
-    return xr.Dataset(variables, labels, {"settings": json.dumps(posterior.expert_parameters)})
+    return xr.Dataset(variables, labels, {"settings": json.dumps(posterior.expert_parameters), "types": sections.types})

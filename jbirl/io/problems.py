@@ -8,6 +8,7 @@ from typing import Any
 
 import xarray as xr
 
+from jbirl.data.conditions import Condition
 from jbirl.data.covariates import Covariates
 from jbirl.data.demonstrations import Demonstrations
 from jbirl.data.preferences import Preferences
@@ -19,7 +20,8 @@ from jbirl.mdp.tasks import Tasks
 from jbirl.model.agents.agent import Agent
 from jbirl.model.agents.planners import EXPERTS
 from jbirl.model.descriptions import built_in_name
-from jbirl.model.parameters.prior_text import written_down
+from jbirl.model.parameters.prior_text import written_down, written_priors
+from jbirl.model.reward_priors import inputs_to_dataset, with_saved_inputs
 from jbirl.model.rewards import reward_from_dataset, reward_to_dataset
 from jbirl.problem import Problem
 
@@ -29,8 +31,9 @@ def problem_groups(problem: Problem) -> Groups:
     groups = {"world": problem.mdp.to_dataset(), "observed_data": problem.demos.to_dataset()}
     if problem.preferences is not None:
         groups["preferences"] = problem.preferences.to_dataset()
-    if problem.hierarchy is not None:
-        choices = json.dumps({"vary": problem.vary, "population": problem.correlation})
+    if problem.pooled is not problem:
+        types = {"types": problem.types, "type_by": problem.type_by}
+        choices = json.dumps({"vary": problem.vary, "population": problem.correlation, **types})
         covariates = xr.Dataset() if problem.covariates is None else problem.covariates.to_dataset()
         groups["population"] = covariates.assign_attrs(choices=choices)
     return groups if (model := _model_group(problem)) is None else groups | {"model": model}
@@ -68,8 +71,10 @@ def problem_from(groups: Groups, agents: Sequence[Agent] = ()) -> Problem | None
     if "preferences" in groups:
         more["preferences"] = Preferences.from_dataset(groups["preferences"], mdp)
         more |= {"judge": model.attrs["judge"], "judge_alpha": settings["judge_alpha"]}
-    prior = dict(prior) if isinstance(prior, list) else prior
-    expert = agent.at({"repeat": 0.0} | settings)
+    more["within"] = tuple(Condition(*one) for one in json.loads(model.attrs.get("conditions", "[]")))
+    expert = agent.at({name: agent.declared[name].default for name in agent.optional} | settings)
+    expert = expert.with_settings(**json.loads(model.attrs.get("options", "{}")))
+    prior = with_saved_inputs(dict(prior), model) if isinstance(prior, list) else prior
     return Problem(mdp, demos, prior=prior, expert=expert, reward=reward, reward_on=reward_on, **more)
 
 
@@ -77,9 +82,7 @@ def _model_group(problem: Problem) -> xr.Dataset | None:
     dynamics, prior = problem.dynamics, problem.prior
     given = problem.expert.settings | {"discount": problem.discount, "judge_alpha": problem.judge_alpha}
     settings = {name: written_down(one) for name, one in given.items()}
-    priors = [
-        (name, written_down(one)) for name, one in (prior if isinstance(prior, Mapping) else {None: prior}).items()
-    ]
+    priors = list(written_priors(prior).items())
     reward: xr.Dataset | None
     if isinstance(problem.reward, TaskTable):
         reward = problem.payments.table.to_dataset("features").assign_attrs(reward_on=problem.reward_on)
@@ -89,5 +92,8 @@ def _model_group(problem: Problem) -> xr.Dataset | None:
     if reward is None or has_function or problem.evidence or None in (*settings.values(), *dict(priors).values()):
         return None
     agent = {"expert": name} if (name := built_in_name(problem)) else {"own_agent": problem.expert.name}
-    written = priors if isinstance(prior, Mapping) else priors[0][1]
+    agent["conditions"] = json.dumps(problem.conditions)
+    agent["options"] = json.dumps(problem.expert.options)
+    written = priors if isinstance(prior, Mapping) or len(priors) > 1 else priors[0][1]
+    reward = reward.assign(inputs_to_dataset(prior).data_vars)
     return reward.assign_attrs(agent, settings=json.dumps(settings), prior=json.dumps(written), judge=problem.judge)

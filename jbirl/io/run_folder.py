@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from jbirl.core.errors import InputError
 from jbirl.core.wording import option
@@ -16,12 +17,13 @@ from jbirl.io.output import OutputFolder, PathLike, entry, recorded
 from jbirl.io.runs import read_checkpoint, read_posterior, write_checkpoint, write_posterior
 from jbirl.io.writers import write_table
 from jbirl.model.agents.agent import Agent
+from jbirl.model.parameters.space import Sections
 from jbirl.posterior import Posterior
 from jbirl.problem import Problem
 
 POSTERIOR, SUMMARY, CHECKPOINT = "posterior.nc", "summary.csv", "checkpoint.nc"
-FIGURES, FIGURE_FORMATS = ("intervals", "world", "traces", "subjects"), ("png", "svg", "pdf")
-BY_SUBJECT, TRANSITIONS = "by_subject.csv", "inferred_transitions.csv"
+FIGURES, FIGURE_FORMATS = ("intervals", "world", "traces", "subjects", "types", "drift"), ("png", "svg", "pdf")
+BY_SUBJECT, TRANSITIONS, BY_TIME, TYPES = "by_subject.csv", "inferred_transitions.csv", "by_time.csv", "types.csv"
 
 
 class RunFolder(OutputFolder):
@@ -54,10 +56,14 @@ class RunFolder(OutputFolder):
     @staticmethod
     def extras_of(problem: Problem, figures: str = "png") -> list[str]:
         """The figures, in this format, and the further tables that a fit of this problem has."""
-        has_subjects = bool(problem.sections.subjects)
-        drawn = {"world": problem.has_map, "subjects": has_subjects}
-        tables = [BY_SUBJECT] * has_subjects + [TRANSITIONS] * (problem.dynamics is not None)
-        return [f"{name}.{figures}" for name in FIGURES if drawn.get(name, True)] + tables
+        sections = problem.sections
+        drawn = {
+            "world": problem.has_map,
+            "subjects": sections.subjects,
+            "types": sections.types,
+            "drift": sections.walks,
+        }
+        return [*(f"{name}.{figures}" for name in FIGURES if drawn.get(name, True)), *_tables_of(sections, problem)]
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         self._lock = FolderLock.on(self.path)
@@ -77,13 +83,11 @@ class RunFolder(OutputFolder):
             with super().writing() as scratch:
                 write_posterior(scratch / POSTERIOR, posterior)
                 write_table(posterior.summary(), scratch / SUMMARY)
-                if posterior.sections.subjects:
-                    write_table(posterior.by_subject(), scratch / BY_SUBJECT)
-                if posterior.problem is not None and posterior.problem.dynamics is not None:
-                    write_table(posterior.inferred_transitions(), scratch / TRANSITIONS)
+                for name, table_of in _tables_of(posterior.sections, posterior.problem).items():
+                    write_table(table_of(posterior), scratch / name)
                 yield scratch
                 figures = (f"{name}.{suffix}" for name in FIGURES for suffix in FIGURE_FORMATS)
-                optional = *figures, BY_SUBJECT, TRANSITIONS, CHECKPOINT
+                optional = *figures, BY_SUBJECT, TRANSITIONS, BY_TIME, TYPES, CHECKPOINT
                 outdated = [name for name in optional if not (scratch / name).exists()]
             self._claim(POSTERIOR)
             for name in outdated:
@@ -178,6 +182,17 @@ def load_run(
     if not allow_unconverged:
         posterior.require_converged()
     return posterior
+
+
+def _tables_of(sections: Sections, problem: Problem | None) -> dict[str, Callable[[Posterior], Any]]:
+    """Those beside the summary."""
+    tables = {
+        BY_SUBJECT: (sections.subjects, Posterior.by_subject),
+        TRANSITIONS: (problem and problem.dynamics, Posterior.inferred_transitions),
+        BY_TIME: (problem and sections.walks, Posterior.by_time),
+        TYPES: (problem and sections.types, Posterior.memberships),
+    }
+    return {name: table_of for name, (applies, table_of) in tables.items() if applies}
 
 
 def _state(file: Path) -> tuple[int, ...] | None:

@@ -135,8 +135,8 @@ def _checkpoint_from(groups: Groups) -> Checkpoint:
 
 def _sections(draws: xr.Dataset) -> Sections:
     subjects, varying = (Labels(draws[name].values.tolist() if name in draws else ()) for name in LATER["by_subject"])
-    sizes = (draws.sizes.get(LATER[name][0], 0) for name in Sections._fields[:3])
-    return Sections(*sizes, subjects, varying)  # type: ignore[call-arg, arg-type]
+    sizes = {name: draws.sizes.get(dimension, 0) for name, (dimension, *_) in LATER.items() if name in Sections._fields}
+    return Sections(**sizes, subjects=subjects, varying=varying, types=int(draws.attrs.get("types", 0)))
 
 
 def _inferred(draws: xr.Dataset) -> tuple[str, ...]:

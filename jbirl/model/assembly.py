@@ -17,6 +17,7 @@ from jbirl.mdp.mdp import MDP
 from jbirl.mdp.task_table import Positions, TaskTable
 from jbirl.mdp.tasks import Tasks
 from jbirl.model.evidence.own import Evidence
+from jbirl.model.history import with_any_history
 from jbirl.model.parameters.declared import Parametric, Setting
 from jbirl.model.parameters.learned_prior import Prior
 from jbirl.model.parameters.prior_text import is_prior
@@ -35,6 +36,7 @@ def in_common_world(
     as_tasks: bool = False,
 ) -> dict[str, Any]:
     """These fields of a `Model`. If any part has tasks, the world and each part get all that the data name."""
+    given, demos, reward, preferences = with_any_history(given, demos, reward, preferences)
     named = [one.labels("task") for one in evidence] + ([] if preferences is None else [preferences.tasks])
     as_tasks |= any(named) or any(
         isinstance(one, Tasks | TaskDemonstrations | TaskTable) for one in (given, demos, reward)

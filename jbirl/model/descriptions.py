@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from jbirl.core.digest import Fingerprint, Mark, digest, sketch
+from jbirl.data.conditions import Source, regimes_in
 from jbirl.mdp.task_table import TaskTable
 from jbirl.model.agents.planners import EXPERTS
 from jbirl.model.model import Model
@@ -23,8 +24,12 @@ def described(model: Model) -> dict[str, str]:
         judge = f"by {model.judge}, judge_alpha {describe_setting(model.judge_alpha)}"
         parts["Preferences"] = f"{model.preferences.describe()}, judged {judge}"
     parts |= {one.name: one.describe() for one in model.evidence}
-    if len(model.subjects) > 1:
+    if model.mixture is not None:
+        parts["Types"] = model.mixture.describe(model.subjects)
+    elif len(model.subjects) > 1:
         parts["Subjects"] = "pooled as if they were one" if model.hierarchy is None else model.hierarchy.describe()
+    if model.conditions:
+        parts["Conditions"] = "; ".join(one.describe() for one in model.conditions)
     parts["Reward"] = describe_reward(model.reward, model.reward_parameters, model.reward_on)
     parts["Prior"] = describe_prior(model.prior)
     return parts | ({"Expert": model.expert.describe()} if "Demonstrations" in parts else {})
@@ -50,7 +55,7 @@ def fingerprint_of(model: Model) -> Fingerprint:
     # Without a memory, the order in which episodes came is no matter.
     checksums = {}
     if not expert.is_stationary:
-        parts["demonstrations"] = demos.table.fingerprint([*expert.columns, *expert.outcomes])
+        parts["demonstrations"] = demos.table.fingerprint(expert.reads)
     elif model.dynamics is not None or "repeat" in model.space:
         parts["demonstrations"] = digest(parts["demonstrations"], demos.sequence_fingerprint)
         checksums["demonstrations"] = [demos.table.checksum(by_subject=False), _number(model.decisions.fingerprint)]
@@ -64,6 +69,12 @@ def fingerprint_of(model: Model) -> Fingerprint:
         parts |= {"subjects": digest(demos.sequence_fingerprint, *who), "population": model.hierarchy.fingerprint}
         others = digest(demos.table.subject_labels, *who[2 * bool(demos.subjects) :])
         checksums["subjects"] = [demos.table.checksum(by_subject=True), _number(others)]
+    if model.conditions:
+        named = [(one.column, *one.shifted, one.kind, *one.effects) for one in model.conditions]
+        regimes = regimes_in(model.conditions, Source.all_of(demos, judged))
+        parts["conditions"] = digest(str(named), *regimes, *demos.table.moves)
+    if model.mixture is not None:
+        parts["types"] = digest(model.mixture.fingerprint, demos.table.fingerprint(()), model.subject_of_rows)
     marks = {part: Mark(own, checksums.get(part, ())) for part, own in parts.items()}
     return marks | {"reward model": _reward_mark(model)}
 

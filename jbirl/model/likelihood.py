@@ -114,13 +114,22 @@ class WorldLikelihood(Likelihood):
     move_rewards: MoveRewards | None = None
 
     def __call__(self, theta: Theta, guess: PerState | None = None) -> tuple[PerLane, PerState]:
+        shown, is_ruled_out, guess = self.solved(theta, guess)
+        total = add_up(kind.total(*own) for kind, own in zip(self.evidence, shown, strict=True))
+        return jnp.where(is_ruled_out, -jnp.inf, total), guess
+
+    def solved(
+        self, theta: Theta, guess: PerState | None
+    ) -> tuple[list[tuple[Any, Behaviour]], Bool[AnyArray, " lanes"], PerState]:
+        """What each kind of evidence is given, whether the data can reach an infinite value, and the next guess."""
         behaviour = self.behaviour(theta)
         plans = {soft: self.solve(behaviour, soft, guess if soft == self.plans[-1] else None) for soft in self.plans}
-        total = add_up(kind.total(*self.shown_to(kind, plans, behaviour)) for kind in self.evidence)
+        is_ruled_out: AnyArray = np.zeros(theta.shape[-1], bool)
         for _, _, infinite in plans.values():
             if infinite is not None and self.reached is not None:
-                total = jnp.where((infinite & by_lane(self.reached, 1)).any(0), -jnp.inf, total)
-        return total, plans[self.plans[-1]].guess if plans else jnp.zeros_like(total)[None]
+                is_ruled_out = is_ruled_out | (infinite & by_lane(self.reached, 1)).any(0)
+        shown = [self.shown_to(kind, plans, behaviour) for kind in self.evidence]
+        return shown, is_ruled_out, plans[self.plans[-1]].guess if plans else jnp.zeros_like(behaviour.alpha)[None]
 
     def shown(self, behaviour: Behaviour) -> list[tuple[Any, Behaviour]]:
         """What each kind of evidence is given. It is NaN where the solve failed, or a value is infinite."""
@@ -154,7 +163,9 @@ class WorldLikelihood(Likelihood):
             reward = jax.vmap(lambda terms: in_slots(moves.expected(terms)), -1, -1)(probabilities * paid)
         log_lapse = log_of_lapse(parts["lapse"] * self.lapse_scale) if "lapse" in self.space else None
         others = {name: parts[name] for name in self.space.settings if name not in ("alpha", "lapse", "discount")}
-        return Behaviour(reward, parts["alpha"], log_lapse, parts["discount"], others, probabilities, paid)
+        weighed = () if self.agent is None else self.agent.weighed
+        weights = dict(zip(weighed, parts["reward"][-len(weighed) :], strict=True)) if weighed else None
+        return Behaviour(reward, parts["alpha"], log_lapse, parts["discount"], others, probabilities, paid, weights)
 
     def backup(self, behaviour: Behaviour, soft: bool) -> Backup:
         kernel = (
@@ -191,7 +202,9 @@ class WorldLikelihood(Likelihood):
             solved = by_action(planned.q + shared), planned.guess + slot_max(paid) + 0 * planned.q[0]
         final = behaviour.reward if self.on == "occupying" else jnp.zeros_like(paid[0])
         moves = behaviour.reward if self.on == "arrival" else None, behaviour.move_rewards, behaviour.probabilities
-        return World(self.places, by_action(paid), final, behaviour.discount, solved, *moves)
+        return World(
+            self.places, by_action(paid), final, behaviour.discount, solved, *moves, behaviour.outcome_weights or {}
+        )
 
     @property
     def plans(self) -> list[bool]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
 import jax
@@ -15,6 +15,8 @@ from jbirl.core import limits
 from jbirl.core.errors import InputError
 from jbirl.core.labels import Labels
 from jbirl.core.tracing import in_precision
+from jbirl.core.wording import either
+from jbirl.data.conditions import Codes, Condition, Source
 from jbirl.data.covariates import Covariates
 from jbirl.data.demonstrations import Demonstrations
 from jbirl.data.preferences import Preferences
@@ -36,15 +38,18 @@ from jbirl.model.evidence.observations import Observations
 from jbirl.model.evidence.own import Evidence
 from jbirl.model.evidence.sequences import Sequences, require_readable, shows_moves
 from jbirl.model.evidence.unseen_actions import UnseenActions
+from jbirl.model.history import require_planning
 from jbirl.model.likelihood import WorldLikelihood, solve_sweeps
 from jbirl.model.parameters.declared import Parameter, Setting
 from jbirl.model.parameters.layout import Layout, priors_apart
 from jbirl.model.parameters.priors import JointPrior
 from jbirl.model.parameters.space import ParameterSpace, Sections
 from jbirl.model.payments import Payments, RewardModel
-from jbirl.model.populations.hierarchy import Hierarchy
+from jbirl.model.populations.hierarchy import Hierarchy, is_of_population
+from jbirl.model.populations.mixture import Declared, Mixture, TypeBy, is_of_types, pooled_priors
 from jbirl.model.populations.population import Population
 from jbirl.model.rewards import AtEveryStep, Features, Gathered, MoveRewards, RewardFunction, RewardMap
+from jbirl.model.shifts import Regimes, Shifts, is_of_shifts
 
 T = TypeVar("T")
 DISCOUNT, JUDGE_ALPHA = Parameter(0.9, 0, 1), Parameter(1.0, 0, excluded=(0,))
@@ -74,17 +79,20 @@ class Model:
     judge: Judge
     judge_alpha: Setting
     vary: tuple[str, ...] | None
-    """The parameters that differ by subject. None stands for the reward's, if there are subjects."""
+    """The parameters that differ by subject, or by type. None stands for the reward's, if there are subjects."""
     correlation: str | None
     covariates: Covariates | None
     given: MDP | Tasks
     """The world before the data's tasks were added to it."""
-    within: Glued | None
+    glued: Glued | None
     """For a world that is some tasks glued, which they are."""
     # A field with a default counts among a model's `uses` wherever it is set.
     preferences: Preferences | None = None
     evidence: tuple[Evidence, ...] = ()
     dynamics: Dynamics | None = None
+    conditions: tuple[Condition, ...] = ()
+    types: int | None = None
+    type_by: TypeBy | None = None
 
     def replace(self, **changes: Any) -> Self:
         other = object.__new__(type(self))
@@ -101,6 +109,7 @@ class Model:
         _ = self.parameters, self.joint_prior
         if self.pooled is not self:
             return
+        require_planning(self.mdp, self.expert, self.evidence)
         require_readable(self.expert, self.demos)
         if "repeat" in self.space:
             require_order(self.demos)
@@ -123,7 +132,7 @@ class Model:
         has = {
             "planner" if self.expert.is_planner else self.expert.name + " agent": True,
             "tasks": self.has_tasks,
-            "subjects": self.pooled is not self,
+            "subjects": self.hierarchy is not None,
             "horizon": self.mdp.horizon is not None,
             "unseen actions": not self.demos.has_all_actions,
             "inferred discount": "discount" in self.space.inferred,
@@ -170,12 +179,30 @@ class Model:
 
     @of_pooled
     def layout(self) -> Layout:
+        return self._plain_layout if self.shifts is None else self.shifts.added_to(self._plain_layout)
+
+    @of_pooled
+    def _plain_layout(self) -> Layout:
+        layout = self._laid_out(self.reward_parameters, priors_apart(self.prior, self._is_of_shifts)[0], self._declared)
+        require_something_free(layout.names)
+        return layout
+
+    @property
+    def _declared(self) -> Declared:
         declared = [(name, self.expert.declared[name], one) for name, one in self.expert.settings.items()]
         declared.append(("discount", DISCOUNT, self.discount))
         declared += [] if self.preferences is None else [("judge_alpha", JUDGE_ALPHA, self.judge_alpha)]
-        declared += [(name, kind.declared[name], one) for kind in self.evidence for name, one in kind.settings.items()]
+        return declared + [
+            (name, kind.declared[name], one) for kind in self.evidence for name, one in kind.settings.items()
+        ]
+
+    def _laid_out(self, weights: Labels, prior: Any, declared: Declared) -> Layout:
         world = None if self.dynamics is None else (self.dynamics.names, self.dynamics.prior)
-        return Layout.of(self.reward_parameters, self.prior, declared, world)
+        return Layout.of(weights, prior, declared, world)
+
+    @functools.cached_property
+    def _weight_names(self) -> Labels:
+        return Labels(weight_names(self.mdp, self.reward))
 
     @property
     def space(self) -> ParameterSpace:
@@ -185,16 +212,22 @@ class Model:
     def parameters(self) -> Labels:
         """The names of θ's entries."""
         names = self.layout.names if self.hierarchy is None else (*self.layout.names, *self.hierarchy.names)
-        return Labels.of(list(names), len(names), "parameter")
+        return Labels.of(list(names), len(names), "parameter") if self.mixture is None else self.mixture.names
 
     @property
     def joint_prior(self) -> JointPrior | Population:
-        return self.layout.prior if self.hierarchy is None else self.hierarchy.population
+        if self.hierarchy is not None:
+            return self.hierarchy.population
+        return self.layout.prior if self.mixture is None else self.mixture.prior
 
     @property
     def sections(self) -> Sections:
         is_believed = self.dynamics is not None and self.dynamics.beliefs is not None
         own = Sections(beliefs=self.space.world) if is_believed else Sections(probabilities=self.space.world)
+        if self.shifts is not None:
+            own = own._replace(shifts=len(self.shifts.names), walks=self.shifts.n_steps)
+        if (mixture := self.mixture) is not None:
+            return own._replace(population=len(mixture.names) - len(mixture.layout.names), types=mixture.count)
         if (hierarchy := self.hierarchy) is None:
             return own
         spread = hierarchy.population.hyperprior.size - self.space.size
@@ -215,7 +248,28 @@ class Model:
         highest = DISCOUNT.block("discount", self.discount).sample(np.random.default_rng(0), 1).high[0]
         return min(float(highest), limits.MAX_DISCOUNT)
 
-    # Subjects
+    # Conditions and drift
+
+    @of_pooled
+    def shifts(self) -> Shifts | None:
+        if not self.conditions:
+            return None
+        plain, priors = self._plain_layout, priors_apart(self.prior, self._is_of_shifts)[1]
+        is_believed = self.dynamics is not None and self.dynamics.beliefs is not None
+        return Shifts.of(plain, self.conditions, priors, plain.space.size - plain.space.world * (not is_believed))
+
+    def regimes(self, codes: Codes, generator: np.random.Generator | None = None) -> Regimes:
+        assert self.shifts is not None
+        return self.shifts.regimes(self.layout, codes, generator)
+
+    def without_conditions(self) -> Self:
+        """The pooled model, whose θ is that of one regime."""
+        return self.pooled.replace(conditions=(), prior=priors_apart(self.pooled.prior, self._is_of_shifts)[0])
+
+    def _is_of_shifts(self, name: str) -> bool:
+        return is_of_shifts(self.conditions, name) and name not in self._weight_names.positions
+
+    # Subjects and types
 
     @functools.cached_property
     def subjects(self) -> Labels:
@@ -228,22 +282,65 @@ class Model:
         named += [] if self.preferences is None else [("preferences", self.preferences.subjects)]
         return named + [(one.name, one.labels("subject")) for one in self.evidence if len(one)]
 
+    @property
+    def subject_of_rows(self) -> Positions:
+        """Among `subjects`, of each decision, then each judgement, and then each row of any other evidence."""
+        named: list[Any] = [(one.subjects, one.subject) for one in Source.all_of(self.demos, self.preferences)]
+        named += [(one.table.get("subject", ()), np.arange(len(one))) for one in self.evidence]
+        return np.concatenate(
+            [np.array([*map(self.subjects.find, names)], int)[at] if len(names) else 0 * at for names, at in named]
+        )
+
     @functools.cached_property
     def pooled(self) -> Self:
-        """The same model, with one set of parameters for all subjects."""
-        if not (len(self.subjects) > 1 if self.vary is None else self.vary):
+        """The same model, with one set of parameters for all subjects and types."""
+        if not (self.types or (len(self.subjects) > 1 if self.vary is None else self.vary)):
             return self
-        prior = priors_apart(self.prior, weight_names(self.mdp, self.reward))[0]
-        return self.replace(prior=prior, vary=(), correlation=None, covariates=None)
+        prior = pooled_priors(*self._priors_apart, self._weight_names) if self.types else self._priors_apart[0]
+        return self.replace(prior=prior, vary=(), correlation=None, covariates=None, types=None, type_by=None)
+
+    @property
+    def _priors_apart(self) -> tuple[Any, dict[str, Any]]:
+        """Those of the pooled model, and those of the population or the types."""
+        is_theirs, weights = is_of_types if self.types else is_of_population, self._weight_names.positions
+        return priors_apart(
+            self.prior, lambda name: is_theirs(name) and not (name in weights or self._is_of_shifts(name))
+        )
 
     @functools.cached_property
     def hierarchy(self) -> Hierarchy | None:
-        if self.pooled is self:
+        if self.pooled is self or self.types:
             return None
         Hierarchy.require_subjects(self.subjects, self._named_subjects)
-        priors = priors_apart(self.prior, self.reward_parameters)[1]
-        choices = self.vary, self.correlation, self.covariates, priors
-        return Hierarchy.of(self.layout, self.pooled.sections, self.subjects, *choices, by_state=self.reward is None)
+        choices = self.vary, self.correlation, self.covariates, self._priors_apart[1]
+        effects = {} if self.shifts is None else self.shifts.effects
+        return Hierarchy.of(
+            self.layout, self.pooled.sections, self.subjects, *choices, effects, by_state=self.reward is None
+        )
+
+    @functools.cached_property
+    def mixture(self) -> Mixture | None:
+        if self.types is None or self.type_by is None:
+            return None
+        if self.covariates is not None or (self.type_by == "subject" and len(self.subjects) > 1):
+            Hierarchy.require_subjects(self.subjects, self._named_subjects)
+
+        def lay_out(weights: Labels, prior: Any, declared: Declared, copies: Callable[[str], Sequence[str]]) -> Layout:
+            layout = self._laid_out(weights, prior, declared)
+            return layout if self.shifts is None else self.shifts.added_to(layout, copies)
+
+        prior = priors_apart(self.prior, self._is_of_shifts)[0]
+        choices = self.types, self.type_by, self.vary, self.covariates
+        mixture = Mixture.of(
+            self.layout, lay_out, self.reward_parameters, prior, self._declared, *choices, self.subjects
+        )
+        require_something_free(mixture.names)
+        return mixture
+
+    def require_one_type(self) -> None:
+        if self.types:
+            example = either("posterior.of_type(1)", "--type 1")
+            raise InputError(f"this model has {self.types} types, so choose one first, as in {example}")
 
     def of_subject(self, name: Any) -> Self:
         """The pooled model, with one subject's evidence alone."""
@@ -254,6 +351,7 @@ class Model:
 
     def columns_of(self, subject: Any = None) -> Int[np.ndarray, " pooled"]:
         """Where in θ a subject's θ of the pooled model is, or the typical one's."""
+        self.require_one_type()
         if self.hierarchy is None or subject is None:
             return np.arange(self.space.size)
         return self.hierarchy.population.columns_of(self.subjects.position(subject, "subject"))
@@ -275,6 +373,7 @@ class Model:
 
     def in_task(self, name: Any = None) -> Self:
         """The pooled model in one task's world, with that task's data alone."""
+        self.require_one_type()
         pooled, tasks = self.pooled, self.mdp
         if not self.has_tasks:
             if name is not None:
@@ -302,7 +401,7 @@ class Model:
         present = self.mdp.names.to_array()[np.unique(glued.places.task)]
         return self.pooled.replace(
             **dict.fromkeys(("mdp", "given"), glued.mdp),
-            within=glued,
+            glued=glued,
             reward=reward,
             demos=self.demos.on(glued, twin) if demos is None else demos,
             preferences=self.preferences and self.preferences.on(glued, twin),
@@ -323,7 +422,7 @@ class Model:
 
     @of_pooled
     def places(self) -> Places:
-        return Places(self.mdp, self.within)
+        return Places(self.mdp, self.glued)
 
     @of_pooled
     def plain_likelihood(self) -> WorldLikelihood:
@@ -400,6 +499,11 @@ class Model:
             for name in one.states:
                 visited[one.observations(self.places).rows[name] % len(visited)] = True
         return visited
+
+
+def require_something_free(names: Labels) -> None:
+    if not names:
+        raise InputError("every parameter is fixed, so there is nothing to infer; give one a prior")
 
 
 def weight_names(mdp: Any, reward: Any) -> Labels:

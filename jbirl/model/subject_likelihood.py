@@ -1,4 +1,4 @@
-"""Each subject's log likelihood. A subject in a world is a lane, for each chain.
+"""Each subject's log likelihood. A subject in a world is a lane, for each chain and each of its regimes.
 
 A *block* is one world and as many of its subjects as suit the processor's cache. Blocks take turns in one loop.
 """
@@ -18,12 +18,15 @@ from jbirl.core.labels import Labels
 from jbirl.core.sparse import add_up
 from jbirl.core.stacking import stacked
 from jbirl.core.tracing import AnyArray, pytree, static
+from jbirl.data.conditions import Source, regimes_in
 from jbirl.mdp.levels import Levels
 from jbirl.mdp.moves import PerLane, PerState
 from jbirl.model.evidence.observations import Behaviour, Observations, Reads
 from jbirl.model.likelihood import TERM_COST, Likelihood, Theta, WorldLikelihood
 from jbirl.model.model import Model
 from jbirl.model.populations.population import Population
+from jbirl.model.regimes import Located, padded, require_room
+from jbirl.model.shifts import Regimes
 
 # States × subjects in a block, and what a block costs beyond its subjects, in subjects.
 BLOCK_SIZE, BLOCK_COST = 4096, 0.5
@@ -122,6 +125,8 @@ class Blocks:
     subject: Int[AnyArray, "blocks places"]
     evidence: tuple[InBlock, ...]
     reached: Bool[AnyArray, "blocks states places"] | None
+    # For each block and place.
+    regimes: Regimes | None
     observations: float
     baseline: float
     cost: float
@@ -132,17 +137,20 @@ class Blocks:
     def of(worlds: Sequence[Model], likelihoods: Sequence[WorldLikelihood], subjects: Labels) -> Blocks:
         """From worlds whose likelihoods differ only in their numbers."""
         sizes, first = np.array([len(world.subjects) for world in worlds]), likelihoods[0]
-        widths = range(1, max(1, min(sizes.max(), BLOCK_SIZE // first.kernel.states)) + 1)
+        data = [{name: _data_of(world, name) for name in world.subjects} for world in worlds]
+        room = max(len(codes) for own in data for *_, codes in own.values())
+        require_room(room, room * sizes.sum() * worlds[0].mdp.unrolled.legal.size)
+        widths = range(1, max(1, min(sizes.max(), BLOCK_SIZE // (room * first.kernel.states))) + 1)
         width = min(widths, key=lambda width: (-(-sizes // width)).sum() * (width + BLOCK_COST))
         blocks = [
-            (at, world.subjects[begin : begin + width])
+            (at, Labels(world.subjects[begin : begin + width]))
             for at, world in enumerate(worlds)
             for begin in range(0, len(world.subjects), width)
         ]
         units = [
-            _unit(worlds[at], name, first.may_be_zero)
+            _unit(worlds[at], data[at].get(name), first.may_be_zero, room)
             for at, names in blocks
-            for name in (*names, *[None] * (width - len(names)))
+            for name in (*names, *[""] * (width - len(names)))
         ]
 
         def in_blocks(parts: list[Any]) -> Any:
@@ -154,13 +162,17 @@ class Blocks:
         for kind, example in {kind: one for own, _ in units for kind, one in own.items()}.items():
             nothing = dataclasses.replace(example, counts=0 * example.counts)
             kinds.append(in_blocks([own.get(kind, nothing) for own, _ in units]))
-        solving = [one.sweep_cost * one.solve_sweeps * len(one.plans) for one in likelihoods]
+        codes = [
+            [padded(data[at][name][-1], room) for name in np.resize(names.to_array(), width)] for at, names in blocks
+        ]
+        solving = [room * one.sweep_cost * one.solve_sweeps * len(one.plans) for one in likelihoods]
         return Blocks(
             stacked(list(map(without_data, likelihoods))),
             np.array([at for at, _ in blocks]),
             np.array([np.resize([subjects.positions[name] for name in names], width) for _, names in blocks]),
             tuple(map(InBlock, kinds)),
             in_blocks([reached for _, reached in units]) if first.may_be_zero else None,
+            worlds[0].regimes(np.array(codes)) if worlds[0].conditions else None,
             float(sum(kind.counts.sum() for kind in kinds)),
             float(sum((kind.counts * kind.baseline).sum() for kind in kinds)),
             float(sizes @ solving + TERM_COST * sum(map(np.size, jax.tree.leaves(kinds)))),
@@ -169,19 +181,24 @@ class Blocks:
 
     @property
     def unknowns(self) -> int:
-        return self.subject.size * self.guessed
+        return self.subject.size * self.room * self.guessed
+
+    @property
+    def room(self) -> int:
+        """The regimes of each subject."""
+        return 1 if self.regimes is None else self.regimes.source.shape[-1]
 
     @property
     def may_be_zero(self) -> bool:
         return self.reached is not None
 
     def __call__(self, whole: Likelihood, theta: ThetaBySubject, guess: PerState) -> tuple[PerSubject, PerState]:
-        (count, width), lanes = self.subject.shape, theta.shape[-1]
+        (count, width), lanes = self.subject.shape, self.room * theta.shape[-1]
 
         def in_block(block: Any) -> tuple[PerLane, PerState]:
             world, theta, guess, evidence, reached = block
             own = jax.tree.map(lambda x: jnp.asarray(x)[world], self.worlds)
-            own = dataclasses.replace(own, space=whole.space, lapse_scale=whole.lapse_scale, evidence=evidence)
+            own = dataclasses.replace(own, space=whole.space.plain, lapse_scale=whole.lapse_scale, evidence=evidence)
             reached = None if reached is None else jnp.repeat(reached, lanes, axis=-1)
             error = whole.error * own.observations / (whole.observations + 1)
             total, found = dataclasses.replace(own, reached=reached, error=error)(
@@ -189,11 +206,13 @@ class Blocks:
             )
             return total, jnp.where(jnp.abs(found) < WILDEST_GUESS, found, 0) if self.guessed else guess
 
-        by_block = theta[:, self.subject].swapaxes(0, 1).reshape(count, len(theta), width * lanes)
+        by_place = theta[:, self.subject] if self.regimes is None else self.regimes(theta[:, self.subject, None])
+        by_block = by_place.swapaxes(0, 1).reshape(count, len(by_place), width * lanes)
         guess = guess.reshape(count, self.guessed, width * lanes)
         totals, guess = jax.lax.map(in_block, (self.world, by_block, guess, self.evidence, self.reached))
-        by_subject = jnp.zeros(theta.shape[1:], theta.dtype).at[self.subject].add(totals.reshape(count, width, lanes))
-        return by_subject, guess.reshape(self.unknowns, lanes)
+        totals = totals.reshape(count, width, self.room, -1).sum(2)
+        by_subject = jnp.zeros(theta.shape[1:], theta.dtype).at[self.subject].add(totals)
+        return by_subject, guess.reshape(self.unknowns, theta.shape[-1])
 
 
 def without_data(likelihood: WorldLikelihood) -> WorldLikelihood:
@@ -204,16 +223,25 @@ def without_data(likelihood: WorldLikelihood) -> WorldLikelihood:
     return dataclasses.replace(likelihood, kernel=kernel, space=None, evidence=(), reached=None)  # type: ignore[arg-type]
 
 
-def _unit(
-    world: Model, name: str | None, may_be_zero: bool
-) -> tuple[dict[Any, Observations], Bool[np.ndarray, " states"]]:
-    """One subject's observations in one world, by kind, and the states whose values must be finite for them."""
-    if name is None:
-        return {}, np.zeros(1, bool)
+def _data_of(world: Model, name: str) -> tuple[Any, ...]:
+    """One subject's decisions, judgements and other evidence in one world, and the regimes that they are in."""
     demos, judged = world.demos.of_subject(name), world.preferences and world.preferences.of_subject(name)
     evidence = tuple(one.where("subject", name) for one in world.evidence)
-    kinds = world.observations_of(
-        demos if demos.n_decisions else None, judged if judged and judged.n_judgements else None, evidence
-    )
+    return demos, judged, evidence, regimes_in(world.conditions, Source.all_of(demos, judged))[0]
+
+
+def _unit(
+    world: Model, data: tuple[Any, ...] | None, may_be_zero: bool, room: int
+) -> tuple[dict[Any, Observations], Bool[np.ndarray, " states"]]:
+    """Those as observations, by kind, and the states whose values must be finite for them."""
+    if data is None:
+        return {}, np.zeros(1, bool)
+    demos, judged, evidence, _ = data
+    if world.conditions:
+        kinds: Sequence[Observations] = Located.of(world, demos, judged, evidence, room).kinds
+    else:
+        kinds = world.observations_of(
+            demos if demos.n_decisions else None, judged if judged and judged.n_judgements else None, evidence
+        )
     reached = world.mdp.reached_from(world.visited_in(demos, judged, evidence)) if may_be_zero else np.zeros(1, bool)
     return {jax.tree.structure(kind): kind for kind in kinds}, reached

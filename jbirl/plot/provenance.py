@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 import jbirl
 from jbirl.model.agents.agent import Agent
-from jbirl.model.parameters.prior_text import written_down
+from jbirl.model.parameters.prior_text import written_down, written_priors
 from jbirl.posterior import Posterior
 
 
@@ -22,17 +19,14 @@ def describe_run(posterior: Posterior) -> dict[str, str]:
 def python_settings(posterior: Posterior) -> str:
     """The calls behind a run made in Python. The user's own objects appear as names."""
     problem, settings = posterior.require_problem(), posterior.checkpoint.settings
-    given = problem.prior
-    prior: Any = (
-        {name: written_down(one) for name, one in given.items()} if isinstance(given, Mapping) else written_down(given)
-    )
-    prior = None if isinstance(prior, dict) and None in prior.values() else prior
+    priors, source = written_priors(problem.prior), getattr(problem.layout.learned, "source", None)
+    prior = None if None in priors.values() else priors[None] if priors.keys() == {None} else priors
     arguments = [
         "mdp",
         *(["demos"] if problem.demos.n_decisions or problem.preferences is None else []),
         "prior=prior" if prior is None else f"prior={prior!r}",
         f"expert={_expert_call(problem.expert)}",
-        *([] if problem.reward is None else ["reward=reward"]),
+        *(["reward=reward"] if problem.reward is not None or (source and source.are_features) else []),
         *(["reward_on='arrival'"] if problem.reward_on == "arrival" else []),
         *([_argument("discount", problem.discount)] if "discount" in problem.expert_parameters else []),
         *([] if problem.dynamics is None or problem.dynamics.beliefs is None else ["beliefs=beliefs"]),

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
 
 from jbirl.core.errors import InputError
 from jbirl.core.labels import Labels
+from jbirl.core.wording import option
 from jbirl.model.parameters.declared import Parameter, Setting
 from jbirl.model.parameters.held import Held
 from jbirl.model.parameters.learned_prior import LearnedBlock, Prior
 from jbirl.model.parameters.prior_text import is_number
 from jbirl.model.parameters.priors import JointPrior, compact
-from jbirl.model.parameters.space import ParameterSpace
+from jbirl.model.parameters.space import COMMON, ParameterSpace
 
 # Saved runs and `ParameterSpace.split` use these names beside the settings'.
 RESERVED = [
@@ -29,6 +33,10 @@ RESERVED = [
     "population",
     "subject",
     "varying",
+    "shifts",
+    "shift",
+    "walks",
+    "walk",
 ]
 
 
@@ -65,8 +73,6 @@ class Layout(NamedTuple):
             Parameter(0.0).check(repr(weights[at]), number)
         of_world, prior_of_world = world or (Labels(), JointPrior((), ()))
         space = ParameterSpace.of(len(weights), Held.of(numbers, len(weights)), settings, len(of_world))
-        if not space.size:
-            raise InputError("every parameter is fixed, so there is nothing to infer; give one a prior")
 
         free = [name for at, name in enumerate(weights) if at not in numbers]
         own = [at for at, name in enumerate(free) if learned is None or name in priors]
@@ -91,11 +97,28 @@ class Layout(NamedTuple):
         joint = JointPrior(tuple(block for block, _ in parts), tuple(compact(covered) for _, covered in parts))
         return Layout(space, space.names(weights, of_world), joint.extended(prior_of_world), known, learned)
 
+    def chosen(self, names: Iterable[str], among: int, purpose: str, verb: str = "vary") -> Int[np.ndarray, " chosen"]:
+        """The places of those that a user has named, `among` the first so many. `reward` stands for all its weights."""
+        known, chosen = Labels(self.names[:among]), list[int]()
+        for name in names:
+            if self.learned is not None and name in self.learned.declared:
+                raise InputError(f"{name} belongs to the prior, so it cannot {purpose}")
+            if known.find(name) >= 0:
+                chosen.append(known.find(name))
+            elif name == "reward":
+                chosen += range(self.space.weights)
+            elif name == "none":
+                raise InputError(f"{option('vary', 'none')} pools the subjects, so it cannot stand beside other names")
+            elif name in (*COMMON, *self.declared):
+                raise InputError(f"{name} cannot {purpose}, since it is not inferred; give it a prior")
+            else:
+                raise InputError(f"cannot {verb} an {known.unknown(name, 'parameter')}")
+        return np.unique(chosen).astype(int)
 
-def priors_apart(prior: Any, weights: Collection[str]) -> tuple[Any, dict[str, Any]]:
-    """Those of the reward's parameters, and those that name a part of a population."""
+
+def priors_apart(prior: Any, is_apart: Callable[[str], bool]) -> tuple[Any, dict[str, Any]]:
+    """The rest, and those whose names are of some part of the model."""
     if not isinstance(prior, Mapping):
         return prior, {}
-    named = {name for name in prior if name is not None and (name.startswith(("sd(", "cor(")) or ":" in name)}
-    others = named.difference(weights)
-    return {name: one for name, one in prior.items() if name not in others}, {name: prior[name] for name in others}
+    apart = {name: one for name, one in prior.items() if name is not None and is_apart(name)}
+    return {name: one for name, one in prior.items() if name not in apart}, apart

@@ -21,19 +21,24 @@ COMMON = "alpha", "lapse", "discount", "repeat", "judge_alpha"
 
 
 class Sections(NamedTuple):
-    """What follows the reward's weights and the inferred settings in θ, in this order."""
+    """What follows the reward's weights and the inferred settings in θ. `slices` has their order."""
 
     beliefs: int = 0
     probabilities: int = 0
     """All but the last of each pair's."""
     population: int = 0
-    """The sds, correlations and effects of covariates."""
+    """The sds, correlations and effects of covariates; or the types' shares, switches and effects."""
     subjects: Labels = Labels()
     varying: Labels = Labels()
     """Each subject in turn has a value for each of these."""
+    shifts: int = 0
+    """The effects of conditions, and the sds of walks."""
+    walks: int = 0
+    types: int = 0
+    """How many there are. The weights and settings that differ by type are then there once for each."""
 
     def slices(self, size: int, settings: int) -> dict[str, slice]:
-        later = {"beliefs": self.beliefs, "probabilities": self.probabilities, "population": self.population}
+        later = {name: getattr(self, name) for name in ("shifts", "walks", "beliefs", "probabilities", "population")}
         later["subjects"] = len(self.subjects) * len(self.varying)
         sizes = {"reward": size - settings - sum(later.values()), "settings": settings} | later
         ends = np.cumsum(list(sizes.values())).tolist()
@@ -42,7 +47,7 @@ class Sections(NamedTuple):
 
 @pytree
 class ParameterSpace:
-    """θ is the reward's free weights, the settings that are inferred, and the world's own parameters, if it has any.
+    """θ is the reward's free weights, the settings that are inferred, and any shifts and parameters of the world.
 
     A setting is any parameter that a part of the model declares. With subjects these are the typical one's, and more
     follow. Nothing else takes θ apart.
@@ -54,6 +59,8 @@ class ParameterSpace:
     weights: int = static()
     inferred: tuple[str, ...] = static()
     world: int = static()
+    # The effects of conditions and the walks, which `split` does not apply.
+    shifts: int = static(default=0)
 
     @staticmethod
     def of(weights: int, held: Held | None, settings: Mapping[str, Setting], world: int) -> ParameterSpace:
@@ -68,7 +75,12 @@ class ParameterSpace:
 
     @property
     def size(self) -> int:
-        return self.weights + len(self.inferred) + self.world
+        return self.weights + len(self.inferred) + self.shifts + self.world
+
+    @property
+    def plain(self) -> ParameterSpace:
+        """That of one regime, whose shifts have been applied."""
+        return dataclasses.replace(self, shifts=0)
 
     @property
     def settings(self) -> tuple[str, ...]:

@@ -19,10 +19,10 @@ from jbirl.model.parameters.declared import Parameter
 from jbirl.model.parameters.held import Held
 from jbirl.model.parameters.layout import Layout
 from jbirl.model.parameters.prior_text import is_number
-from jbirl.model.parameters.priors import Block, JointPrior, Normal, compact, quartile_sd
-from jbirl.model.parameters.space import COMMON, Sections
+from jbirl.model.parameters.priors import Block, JointPrior, Normal, compact
+from jbirl.model.parameters.space import Sections
 from jbirl.model.parameters.spread_priors import Correlations, HalfNormal, lkj_partials
-from jbirl.model.populations.population import Links, Population
+from jbirl.model.populations.population import Links, Population, link_scales
 
 MAX_CORRELATED_BY_DEFAULT, MAX_CORRELATED = 10, 30
 NAMES_SHOWN = 8
@@ -62,23 +62,30 @@ class Hierarchy(NamedTuple):
         correlation: str | None,
         covariates: Covariates | None,
         priors: Mapping[str, Any],
+        shifted_by: Mapping[str, tuple[str, float]],
         *,
         by_state: bool,
     ) -> Hierarchy:
-        """`priors` replace defaults. With rewards `by_state`, the weights share one sd."""
+        """`priors` replace defaults. With rewards `by_state`, the weights share one sd.
+
+        `shifted_by` has the parameter that each effect of a condition shifts, and its scale.
+        """
         modelled = pooled.space.size - sections.probabilities
         what, remedy = "subjects × parameters²", "the hierarchy (use features, or pool the subjects)"
         limits.require_within(len(subjects) * modelled**2, limits.MAX_SUBJECT_TERMS, what, remedy)
         listed = Design([], np.zeros((len(subjects), 0))) if covariates is None else covariates.design(subjects)
         design = listed.values if covariates is None else listed.values[covariates.rows_of(subjects)]
 
-        varying = _varying(pooled, Labels(pooled.names[:modelled]), vary)
+        varying = _varying(pooled, sections, vary, shifted_by)
         own, sharing = [pooled.names[at] for at in varying], by_state * int(np.sum(varying < pooled.space.weights))
         correlated = _correlated(correlation, len(own) - sharing, sharing)
         survey = pooled.prior.survey()
-        low, high, sd = survey.low[varying], survey.high[varying], survey.sd[varying]
-        sd = np.where(np.isfinite(sd), sd, quartile_sd(survey.draws)[varying])
-        scale = np.where(np.isfinite(low) | np.isfinite(high), 1.0, sd)
+        low, high, scales = (
+            survey.low[varying],
+            survey.high[varying],
+            zip(own, link_scales(survey)[varying], strict=True),
+        )
+        scale = np.array([shifted_by[name][1] if name in shifted_by else s for name, s in scales])
         sd_of = np.maximum(np.arange(len(own)) - max(sharing - 1, 0), 0)
         sd_scale = np.sqrt(np.bincount(sd_of, scale**2) / np.bincount(sd_of))
         effect_scale = np.repeat(scale, len(listed.names))
@@ -95,13 +102,17 @@ class Hierarchy(NamedTuple):
                 f"only those with {own[-correlated]!r} can"
             )
 
-        prior = pooled.prior.extended(_prior(sds, priors, SD, lambda rest: HalfNormal(sd_scale[rest])))
-        if (partials := _prior(pairs, priors, CORRELATION, lambda rest: lkj_partials(correlated, rest))).size:
+        prior = pooled.prior.extended(prior_with_defaults(sds, priors, SD, lambda rest: HalfNormal(sd_scale[rest])))
+        if (
+            partials := prior_with_defaults(pairs, priors, CORRELATION, lambda rest: lkj_partials(correlated, rest))
+        ).size:
             prior = prior.extended(
                 JointPrior.of(Correlations(partials, _held(pairs, priors), correlated), partials.size)
             )
         prior = prior.extended(
-            _prior(effects, priors, EFFECT, lambda rest: Normal(0 * effect_scale[rest], effect_scale[rest]))
+            prior_with_defaults(
+                effects, priors, EFFECT, lambda rest: Normal(0 * effect_scale[rest], effect_scale[rest])
+            )
         )
         sizes = pooled.space.size, len(sds), correlated
         population = Population(prior, _held(names, priors), Links.of(low, high), design, varying, sd_of, *sizes)
@@ -136,28 +147,25 @@ class Hierarchy(NamedTuple):
         return digest(self.varying, self.population.correlated, self.listed.names, np.float32(self.population.design))
 
 
-def _varying(pooled: Layout, known: Labels, vary: tuple[str, ...] | None) -> np.ndarray:
-    weights = list(range(pooled.space.weights))
-    chosen = weights if vary is None else []
-    for name in vary or ():
-        if pooled.learned is not None and name in pooled.learned.declared:
-            raise InputError(f"{name} belongs to the prior, so it cannot vary by subject")
-        if known.find(name) >= 0:
-            chosen.append(known.find(name))
-        elif name == "reward":
-            chosen += weights
-        elif name == "none":
-            raise InputError(f"{option('vary', 'none')} pools the subjects, so it cannot stand beside other names")
-        elif name in (*COMMON, *pooled.declared):
-            raise InputError(f"{name} cannot vary by subject, since it is not inferred; give it a prior")
-        else:
-            raise InputError(f"cannot vary an {known.unknown(name, 'parameter')}")
-    if not chosen:
+def is_of_population(name: str) -> bool:
+    return name.startswith(("sd(", "cor(")) or ":" in name
+
+
+def _varying(
+    pooled: Layout, sections: Sections, vary: tuple[str, ...] | None, shifted_by: Mapping[str, tuple[str, float]]
+) -> np.ndarray:
+    """A condition's effect on a parameter that varies does so too."""
+    chosen = pooled.chosen(vary or ["reward"], pooled.space.size - sections.probabilities, "vary by subject")
+    if not len(chosen):
         raise InputError(
             f"the reward is fixed, so say what differs by subject with {option('vary', 'NAME')}, "
             f"or pool them with {option('vary', 'none')}"
         )
-    return np.unique(chosen)
+    names, shifts = {pooled.names[at] for at in chosen}, sections.slices(pooled.space.size, len(pooled.space.inferred))
+    for name in names.intersection(pooled.names[shifts["shifts"].start : shifts["walks"].stop]).difference(shifted_by):
+        raise InputError(f"{name} cannot vary by subject, since the subjects share one walk")
+    effects = [pooled.names.find(effect) for effect, (name, _) in shifted_by.items() if name in names]
+    return np.union1d(chosen, [at for at in effects if at >= 0]).astype(int)
 
 
 def _correlated(kind: str | None, others: int, by_state: int) -> int:
@@ -175,7 +183,7 @@ def _held(names: list[str], given: Mapping[str, Any]) -> Held | None:
     return Held.of({at: given[name] for at, name in enumerate(names) if is_number(given.get(name))}, len(names))
 
 
-def _prior(
+def prior_with_defaults(
     names: list[str], given: Mapping[str, Any], kind: Parameter, default: Callable[[list[int]], Block]
 ) -> JointPrior:
     """Of those of `names` that are not fixed."""

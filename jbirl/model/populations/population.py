@@ -17,7 +17,16 @@ from jaxtyping import Bool, Float, Int
 from jbirl.core.matrices import inverse_root, times
 from jbirl.core.tracing import AnyArray, namespace, pytree, static
 from jbirl.model.parameters.held import Held, filled, free_places
-from jbirl.model.parameters.priors import FURTHEST_FREE, Constrained, Draws, JointPrior, Lanes, PerLane, PriorDraws
+from jbirl.model.parameters.priors import (
+    FURTHEST_FREE,
+    Constrained,
+    Draws,
+    JointPrior,
+    Lanes,
+    PerLane,
+    PriorDraws,
+    quartile_sd,
+)
 from jbirl.model.parameters.spread_priors import symmetric
 
 DRAWS_FOR_AN_SD = 4096
@@ -77,6 +86,12 @@ class Links:
     def _columns(self, like: Any) -> list[Any]:
         columns = self.low, self.high, np.array(self.has_low), np.array(self.has_high)
         return [column.reshape(-1, *[1] * (like.ndim - 1)) for column in columns]
+
+
+def link_scales(survey: PriorDraws) -> Float[np.ndarray, " size"]:
+    """s for each parameter: its prior's sd where g is the identity, and otherwise 1."""
+    sd = np.where(np.isfinite(survey.sd), survey.sd, quartile_sd(survey.draws))
+    return np.where(np.isfinite(survey.low) | np.isfinite(survey.high), 1.0, sd)
 
 
 class Spread(NamedTuple):
