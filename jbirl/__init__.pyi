@@ -91,6 +91,8 @@ from .mdp.solvers import value_iteration as value_iteration
 from .mdp.task_table import TaskTable as TaskTable
 from .mdp.tasks import Tasks as Tasks
 from .model.agents.agent import Agent as Agent
+from .model.agents.learners import QLearning as QLearning
+from .model.agents.learners import Sarsa as Sarsa
 from .model.agents.planners import EXPERTS as EXPERTS
 from .model.agents.planners import Boltzmann as Boltzmann
 from .model.agents.planners import Expert as Expert

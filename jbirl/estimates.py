@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from jbirl import paths
 from jbirl.core.errors import InputError
 from jbirl.core.labels import Labels
 from jbirl.core.tracing import key_words
+from jbirl.core.wording import either
 from jbirl.inference.annealing import CoolingPolicyWalk, annealed
 from jbirl.inference.curvature import rises_for_ever, standard_errors
 from jbirl.inference.optimisation import maximised
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAX_STEPS, FEASIBLE_DRAWS = 2000, 8
+NAMES_SHOWN = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,13 +43,6 @@ class PointEstimate:
     has_maximum: bool = True
     """False where the likelihood goes on rising for ever, as when one action was always taken."""
 
-    @staticmethod
-    def at(
-        problem: Problem, theta: np.ndarray, trace: np.ndarray, converged: bool | None, **facts: bool
-    ) -> PointEstimate:
-        log_density, log_likelihood = float(problem.log_density(theta)), float(problem.log_likelihood(theta))
-        return PointEstimate(problem, theta, log_density, log_likelihood, trace, converged, **facts)
-
     @property
     def parameters(self) -> Labels:
         return self.problem.parameters
@@ -57,6 +53,41 @@ class PointEstimate:
         if self.converged is False:
             return np.full(len(self.theta), np.nan)
         return standard_errors(mode_target(self.problem, with_prior=self.with_prior), self.theta)
+
+    @property
+    def n_free(self) -> int:
+        """How many parameters were estimated."""
+        return mode_target(self.problem).size
+
+    @property
+    def n_observations(self) -> int:
+        """The decisions, judgements and rows of any other evidence."""
+        judged = 0 if self.problem.preferences is None else self.problem.preferences.n_judgements
+        return int(self.problem.demos.n_decisions + judged + sum(one.counts.sum() for one in self.problem.evidence))
+
+    @property
+    def aic(self) -> float:
+        return 2 * self.n_free - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> float:
+        return self.n_free * math.log(max(self.n_observations, 1)) - 2 * self.log_likelihood
+
+    def cautions(self) -> list[str]:
+        """Sentences on why an estimate or its standard error is not what it seems."""
+        if self._fault:
+            cause = ", since some weights can grow for ever and explain the data better" * (not self.has_maximum)
+            return [f"{self._fault}{cause}. A prior settles that: use {either('map_estimate', '--map')}, or sample."]
+        errors, names = self.standard_errors, self.parameters.to_array()
+        causes = {
+            "The data do not fix {}, so other values fit as well.": np.isinf(errors),
+            "At a bound of the prior, with no standard error: {}.": np.isnan(errors),
+        }
+        return [
+            cause.format(", ".join(names[some][:NAMES_SHOWN]) + ", ..." * int(some.sum() > NAMES_SHOWN))
+            for cause, some in causes.items()
+            if some.any()
+        ]
 
     def as_dict(self) -> dict[str, float]:
         return dict(zip(self.parameters, self.theta.tolist(), strict=True))
@@ -76,7 +107,8 @@ class PointEstimate:
         return "NOT CONVERGED" if self.converged is False else ""
 
     def __repr__(self) -> str:
-        facts = self._fault, f"{len(self.parameters)} parameters", f"log density {self.log_density:.3f}"
+        facts = [self._fault, f"{len(self.parameters)} parameters", f"log likelihood {self.log_likelihood:.3f}"]
+        facts += [f"log density {self.log_density:.3f}"] * self.with_prior
         return f"PointEstimate({', '.join(filter(None, facts))})"
 
 
@@ -96,7 +128,8 @@ def anneal(key: PRNGKeyArray, problem: Problem, cooling: CoolingPolicyWalk | Non
     starts = target.made_feasible(target.sample_prior(seed, cooling.restarts), problem.parameters, seed)
     with jax.enable_x64(paths.needs_float64(problem)):
         theta, trace = annealed(key, target, starts, cooling)
-    return PointEstimate.at(problem, theta, trace + target.log_likelihood_offset, converged=None)
+    scores = float(problem.log_density(theta)), float(problem.log_likelihood(theta))
+    return PointEstimate(problem, theta, *scores, trace + target.log_likelihood_offset, converged=None)
 
 
 def mode_target(problem: Problem, *, with_prior: bool = True) -> ModeTarget:
@@ -112,8 +145,10 @@ def _maximise(problem: Problem, max_steps: int, *, with_prior: bool) -> PointEst
         # Values are convex in the reward, so a mean of feasible draws is mostly feasible too, and far from the edge.
         middle = target.made_feasible(target.sample_prior([0], FEASIBLE_DRAWS), names, [0]).mean(axis=0, keepdims=True)
         start = target.unconstrain(target.made_feasible(middle, names, [0]))[0]
-    position, theta, trace, converged = maximised(target, start, max_steps)
-    has_maximum = with_prior or not rises_for_ever(target, start, position)
-    values = np.array([trace]) + target.log_likelihood_offset
-    facts = {"with_prior": with_prior, "has_maximum": has_maximum}
-    return PointEstimate.at(problem, theta, values, converged and has_maximum, **facts)
+    best, trace, converged = maximised(target, start, max_steps)
+    has_maximum, offset = with_prior or not rises_for_ever(target, start, best.position), target.log_likelihood_offset
+    log_likelihood = float(best.log_likelihood) + offset
+    with jax.enable_x64(True):
+        scores = log_likelihood + float(problem.log_prior(best.theta)), log_likelihood
+    verdict = converged and has_maximum, with_prior, has_maximum
+    return PointEstimate(problem, best.theta, *scores, np.array([trace]) + offset, *verdict)

@@ -20,6 +20,8 @@ from jbirl.fast.routes import elimination
 from jbirl.fast.routes.likelihood import likelihood as route_likelihood
 from jbirl.fast.routes.network import Factorisation, Network
 from jbirl.fast.routes.optimum import RouteOptimum
+from jbirl.fast.routes.surrogate import PolynomialLikelihood
+from jbirl.paths import targets_of
 
 STREETS = towns.streets()
 GOALS = "c0_0", "c1_1", "c2_1"
@@ -170,6 +172,25 @@ def test_routes_agree_with_quadrature_and_resume(tmp_path):
         np.abs(weights @ grid - posterior.mean) < 4.5 * posterior.sd / np.sqrt(posterior.diagnostics.ess_bulk)
     ).all()
     np.testing.assert_allclose(np.sqrt(weights @ np.square(grid - weights @ grid)), posterior.sd, rtol=0.15)
+
+
+@pytest.mark.parametrize(("trips", "is_confirmed"), [(3000, True), (4, False)])
+def test_a_polynomial_is_the_density_only_where_it_is_exact(trips, is_confirmed):
+    """With few trips the posterior reaches the weights at which values are infinite."""
+    town = jb.random_town(0, 3, trips=trips, destinations=4)
+    mdp = jb.read_mdp(town.network, 1)
+    trips, features = jb.read_demonstrations(town.trips, mdp, goal="last"), town.features.drop(columns="junction")
+    problem = jb.Problem(mdp, trips, reward=jb.read_features(features, mdp), prior="normal:0,3", expert=jb.MaxEnt())
+    (target,) = targets_of(problem, follows_gradients=True)
+    assert isinstance(target.likelihood, PolynomialLikelihood) == is_confirmed
+    if is_confirmed:
+        fresh = target.mode + np.random.default_rng(1).normal(size=(40, 2)) @ target.root.T
+        with jax.enable_x64(True):
+            np.testing.assert_allclose(
+                target.likelihood(fresh.T)[0], jax.vmap(problem.log_likelihood)(fresh), atol=0.01, rtol=0
+            )
+            far = target.likelihood((target.mode + np.outer([10, 100, -1000], target.root[:, 0])).T)[0]
+        assert (np.diff(far) < 0).all()
 
 
 def test_analyses_of_routes_equal_those_of_the_tasks_glued():

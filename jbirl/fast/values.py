@@ -27,6 +27,7 @@ from jbirl.model.evidence.observations import Behaviour
 from jbirl.model.likelihood import Likelihood, WorldLikelihood
 from jbirl.model.model import Model
 from jbirl.targets.coordinates import Coordinates, blur_of
+from jbirl.targets.funnel import has_no_funnel
 from jbirl.targets.target import ModelTarget
 from jbirl.targets.walls import WalledBeta
 
@@ -186,7 +187,7 @@ class ValueTarget(ModelTarget):
         return 120.0 * self.successors.state.size + self.size**2
 
 
-@shortcut(frozenset({"planner", "alpha", "lapse", "discount", "repeat", "unseen actions"}))
+@shortcut(frozenset({"planner", "alpha", "lapse", "discount", "repeat", "unseen actions", "learned prior"}))
 def target(model: Model, likelihood: Likelihood) -> ValueTarget | None:
     mdp, soft = model.mdp, model.expert.soft
     is_certain = len(mdp.transitions.state) == mdp.legal.sum() and not mdp.hopeless.any()
@@ -194,6 +195,8 @@ def target(model: Model, likelihood: Likelihood) -> ValueTarget | None:
         return None
     # Soft values hold an entropy bonus over α, a ridge that chains cannot follow as α falls.
     if mdp.n_states > (MAX_SOFT_STATES if soft else MAX_STATES) or (soft and "alpha" in model.space.inferred):
+        return None
+    if not has_no_funnel(model, likelihood):
         return None
     coordinates = Coordinates.of(model, likelihood.observations, walled=True, reflected=False)
     # The reward must be its prior's own free coordinate.

@@ -12,7 +12,6 @@ from jbirl.core.tracing import in_precision
 from jbirl.inference.target import Point, Target
 
 MAX_PARAMETERS = 5000
-COLUMNS_AT_A_TIME = 64
 # Eigenvalues this far below the largest, with each parameter in its own units, are rounding.
 FLAT = 1e-10
 # A parameter that moves this little with its coordinate, beside what it does in the middle of its prior, is at a bound.
@@ -47,7 +46,7 @@ def rises_for_ever(target: Target, start: Vector, end: Vector) -> bool:
     way[free] = directions @ np.where(travelled**2 * eigenvalues < 1e-3, travelled, 0)
     with jax.enable_x64(True):
         back, here, *onward = (
-            float(_evaluate(in_precision(target), end + k * way).log_density) for k in (-1, 0, 1, 10)
+            float(point_and_slope(in_precision(target), end + k * way)[0].log_density) for k in (-1, 0, 1, 10)
         )
     return back < here - 1e-2 and min(onward) > here - 1e-4
 
@@ -66,14 +65,19 @@ def _principal_axes(
 ) -> tuple[Vector, Float[np.ndarray, "free free"]]:
     """Of the negative Hessian in the `free` coordinates, each scaled by its own curvature."""
     with jax.enable_x64(True):
-        precision = -np.asarray(_hessian(in_precision(target), position))[np.ix_(free, free)]
+        uploaded = jax.device_put(in_precision(target))
+        columns = [_derivatives(uploaded, position, axis)[2] for axis in np.eye(len(free))[free]]
+    precision = -np.reshape(columns, (-1, len(free)))[:, free]
     diagonal = np.abs(np.diag(precision))
     scale = np.where(diagonal > 0, diagonal, 1) ** -0.5
     eigenvalues, eigenvectors = np.linalg.eigh(precision * np.outer(scale, scale))
     return eigenvalues, scale[:, None] * eigenvectors
 
 
-_evaluate = jax.jit(evaluate)
+def point_and_slope(target: Target, position: Vector) -> tuple[Point, Vector]:
+    """Call it with float64 enabled."""
+    point, slope, _ = _derivatives(target, position, np.zeros_like(position))
+    return point, np.asarray(slope)
 
 
 @jax.jit
@@ -82,6 +86,12 @@ def _theta_by_position(target: Target, position: Array) -> Float[Array, "size si
 
 
 @jax.jit
-def _hessian(target: Target, position: Array) -> Float[Array, "size size"]:
-    _, product = jax.linearize(jax.grad(lambda x: evaluate(target, x).log_density), position)
-    return jax.lax.map(product, jnp.eye(len(position)), batch_size=min(COLUMNS_AT_A_TIME, len(position)))
+def _derivatives(target: Target, position: Array, direction: Array) -> tuple[Point, Array, Array]:
+    """The point, the gradient, and the Hessian times `direction`. One program, since compiling costs most."""
+
+    def log_density(position: Array) -> tuple[Array, Point]:
+        point = evaluate(target, position)
+        return point.log_density, point
+
+    slope, bend, point = jax.jvp(jax.grad(log_density, has_aux=True), (position,), (direction,), has_aux=True)
+    return point, slope, bend

@@ -19,7 +19,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, ScalarLike
 from jbirl.core.tracing import AnyArray, lanes_last
 from jbirl.inference import hamiltonian, reflection
 from jbirl.inference.hamiltonian import FINE_METRIC, METRIC, ROUGH_METRIC, STEP_SIZE, HamiltonianState
-from jbirl.inference.metric import DenseMetric, Metric
+from jbirl.inference.metric import DenseMetric, Metric, diagonal_metric
 from jbirl.inference.sampler import (
     APPROACH,
     Ensemble,
@@ -101,7 +101,11 @@ class HMC:
         seen, acceptance = trace.point, float(trace.late(0.5).info.acceptance.mean())
         window = Window(seen.theta, seen.log_likelihood, state.point.guess, acceptance, phase.name != APPROACH, speeds)
         probe = whitened_gradients if phase.name in (ROUGH_METRIC, FINE_METRIC) else None
-        return Ensemble(target.adapted(window, probe), tuning, state)
+        target = target.adapted(window, probe)
+        if phase.name in (ROUGH_METRIC, METRIC) and (moved := target.recentred(trace.late(0.75).point)):
+            point = state.point._replace(position=moved.unconstrain(state.point.theta))
+            return Ensemble(moved, tuning._replace(metric=diagonal_metric(moved)), state._replace(point=point))
+        return Ensemble(target, tuning, state)
 
     def prepare(self, phase: Phase, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         target, tuning, state = ensemble

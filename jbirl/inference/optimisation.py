@@ -1,29 +1,35 @@
-"""The highest point of a target, by optax's L-BFGS in float64."""
+"""The highest point of a target, by optax's L-BFGS in float64.
+
+The line search runs on the host, since optax's would compile the likelihood several times over.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from jbirl.core.tracing import in_precision
-from jbirl.inference.curvature import evaluate
-from jbirl.inference.target import Target
+from jbirl.inference.curvature import point_and_slope
+from jbirl.inference.target import Point, Target
 
 # Done once this many steps together have gained less than GAIN.
 PATIENCE, GAIN = 10, 1e-7
 SCALE_PROBES = 8
-OPTIMISER = optax.lbfgs(memory_size=30)
+LBFGS = optax.scale_by_lbfgs(memory_size=30)
+# Along one line.
+TRIALS = 40
+# A step must gain this share of what the slope promised, and leave at most this share of the slope.
+SUFFICIENT, FLATTENED = 1e-4, 0.9
 
-Vector = Float[Array, " free"]
+Vector = Float[np.ndarray, " free"]
 
 
-def maximised(target: Target, start: np.ndarray, max_steps: int) -> tuple[np.ndarray, np.ndarray, list[float], bool]:
-    """The best position and θ there, the best log density after each step, and whether the climb ended."""
+def maximised(target: Target, start: np.ndarray, max_steps: int) -> tuple[Point, list[float], bool]:
+    """The best point, the best log density after each step, and whether the climb ended."""
     trace: list[float] = []
     with jax.enable_x64(True):
         uploaded = jax.device_put(in_precision(target))
@@ -35,14 +41,14 @@ def maximised(target: Target, start: np.ndarray, max_steps: int) -> tuple[np.nda
             before = trace[-1] if trace else -np.inf
             position = _climb(uploaded, position, scale, trace, max_steps)
             converged = len(trace) < max_steps and trace[-1] - before < 1e3 * GAIN
-        return position, np.asarray(_objective(uploaded, position)[0][1]), trace, bool(converged)
+        return jax.device_get(point_and_slope(uploaded, position)[0]), trace, bool(converged)
 
 
 def _scale(target: Target, position: np.ndarray, reach: np.ndarray, widest: np.ndarray) -> Float[np.ndarray, " free"]:
     """For each coordinate, about the distance over which the objective bends by 1, from gradients around `position`."""
     offsets = np.random.default_rng(0).normal(size=(SCALE_PROBES, len(position)))
     for _ in range(4):
-        slopes = np.array([_objective(target, position + reach * offset)[1] for offset in offsets])
+        slopes = np.array([point_and_slope(target, position + reach * offset)[1] for offset in offsets])
         reach = np.fmin(np.sqrt(reach / (slopes.std(axis=0) + 1e-300)), widest)
     return reach
 
@@ -55,32 +61,40 @@ def _climb(
     max_steps: int,
 ) -> Float[np.ndarray, " free"]:
     """One round of L-BFGS. It adds the best value so far to `trace` at each step, and returns where that was."""
-    offset = best = np.zeros_like(origin)
-    state, first = OPTIMISER.init(offset), len(trace)
+
+    def objective(offset: Vector) -> tuple[float, Vector]:
+        point, slope = point_and_slope(target, origin + scale * offset)
+        return float(point.log_density), scale * slope
+
+    offset, first, memory = np.zeros_like(origin), len(trace), LBFGS.init(origin)
+    value, slope = objective(offset)
     while len(trace) < max_steps and (len(trace) - first <= PATIENCE or trace[-1] - trace[-1 - PATIENCE] >= GAIN):
-        here = offset
-        value, offset, state = _step(target, origin, scale, here, state)
-        if not trace or float(value) > trace[-1]:
-            best = here
-        trace.append(float(np.fmax(float(value), trace[-1] if trace else -np.inf)))
-    return origin + scale * np.asarray(best)
+        descent, memory = _preconditioned(-slope, memory, offset)
+        found = _line_search(objective, offset, value, slope, -np.asarray(descent))
+        trace.append(value if found is None else found[1])
+        if found is None:
+            break
+        offset, value, slope = found
+    return origin + scale * offset
 
 
-def _value(target: Target, position: Vector) -> tuple[Float[Array, ""], Vector]:
-    point = evaluate(target, position)
-    return point.log_density, point.theta
+_preconditioned = jax.jit(LBFGS.update)
 
 
-_objective = jax.jit(jax.value_and_grad(_value, argnums=1, has_aux=True))
-
-
-@jax.jit
-def _step(
-    target: Target, origin: Vector, scale: Vector, offset: Vector, state: Any
-) -> tuple[Float[Array, ""], Vector, Any]:
-    def loss(offset: Vector) -> Float[Array, ""]:
-        return -_value(target, origin + scale * offset)[0]
-
-    value, slope = jax.value_and_grad(loss)(offset)
-    update, state = OPTIMISER.update(slope, state, offset, value=value, grad=slope, value_fn=loss)
-    return -value, offset + jnp.asarray(update), state
+def _line_search(
+    objective: Callable[[Vector], tuple[float, Vector]], origin: Vector, value: float, slope: Vector, direction: Vector
+) -> tuple[Vector, float, Vector] | None:
+    """A higher point, with its value and slope. Bisection to the weak Wolfe conditions copes with kinks and with −∞."""
+    short, long, size, promise, found = 0.0, np.inf, 1.0, slope @ direction, None
+    for _ in range(TRIALS):
+        if not size * promise > np.finfo(float).eps * abs(value):
+            break
+        there, new_slope = objective(point := origin + size * direction)
+        if there > value + SUFFICIENT * size * promise and np.isfinite(new_slope).all():
+            short, found = size, (point, there, new_slope)
+            if new_slope @ direction <= FLATTENED * promise:
+                break
+        else:
+            long = size
+        size = 2 * size if long == np.inf else (short + long) / 2
+    return found

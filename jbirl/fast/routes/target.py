@@ -1,7 +1,7 @@
 """The target of route choice, where one value costs a factorisation and most of the prior has infinite values.
 
 The likelihood is log-concave in α × the weights, so it has one mode. BFGS finds it, the chains start spread
-about it, and a quadratic fitted there is the gradient from the first iteration on.
+about it, and a polynomial fitted there is the density, or failing that a quadratic is the gradient.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from jaxtyping import Array, Float
 
 from jbirl.core.tracing import in_precision, pytree
 from jbirl.fast import fitted
+from jbirl.fast.routes.surrogate import confirmed_polynomial
 from jbirl.inference.target import Point, Points, Target, Window
 from jbirl.model.likelihood import Likelihood
 from jbirl.model.model import Model
@@ -69,7 +70,12 @@ class RouteTarget(RewardTarget):
             if not _has_one_mode(model) or (found := _Climber(target).climb()) is None:
                 return target
             target = dataclasses.replace(target, mode=found[0], root=found[1])
-            return target._with_quadratic() if with_gradient else target
+            if not with_gradient:
+                return target
+            # With α inferred the posterior is a ridge, which no approximation at its mode covers.
+            if size == model.space.weights and (polynomial := confirmed_polynomial(likelihood, target._at)):
+                return dataclasses.replace(target, likelihood=polynomial, of_likelihood=Gradient())
+            return target._with_quadratic()
 
     def starts(self, seed: Sequence[int], count: int) -> Points:
         return super().starts(seed, count) if self.mode is None else self._about_mode(seed, count, OVERDISPERSION).theta
@@ -81,6 +87,11 @@ class RouteTarget(RewardTarget):
             while not np.isfinite((point := climber.at(self.mode + offset)).log_density):
                 offset = offset / 2
             points.append(point)
+        return jax.tree.map(lambda *parts: np.stack(parts), *points)
+
+    def _at(self, offsets: Points) -> Point:
+        assert self.mode is not None and self.root is not None
+        points = map(_Climber(self).at, self.mode + offsets @ self.root.T)
         return jax.tree.map(lambda *parts: np.stack(parts), *points)
 
     def _with_quadratic(self) -> RouteTarget:

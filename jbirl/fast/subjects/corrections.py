@@ -5,15 +5,15 @@ Only gradients use it. It follows the curved ridge between a subject's discount 
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
 from jbirl.core.matrices import times
-from jbirl.core.tracing import AnyArray, namespace, pytree
+from jbirl.core.tracing import AnyArray, pytree
+from jbirl.fast.polynomials import differentiated, factors_of, terms_at
 
 # For each degree, the most arguments that it is used with.
 MAX_ARGUMENTS = {4: 5, 3: 8}
@@ -36,7 +36,9 @@ class Correction:
         """None with too many arguments."""
         if not (degree := _degree(size)):
             return None
-        return Correction(np.zeros((size, size, subjects)), np.zeros((size, len(_factors(size, degree - 1)), subjects)))
+        return Correction(
+            np.zeros((size, size, subjects)), np.zeros((size, len(factors_of(size, degree - 1)), subjects))
+        )
 
     @staticmethod
     def fitted(
@@ -50,13 +52,15 @@ class Correction:
         spreads, axes = np.linalg.eigh((offsets / unit).mT @ (offsets / unit) / count.clip(1))
         whitening = axes / np.sqrt(spreads.clip(1e-9))[:, None] / unit.mT
         whitening = np.where(count >= SAMPLES_A_TERM * math.comb(size + 3, 3), whitening, 0)
-        factors, parts = _factors(size, _degree(size)), []
+        factors, parts = factors_of(size, _degree(size)), []
         for some in np.array_split(np.arange(len(kept)), math.ceil(len(kept) / SUBJECTS_AT_A_TIME)):
-            terms = np.moveaxis(kept[some] * _terms(np.moveaxis(offsets[some] @ whitening[some], -1, 0), factors), 0, 1)
+            terms = np.moveaxis(
+                kept[some] * terms_at(np.moveaxis(offsets[some] @ whitening[some], -1, 0), factors), 0, 1
+            )
             normal = terms @ terms.mT + np.diag(RIDGES[(factors > 0).sum(axis=1)])
             parts.append(np.linalg.solve(normal, terms @ np.where(kept, misses, 0)[some, :, None])[..., 0])
         return Correction(
-            whitening.T, np.einsum("nab,btn->atn", whitening, _differentiated(np.vstack(parts).T, factors))
+            whitening.T, np.einsum("nab,btn->atn", whitening, differentiated(np.vstack(parts).T, factors))
         )
 
     def __call__(self, offsets: Float[Any, "arguments subjects lanes"]) -> Float[Any, "arguments subjects lanes"]:
@@ -64,30 +68,8 @@ class Correction:
         standard, size = times(self.whitening, offsets), len(offsets)
         # Far beyond the samples it stays as it is.
         standard /= ((standard**2).sum(0) / (size + 20 * math.sqrt(size))).clip(1) ** 0.5
-        return (self.coefficients[..., None] * _terms(standard, _factors(size, _degree(size) - 1))).sum(1)
+        return (self.coefficients[..., None] * terms_at(standard, factors_of(size, _degree(size) - 1))).sum(1)
 
 
 def _degree(size: int) -> int:
     return max((degree for degree, most in MAX_ARGUMENTS.items() if size <= most), default=0)
-
-
-def _factors(size: int, degree: int) -> Int[np.ndarray, "terms degree"]:
-    """Of each term: 0 stands for 1, and k for the kth argument."""
-    return np.array(list(itertools.combinations_with_replacement(range(size + 1), degree)))
-
-
-def _terms(standard: Any, factors: Int[np.ndarray, "terms degree"]) -> Any:
-    xp = namespace(standard)
-    with_one = xp.concatenate([xp.ones_like(standard[:1]), standard])
-    return math.prod(with_one[column] for column in factors.T)
-
-
-def _differentiated(coefficients: Float[np.ndarray, "terms subjects"], factors: np.ndarray) -> np.ndarray:
-    size = factors.max()
-    lower = {tuple(term): at for at, term in enumerate(_factors(size, factors.shape[1] - 1))}
-    gradient = np.zeros((size + 1, len(lower), coefficients.shape[1]))
-    for (term, coefficient), place in itertools.product(
-        zip(factors, coefficients, strict=True), range(factors.shape[1])
-    ):
-        gradient[term[place], lower[tuple(np.delete(term, place))]] += coefficient
-    return gradient[1:]
