@@ -26,8 +26,6 @@ SPREAD = 1.5
 # The share of the posterior that lies beyond the points which check the tails.
 BEYOND_TAILS = 1e-4
 CHECKS_IN_BULK, CHECKS_IN_TAILS = 30, 20
-# An error in the tails may be this many times one in the bulk.
-TAIL_ALLOWANCE = 10
 
 
 @pytree
@@ -88,7 +86,7 @@ def confirmed_polynomial(exact: Likelihood, at: Callable[[np.ndarray], Point]) -
         blank = PolynomialLikelihood(exact.space, mode, whitening, np.zeros(0), degree)
         coefficients = np.linalg.lstsq(_plain_terms(blank, theta), values, rcond=None)[0]
         errors = np.abs(coefficients @ blank.terms(checks.theta.T) - checks.log_likelihood)
-        if (errors <= exact.error * np.where(is_tail, TAIL_ALLOWANCE, 1)).all():
+        if (errors <= exact.error).all():
             return PolynomialLikelihood(exact.space, mode, whitening, coefficients, degree)
     return None
 

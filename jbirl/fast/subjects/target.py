@@ -24,7 +24,7 @@ from jbirl.model.model import Model
 from jbirl.model.parameters.priors import quartile_sd
 from jbirl.model.populations.population import Links, Population, Spread
 from jbirl.model.subject_likelihood import PerSubject, SubjectLikelihood
-from jbirl.targets.coordinates import Coordinates
+from jbirl.targets.coordinates import Coordinates, centred_for
 from jbirl.targets.neighbours import MAX_DENSE_PARAMETERS, loose_parameters
 from jbirl.targets.target import ModelTarget
 
@@ -210,7 +210,7 @@ class SubjectTarget(ModelTarget):
 
     def unconstrain(self, theta: Points) -> Points:
         hyper = theta[:, : self.population.hyperprior.size].astype(float)
-        scaled = self.coordinates.scaled(self.population.hyperprior.unconstrain(hyper), hyper)
+        scaled = self.coordinates.scaled(self.coordinates.prior.unconstrain(hyper), hyper)
         return self.population.joined(scaled.T, self._standardised(theta.T.astype(float))[0]).T
 
     def refitted(self, theta: Points, slopes: Arguments, levels: PerSample) -> Self:
@@ -294,7 +294,7 @@ class SubjectTarget(ModelTarget):
 @shortcut(None)
 def subject_target(model: Model, likelihood: SubjectLikelihood) -> SubjectTarget:
     population, modelled = likelihood.population, model.space.size - model.sections.probabilities
-    hyper, (varying, subjects) = population.hyperprior, population.shape
+    hyper, (varying, subjects) = centred_for(model, population.hyperprior, likelihood.observations), population.shape
     arguments = np.append(population.varying, np.setdiff1d(np.arange(modelled), population.varying)).astype(int)
     survey = hyper.survey()
     is_plain = (np.arange(hyper.size) < model.space.weights) & np.isinf(survey.low) & np.isinf(survey.high)
