@@ -17,9 +17,12 @@ from jbirl.fast.shortcut import remembered
 from jbirl.inference.target import Target
 from jbirl.model.likelihood import Likelihood, WorldLikelihood
 from jbirl.model.model import Model
+from jbirl.model.regimes import ShiftedLikelihood
+from jbirl.model.type_likelihood import TypeLikelihood
 from jbirl.targets.gradients import Gradient
 from jbirl.targets.precision import FLOAT32_IS_EXACT, float32_error
 from jbirl.targets.rewards import RewardTarget
+from jbirl.targets.types import TypeTarget
 
 M = TypeVar("M", bound=Model)
 # In nats, if the errors of all decisions were as large as they can be and of one sign.
@@ -42,6 +45,10 @@ def solved_form(pooled: Model) -> Likelihood | Model:
 
 @remembered
 def likelihood_of(model: Model) -> Likelihood:
+    if model.mixture is not None:
+        return TypeLikelihood.of(model, world := one_world(model), world_likelihood(world))
+    if model.hierarchy is None and model.conditions:
+        return ShiftedLikelihood.of(world := one_world(model), world_likelihood(world))
     if model.hierarchy is None:
         return form if isinstance(form := solved_form(model), Likelihood) else world_likelihood(form)
     # Loaded here, since a fit without subjects should not wait for SciPy.
@@ -62,6 +69,8 @@ def targets_of(model: Model, *, follows_gradients: bool) -> list[Target]:
         from jbirl.fast.subjects.target import subject_target
 
         return [subject_target(model, likelihood) or RewardTarget.of(model, likelihood, Gradient(), walled=False)]
+    if isinstance(likelihood, TypeLikelihood):
+        return [TypeTarget.of_types(model, likelihood)]
     if isinstance(likelihood, routes.RouteLikelihood):
         from jbirl.fast.routes.target import RouteTarget
 

@@ -14,7 +14,7 @@ T = TypeVar("T")
 # Names among `Model.uses`, which the shortcuts' lists are made of.
 PLAIN_PLANNER = frozenset({"planner", "alpha", "lapse", "discount", "fixed weights", "learned prior"})
 ANY_PLANNER = PLAIN_PLANNER.union(
-    ("inferred discount", "repeat", "horizon", "unseen actions", "dynamics", "preferences", "judge_alpha")
+    ("inferred discount", "repeat", "horizon", "unseen actions", "dynamics", "preferences", "judge_alpha", "conditions")
 )
 
 _is_on = ContextVar("is_on", default=True)

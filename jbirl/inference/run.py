@@ -132,6 +132,8 @@ class Run:
                 self.progress.update(status, counters.iteration, left)
                 with self._timed("sampling"):
                     self._keep(self._advance(left))
+            with self._timed("diagnostics"):
+                self.store.relabel(self.first)
             if not self.store.confirm_inherited():
                 counters.next_check = self._expected_draws()
                 continue

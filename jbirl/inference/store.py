@@ -7,6 +7,7 @@ from jaxtyping import Float
 
 from jbirl.inference.checkpoint import Counters
 from jbirl.inference.sampler import Trace
+from jbirl.inference.target import Target
 
 # ArviZ would take a `log_likelihood` for that of one observation.
 STATS = "lp", "total_log_likelihood", "energy", "acceptance_rate", "diverging"
@@ -41,6 +42,12 @@ class DrawStore:
         self._keep(slice(0))
         counters = self._counters
         counters.sampled, counters.inherited, counters.thinning, counters.divergences = 0, 0, 1, 0
+
+    def relabel(self, target: Target) -> None:
+        draws, stats = self._joined()
+        flat = draws.reshape(-1, draws.shape[-1])
+        if len(flat) and (relabelled := target.relabelling(flat, self.log_density.ravel())) is not None:
+            self._blocks = [(relabelled(flat).reshape(draws.shape), stats)]
 
     def confirm_inherited(self) -> bool:
         """Whether the new draws bear out any inherited ones. If not, all are discarded.

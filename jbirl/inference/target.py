@@ -129,6 +129,15 @@ class Target:
         """The same posterior in coordinates that suit these points [chains, iterations], if it has others."""
         return None
 
+    def relabelling(
+        self, theta: Points, log_density: Float[np.ndarray, " points"]
+    ) -> Callable[[Points], Points] | None:
+        """Where parts of θ can trade places at no cost, what puts them in the same places at all these points.
+
+        It serves for their θ, their positions and their gradients alike.
+        """
+        return None
+
     def at_power(self, power: float) -> Self:
         return dataclasses.replace(self, power=float(power))
 
@@ -143,6 +152,11 @@ class Target:
     @property
     def has_outlier_term(self) -> bool:
         """Whether its likelihood can explain any observation away, which makes false modes."""
+        return False
+
+    @property
+    def has_false_modes(self) -> bool:
+        """Whether it is usual for some chains to settle far below the rest, as in a mixture."""
         return False
 
     def with_outlier_term(self, on: bool) -> Self:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -27,13 +28,13 @@ MAX_APPROACH_WINDOWS = 60
 # Windows to wait, once the median chain has stopped climbing, for those that lag behind it.
 WAIT_FOR_THE_REST = 8
 SATURATED_ACCEPTANCE = 0.9
-MIN_CHAINS_TO_FIND_MODES = 8
+MIN_CHAINS_TO_FIND_MODES, MIN_CHAINS_AMONG_FALSE_MODES = 8, 24
 MAX_TEMPERINGS = 3
 
 
-def explorers_for(chains: int) -> int:
+def explorers_for(chains: int, least: int = MIN_CHAINS_TO_FIND_MODES) -> int:
     """How many chains approach the posterior, since a few can all miss a mode by chance. They take turns."""
-    return chains * math.ceil(MIN_CHAINS_TO_FIND_MODES / chains)
+    return chains * math.ceil(least / chains)
 
 
 class Warmup:
@@ -52,6 +53,8 @@ class Warmup:
     def place(self, target: Target, theta: Float[np.ndarray, "chains parameters"] | None = None) -> None:
         """Put untuned chains at `theta`, or at draws from the prior, wherever the likelihood is above 0."""
         self.counters.target, self.untuned = target.name, target
+        if target.has_false_modes:
+            self.explorers = explorers_for(self.chains.count, MIN_CHAINS_AMONG_FALSE_MODES)
         theta = target.starts(self.seed, self.explorers) if theta is None else theta
         theta = np.resize(theta, (max(len(theta), self.explorers), target.size))
         theta = target.made_feasible(theta, self.names, self.seed)
@@ -105,8 +108,26 @@ class Warmup:
         if not math.isfinite(floor_of(window)):
             raise InputError("the log density is not finite at any chain's start; check the prior and the reward")
         name = self.counters.phases[0]
+        # The last two phases tune for the labels that the chains have by then.
+        window = self._relabelled(window) if len(self.counters.phases) > 2 or name == APPROACH else window
         self.ensemble = self.sampler.learn(self.phase(name), window, self.ensemble, self.chains.step)
         {SCOUT: self._scout, APPROACH: self._approach, TEMPER: self._temper}.get(name, self._go_on)(window)
+
+    def _relabelled(self, window: Trace) -> Trace:
+        """With the chains' interchangeable parts in the same places, since they share their tuning."""
+        (target, _, state), seen = self.ensemble, window.point
+        if (relabelled := target.relabelling(seen.theta.reshape(-1, target.size), seen.log_density.ravel())) is None:
+            return window
+
+        def moved(whole: Any, last: Any, names: Sequence[str]) -> tuple[Any, Any]:
+            parts = {name: getattr(whole, name) for name in names if hasattr(whole, name)}
+            parts = {name: relabelled(x.reshape(-1, target.size)).reshape(x.shape) for name, x in parts.items()}
+            return whole._replace(**parts), last._replace(**{name: x[:, -1] for name, x in parts.items()})
+
+        seen, point = moved(seen, state.point, ["position", "theta"])
+        states, state = moved(window.state._replace(point=seen), state._replace(point=point), ["gradient"])
+        self.ensemble = self.ensemble._replace(state=state)
+        return window._replace(state=states)
 
     def set_density(self) -> None:
         """Give the target the density that the present phase calls for."""
@@ -157,7 +178,9 @@ class Warmup:
         if steady >= approach.PATIENCE and stuck.any():
             source = approach.replacements(window, stuck)
             is_a_group_lost = (stuck & (source == np.arange(len(source)))).any()
-            if not counters.temperings or (is_a_group_lost and counters.temperings < MAX_TEMPERINGS):
+            # Where false modes are usual, it is enough that each group found the best one on its own.
+            is_first_sign = not (counters.temperings or target.has_false_modes)
+            if is_first_sign or (is_a_group_lost and counters.temperings < MAX_TEMPERINGS):
                 return self.begin_tempering(chain_levels(window))
             counters.restarts += int((source != np.arange(len(source))).sum())
             self.ensemble = self.ensemble._replace(state=copied(state, source))
