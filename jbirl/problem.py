@@ -294,6 +294,10 @@ class Problem(Model):
 
         numpyro.factor(name, self.log_likelihood(theta, alpha=alpha, lapse=lapse, discount=discount))
 
+    def typical(self, draws: Float[np.ndarray, "draws parameters"]) -> Float[np.ndarray, "draws pooled"]:
+        """From draws of θ, those of the pooled problem for the typical subject, or for the first type."""
+        return draws[:, : self.space.size] if self.mixture is None else self.mixture.chances.by_type(draws.T)[:, 0].T
+
     def theta_of(self, theta: Parameters, subject: Any = None) -> Any:
         """A subject's θ of the pooled problem, or the typical one's."""
         return self._vector(theta)[self.columns_of(subject)]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +14,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jbirl.analysis.batches import Draws, chunk_rows, chunks
+from jbirl.analysis.choices import log_sum
+from jbirl.analysis.filtering import ByType
 from jbirl.analysis.numpy_solver import solve_in_numpy
 from jbirl.analysis.pointwise import Pointwise, Tile, own_draws
 from jbirl.analysis.scenarios import Scenarios
@@ -19,9 +23,11 @@ from jbirl.analysis.situations import Probabilities
 from jbirl.analysis.tasks import Menus, Part
 from jbirl.core.stacking import grown
 from jbirl.core.tracing import in_precision
+from jbirl.data.conditions import Source, regimes_in
 from jbirl.mdp.kernel import BARRED
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import greedy_policy
+from jbirl.model.regimes import laid_out, padded
 from jbirl.posterior import Posterior
 
 VALUES_AT_ONCE, NOT_WORTH_COMPILING = 2**19, 2**21
@@ -151,23 +157,31 @@ class SequenceForecast(Forecast):
         # Lives are padded to one length, so that they share a program.
         steps = np.bincount(decisions.table.subject).max() if problem.expert.remembers else 1
         with jax.enable_x64(True):
-            likelihood = jax.device_put(in_precision(dataclasses.replace(problem.plain_likelihood, evidence=())))
+            bare = dataclasses.replace(problem.plain_likelihood, space=problem.space.plain, evidence=())
+            likelihood = jax.device_put(in_precision(bare))
+        codes, regime = regimes_in(problem.conditions, Source.all_of(decisions, None))
+        room = max(len(np.unique(regime[situations.row[situations.of_member(one)[0]]])) for one in self.members)
         for member in members:
             own = situations.of_member(member)[0]
             rows, back = np.unique(situations.row[own], return_inverse=True)
             sequences, position = problem.sequences_of(decisions.among(rows))
             width = sequences.counts.shape[1] if problem.expert.remembers else sizes.max()
             step, sequence = np.divmod(position[back], sequences.counts.shape[1])
-            sequences = jax.tree.map(functools.partial(grown, shape=(steps, width)), sequences)
+            present, in_regime = np.unique(regime[rows], return_inverse=True)
+            parts = sequences, laid_out(in_regime, sequences, position) if problem.conditions else None
+            sequences, in_regime = jax.tree.map(functools.partial(grown, shape=(steps, width)), parts)
             state, theta = situations.state[own], self.own(member).astype(float)
             action = decisions.mdp.action_at(state[:, None], np.arange(situations.width)[None])
-            size = max(steps * width * len(problem.places.actions), problem.places.legal.size)
+            size = max(steps * width * len(problem.places.actions), room * problem.places.legal.size)
             lanes = int(np.clip(4 * VALUES_AT_ONCE // size, 1, count))
             for first in range(0, count, lanes):
-                some = theta[np.minimum(np.arange(first, first + lanes), count - 1)]
+                some = theta[np.minimum(np.arange(first, first + lanes), count - 1)].T
+                if problem.conditions:
+                    regimes = problem.regimes(padded(codes[present], room), np.random.default_rng(first))
+                    some = regimes(some[:, None]).reshape(-1, room * lanes)
                 with jax.enable_x64(True):
                     one = dataclasses.replace(likelihood, evidence=(in_precision(sequences),))
-                    logs = np.asarray(_log_policies(one, some.T))[
+                    logs = np.asarray(_log_policies(one, some, in_regime, room))[
                         action, step[:, None], sequence[:, None], : count - first
                     ]
                 is_possible = decisions.mdp.legal[state, :, None] & (logs > BARRED / 2)
@@ -178,15 +192,60 @@ class SequenceForecast(Forecast):
                 )
 
 
+class TypeForecast(Forecast):
+    """Each decision is a situation, in which the types are weighed by the decisions before it."""
+
+    def __init__(self, posterior: Posterior, part: Part, draws: Draws, tolerance: float | None = None) -> None:
+        assert part.types is not None
+        self.whole, self.part, self.draws, (self.filter, plain) = posterior.require_problem(), part, draws, part.types
+        self.situations, self.rows, self.observation = part.situations, part.rows, part.situations.observation
+        self.edges = part.situations.observation_edges
+        self.plain = forecast_of(posterior.of_type(1), plain, self.filter.plain_draws(draws), tolerance)
+
+    def tiles(self, members: range) -> Iterator[Tile]:
+        for draws, _, logs in self._by_type():
+            terms = self.filter.terms(logs, self.filter.log_weights(logs, self.draws[draws]))
+            yield Tile(slice(0, len(self)), draws, terms[:, self.situations.row])
+
+    def outcomes(self, members: range) -> Iterator[tuple[int, slice, LogOutcomes]]:
+        is_ordered = self.situations.decisions.table.count is None
+        weigh = self.filter.log_weights if is_ordered else self.filter.log_weights_after_all
+        for draws, log_outcomes, logs in self._by_type():
+            yield 0, draws, log_sum(weigh(logs, self.draws[draws])[..., None] + log_outcomes)[:, self.situations.row]
+
+    def misses(self) -> Float[np.ndarray, " observations"]:
+        return self._misses_of_likeliest()
+
+    @property
+    def mean_probabilities(self) -> Float[np.ndarray, " transitions"]:  # type: ignore[override]
+        return self.plain.mean_probabilities
+
+    def _by_type(self) -> Iterator[tuple[slice, Float[np.ndarray, "types draws rows outcomes"], ByType]]:
+        """For some draws at a time: every outcome's log probability, and the observed one's."""
+        plain, situations, count = copy.copy(self.plain), self.plain.situations, len(self.draws)
+        types, shape = self.filter.mixture.count, (len(self.rows), situations.width)
+        size, column = int(np.clip(8 * VALUES_AT_ONCE // (types * math.prod(shape)), 1, count)), situations.column
+        for first in range(0, count, size):
+            plain.draws = self.filter.plain_draws(self.draws[np.minimum(np.arange(first, first + size), count - 1)])
+            table = np.empty((len(plain.draws), *shape))
+            for member, draws, log_outcomes in plain.outcomes(plain.members):
+                table[draws, situations.row[situations.of_member(member)[0]]] = log_outcomes
+            table = table.reshape(types, size, *shape)[:, : count - first]
+            observed = table[:, :, np.arange(len(self.rows)), column[situations.observation]]
+            yield slice(first, first + table.shape[1]), table, observed
+
+
 def forecast_of(posterior: Posterior, part: Part, draws: Draws, tolerance: float | None = None) -> Forecast:
+    if part.types is not None:
+        return TypeForecast(posterior, part, draws, tolerance)
     return (Forecast if part.problem.expert.is_stationary else SequenceForecast)(posterior, part, draws, tolerance)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=3)
 def _log_policies(
-    likelihood: Any, theta: Float[Array, "pooled lanes"]
+    likelihood: Any, theta: Float[Array, "plain lanes"], regime: Any, regimes: int
 ) -> Float[Array, "actions steps sequences lanes"]:
-    return likelihood.evidence[0].log_policies(*likelihood.shown(likelihood.behaviour(theta))[0])
+    return likelihood.evidence[0].log_policies(*likelihood.shown(likelihood.behaviour(theta))[0], regime, regimes)
 
 
 def _has_infinite_values(mdp: MDP) -> bool:

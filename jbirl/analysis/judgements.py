@@ -11,7 +11,7 @@ from jbirl.core.errors import InputError
 from jbirl.data.preferences import Judged, Preferences
 from jbirl.data.tallies import Indices
 from jbirl.mdp.glued import Glued
-from jbirl.model.evidence.judges import distinct_judgements
+from jbirl.model.evidence.judges import Judgements, distinct_judgements
 from jbirl.model.evidence.observations import Observations
 from jbirl.problem import Problem
 
@@ -33,7 +33,14 @@ class JudgementForecast(KindForecast):
             own = own.among(np.union1d(own.judged.better, own.judged.worse))
             return world.observations_of(None, own)[0], distinct_judgements(own)[1]
 
-        super().__init__(problem, world, draws, Rows.of_judgements(placed), observe)
+        fitted = problem.preferences
+        is_fitted = (
+            fitted is not None
+            and fitted.subjects == preferences.subjects
+            and fitted.fingerprint == preferences.fingerprint
+        )
+        is_theirs = (lambda kind: isinstance(kind, Judgements)) if is_fitted else None
+        super().__init__(problem, world, draws, Rows.of_judgements(placed), observe, placed, is_theirs)
 
 
 def _in_one_world(pooled: Problem, preferences: Preferences) -> Problem:

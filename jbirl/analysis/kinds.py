@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jbirl.analysis.batches import Draws, evenly_thinned
-from jbirl.analysis.pointwise import Pointwise, Tile, members_of, own_draws
+from jbirl.analysis.filtering import Filter
+from jbirl.analysis.pointwise import Pointwise, Tile, in_regimes, members_of, own_draws
 from jbirl.analysis.tasks import SWEEPS_COST
 from jbirl.analysis.units import Rows
 from jbirl.core.errors import InputError
@@ -19,7 +20,7 @@ from jbirl.core.stacking import stacked
 from jbirl.core.tracing import in_precision
 from jbirl.data.tallies import Indices
 from jbirl.model.evidence.observations import Observations
-from jbirl.model.evidence.own import Evidence
+from jbirl.model.evidence.own import Evidence, OwnObservations
 from jbirl.model.likelihood import log_probabilities_at
 from jbirl.problem import Problem
 
@@ -27,7 +28,10 @@ VALUES_AT_ONCE, MAX_LANES = 2**19, 256
 
 
 class KindForecast(Pointwise):
-    """Of `rows` in the pooled model's `world`. `observe` gives some of them as observations, and which each one is."""
+    """Of `rows` in the pooled model's `world`. `observe` gives some of them as observations, and which each one is.
+
+    Conditions are those of the judgements in `data`. With types each row is an observation, given those before it.
+    """
 
     def __init__(
         self,
@@ -36,10 +40,13 @@ class KindForecast(Pointwise):
         draws: Draws,
         rows: Rows,
         observe: Callable[[Indices], tuple[Observations, Indices]],
+        data: Any,
+        is_theirs: Callable[[Observations], bool] | None,
     ) -> None:
-        self.whole, self.draws = problem, draws
-        names, of_subject = members_of(problem, rows.subjects)
-        present, member = np.unique(of_subject[rows.subject], return_inverse=True)
+        self.whole, self.draws = problem if problem.mixture is None else problem.pooled, draws
+        names, of_subject = members_of(self.whole, rows.subjects)
+        names, member = in_regimes(self.whole, names, of_subject[rows.subject], data)
+        present, member = np.unique(member, return_inverse=True)
         self.members, self.rows = [names[one] for one in present], np.arange(len(member))
         self.observation, evidence, edges = np.empty(len(member), np.int64), list[Observations](), [0]
         for own in np.split(np.argsort(member, kind="stable"), np.cumsum(np.bincount(member))[:-1]):
@@ -51,19 +58,36 @@ class KindForecast(Pointwise):
         self.edges, self._evidence, self._likelihood = np.array(edges), stacked(evidence), world.world_likelihood
         self._size = world.mdp.unrolled.legal.size + sum(leaf[0].size for leaf in jax.tree.leaves(self._evidence))
         solving = SWEEPS_COST * world.mdp.unrolled.legal.size if evidence[0].reads else 0
-        self.cost = len(self.members) * (self._size + solving)
+        self.cost = len(self.members) * (self._size + solving) * (problem.types or 1)
+        self._edges, self._observation, self._filter = self.edges, self.observation, None
+        if problem.mixture is not None:
+            self.edges, self.observation = np.array([0, len(self.rows)]), self.rows
+            self._filter = Filter(problem, rows, None, is_theirs)
 
     def thinned(self, least: int, most: int, work: float) -> Self:
         self.draws = evenly_thinned(self.draws, int(np.clip(work / self.cost, least, most)))
         return self
 
     def tiles(self, members: range) -> Iterator[Tile]:
-        count = len(self.draws)
+        if (types := self._filter) is None:
+            yield from self._tiles(members, self.draws)
+            return
+        count, size = len(self.draws), int(np.clip(VALUES_AT_ONCE // len(self.rows), 1, len(self.draws)))
+        for first in range(0, count, size):
+            plain = types.plain_draws(self.draws[np.minimum(np.arange(first, first + size), count - 1)])
+            table, own = np.empty((len(plain), self._edges[-1])), slice(first, min(first + size, count))
+            for observations, draws, terms in self._tiles(range(len(self.members)), plain):
+                table[draws, observations] = terms
+            logs = table.reshape(-1, size, self._edges[-1])[:, : count - first, self._observation]
+            yield Tile(slice(0, len(self)), own, types.terms(logs, types.log_weights(logs, self.draws[own])))
+
+    def _tiles(self, members: range, draws: Draws) -> Iterator[Tile]:
+        count = len(draws)
         lanes = int(np.clip(VALUES_AT_ONCE // self._size, 1, min(MAX_LANES, count)))
         with jax.enable_x64(True):
             likelihood = jax.device_put(in_precision(dataclasses.replace(self._likelihood, evidence=())))
         for member in members:
-            own, seen = own_draws(self.whole, self.draws, self.members[member]), slice(*self.edges[member : member + 2])
+            own, seen = own_draws(self.whole, draws, self.members[member]), slice(*self._edges[member : member + 2])
             evidence = jax.tree.map(lambda leaf, at=member: leaf[at], self._evidence)
             for first in range(0, count, lanes):
                 theta = own[np.minimum(np.arange(first, first + lanes), count - 1)].T.astype(float)
@@ -88,7 +112,13 @@ class EvidenceForecast(KindForecast):
         def observe(rows: Indices) -> tuple[Observations, Indices]:
             return evidence.among(rows).observations(world.places), np.arange(len(rows))
 
-        super().__init__(problem, world, draws, Rows.of_evidence(evidence), observe)
+        def is_theirs(kind: Any) -> bool:
+            return isinstance(kind, OwnObservations) and kind.form.name == evidence.name
+
+        is_fitted = any(one is evidence for one in problem.evidence)
+        super().__init__(
+            problem, world, draws, Rows.of_evidence(evidence), observe, None, is_theirs if is_fitted else None
+        )
 
     def drawn(self, generator: np.random.Generator, evidence: Evidence) -> Evidence:
         """Its rows, one for each count, with new responses under the first draw."""

@@ -1,7 +1,8 @@
 """The log probability of each distinct observation under each draw, whatever its kind and whoever made it.
 
 Observations are scored by a *member's* draws. Each fitted subject of a hierarchy is a member, and so is each new one
-whose covariates are listed. One more, named None, stands for anyone else, and in a pooled run for everyone.
+whose covariates are listed. One more, named None, stands for anyone else, and in a pooled run for everyone. Under
+conditions or drift, each of those is a member again in each regime.
 """
 
 from __future__ import annotations
@@ -17,9 +18,16 @@ from jbirl.analysis.batches import Draws
 from jbirl.analysis.choices import log_sum
 from jbirl.core.labels import Labels
 from jbirl.data.tallies import Indices
+from jbirl.model.memberships import of_drawn_type
 from jbirl.problem import Problem
 
-Member = str | None
+
+class InRegime(NamedTuple):
+    subject: str | None
+    values: dict[str, Any]
+
+
+Member = str | InRegime | None
 
 
 def members_of(problem: Problem, subjects: Labels) -> tuple[list[Member], Indices]:
@@ -31,10 +39,23 @@ def members_of(problem: Problem, subjects: Labels) -> tuple[list[Member], Indice
     return list(members), np.array([*which, 0])
 
 
+def in_regimes(problem: Problem, members: list[Any], member: Indices, data: Any) -> tuple[list[Member], Indices]:
+    """The same members in each regime that they have in these demonstrations or preferences, and each row's."""
+    if not problem.conditions:
+        return members, member
+    values, regime = problem.regimes_of(data)
+    pairs, member = np.unique(member * len(values) + regime, return_inverse=True)
+    return [InRegime(members[pair // len(values)], values[pair % len(values)]) for pair in pairs], member
+
+
 def own_draws(problem: Any, draws: Draws, member: Member) -> Draws:
     """From draws of the whole θ, the member's of the pooled model. A new one is drawn from each draw's population."""
+    if isinstance(member, InRegime):
+        return problem.shifted(own_draws(problem, draws, member.subject), member.values)
     if problem.pooled is problem:
         return draws
+    if problem.mixture is not None:
+        return of_drawn_type(problem, problem.likelihood, draws, member)
     if member is None or problem.subjects.find(member) < 0:
         return problem.hierarchy.newcomers(draws, member, 0)
     return draws.take(problem.columns_of(member), axis=1)

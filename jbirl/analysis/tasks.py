@@ -14,7 +14,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jbirl.analysis.batches import Draws, evenly_thinned
-from jbirl.analysis.pointwise import Member, members_of
+from jbirl.analysis.filtering import Filter
+from jbirl.analysis.pointwise import Member, in_regimes, members_of
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.analysis.situations import Situations
 from jbirl.analysis.units import Rows
@@ -36,7 +37,7 @@ from jbirl.problem import Problem
 
 # Draws are thinned to about this many pairs × tasks × members × draws, which takes some tens of seconds.
 WORK = 1e9
-SWEEPS_COST, ONE_PASS_COST, SEQUENCE_COST = 10, 5, 2
+SWEEPS_COST, ONE_PASS_COST, SEQUENCE_COST, TYPE_COST = 10, 5, 2, 8
 NARROW_MENU = 16
 # Every member who did any task of a world solves them all. That may cost this many times the need, plus so many pairs.
 MAX_WASTE, FREE_PAIRS = 3, 2**14
@@ -54,6 +55,8 @@ class Part(NamedTuple):
     states: Indices
     """The position of each of its world's states among those of the tasks."""
     tolerance: float | None
+    types: tuple[Filter, Part] | None = None
+    """With types, all the rows are one member's, and this has them as the pooled model's."""
 
     @property
     def row_at_each_place(self) -> Indices:
@@ -78,6 +81,7 @@ class Decisions:
     members: list[Member]
     member: Indices
     """Of each row."""
+    types: Filter | None = None
 
     @staticmethod
     def of(posterior: Posterior, demos: Any = None) -> Decisions:
@@ -102,8 +106,19 @@ class Decisions:
         if "repeat" in pooled.space:
             require_order(demos)
         rows = Rows.of_decisions(demos)
-        members, of_subject = members_of(problem, rows.subjects)
-        return Decisions(pooled, demos, before, members, of_subject[rows.subject])
+        members, of_subject = members_of(problem if problem.mixture is None else pooled, rows.subjects)
+        member, types = of_subject[rows.subject], None
+        if pooled.expert.is_stationary and demos.n_decisions:
+            members, member = in_regimes(pooled, members, member, demos)
+        if problem.mixture is not None and demos.n_decisions:
+            if problem.mixture.by == "decision" and demos.table.count is not None:
+                raise InputError("types that switch need each episode's decisions in order, which counts do not have")
+            is_fitted = (
+                demos.table.fingerprint(()) == before.table.fingerprint(())
+                and rows.subjects == before.table.subject_labels
+            )
+            types = Filter(problem, rows, demos.table.episode, (lambda kind: True) if is_fitted else None)
+        return Decisions(pooled, demos, before, members, member, types)
 
     def required(self) -> Decisions:
         if not self.demos.n_decisions:
@@ -120,7 +135,7 @@ class Decisions:
 
     @property
     def is_linear(self) -> bool:
-        return self.pooled.has_tasks and routes.likelihood(self.pooled) is not None
+        return self.pooled.has_tasks and self.types is None and routes.likelihood(self.pooled) is not None
 
     def labels_of(self, rows: Indices) -> dict[str, np.ndarray]:
         """The `state` of these rows, with any `task` and `step`, as the user knows them."""
@@ -149,7 +164,9 @@ class Decisions:
     def affordable(self, draws: Draws, least: int, work: float = WORK) -> Draws:
         """At least so many of the draws. One member in one world gets them all."""
         mdp, members = self.pooled.mdp, len(np.unique(self.member))
-        if not self.pooled.expert.is_stationary:
+        if self.types is not None:
+            cost = self.types.mixture.count * (TYPE_COST * len(self.member) * len(mdp.action_names))
+        elif not self.pooled.expert.is_stationary:
             cost = SEQUENCE_COST * len(self.member) * len(mdp.action_names)
         elif isinstance(mdp, MDP):
             if members <= 1:
@@ -180,8 +197,13 @@ class Decisions:
     def _part(self, problem: Problem, demos: Demonstrations, rows: Indices, states: Indices) -> Part:
         present, member = np.unique(self.member[rows], return_inverse=True)
         facts = {"has_habit": "repeat" in problem.space, "apart": not problem.expert.is_stationary}
-        situations = Situations(demos.unrolled(problem.mdp), member, **facts)
-        return Part(problem, rows, [self.members[one] for one in present], situations, states, None)
+        unrolled, facts["apart"] = demos.unrolled(problem.mdp), facts["apart"] or self.types is not None
+        situations = Situations(unrolled, member, **facts)
+        part = Part(problem, rows, [self.members[one] for one in present], situations, states, None)
+        if self.types is None:
+            return part
+        together = Situations(unrolled, 0 * member, **facts) if member.any() else situations
+        return part._replace(members=[None], situations=together, types=(self.types, part))
 
     @functools.cached_property
     def _batches(self) -> list[tuple[Indices, int]]:
@@ -190,8 +212,8 @@ class Decisions:
         tasks, used, count = self.demos.mdp, self.demos.used, np.int64(len(self.members))
         sizes = np.bincount(tasks.pairs.task + 1, minlength=len(tasks) + 1)
         sizes, batches = sizes[0] + sizes[1:], []
-        if not self.pooled.expert.is_planner and len(used):
-            # A memory lasts over tasks, and each world would cost a compilation.
+        if (not self.pooled.expert.is_planner or self.types is not None) and len(used):
+            # A memory or a type lasts over tasks, and each world would cost a compilation.
             return [(used, int(sizes[used].sum()) * len(np.unique(self.member)))]
         task, member = np.divmod(np.unique(self.demos.task * count + self.member), count)
         who = dict(zip(used.tolist(), np.split(member, np.searchsorted(task, used[1:])), strict=False))

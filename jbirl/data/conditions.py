@@ -75,6 +75,11 @@ class Condition(NamedTuple):
             return [f"{self.column}[{level}]" for level in self.values[1:]]
         return [self.column] * (self.kind == "slope")
 
+    @property
+    def reference(self) -> str:
+        """The value at which it shifts nothing."""
+        return self.values[0] if self.kind == "levels" else f"{self.values[0]:.6g}"
+
     def design(self, code: Float[np.ndarray, "*regimes"]) -> list[Float[np.ndarray, "*regimes"]]:
         """What each effect is multiplied by."""
         if self.kind == "levels":
