@@ -25,7 +25,7 @@ from jbirl.targets.modes import ModeTarget
 if TYPE_CHECKING:
     import pandas as pd
 
-MAX_STEPS, FEASIBLE_DRAWS = 2000, 8
+MAX_STEPS, FEASIBLE_DRAWS, RESTARTS = 2000, 8, 8
 NAMES_SHOWN = 6
 
 
@@ -57,7 +57,7 @@ class PointEstimate:
     @property
     def n_free(self) -> int:
         """How many parameters were estimated."""
-        return mode_target(self.problem).size
+        return len(self.parameters) if self.problem.mixture is None else self.problem.mixture.n_free
 
     @property
     def n_observations(self) -> int:
@@ -145,7 +145,12 @@ def _maximise(problem: Problem, max_steps: int, *, with_prior: bool) -> PointEst
         # Values are convex in the reward, so a mean of feasible draws is mostly feasible too, and far from the edge.
         middle = target.made_feasible(target.sample_prior([0], FEASIBLE_DRAWS), names, [0]).mean(axis=0, keepdims=True)
         start = target.unconstrain(target.made_feasible(middle, names, [0]))[0]
-    best, trace, converged = maximised(target, start, max_steps)
+    # Where all types are alike, as in the middle of their prior, there is a saddle.
+    starts = [start]
+    if problem.types:
+        starts = list(target.unconstrain(target.made_feasible(target.sample_prior([0], RESTARTS), names, [0])))
+    climbs = [(start, *maximised(target, start, max_steps)) for start in starts]
+    start, best, trace, converged = max(climbs, key=lambda climb: np.nan_to_num(climb[2][-1], nan=-np.inf))
     has_maximum, offset = with_prior or not rises_for_ever(target, start, best.position), target.log_likelihood_offset
     log_likelihood = float(best.log_likelihood) + offset
     with jax.enable_x64(True):

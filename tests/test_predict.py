@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from models import CERTAIN, FEATURES, IN_TASKS, SUBJECTS, TRANSITIONS, model, study
+from models import CERTAIN, FEATURES, IN_TASKS, SUBJECTS, TRANSITIONS, model, study, walks
 
 import jbirl as jb
 from jbirl.analysis.whatif.chains import Chain
@@ -99,7 +99,7 @@ def test_features_and_the_value_agree_for_an_all_but_optimal_expert(on):
 def test_flows_on_a_network_are_those_of_the_plain_path_with_a_link_closed():
     problem = model("routes")
     used = jb.demonstrations_table(problem.demos)
-    link = used["state"][~used["state"].isin(problem.mdp.names)].mode()[0]
+    link = next(one for one in problem.mdp.states if one.startswith("B2") and one not in problem.mdp.names)
     question = {"draws": middle(problem)[None], "change": rows("state closed", (link, 1))}
     quick = jb.predict(problem, **question)
     with switched_off():
@@ -287,3 +287,35 @@ def test_a_cycle_that_pays_is_refused():
     problem = model("routes")
     with pytest.raises(jb.InputError, match="in the scenario, at discount 1 the values are infinite"):
         means(problem, middle(problem), set={"junction": 9})
+
+
+def with_light(log):
+    return log.assign(light=np.where(log.episode % 4, "day", "night"))
+
+
+def lit(rows=with_light, **model):
+    plain = study(features=FEATURES)
+    demos = jb.read_demonstrations(rows(walks(TRANSITIONS)), plain.mdp, keep=["light"])
+    return jb.Problem(plain.mdp, demos, reward=plain.reward, prior="normal:0,1", within="sun:light", **model)
+
+
+def test_each_episode_is_in_its_own_condition_unless_one_is_given():
+    problem, theta = lit(vary="none"), [*TIME_AND_SUN, -1.0]
+    night, day = (means(study(features=FEATURES), [1.5, sun]) for sun in (0.4, -0.6))
+    np.testing.assert_allclose(means(problem, theta), 0.25 * night + 0.75 * day, 1e-6)
+    found = means(problem, theta, "difference", given={"light": ("night", "day")})
+    np.testing.assert_allclose(found, day - night, atol=1e-6)
+    with pytest.raises(jb.InputError, match="light changes within episodes"):
+        means(lit(lambda log: log.assign(light=log.step % 2 * 0.3), vary="none"), theta)
+
+
+@pytest.mark.parametrize("by", ["episode", "decision"])
+def test_types_are_weighted_by_their_shares_and_their_switches(by):
+    problem, plain = study(features=FEATURES, vary=None, types=2, type_by=by), study(features=FEATURES)
+    own, shares = np.array([TIME_AND_SUN, [-1.0, 2.0]]), np.array([0.7, 0.3])
+    switch = np.array([[0.9, 0.1], [0.4, 0.6]]) if by == "decision" else np.eye(2)
+    theta = np.concatenate([own.T.ravel(), shares, switch.ravel()])[: len(problem.parameters)]
+    moves = [np.einsum("sa,sat->st", plain.expert_policy(one), plain.mdp.to_dense()) for one in own]
+    chain = np.einsum("jst,jk->jskt", moves, switch).reshape(8, 8)
+    visits = np.kron(shares, [1, 0, 0, 0]) @ np.linalg.inv(np.eye(8) - chain)
+    np.testing.assert_allclose(means(problem, theta)["visits"], visits.reshape(2, 4).sum(axis=0), 1e-4)

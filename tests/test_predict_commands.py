@@ -41,7 +41,7 @@ def test_derive(jbirl):
 
 @pytest.mark.slow
 def test_predict_a_curve(jbirl):
-    assert jbirl("predict run --set 'quay=0,min(quay,deck)' --steps 3 --draws 50 --figures svg")[0] == 0
+    assert jbirl("predict run --set 'quay=0,min(quay,deck)' --start quay --steps 3 --draws 50 --figures svg")[0] == 0
     table = pd.read_csv("run/prediction.csv")
     assert list(table) == ["case", "quantity", "label", "mean", "sd", "q05", "q95"]
     cases = [f"{kind} quay={value}" for kind in ("scenario", "difference") for value in ("0", "min(quay,deck)")]

@@ -27,8 +27,8 @@ def estimate(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Find the maximum-likelihood estimate, with its standard errors, AIC and BIC. Subjects are pooled."""
-    subjects = model.subjects
-    if subjects.subjects or subjects.population or (subjects.vary or ["none"]) != ["none"]:
+    subjects, has_types = model.subjects, model.variation.types is not None
+    if not has_types and (subjects.subjects or subjects.population or (subjects.vary or ["none"]) != ["none"]):
         raise jb.InputError(
             "a population has no useful point estimate, since its density grows without bound as an sd goes to 0; "
             "use `jbirl fit`, or leave out --vary, --population and --subjects to pool the subjects"
@@ -36,9 +36,9 @@ def estimate(
     jb.use_compilation_cache()
     if not map and not model.reward.prior:
         model.reward.prior = [WIDE_PRIOR]
-    study = model.read(vary="none")
+    study = model.read() if has_types else model.read(vary="none")
     folder = jb.OutputFolder(out, ["estimate.csv", *study.tables], overwrite=overwrite, inputs=study.inputs)
-    if (count := len(study.problem.subjects)) > 1:
+    if (count := len(study.problem.subjects)) > 1 and not has_types:
         print(f"The {count:,} subjects are pooled, so the standard errors do not allow for how they differ.")
     found = (jb.map_estimate if map else jb.maximum_likelihood)(study.problem)
     table = found.summary().rename(columns={"standard_error": "se"})

@@ -34,6 +34,8 @@ class ModeTarget(ModelTarget):
                 f"sample it, or pool the subjects with {option('vary', 'none')}, "
                 "or take one with `problem.of_subject(name)`"
             )
+        if any(condition.kind == "drift" for condition in model.conditions):
+            raise InputError("a drift has no useful mode, since it would follow every time's noise; sample it")
         coordinates = Coordinates.of(model, likelihood.observations, walled=False, scaled=False)
         return ModeTarget(likelihood, coordinates, float(with_prior))
 

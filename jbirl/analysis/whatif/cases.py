@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -12,11 +12,13 @@ from jbirl.analysis.batches import Draws
 from jbirl.analysis.derived import fixed_numbers, value_of
 from jbirl.analysis.expressions import Expression, Value
 from jbirl.analysis.players import Players
+from jbirl.analysis.whatif.starts import Design
 from jbirl.analysis.whatif.worlds import moved_to
 from jbirl.core import limits
 from jbirl.core.errors import InputError
 from jbirl.core.labels import Labels, as_label
 from jbirl.model.assembly import at_discount
+from jbirl.model.memberships import assessed
 from jbirl.model.model import DISCOUNT
 from jbirl.problem import Problem
 
@@ -42,23 +44,62 @@ def settings_of_each_case(given: Mapping[str, Any]) -> tuple[dict[str, Settings]
     return {f" {curves[0]}={one.text}": first | {curves[0]: one} for one in values[curves[0]]}, curves[0]
 
 
-def players_of(whole: Problem, case: Problem, draws: Draws, settings: Settings) -> Players:
-    """In the `case`'s world, under draws of the `whole` problem. Each subject's own values go into the `settings`."""
-    pooled, fixed = whole.pooled.parameters, fixed_numbers(whole)
-    columns = np.stack([whole.columns_of(name) for name in whole.sections.subjects or [None]])
+class Cast(NamedTuple):
+    """Who plays the episodes of a case."""
+
+    types: list[Players]
+    """One for each type, or one in all. Their subjects are the design's members."""
+    shares: Float[np.ndarray, "#subjects types draws"]
+    switch: Float[np.ndarray, "types types draws"] | None
+    """The chance of each type after each, if they change within an episode."""
+
+    @property
+    def problem(self) -> Problem:
+        return self.types[0].problem
+
+    @property
+    def n_draws(self) -> int:
+        return self.shares.shape[-1]
+
+    def weights(self, design: Design, rows: Any, draw: Any) -> Float[np.ndarray, "n types"]:
+        """Of these episodes of the design under these draws, shared among the types."""
+        return design.weight[rows, None] * self.shares[design.owner[rows] * (len(self.shares) > 1), :, draw]
+
+
+def cast_of(
+    whole: Problem, case: Problem, draws: Draws, design: Design, given: Mapping[str, Any], settings: Settings
+) -> Cast:
+    """In the `case`'s world, under draws of the `whole` problem. Each member's own values go into the `settings`."""
+    names, fixed, mixture = whole.pooled.parameters, fixed_numbers(whole.pooled), whole.mixture
+    conditions = {column: value for column, value in given.items() if column in whole.columns}
+    covariates = _design_given(whole, {column: given[column] for column in given.keys() - conditions.keys()})
+    by_type = mixture.chances.by_type(draws.T).T[:, :, None] if mixture else _of_subjects(whole, draws, covariates)
+    theta = np.empty((len(draws), by_type.shape[1], len(design.members), len(names)))
+    for member, (who, regime) in enumerate(design.members):
+        own = whole.pooled.shifted(by_type[:, :, who].reshape(-1, len(names)), regime | conditions)
+        theta[:, :, member] = own.reshape(len(draws), -1, len(names))
 
     def named(name: str) -> Value:
-        if (at := pooled.find(name)) >= 0:
-            return Value(draws[:, columns[:, at]])
-        return value_of(name, whole.parameters, draws[:, None], fixed)
+        if (at := names.find(name)) >= 0:
+            return Value(theta[..., at].copy())
+        return value_of(name, whole.parameters, draws[:, None, None], fixed)
 
-    values = {name: expression(named).draws for name, expression in settings.items()}
-    for name, value in values.items():
+    for name, value in {name: expression(named).draws for name, expression in settings.items()}.items():
         case = _checked_and_fixed(whole, case, name, value)
-    for name in values.keys() & set(case.parameters):
-        columns[:, pooled.find(name)] = draws.shape[1] + np.arange(len(columns))
-        draws = np.hstack([draws, np.broadcast_to(values[name], (len(draws), len(columns)))])
-    return Players(case, draws, columns[:, [*map(pooled.find, case.parameters)]], LOGIT_TOLERANCE, whole.in_tasks)
+        if name in names.positions:
+            theta[..., names.positions[name]] = value
+    columns = np.arange(theta[0, 0].size).reshape(-1, len(names))[:, [*map(names.find, case.parameters)]]
+    types = [
+        Players(case, own.reshape(len(draws), -1), columns, LOGIT_TOLERANCE, whole.in_tasks)
+        for own in theta.swapaxes(0, 1)
+    ]
+    if mixture is None:
+        return Cast(types, np.ones((1, 1, len(draws))), None)
+    shares = np.exp(mixture.chances.log_shares(draws.T, covariates))
+    if mixture.by == "subject" and len(who := np.unique(design.owner[design.weight > 0])) == 1 and covariates is None:
+        # One subject's own data say which type it is.
+        shares = np.concatenate([some[:, who] for _, some in assessed(whole.likelihood, draws)]).transpose(1, 2, 0)
+    return Cast(types, shares, mixture.chances.switch(draws.T) if mixture.by == "decision" else None)
 
 
 def _checked_and_fixed(whole: Problem, case: Problem, name: str, value: Any) -> Problem:
@@ -68,7 +109,9 @@ def _checked_and_fixed(whole: Problem, case: Problem, name: str, value: Any) -> 
     beliefs = () if case.dynamics is None or case.dynamics.beliefs is None else case.dynamics.names
     if not (is_weight or setting in ranges or name in beliefs):
         if whole.parameters.find(name) >= 0:
-            raise InputError(f"{name} cannot be set, since only the reward's and the agent's own parameters can")
+            raise InputError(
+                f"{name} cannot be set, since only the reward's and the agent's own parameters can, for all alike"
+            )
         raise InputError(f"cannot set an {Labels([*case.reward_parameters, *ranges]).unknown(name, 'parameter')}")
     if np.ndim(value) and not is_free:
         raise InputError(f"{name} was not inferred, so it can be set only to a number that is the same in every draw")
@@ -83,24 +126,29 @@ def _checked_and_fixed(whole: Problem, case: Problem, name: str, value: Any) -> 
     return case if is_free else case.replace(expert=case.expert.at({setting: float(value)}))
 
 
-def as_given(whole: Problem, draws: Draws, given: Mapping[str, Any]) -> Draws:
-    """With every subject at these values of covariates. Each keeps its own distance from where it is expected."""
-    if not given:
-        return draws
-    population = _hierarchy(whole, next(iter(given))).population
-    hyper, own = population.split(draws.T)
-    design = design_given(whole, given)[..., None]
-    shift = population.centres(hyper, design) - population.centres(hyper)
-    return population.joined(hyper, population.links.unlinked(population.links.linked(own) + shift)).T
+def _of_subjects(whole: Problem, draws: Draws, covariates: Any) -> Float[np.ndarray, "draws 1 subjects pooled"]:
+    """Under other `covariates`, each keeps its own distance from where it is expected."""
+    if covariates is not None and whole.hierarchy is not None:
+        population = whole.hierarchy.population
+        hyper, own = population.split(draws.T)
+        shift = population.centres(hyper, covariates[..., None]) - population.centres(hyper)
+        draws = population.joined(hyper, population.links.unlinked(population.links.linked(own) + shift)).T
+    return draws[:, None, np.stack([whole.columns_of(name) for name in whole.sections.subjects or [None]])]
 
 
-def design_given(whole: Problem, given: Mapping[str, Any]) -> Float[np.ndarray, "subjects columns"]:
+def _design_given(whole: Problem, given: Mapping[str, Any]) -> Float[np.ndarray, "subjects columns"] | None:
+    """The covariates' columns of numbers, with these values for every subject."""
     covariates, subjects = whole.covariates, whole.subjects
-    assert covariates is not None
+    for column in given:
+        if not (known := Labels([*(covariates.columns if covariates else ()), *whole.columns])):
+            raise InputError(f"{column!r} cannot be given, since this run has no covariates or conditions")
+        if column not in known:
+            raise InputError(known.unknown(column, "covariate or condition"))
+    if not given or covariates is None:
+        return None
     names, listed = covariates.design(subjects)
     design = listed[rows := covariates.rows_of(subjects)]
     for column, value in given.items():
-        Labels(covariates.columns).position(column, "covariate")
         if (cells := covariates.columns[column][rows]).dtype == object:
             levels = Labels(covariates.levels(column, subjects))
             chosen = levels[levels.position(value, f"{column} level")]
@@ -108,12 +156,6 @@ def design_given(whole: Problem, given: Mapping[str, Any]) -> Float[np.ndarray, 
         else:
             design[:, names.index(column)] = (_number(column, value) - cells.mean()) / cells.std(ddof=1)
     return design
-
-
-def _hierarchy(whole: Problem, column: str) -> Any:
-    if whole.covariates is None:
-        raise InputError(f"{column!r} cannot be given, since this run has no covariates or conditions")
-    return whole.hierarchy
 
 
 def _number(column: str, value: Any) -> float:

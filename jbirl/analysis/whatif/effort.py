@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from jbirl.analysis.players import Players
+from jbirl.analysis.whatif.cases import Cast
 from jbirl.analysis.whatif.quantities import Quantities
 from jbirl.analysis.whatif.routes import is_network
 from jbirl.analysis.whatif.starts import FOR_EVER, Design
@@ -26,15 +26,15 @@ DECISIONS_A_ROUND, MAX_DECISIONS = 2e6, 5e7
 
 
 def draws_to_use(whole: Problem, scenario: Problem, design: Design, cases: int) -> int:
-    work = cases * _work(whole, scenario, design)
+    work = cases * (whole.types or 1) * _work(whole, scenario, design)
     limits.require_within(int(work), MAX_WORK, "operations a draw", "the prediction (choose a subject or a task)")
-    most = MAX_NUMBERS / (cases * Quantities(scenario).size)
+    most = MAX_NUMBERS / (cases * max(Quantities(scenario).size, len(design.members) * scenario.space.size))
     return int(np.clip(min(EFFORT / math.sqrt(work), most), MIN_DRAWS, MAX_DRAWS))
 
 
-def replays(players: Players, design: Design, cases: int) -> tuple[int, int]:
+def replays(cast: Cast, design: Design, cases: int) -> tuple[int, int]:
     """How often each half of a round plays the episodes, and the most rounds."""
-    decisions = 2 * cases * len(players.draws) * _decisions(players.observed.episode, design)
+    decisions = 2 * cases * len(cast.types) * cast.n_draws * _decisions(cast.types[0].observed.episode, design)
     times = int(np.clip(DECISIONS_A_ROUND / decisions, MIN_REPLAYS, MAX_REPLAYS))
     return times, int(np.clip(MAX_DECISIONS / (times * decisions), 1, 25))
 

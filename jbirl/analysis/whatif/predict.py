@@ -13,8 +13,7 @@ import pandas as pd
 from jaxtyping import ArrayLike
 
 from jbirl.analysis.batches import Draws, evenly_thinned
-from jbirl.analysis.players import Players
-from jbirl.analysis.whatif.cases import as_given, players_of, settings_of_each_case
+from jbirl.analysis.whatif.cases import Cast, cast_of, settings_of_each_case
 from jbirl.analysis.whatif.changes import Change
 from jbirl.analysis.whatif.effort import draws_to_use, replays
 from jbirl.analysis.whatif.exact import expected_totals
@@ -69,7 +68,7 @@ def predict(
 
     Episodes start where the observed ones did, at `start`, or at the `state, task, count` of a table of `starts`. They
     run to their end or for `steps` decisions, and `long_run` gives rates a decision instead. Results are a mean over
-    subjects, unless one is named.
+    subjects, unless one is named, and over any types.
 
     `draws` is how many of the posterior's to use, by default fewer the more each costs. It may instead be an array of
     θ with any leading axes, and then `run` may be a `Problem`.
@@ -77,14 +76,14 @@ def predict(
     whole, available = _draws_of(run, draws)
     fitted, renamed = whole.in_tasks, Columns.of(columns)
     listed = None if starts is None else read_table(starts, STARTS, limits.MAX_DECISIONS, renamed)
-    question = Question(start, listed, steps, long_run, subject, task)
+    before, after = _pairs(given or {})
+    question = Question(start, listed, steps, long_run, subject, task, tuple(before))
     question.check(fitted)
     settings, curve = settings_of_each_case(set or {})
-    before, after = _pairs(given or {})
     sources = change if isinstance(change, list) else [] if change is None else [change]
     changes = [one for source in sources for one in Change.all_in(source, fitted, renamed)]
 
-    baseline = without_data(fitted, question.tasks_named)
+    baseline = without_data(fitted.without_conditions() if fitted.conditions else fitted, question.tasks_named)
     scenario = in_other_world(baseline, mdp, features, changes, renamed)
     design, notes = design_of(whole, baseline.mdp, scenario.mdp, question), list[str]()
     cases = {SCENARIO + name: (scenario, after, one) for name, one in settings.items()}
@@ -99,15 +98,15 @@ def predict(
     theta = evenly_thinned(
         available, draws_to_use(whole, scenario, design, len(cases)) if draws is None else int(count)
     )
-    players = {
-        name: players_of(whole, problem, as_given(whole, theta.astype(float), covariates), own)
+    casts = {
+        name: cast_of(whole, problem, theta.astype(float), design, covariates, own)
         for name, (problem, covariates, own) in cases.items()
     }
     values = None if curve is None else (curve, [one[curve].text for one in settings.values()])
     result = Prediction(
-        _rows(players, design), {}, [design.description, *notes], scenario.mdp, np.unique(design.starts.task), values
+        _rows(casts, design), {}, [design.description, *notes], scenario.mdp, np.unique(design.starts.task), values
     )
-    how = (_exactly if whole.expert.is_stationary else _simulated)(result, players, design, seed)
+    how = (_exactly if whole.expert.is_stationary else _simulated)(result, casts, design, seed)
     result.notes.append(f"{how} under each of {counted(len(theta), 'draw')}.")
     if len(theta) < len(available):
         result.notes.append(
@@ -117,20 +116,21 @@ def predict(
     return result
 
 
-def _exactly(result: Prediction, players: dict[str, Players], design: Design, seed: int) -> str:
-    for case, own in players.items():
+def _exactly(result: Prediction, casts: dict[str, Cast], design: Design, seed: int) -> str:
+    for case, own in casts.items():
         with _naming(case):
-            totals = (route_totals if is_network(own.problem, design) else expected_totals)(own, design)
+            on_network = own.switch is None and is_network(own.problem, design)
+            totals = (route_totals if on_network else expected_totals)(own, design)
         result.totals[case] = _in_rows(totals[None], own, result.rows)
     return "The result is exact"
 
 
-def _simulated(result: Prediction, players: dict[str, Players], design: Design, seed: int) -> str:
+def _simulated(result: Prediction, casts: dict[str, Cast], design: Design, seed: int) -> str:
     """Cases share their random numbers, which steadies a difference."""
-    first = next(iter(players.values()))
-    times, most_rounds = replays(first, design, len(players))
+    first = next(iter(casts.values()))
+    times, most_rounds = replays(first, design, len(casts))
     for done in itertools.count():
-        for case, own in players.items():
+        for case, own in casts.items():
             with _naming(case):
                 new = _in_rows(
                     simulated_totals(np.random.default_rng([seed, done]), own, design, times), own, result.rows
@@ -176,12 +176,12 @@ def _pairs(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return before, after
 
 
-def _rows(players: dict[str, Players], design: Design) -> pd.MultiIndex:
+def _rows(casts: dict[str, Cast], design: Design) -> pd.MultiIndex:
     """Those that have a meaning here. The last case has the labels of all."""
-    problem = [*players.values()][-1].problem
+    problem = [*casts.values()][-1].problem
     labels = Quantities(problem).labels
     is_end, used = np.zeros(problem.mdp.n_states, bool), np.unique(design.starts.task)
-    for tasks in {own.problem.mdp for own in players.values()}:
+    for tasks in {own.problem.mdp for own in casts.values()}:
         task, state = tasks.named_places
         is_end[state[np.isin(task, [-1, *used]) & tasks.is_terminal(task, state)]] = True
     labels["ends"] = labels["ends"].to_array()[is_end]
@@ -193,9 +193,9 @@ def _rows(players: dict[str, Players], design: Design) -> pd.MultiIndex:
     return pd.MultiIndex(levels, codes, names=["quantity", "label"])
 
 
-def _in_rows(totals: np.ndarray, players: Players, rows: pd.MultiIndex) -> np.ndarray:
+def _in_rows(totals: np.ndarray, cast: Cast, rows: pd.MultiIndex) -> np.ndarray:
     """With 0 for a label that this case lacks."""
-    quantities = Quantities(players.problem)
+    quantities = Quantities(cast.problem)
     at = np.array([quantities.labels[quantity].positions.get(label, -1) for quantity, label in rows])
     first = rows.get_level_values("quantity").map(quantities.first).to_numpy()
     return totals[:, first + at] * (at >= 0)[:, None]

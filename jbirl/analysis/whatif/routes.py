@@ -7,11 +7,12 @@ number of times that a move is made is the derivative of α·V at the start by t
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 import numpy as np
 import scipy.sparse as sparse
 
-from jbirl.analysis.players import Players
+from jbirl.analysis.whatif.cases import Cast
 from jbirl.analysis.whatif.quantities import Quantities, Totals
 from jbirl.analysis.whatif.starts import FOR_EVER, Design, stranded
 from jbirl.core.errors import InputError
@@ -75,8 +76,8 @@ def is_network(problem: Problem, design: Design) -> bool:
     return has_cycle or bool(tasks.n_shared and np.ptp(design.starts.task))
 
 
-def route_totals(players: Players, design: Design) -> Totals:
-    problem, starts = players.problem, design.starts
+def route_totals(cast: Cast, design: Design) -> Totals:
+    problem, starts = cast.problem, design.starts
     tasks, quantities, payments = problem.mdp, Quantities(problem), Itemised.split_from(problem.payments)
     keys, origin = np.unique(tasks.key(starts.task, starts.state), return_inverse=True)
     values = RouteValues(payments, places := tasks.places(keys), places, is_reused=True)
@@ -87,11 +88,12 @@ def route_totals(players: Players, design: Design) -> Totals:
     made = quantities.of_decisions(tasks.pairs.state[pair], tasks.pairs.action[pair], row[: len(pair)])
     by_item = sparse.hstack([made, quantities.of_endings(end, row[len(pair) :], end >= 0)], "csr")
 
-    totals, subject = quantities.zeros(len(players.draws)), players.lane(0, starts.subject)
-    for who in np.unique(subject):
-        trips = np.bincount(origin, design.weight * (subject == who), len(keys))
-        for draw in range(len(players.draws)):
-            named = players.split(players.theta(players.lane(draw, np.array([who]))))
+    totals = quantities.zeros(cast.n_draws)
+    for member in np.unique(starts.subject):
+        own = np.flatnonzero(starts.subject == member)
+        for draw, (kind, players) in itertools.product(range(cast.n_draws), enumerate(cast.types)):
+            trips = np.bincount(origin[own], cast.weights(design, own, draw)[:, kind], len(keys))
+            named = players.split(players.theta(players.lane(draw, np.array([member]))))
             alpha, rewards = named["alpha"][0], rewards_on_host(problem.reward_map, named["reward"])[0]
             if (sums := values(alpha * np.append(rewards, 0)[row])) is None:
                 raise InputError("at discount 1 the values are infinite under some draws, since a cycle pays")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Float
 
-from jbirl.analysis.players import Players
 from jbirl.analysis.playing import PATIENCE, decisions
+from jbirl.analysis.whatif.cases import Cast
 from jbirl.analysis.whatif.chains import summing
 from jbirl.analysis.whatif.quantities import Quantities
 from jbirl.analysis.whatif.starts import FOR_EVER, Design, stranded
@@ -17,9 +17,16 @@ EPISODES_AT_ONCE = 2**20
 
 
 def simulated_totals(
-    generator: np.random.Generator, players: Players, design: Design, times: int
+    generator: np.random.Generator, cast: Cast, design: Design, times: int
 ) -> Float[np.ndarray, "2 quantities draws"]:
     """Two independent means, each over so many `times` for every draw. Their difference shows their error."""
+    if cast.switch is not None:
+        raise InputError(f"{cast.problem.expert.name} is simulated, which cannot be done with types that switch")
+    return np.sum([_of_type(generator, cast, kind, design, times) for kind in range(len(cast.types))], axis=0)
+
+
+def _of_type(generator: np.random.Generator, cast: Cast, kind: int, design: Design, times: int) -> np.ndarray:
+    players = cast.types[kind]
     tasks, quantities, count = players.problem.mdp, Quantities(players.problem), len(design.weight)
     for at in design.lacking_in(tasks):
         raise stranded(tasks, design.starts.task[at], design.starts.state[at])
@@ -31,13 +38,13 @@ def simulated_totals(
     for first in range(0, halves * times, at_once):
         half = np.arange(first, min(first + at_once, halves * times)).repeat(count) // times
         copied = np.arange(len(half)) % count
-        starts = limited.take(copied)
+        starts, weight = limited.take(copied), cast.weights(design, copied, half // 2)[:, kind]
         for step in decisions(generator, players, starts, half // 2):
             task, own = starts.task[step.episode], copied[step.episode]
             # Lanes mostly make the same few moves.
             key = (tasks.key(task, step.state) * tasks.n_actions + step.action) * tasks.n_states + step.reached
             _, one, move = np.unique(2 * key + (is_time_up := step.time + 1 == tasks.horizon), True, True)
-            made = summing(move, len(one)) @ summing(half[step.episode], halves).multiply(design.weight[own]).T
+            made = summing(move, len(one)) @ summing(half[step.episode], halves).multiply(weight[step.episode]).T
             moves = task[one], step.state[one], step.action[one], step.reached[one]
             added = (quantities.of_moves(*moves, is_time_up[one]) @ made).tocoo()
             totals[added.coords] += added.data

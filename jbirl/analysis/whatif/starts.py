@@ -33,6 +33,8 @@ class Question(NamedTuple):
     is_long_run: bool
     subject: Any
     task: Any
+    given: tuple[str, ...]
+    """The covariates and conditions whose values are given."""
 
     @property
     def has_start(self) -> bool:
@@ -65,9 +67,16 @@ class Question(NamedTuple):
 
 
 class Design(NamedTuple):
-    """A prediction is the weighted sum over these episodes."""
+    """A prediction is the weighted sum over these episodes.
+
+    A *member* is a subject under some conditions, as far as those make a difference to θ.
+    """
 
     starts: Starts
+    """Without a memory, their `subject` is a position among the `members`."""
+    owner: Positions
+    """Each one's true subject."""
+    members: list[tuple[int, dict[str, Any]]]
     weight: Float[np.ndarray, " episodes"]
     is_long_run: bool
     is_given: bool
@@ -77,7 +86,7 @@ class Design(NamedTuple):
     description: str
 
     def take(self, rows: Positions) -> Design:
-        return self._replace(starts=self.starts.take(rows), weight=self.weight[rows])
+        return self._replace(starts=self.starts.take(rows), owner=self.owner[rows], weight=self.weight[rows])
 
     def lacking_in(self, tasks: Tasks) -> Positions:
         """The episodes that cannot start there."""
@@ -99,8 +108,10 @@ def stranded(tasks: Tasks, task: int, state: int) -> InputError:
 
 def design_of(problem: Problem, fitted: Tasks, tasks: Tasks, question: Question) -> Design:
     """`tasks` is the scenario's world, whose labels begin with those of the `fitted` one."""
-    subjects, pooled = problem.sections.subjects, problem.in_tasks
-    rows, has_starts = _observed(pooled)
+    pooled, is_typed = problem.in_tasks, problem.type_by == "subject" or problem.covariates is not None
+    subjects = problem.subjects if is_typed else problem.sections.subjects
+    regimes, regime = _regimes(pooled, question.given)
+    rows, has_starts = _observed(pooled, regime)
     if question.subject is not None:
         rows = rows[rows["subject"] == (who := problem.subjects.position(question.subject, "subject"))]
     cast = np.arange(max(len(subjects), 1)) if question.subject is None else np.array([who])
@@ -130,9 +141,14 @@ def design_of(problem: Problem, fitted: Tasks, tasks: Tasks, question: Question)
         words = f"from the starts in {question.starts.name}" if question.starts else f"from {str(question.start)!r}"
     steps, how_long = _steps(rows, fitted, tasks, question)
     rows = rows.assign(steps=steps)
+    people, members = len(problem.sections.subjects), [(who, regimes[0]) for who in range(len(subjects) or 1)]
     if pooled.expert.is_stationary:
         rows = rows[rows["weight"] > 0].assign(subject=rows["subject"] * bool(subjects), observed=0)
-        rows = rows.groupby(list(Starts._fields), as_index=False)["weight"].sum()
+        rows = rows.groupby([*Starts._fields, "regime"], as_index=False)["weight"].sum()
+        keys, member = np.unique([rows["subject"] * bool(people), rows["regime"]], axis=1, return_inverse=True)
+        members, rows = [(who, regimes[at]) for who, at in keys.T], rows.assign(owner=rows["subject"], subject=member)
+    else:
+        members, rows = members[: people or 1], rows.assign(owner=rows["subject"])
 
     what = "Totals over the episodes" if question.starts and "count" in question.starts else "For one episode"
     parts = [f"{what} {words}, {how_long}"]
@@ -142,21 +158,42 @@ def design_of(problem: Problem, fitted: Tasks, tasks: Tasks, question: Question)
         parts.append(f"of subject {str(question.subject)!r}")
     elif subjects:
         parts.append(f"as a mean over {counted(count, 'subject')}")
+    parts += [f"over the {problem.types} types"] * bool(problem.types)
+    parts += ["under the observed conditions"] * (len(regimes) > 1)
     starts, weight = Starts(*(rows[name].to_numpy(np.int64) for name in Starts._fields)), rows["weight"].to_numpy()
     has_starts |= question.has_start
-    return Design(starts, weight, question.is_long_run, question.has_start, has_starts, ", ".join(parts) + ".")
+    facts = question.is_long_run, question.has_start, has_starts, ", ".join(parts) + "."
+    return Design(starts, rows["owner"].to_numpy(int), members, weight, *facts)
 
 
-def _observed(problem: Problem) -> tuple[pd.DataFrame, bool]:
+def _regimes(problem: Problem, given: tuple[str, ...]) -> tuple[list[dict[str, Any]], Positions]:
+    """The distinct values of the conditions and times that are not given, and which each decision has."""
+    table = problem.demos.table
+    if not (len(table) and (free := [column for column in problem.columns if column not in given])):
+        return [{}], np.zeros(len(table), int)
+    values, of_row = problem.regimes_of(problem.demos)
+    own = pd.DataFrame(values)[free]
+    regime = own.groupby(free, sort=False).ngroup().to_numpy()[of_row]
+    is_lived = not problem.expert.is_stationary
+    for column in free if is_lived or has_episodes(problem) else ():
+        if pd.Series(own[column].to_numpy()[of_row]).groupby(table.episode * (not is_lived)).nunique().max() > 1:
+            where = f"in the lives of {problem.expert.name}" if is_lived else "within episodes"
+            example = either(f"given={{{column!r}: (A, B)}}", option("given", f"{column}=A,B"))
+            raise InputError(f"the {column} changes {where}, so say what it is to be throughout, with {example}")
+    return own.drop_duplicates().to_dict("records"), regime
+
+
+def _observed(problem: Problem, regime: Positions) -> tuple[pd.DataFrame, bool]:
     """The observed episodes, with their lengths as `steps` or else 0; and whether they truly are starts."""
     tasks, table = problem.mdp, problem.demos.table
     if has_episodes(problem):
-        seen = Observed.of(problem.demos)
-        return pd.DataFrame(seen.starts._replace(steps=seen.length)._asdict()).assign(weight=1.0), True
+        seen, first = Observed.of(problem.demos), np.unique(table.episode, return_index=True)[1]
+        frame = pd.DataFrame(seen.starts._replace(steps=seen.length)._asdict())
+        return frame.assign(regime=regime[first], weight=1.0), True
     # Separate or counted decisions show a start only at a state that no move leads to, or at a horizon's first step.
     time = 0 * table.state if table.time is None else table.time
     rows = Starts(table.subject, table.task, table.state, time, 0 * time, 0 * time)
-    frame = pd.DataFrame(rows._asdict()).assign(weight=table.weights.astype(float))
+    frame = pd.DataFrame(rows._asdict()).assign(regime=regime, weight=table.weights.astype(float))
     is_first = ~np.isin(table.state, tasks.outcomes.next_state) if table.time is None else time == 0
     return (frame[is_first], True) if is_first.any() else (frame, False)
 
@@ -189,11 +226,11 @@ def _given(
     # Lengths matter only where episodes never end, and are costly to keep apart.
     seen = observed.assign(subject=observed["subject"] * by_subject)
     seen["steps"] *= question.steps is None and not question.is_long_run and not _can_end(tasks).all()
-    lengths = seen.groupby("steps", as_index=False)["weight"].sum()
+    lengths = seen.groupby(["steps", "regime"], as_index=False)["weight"].sum()
     if not lengths["weight"].any():
-        lengths = pd.DataFrame({"steps": [0], "weight": 1.0})
+        lengths = pd.DataFrame({"steps": [0], "regime": 0, "weight": 1.0})
     everyone = lengths.assign(weight=lengths["weight"] / len(cast)).merge(pd.DataFrame({"subject": cast}), "cross")
-    as_seen = seen.groupby(["subject", "task", "steps"], as_index=False)["weight"].sum()
+    as_seen = seen.groupby(["subject", "task", "steps", "regime"], as_index=False)["weight"].sum()
     size = is_open.sum() * len(as_seen) + (~is_open).sum() * len(everyone)
     limits.require_within(size, limits.MAX_DECISIONS, "starts × subjects × tasks", "the prediction")
     shared_out = given[is_open].drop(columns="task").merge(as_seen, "cross")
@@ -205,7 +242,7 @@ def _anywhere(tasks: Tasks, task: int | None, cast: Positions) -> pd.DataFrame:
     places = tasks.places_of(np.array([tasks.position() if task is None else task]))
     first = np.argmin(tasks.is_terminal(*places))
     fixed = {"task": places.task[first], "state": places.state[first], "time": 0, "steps": 0, "observed": 0}
-    return pd.DataFrame({"subject": cast, **fixed, "weight": 1 / len(cast)})
+    return pd.DataFrame({"subject": cast, **fixed, "regime": 0, "weight": 1 / len(cast)})
 
 
 def _steps(rows: pd.DataFrame, fitted: Tasks, tasks: Tasks, question: Question) -> tuple[Any, str]:

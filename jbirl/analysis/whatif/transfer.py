@@ -21,7 +21,7 @@ def transfer(posterior: Posterior, mdp: Any = None, features: Any = None, *, col
     """
     posterior.require_converged()
     whole = posterior.require_problem()
-    if whole.pooled is not whole and whole.hierarchy is None:
+    if whole.types:
         raise InputError("a run with types cannot be scored in another world; `predict` does take one")
     moved = in_other_world(without_data(whole.in_tasks), mdp, features, [], Columns.of(columns))
     if whole.hierarchy is not None:
