@@ -145,6 +145,10 @@ class Posterior:
 
     def memberships(self) -> pd.DataFrame:
         """The `probability` that each subject, episode or decision is of each `type`, given all the data."""
+        return self._memberships.copy()
+
+    @functools.cached_property
+    def _memberships(self) -> pd.DataFrame:
         import pandas as pd
 
         problem, count = self.require_problem(), self.sections.types
@@ -245,7 +249,8 @@ class Posterior:
                 f"Warm-up replaced {counters.restarts} of these chains by copies of any others, so their agreement is "
                 "weak evidence. Resume the run to check it with independent chains."
             )
-        elif counters.restarts:
+        elif counters.restarts and not self.sections.types:
+            # With types it is usual, since each group of chains leaves false modes behind.
             cautions.append(f"Chains stuck far below their group were restarted in warm-up: {counters.restarts}.")
         return cautions
 

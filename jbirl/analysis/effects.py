@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,20 +47,40 @@ class JointEffect(NamedTuple):
 
 
 def joint_effects(posterior: Posterior) -> list[JointEffect]:
-    """For each covariate, how far its effects are from all being 0, given any other covariates."""
+    """For each condition and each covariate, how far its effects are from all being 0, given any others."""
     posterior.require_converged()
-    problem: Any = posterior.require_problem()
-    if getattr(problem, "covariates", None) is None:
+    problem, found = posterior.require_problem(), condition_effects(posterior)
+    if problem.covariates is None:
+        return found
+    shifted = problem.sections.varying or [f"share[{k}]" for k in range(2, problem.sections.types + 1)]
+    covariates, effects = list(problem.covariates.columns), dict[str, list[str]]()
+    for column in problem.covariates.design(problem.subjects).names:
+        owner = max((name for name in covariates if column == name or column.startswith(f"{name}[")), key=len)
+        effects.setdefault(owner, []).extend(f"{name}:{column}" for name in shifted)
+    return found + _given_the_others(posterior, effects)
+
+
+def condition_effects(posterior: Posterior) -> list[JointEffect]:
+    if (shifts := posterior.require_problem().shifts) is None:
         return []
-    varying = posterior.sections.varying
-    effects = np.arange(problem.hierarchy.population.first_effect, posterior.part("population").stop).reshape(
-        len(varying), -1
-    )
-    columns = [posterior.parameters[at].removeprefix(f"{varying[0]}:") for at in effects[0]]
-    names = list(problem.covariates.columns)
-    owners = [max((x for x in names if column == x or column.startswith(f"{x}[")), key=len) for column in columns]
-    joint = (_joint(posterior, name, effects[:, np.array(owners) == name].ravel()) for name in dict.fromkeys(owners))
-    return [one._replace(given=tuple(name for name in names if name != one.covariate)) for one in joint]
+    pairs = zip(shifts.conditions, shifts.shifted, strict=True)
+    effects = {
+        one.column: [f"{name}:{x}" for name in names for x in one.effects] for one, names in pairs if one.effects
+    }
+    return _given_the_others(posterior, effects)
+
+
+def _given_the_others(posterior: Posterior, effects: dict[str, list[str]]) -> list[JointEffect]:
+    """An effect that is fixed is not among the parameters."""
+    places = {
+        column: np.sort([at for at in map(posterior.parameters.find, own) if at >= 0])
+        for column, own in effects.items()
+    }
+    return [
+        _joint(posterior, column, own)._replace(given=tuple(other for other in effects if other != column))
+        for column, own in places.items()
+        if len(own)
+    ]
 
 
 def _joint(posterior: Posterior, covariate: str, positions: np.ndarray) -> JointEffect:

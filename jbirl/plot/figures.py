@@ -19,12 +19,14 @@ from jbirl.io.output import OutputFolder
 from jbirl.mdp.policies import greedy_policy, uniform_policy
 from jbirl.mdp.tasks import POINTS, Tasks
 from jbirl.plot.canvas import BEHIND_ARROWS, ENCODERS, FONT_SIZE, add_axes, new_figure, plain, set_title
+from jbirl.plot.drift import plot_drift
 from jbirl.plot.intervals import WIDTH, Intervals, Truth, draw_section, label_width, section_height, true_parameters
 from jbirl.plot.maps import draw_choices, draw_map
 from jbirl.plot.scales import Scale
 from jbirl.plot.sheet import MapSheet
 from jbirl.plot.subjects import plot_subjects
 from jbirl.plot.traces import MAX_TRACES, draw_ranks, draw_traces, worst_parameters
+from jbirl.plot.types import plot_types
 from jbirl.posterior import Posterior
 
 WORST_SHOWN = 4
@@ -41,9 +43,10 @@ def save_figures(
     overwrite: bool = False,
     format: Literal["png", "svg", "pdf"] = "png",
 ) -> list[Path]:
-    """Write `intervals.png`, `world.png` with a layout, `subjects.png` with those, `traces.png` if unconverged.
+    """Write `intervals.png`, `world.png` with a layout, and `traces.png` if unconverged.
 
-    In another `format` the names end in it, and text stays text.
+    A run that has them also gets `subjects.png`, `types.png` and `drift.png`. In another `format` the names end in it,
+    and text stays text.
     """
     if format not in ENCODERS:
         raise InputError(f"the format of figures must be 'png', 'svg' or 'pdf', got {format!r}")
@@ -52,6 +55,10 @@ def save_figures(
         figures[f"world.{format}"] = plot_world(posterior, truth=truth)
     if posterior.sections.subjects:
         figures[f"subjects.{format}"] = plot_subjects(posterior, truth=truth)
+    if posterior.problem is not None and posterior.sections.types:
+        figures[f"types.{format}"] = plot_types(posterior, truth=truth)
+    if posterior.problem is not None and posterior.sections.walks:
+        figures[f"drift.{format}"] = plot_drift(posterior, truth=truth)
     if not posterior.converged:
         figures[f"traces.{format}"] = plot_traces(posterior)
     with OutputFolder(folder, figures, overwrite=overwrite).writing() as scratch:
@@ -65,13 +72,15 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
 
     An inferred discount is at its mean too. A reward on pairs is drawn as its mean over each state's actions.
     Of tasks it draws a few side by side, and of a layout with x and y the observed and expected flows.
-    With subjects, the reward and the policy are the typical one's.
+    With subjects, the reward and the policy are the typical one's. With types, each has its own maps.
     """
     problem = posterior.require_problem()
     if problem.has_map and Tasks.of(problem.mdp).layout.columns == POINTS:  # type: ignore[union-attr]
         from jbirl.plot.flows import plot_flows
 
         return plot_flows(posterior)
+    if problem.types:
+        return _plot_each_type(posterior)
     if isinstance(problem.mdp, Tasks):
         from jbirl.plot.tasks import plot_tasks
 
@@ -116,9 +125,42 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
     return sheet.figure
 
 
+def _plot_each_type(posterior: Posterior) -> Figure:
+    """A row of maps for each type, on common scales. Of tasks, it takes the one with the most decisions."""
+    problem, task, note = posterior.require_problem(), None, map_note(posterior)
+    if problem.has_tasks and problem.mdp.are_named:
+        busiest = np.argsort(-np.bincount(problem.demos.task, problem.demos.table.weights, len(problem.mdp)))
+        with_maps = (name for name in problem.mdp.names.to_array()[busiest] if problem.pooled.in_task(name).has_map)
+        task = next(with_maps, problem.mdp.names[0])
+        note = f"In task {plain(task)!r}. {note}"
+    runs = [posterior.of_type(k + 1).in_task(task) for k in range(posterior.sections.types)]
+    scenarios, mdp = list(map(Scenarios.unchecked, runs)), runs[0].require_problem().mdp
+    means, sds = zip(*map(reward_on_map, scenarios, runs), strict=True)
+    scale, widest = Scale.of_rewards(np.concatenate(means)), np.nan_to_num(sds).max() or 1.0
+    coloured: dict[str, Any] = {"limits": scale.limits, "cmap": scale.colours}
+    sheet = MapSheet(mdp, panels=3 * len(runs), converged=posterior.converged, note=note)
+    for k, (run, own, mean, sd) in enumerate(zip(runs, scenarios, means, sds, strict=True), 1):
+        sheet.add_scale(
+            draw_map(sheet.next_panel(), mdp, mean, title=f"Type {k}: mean reward", **coloured), scale.extend
+        )
+        sheet.add_scale(
+            draw_map(sheet.next_panel(), mdp, sd, title=f"Type {k}: its sd", limits=(0, widest), cmap="Purples")
+        )
+        draw_map(ax := sheet.next_panel(), mdp, mean, title=f"Type {k}: policy for the mean", **coloured).set_alpha(
+            0.45
+        )
+        ax.set_facecolor("white")
+        draw_choices(ax, mdp, mean_choices_on_map(own, run))
+    return sheet.figure
+
+
 def map_note(posterior: Posterior) -> str:
-    decisions = ", and the decisions are everyone's" * bool(posterior.require_problem().demos.n_decisions)
-    return f"The reward and the policy are the typical subject's{decisions}." * bool(posterior.sections.subjects)
+    problem = posterior.require_problem()
+    values = ", ".join(dict.fromkeys(plain(f"{one.column} {one.reference}") for one in problem.conditions))
+    whose = ["the typical subject's"] * bool(posterior.sections.subjects) + [f"at {values}"] * bool(values)
+    decisions = ", and the decisions are " + ("all of them" if values else "everyone's")
+    decisions *= bool(problem.demos.n_decisions and not problem.types)
+    return f"The reward and the policy are {' '.join(whose)}{decisions}." * bool(whose)
 
 
 def reward_on_map(scenarios: Scenarios, posterior: Posterior) -> tuple[Float[np.ndarray, " states"], ...]:
@@ -187,12 +229,27 @@ def _kinds(posterior: Posterior) -> list[tuple[str, Int[np.ndarray, " section"]]
     by_state = problem is not None and problem.reward is None
     kinds = [(("reward" if by_state else "reward parameter") + whose(weights), weights)]
     # Settings and beliefs are not in the reward's units, nor in each other's.
-    kinds += [("value" + whose(one), one) for one in positions[len(weights) : posterior.part("beliefs").stop, None]]
+    settings = positions[np.r_[posterior.part("settings"), posterior.part("beliefs")]]
+    # The types' copies of a setting are.
+    bases = [posterior.parameters[at].rpartition("[")[0] * bool(posterior.sections.types) or at for at in settings]
+    alike = (settings[[base == own for base in bases]] for own in dict.fromkeys(bases))
+    kinds += [("value" + whose(one), one) for one in alike]
+    shifts, linked = positions[posterior.part("shifts")], "\n(log or logit scale for a bounded parameter)"
+    is_drift = np.array([posterior.parameters[at].startswith("drift(") for at in shifts], bool)
+    kinds.append((f"effect of a condition's level, or of one sd of it{linked}", shifts[~is_drift]))
+    kinds.append((f"sd of the whole change over time{linked}", shifts[is_drift]))
+    if posterior.sections.types:
+        is_effect = np.array([":" in posterior.parameters[at] for at in population], bool)
+        kinds += [
+            ("probability", population[~is_effect]),
+            ("effect on the log odds against type 1", population[is_effect]),
+        ]
+        population = population[:0]
     prefixes = np.array([posterior.parameters[at].partition("(")[0] for at in population], object)
     sds = np.logical_and.accumulate(prefixes == "sd").sum()
     correlations = np.logical_and.accumulate(prefixes[sds:] == "cor").sum()
     links = getattr(getattr(problem, "population", None), "links", None)
-    scale = "\n(log or logit scale for a bounded parameter)" * (links is None or any(links.has_low + links.has_high))
+    scale = linked * (links is None or any(links.has_low + links.has_high))
     units = f"sd between subjects{scale}", CORRELATION, f"effect of a group, or of one sd of a covariate{scale}"
     kinds += zip(units, np.split(population, [sds, sds + correlations]), strict=True)
     return [kind for kind in kinds if len(kind[1])]

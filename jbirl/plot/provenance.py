@@ -37,7 +37,12 @@ def python_settings(posterior: Posterior) -> str:
             f"judge={problem.judge!r}",
             _argument("judge_alpha", problem.judge_alpha),
         ]
-    if len(problem.subjects) > 1:
+    for flag in ("within", "drift"):
+        own = (one for one in problem.conditions if (one.kind == "drift") == (flag == "drift"))
+        entries = [f"{name}:{one.column}" for one in own for name in one.shifted]
+        arguments += [f"{flag}={entries!r}"] * bool(entries)
+    arguments += [f"types={problem.types}, type_by={problem.type_by!r}"] * bool(problem.types)
+    if len(problem.subjects) > 1 or problem.types:
         choices = {"vary": "none" if problem.vary == () else problem.vary, "population": problem.correlation}
         arguments += [f"{name}={choice!r}" for name, choice in choices.items() if choice is not None]
         arguments += ["covariates=covariates"] * (problem.covariates is not None)
