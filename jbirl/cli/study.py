@@ -61,16 +61,21 @@ class ModelOptions(Group):
             reward.refuse("has no meaning without --choices FILE", "constants")
         if self.evidence.demos is None:
             self.tables.require_no_demos()
-        sources = options.given({"--features": reward.features, "--links": world.links, "--choices": choices})
-        if len(sources) > 1:
+        if len(sources := self._sources_of_features) > 1:
             raise jb.InputError(f"{' and '.join(sources)} each give the features, so put them all in one")
-        if sources:
-            reward.require_prior(*sources)
-        else:
+        if not sources:
             reward.refuse("has no meaning without --features, --links or --choices", "use")
+
+    @property
+    def _sources_of_features(self) -> list[str]:
+        files = {"--features": self.reward.features, "--links": self.world.links, "--choices": self.evidence.choices}
+        return list(options.given(files))
 
     def read(self, **arguments: Any) -> Study:
         """`arguments` of `jb.Problem` take the place of those that the options give."""
+        # Only here, since `estimate` needs no prior and supplies one first.
+        for source in self._sources_of_features:
+            self.reward.require_prior(source)
         world, evidence, agent = self.world, self.evidence, self.expert.agent(**self.learner.arguments())
         model = {"expert": agent, **world.arguments(), **evidence.arguments(), **self.reward.arguments()}
         if evidence.demos is None and evidence.choices is None:

@@ -63,13 +63,14 @@ def read_choices(
     schema = using(keeping(CHOICES, kept), use)
     with explaining_clashes(source, schema, limits.MAX_PAIRS, columns) as renamed:
         whole = read_table(source, schema, limits.MAX_PAIRS, renamed, on_fault=skips.take)
-        episode = _episodes(whole)
+        keys = _Keys.of(whole)
 
         def attempt() -> ChoiceData:
-            is_spoilt = np.isin(episode, episode[skips.has(whole.rows)])
+            is_spoilt = np.isin(keys.episode, keys.episode[skips.has(whole.rows)])
             skips.take(whole.origin.fault(is_spoilt, "another row of its situation is invalid"))
             skips.require_some(~is_spoilt)
-            return _choices_of(whole.among(~is_spoilt) if skips.faults else whole, use, constants, kept)
+            table = whole.among(~is_spoilt) if skips.faults else whole
+            return _choices_of(table, _Keys.of(table) if skips.faults else keys, use, constants, kept)
 
         data = skips.until_sound(attempt)
     return data._replace(demos=dataclasses.replace(data.demos, skipped=skips.report(whole))) if skip_invalid else data
@@ -91,18 +92,27 @@ def choices_table(demos: Demonstrations, features: Features) -> pd.DataFrame:
     return pd.DataFrame(rows | {name: values[first][episode] for name, values in table.columns.items()})
 
 
-def _episodes(table: Table) -> Positions:
-    """Each row's, numbered by subject and then by situation."""
-    if not len(table.rows):
-        raise table.origin.error("there are no choices")
-    situations, (situation,) = table.define("situation")
-    table.refuse(situation == situations.positions.get(END, EMPTY), f"{END!r} cannot name a situation")
-    subject = table.define("subject")[1][0] if "subject" in table else 0
-    return ranks(subject * np.int64(len(situations)) + situation)
+class _Keys(NamedTuple):
+    """Each row's positions among the labels. Episodes are numbered by subject, and then by situation."""
+
+    situations: Labels
+    situation: Positions
+    subjects: Labels | None
+    subject: Any
+    episode: Positions
+
+    @staticmethod
+    def of(table: Table) -> _Keys:
+        if not len(table.rows):
+            raise table.origin.error("there are no choices")
+        situations, (situation,) = table.define("situation")
+        table.refuse(situation == situations.positions.get(END, EMPTY), f"{END!r} cannot name a situation")
+        subjects, (subject,) = table.define("subject") if "subject" in table else (None, [0 * situation])
+        return _Keys(situations, situation, subjects, subject, ranks(subject * np.int64(len(situations)) + situation))
 
 
-def _choices_of(table: Table, use: list[str], constants: bool | Iterable[str], kept: Kinds) -> ChoiceData:
-    episode, (actions, (action,)) = _episodes(table), table.define("action")
+def _choices_of(table: Table, keys: _Keys, use: list[str], constants: bool | Iterable[str], kept: Kinds) -> ChoiceData:
+    episode, (actions, (action,)) = keys.episode, table.define("action")
     table.refuse_lookalikes("action", actions, (action,), episode)
 
     def situation(row: int) -> str:
@@ -126,7 +136,7 @@ def _choices_of(table: Table, use: list[str], constants: bool | Iterable[str], k
             f"nothing of its weight. Leave it out with {either('use=', '--use')}, or multiply it by another feature"
         )
 
-    states, state = _situations(table, episode, first, action, values)
+    states, state = _situations(keys, first, action, values)
     rows = np.flatnonzero(np.isin(episode, episode[np.unique(state, return_index=True)[1]]))
     pairs, ends = Pairs(0 * rows + SHARED, state[rows], action[rows]), 0 * rows + len(states) - 1
     world = Tasks.from_rows(Labels(), states, actions, pairs, ends, np.ones(len(rows)), 1, table.origin.among(rows))
@@ -135,8 +145,7 @@ def _choices_of(table: Table, use: list[str], constants: bool | Iterable[str], k
     dense[state, column] = values
 
     taken = np.flatnonzero(chosen)
-    subjects, (subject,) = table.define("subject") if "subject" in table else (None, [None])
-    facts: dict[str, Any] = {"subject": None if subject is None else subject[taken], "subjects": subjects}
+    facts: dict[str, Any] = {} if keys.subjects is None else {"subject": keys.subject[taken], "subjects": keys.subjects}
     facts |= {"count": chosen[taken] if totals.max() > 1 else None, "origin": table.origin.among(taken)}
     facts |= {"episode_label": table.labels["situation"].codes[taken]}
     facts |= {"episode_labels": Labels(map(str, table.labels["situation"].texts))}
@@ -160,14 +169,11 @@ def _features(
     return picked(table, own | {name: 1.0 * (action == actions.find(name)) for name in named}, use)
 
 
-def _situations(
-    table: Table, episode: Positions, first: Positions, action: Positions, values: np.ndarray
-) -> tuple[Labels, Positions]:
+def _situations(keys: _Keys, first: Positions, action: Positions, values: np.ndarray) -> tuple[Labels, Positions]:
     """The states, and each row's. Subjects share them only if those with one label are all alike."""
-    labels, (state,) = table.define("situation")
+    labels, state, subjects, subject, episode = keys
     facts = {"situation": labels.to_array()}
-    if len(first) > len(labels) and not _are_alike(state, episode, action, values):
-        subjects, (subject,) = table.define("subject")
+    if subjects is not None and len(first) > len(labels) and not _are_alike(state, episode, action, values):
         facts = {"subject": subjects.to_array()[subject[first]], "situation": labels.to_array()[state[first]]}
         labels, state = Labels.of(facts["subject"] + ":" + facts["situation"], len(first), "situation"), episode
     return described([*labels, END], {name: np.append(one, "") for name, one in facts.items()}), state

@@ -12,6 +12,7 @@ from jbirl.core import limits
 from jbirl.core.errors import InputError
 from jbirl.core.labels import Labels
 from jbirl.core.wording import either
+from jbirl.mdp.history import own_states
 from jbirl.mdp.kernel import RewardOn
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.task_table import TaskTable
@@ -21,9 +22,9 @@ from jbirl.model.rewards import Features
 MAX_CELLS = 25_000_000
 
 
-def states_paid(world: MDP | Tasks) -> tuple[Labels, Int[np.ndarray, " states"]]:
+def states_paid(world: MDP | Tasks | TaskTable) -> tuple[Labels, Int[np.ndarray, " states"]]:
     """The states that each get a reward, and which of them each of the world's is."""
-    return world.states, np.arange(world.n_states)
+    return own_states(world.states)
 
 
 def with_states(world: MDP | Tasks, reward: Any, on: RewardOn) -> Features | TaskTable:
@@ -34,7 +35,7 @@ def with_states(world: MDP | Tasks, reward: Any, on: RewardOn) -> Features | Tas
             f"Without features each state has one already, whose prior is {either('prior', '--prior')}"
         )
     own = reward.columns if isinstance(reward, TaskTable) else reward.names
-    states, paid_as = states_paid(world)
+    states, paid_as = states_paid(reward if isinstance(reward, TaskTable) else world)
     for name in (name for name in own if name in states.positions):
         raise InputError(f"{option} names a parameter after each state, and {name!r} is also a feature; rename it")
     on_moves = getattr(reward, "by_transition", None)

@@ -34,9 +34,15 @@ class Reward(Group, heading="Reward and prior"):
         list[str] | None,
         Option(
             metavar="[NAME=]PRIOR",
-            help="normal:MEAN,SD, uniform:LOW,HIGH or beta:A,B,LOW,HIGH, for all parameters or for one. "
+            help="normal:MEAN,SD, uniform:LOW,HIGH, beta:A,B,LOW,HIGH, student:NU,MEAN,SCALE, lognormal:MU,SIGMA, "
+            "gamma:SHAPE,RATE or halfnormal:SCALE, for all parameters or for one. shrink:S learns the rewards' scale, "
+            "sparse:S that few differ from the rest, and smooth:S that like states have like rewards. "
             "NAME=NUMBER fixes any parameter. Repeatable. The default is normal:0,1, but features need a prior.",
         ),
+    ] = None
+    per_state: Annotated[
+        str | None,
+        Option(metavar="PRIOR", help="Add a reward for each state, with this prior, to that of the features."),
     ] = None
 
     def require_prior(self, source: str) -> None:
@@ -47,4 +53,5 @@ class Reward(Group, heading="Reward and prior"):
 
     def arguments(self) -> dict[str, Any]:
         """Of `jb.Problem`."""
-        return {"prior": options.priors_by_name(self.prior), "reward_on": self.reward_on}
+        per_state = None if self.per_state is None else options.number_or_prior(self.per_state, "--per-state")
+        return {"prior": options.priors_by_name(self.prior), "per_state": per_state, "reward_on": self.reward_on}
