@@ -23,15 +23,22 @@ def log_choices(q: Options, alpha: Any, log_lapse: Any, log_uniform: Any, habit:
     xp = namespace(q)
     if habit is not None:
         q, alpha = xp.where(q > BARRED / 2, alpha * q + habit, BARRED), 1.0
-    if log_lapse is None:
-        return log_softmax(q, alpha)
-    return xp.logaddexp(*on_purpose_and_by_chance(q, alpha, log_lapse, log_uniform))
+    return with_lapses(log_softmax(q, alpha), log_lapse, log_uniform)
+
+
+def with_lapses(logs: Any, log_lapse: Any, log_uniform: Any) -> Any:
+    """From the log probabilities of choices that are made on purpose."""
+    return logs if log_lapse is None else namespace(logs).logaddexp(*_in_each_way(logs, log_lapse, log_uniform))
 
 
 def on_purpose_and_by_chance(q: Options, alpha: Any, log_lapse: Any, log_uniform: Any) -> tuple[Options, Options]:
     """The log probability of making each choice in each way."""
-    xp = namespace(q)
-    return xp.log(-xp.expm1(log_lapse)) + log_softmax(q, alpha), log_lapse + log_uniform
+    return _in_each_way(log_softmax(q, alpha), log_lapse, log_uniform)
+
+
+def _in_each_way(logs: Any, log_lapse: Any, log_uniform: Any) -> tuple[Any, Any]:
+    xp = namespace(logs)
+    return xp.log(-xp.expm1(log_lapse)) + logs, log_lapse + log_uniform
 
 
 def log_of_lapse(lapse: Any) -> Any:

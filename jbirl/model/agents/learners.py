@@ -169,7 +169,8 @@ class Sarsa(QLearning):
     name = "sarsa"
 
     def start(self, world: World) -> Knowledge:
-        return super().start(world)._replace(waiting=Choice(*jnp.zeros(2, jnp.int32), jnp.zeros(()), False))  # type: ignore[call-arg, arg-type]
+        nowhere, nothing = jnp.zeros((), jnp.int32), jnp.zeros((), world.reward.dtype)
+        return super().start(world)._replace(waiting=Choice(nowhere, nowhere, nothing, False))
 
     def update(self, known: Knowledge, step: Step) -> Knowledge:
         known, world = self.caught_up(known, step), step.here.world

@@ -60,6 +60,14 @@ class Observations:
         terms = jnp.where(counts > 0, counts * excess, 0)
         return terms.reshape(-1, terms.shape[-1]).sum(0)
 
+    def total_by_subject(self, shown: Any, behaviour: Behaviour, /) -> PerLane:
+        """Of observations with a last axis of subjects. The lanes are each subject's in turn."""
+        return self.for_each_subject(type(self).total, shown, behaviour)
+
+    def for_each_subject(self, method: Callable[..., PerLane], *arguments: Any) -> PerLane:
+        apart = jax.tree.map(lambda x: x.reshape(*x.shape[:-1], self.counts.shape[-1], -1), arguments)
+        return jax.vmap(lambda kind, own: method(kind, *own), (-1, -2))(self, apart).ravel()
+
 
 def in_each_lane(function: Callable[..., Any], form: Parametric, world: World, behaviour: Behaviour, *more: Any) -> Any:
     """`function` of a part and of the world, each at one lane's parameters. Lanes are the last axis of all the rest."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,14 +14,17 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jbirl.core.errors import InputError
+from jbirl.core.lane_scan import scan_lanes
 from jbirl.core.sparse import rank_in_group
 from jbirl.core.tracing import AnyArray, pytree, static
 from jbirl.core.wording import either, option
 from jbirl.data.decisions import UNSEEN, Decisions
 from jbirl.data.demonstrations import Demonstrations
+from jbirl.mdp.kernel import MAX_UNROLLED_SLOTS, log_sum
+from jbirl.mdp.moves import PerLane
 from jbirl.model.agents.agent import Agent, Memory, masked_logits
-from jbirl.model.agents.choice_rule import log_choices
-from jbirl.model.agents.world import Situation, Step, World
+from jbirl.model.agents.choice_rule import log_choices, with_lapses
+from jbirl.model.agents.world import Index, Number, Situation, Step, World
 from jbirl.model.evidence.observations import Behaviour, Observations, without_padding
 
 
@@ -31,6 +37,7 @@ class Lived(NamedTuple):
     is_last: Bool[AnyArray, "*decisions"]
     columns: dict[str, Float[AnyArray, "*decisions"]]
     outcomes: dict[str, Float[AnyArray, "*decisions"]]
+    next_action: Int[AnyArray, "*decisions"] | None = None
 
     def situation(self, world: World) -> Situation:
         return Situation(world, jnp.asarray(self.place), self.columns)  # type: ignore[arg-type]
@@ -39,10 +46,51 @@ class Lived(NamedTuple):
         return Step(self.situation(world), self.action, self.outcomes, self.is_last, self.reached)  # type: ignore[arg-type]
 
 
-Look = Callable[[Agent, Memory, Lived, World], Any]
+class Inclinations(NamedTuple):
+    """All that the choice rule needs. It is applied after the scan, since exponentials would break up its loop."""
+
+    logits: Float[Array, "actions *decisions"]
+    """With any habit, and less the largest."""
+    chosen: Float[Array, "*decisions"]
+    log_lapse: Float[Array, "*decisions"] | None
+    log_uniform: Float[Array, "*decisions"]
+
+    def log_policy(self) -> Float[Array, "actions *decisions"]:
+        return self._replace(chosen=self.logits).log_probability()
+
+    def log_probability(self) -> Float[Array, "*decisions"]:
+        slots: Any = list(jnp.unstack(self.logits)) if len(self.logits) <= MAX_UNROLLED_SLOTS else self.logits
+        return with_lapses(self.chosen - log_sum(slots), self.log_lapse, self.log_uniform)
+
+
+class Moment(NamedTuple):
+    """One decision in one lane, with the memory before it."""
+
+    agent: Agent
+    log_lapse: Number | None
+    world: World
+    memory: Memory
+    lived: Lived
+    last: Index
+
+    @property
+    def step(self) -> Step:
+        return self.lived.step(self.world)
+
+    def inclinations(self) -> Inclinations:
+        logits = masked_logits(self.agent, self.memory, self.step.here)
+        logits = with_habit(logits, self.last, self.agent.repeat if self.agent.has("repeat") else None)
+        logits -= logits.max()
+        log_uniform = jnp.asarray(-np.log(self.world.places.legal.sum(axis=1).clip(1)), logits.dtype)[self.lived.place]
+        return Inclinations(logits, logits[self.lived.action], self.log_lapse, log_uniform)
+
+    def explained(self) -> dict[str, Number]:
+        own = self.agent.explain(self.memory, self.step, self.lived.next_action)  # type: ignore[arg-type]
+        return jax.tree.map(jnp.asarray, own)
+
+
+Look = Callable[[Moment], Any]
 Regime = Int[AnyArray, "steps sequences"] | None
-# What the choice rule does not read.
-_TABLES: dict[str, Any] = dict.fromkeys(("reward", "probabilities", "move_rewards"))
 
 
 @pytree
@@ -55,9 +103,13 @@ class Sequences(Observations):
     # 1 + the action that the episode took last, or 0.
     last: Int[AnyArray, "steps sequences"]
     agent: Agent = static()
+    # False where outcomes are all the reward, which spares the derivative by a table of zeros.
+    world_pays: bool = static(default=True)
 
     @staticmethod
-    def of(agent: Agent, demos: Demonstrations, *, shows_moves: bool) -> tuple[Sequences, Int[np.ndarray, " rows"]]:
+    def of(
+        agent: Agent, demos: Demonstrations, *, shows_moves: bool, world_pays: bool = True
+    ) -> tuple[Sequences, Int[np.ndarray, " rows"]]:
         """And where each row of the unrolled `demos` is among the flattened observations."""
         table = demos.table
         order = np.lexsort((table.episode, table.subject))
@@ -74,63 +126,93 @@ class Sequences(Observations):
         seen: list[Any] = [{name: lived.columns[name] for name in names} for names in (agent.columns, agent.outcomes)]
         reached = where_each_led(demos)[order].clip(0) if shows_moves else None
         is_last = np.roll(is_first | ((step == 0) & agent.remembers), -1)
-        rows = Lived(lived.state, lived.action, reached, is_last, *seen)
+        rows = Lived(lived.state, lived.action, reached, is_last, *seen, np.roll(lived.action, -1))
         counts, last = in_sequences(1.0 * lived.weights), np.where(is_first, 0, 1 + np.roll(lived.action, 1))
-        sequences = Sequences(counts, 0 * counts, jax.tree.map(in_sequences, rows), in_sequences(last), agent.form)
+        sequences = Sequences(
+            counts, 0 * counts, jax.tree.map(in_sequences, rows), in_sequences(last), agent.form, world_pays
+        )
         return sequences, (step * width + sequence)[np.argsort(order)]
 
     def log_policies(
         self, world: World, behaviour: Behaviour, regime: Regime = None, regimes: int = 1
     ) -> Float[Array, "actions steps sequences lanes"]:
         """With a `regime` for each decision, `world` and `behaviour` have each of the `regimes`' lanes in turn."""
-        logits = self.along(_logits, world, behaviour, regime, regimes)
-        options = world.legal.sum(axis=1)[without_padding(self.counts, self.lived.place), None]
-        if regime is not None:
-            behaviour = jax.tree.map(lambda x: x.reshape(regimes, -1)[regime], behaviour._replace(**_TABLES))
-        return log_policy_from(logits, options, self.last[..., None], behaviour)
+        return self.along(Moment.inclinations, world, behaviour, regime, regimes, then=Inclinations.log_policy)
 
     def log_probabilities(
         self, world: World, behaviour: Behaviour, regime: Regime = None, regimes: int = 1
     ) -> Float[Array, "steps sequences lanes"]:
-        logs = self.log_policies(world, behaviour, regime, regimes)
-        return jnp.where((jnp.arange(len(logs))[:, None, None] == self.lived.action)[..., None], logs, 0).sum(0)
+        return self.along(Moment.inclinations, world, behaviour, regime, regimes, then=Inclinations.log_probability)
 
-    def along(self, look: Look, world: World, behaviour: Behaviour, regime: Regime = None, regimes: int = 1) -> Any:
-        """What `look` makes of each decision and the memory before it, with the axes [..., steps, sequences, lanes]."""
-        settings = behaviour.settings | {"alpha": behaviour.alpha}
-        shown = jax.tree.map(lambda x: jnp.moveaxis(x.reshape(*x.shape[:-1], regimes, -1), -2, 0), (settings, world))
-        rows = without_padding(self.counts, (self.lived, regime))
+    def total_by_subject(self, world: World, behaviour: Behaviour, regime: Regime = None, regimes: int = 1) -> PerLane:
+        """The subjects are further lanes of the one scan."""
+        counts, terms = self.counts[..., None], self.log_probabilities(world, behaviour, regime, regimes)
+        return jnp.where(counts > 0, counts * terms, 0).sum((0, 1)).ravel()
 
-        def at(shown: Any, regime: Array | None) -> tuple[Agent, World]:
-            settings, world = jax.tree.map(lambda x: x[0 if regime is None else regime], shown)
-            return self.agent.at(settings), world
+    @functools.partial(jax.jit, static_argnames=("look", "regimes", "then"))
+    def along(
+        self,
+        look: Look,
+        world: World,
+        behaviour: Behaviour,
+        regime: Regime = None,
+        regimes: int = 1,
+        then: Callable[[Any], Any] = lambda found: found,
+    ) -> Any:
+        """What `look` makes of each decision, and `then` of them all: [..., steps, sequences, any subjects, lanes]."""
+        (steps, sequences, *subjects), dtype = self.counts.shape, behaviour.alpha.dtype
+        shown = behaviour.settings | {"alpha": behaviour.alpha}, behaviour.log_lapse, world
+        if not self.world_pays:
+            shown = *shown[:2], dataclasses.replace(world, reward=None, final=None, on_arrival=None, on_move=None)  # type: ignore[arg-type]
+        # [regimes, ..., subjects, lanes] and [steps, sequences, subjects]
+        shown = jax.tree.map(lambda x: jnp.moveaxis(x.reshape(*x.shape[:-1], *subjects, regimes, -1), -2, 0), shown)
+        rows = without_padding(self.counts, (self.lived, self.last, regime))
+        rows = jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, rows)
 
-        def of_sequence(shown: Any, rows: tuple[Lived, Any], counts: Any) -> Any:
-            def decide(memory: Memory, now: tuple[tuple[Lived, Any], Array]) -> tuple[Memory, Any]:
-                (lived, regime), count = now
-                agent, world = at(shown, regime)
-                later = remembered(agent, memory, lived.step(world))
-                kept = jax.tree.map(lambda new, old: jnp.where(count > 0, new, old), later, memory)
-                return kept, look(agent, memory, lived, world)
+        def moment(memory: Memory, shown: Any, row: Any) -> Moment:
+            lived, last, regime = row
+            settings, log_lapse, world = jax.tree.map(lambda x: x[0 if regime is None else regime], shown)
+            if not self.world_pays:
+                zeros = np.zeros(world.places.legal.shape, dtype)
+                world = dataclasses.replace(world, reward=jnp.asarray(zeros), final=jnp.asarray(zeros[:, 0]))
+            return Moment(self.agent.at(settings), log_lapse, world, memory, lived, last)
 
-            first = first_memory(*at(shown, None if regime is None else rows[1][0]))
-            return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), jax.lax.scan(decide, first, (rows, counts))[1])
+        def start(shown: Any, row: Any) -> Memory:
+            now = moment(None, shown, row)
+            return first_memory(now.agent, now.world)
 
-        return jax.vmap(jax.vmap(of_sequence, (-1, None, None), -1), (None, 1, 1), -2)(shown, rows, self.counts)
+        def decide(memory: Memory, shown: Any, row: Any) -> tuple[Memory, Any]:
+            now = moment(memory, shown, row)
+            return remembered(now.agent, memory, now.step), look(now)
 
+        lanes = sequences, *subjects, behaviour.alpha.size // (regimes * math.prod(subjects))
+        if not self.agent.remembers:
+            # Each decision is a sequence, so they share the world rather than each have a copy.
+            each = jax.vmap(lambda shown, row: decide(start(shown, row), shown, row)[1], (-1, None), -1)
+            each = jax.vmap(each, (-2, -1), -2) if subjects else each
+            found = jax.vmap(each, (None, 0), -len(lanes))(shown, jax.tree.map(lambda x: x[0], rows))
+            return jax.tree.map(lambda x: jnp.expand_dims(x, -1 - len(lanes)), then(found))
 
-def _logits(agent: Agent, memory: Memory, lived: Lived, world: World) -> Array:
-    return masked_logits(agent, memory, lived.situation(world))
+        def in_lanes(x: Array) -> Array:
+            return jnp.broadcast_to(x, (*x.shape[: -len(lanes)], *lanes)).reshape(*x.shape[: -len(lanes)], -1)
+
+        shown = jax.tree.map(lambda x: in_lanes(jnp.expand_dims(x, -len(lanes))), shown)
+        rows, is_real = jax.tree.map(lambda x: in_lanes(x[..., None]), (rows, self.counts > 0))
+        memory = jax.vmap(start, -1, -1)(shown, jax.tree.map(lambda x: x[0], rows))
+        found = scan_lanes(decide, memory, shown, rows, is_real)
+        return jax.tree.map(lambda x: x.reshape(*x.shape[:-2], steps, *lanes), then(found))
 
 
 def log_policy_from(logits: Float[Array, "actions *rest"], options: Array, last: Any, behaviour: Behaviour) -> Array:
-    """With any habit and lapses. `last` is 1 + the action that the episode took last, or 0."""
-    habit = None
-    if "repeat" in behaviour.settings:
-        habit = (jnp.arange(1, len(logits) + 1).reshape(-1, *[1] * jnp.ndim(last)) == last) * behaviour.settings[
-            "repeat"
-        ]
-    return log_choices(logits, 1.0, behaviour.log_lapse, -jnp.log(options.clip(1)).astype(logits.dtype), habit)
+    """With any habit and lapses."""
+    logits = with_habit(logits, last, behaviour.settings.get("repeat"))
+    return log_choices(logits, 1.0, behaviour.log_lapse, -jnp.log(options.clip(1)).astype(logits.dtype))
+
+
+def with_habit(logits: Float[Array, "actions *rest"], last: Any, repeat: Array | None) -> Array:
+    """`last` is 1 + the action that the episode took last, or 0. No habit lifts a logit that is `BARRED`."""
+    is_repeat = jnp.arange(1, len(logits) + 1).reshape(-1, *[1] * jnp.ndim(last)) == last
+    return logits if repeat is None else logits + jnp.where(is_repeat, repeat, 0)
 
 
 def first_memory(agent: Agent, world: World) -> Memory:
