@@ -117,6 +117,9 @@ def _by_decision(posterior: Posterior, decisions: Decisions, draws: Draws) -> tu
             at, here = situation[begin:end] - own.start, slice(done + begin, done + end)
             terms[some, here] = log_outcomes[:, at, situations.column[observation[begin:end]]]
             replicated[some, here] = codes[situations.place[own][at], _drawn(generator, log_outcomes, at)]
+        if part.types is not None and decisions.table.count is not None:
+            # Counts have no order in which to predict each outcome, but their terms still add up to their unit's.
+            terms[:, done : done + len(row)] = forecast.terms(0, len(forecast)).T[:, observation]
         observed.append(codes[situations.place[situation], situations.column[observation]])
         rows.append(row)
         done += len(row)

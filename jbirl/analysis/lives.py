@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from jbirl.analysis.outcomes import Outcomes
 from jbirl.analysis.players import ENTRIES_AT_ONCE, Plans, Played, Players, Starts, drawn
+from jbirl.analysis.variants import Course
 from jbirl.core.errors import InputError
 from jbirl.core.sparse import rank_in_group
 from jbirl.core.tracing import in_precision
@@ -28,7 +29,9 @@ from jbirl.model.likelihood import WorldLikelihood
 Shown = tuple[World, Behaviour]
 
 
-def lived_again(generator: np.random.Generator, players: Players, starts: Starts, draw: Positions) -> Iterator[Played]:
+def lived_again(
+    generator: np.random.Generator, players: Players, starts: Starts, draw: Positions, course: Course | None = None
+) -> Iterator[Played]:
     """A life is a subject's episodes between resets, under one draw. Where an episode comes again, so does it."""
     copy = rank_in_group(np.unique([draw, starts.observed], return_inverse=True, axis=1)[1].ravel())
     own = _life_of_each_episode(players.problem.demos.table, players.problem.expert)[starts.observed]
@@ -39,12 +42,15 @@ def lived_again(generator: np.random.Generator, players: Players, starts: Starts
     edges = np.searchsorted(life[order], np.arange(lives + 1))
     width = int(np.clip(ENTRIES_AT_ONCE // players.in_one_world.places.legal.size, 1, max(lives, 1)))
     outcomes = Outcomes(players.observed, players.problem.expert)
+
+    def lanes_at(episode: Positions, made: Positions) -> Positions:
+        return players.lane(draw[episode] if course is None else course.draws(episode, made), starts.subject[episode])
+
     for first in range(0, lives, width):
         # The last lanes are padded with lives of no episodes, which spares a compilation.
         these = np.minimum(np.arange(first, first + width + 1), lives)
         at, end = edges[these[:-1]], edges[these[1:]]
-        lanes = players.lane(draw, starts.subject)[order[at.clip(max=len(order) - 1)]]
-        yield from _lives(generator, players, outcomes, starts, order, at, end, lanes)
+        yield from _lives(generator, players, outcomes, starts, order, at, end, lanes_at)
 
 
 def _life_of_each_episode(table: Decisions, agent: Agent) -> Positions:
@@ -63,17 +69,26 @@ def _lives(
     order: Positions,
     at: Positions,
     end: Positions,
-    lanes: Positions,
+    lanes_at: Callable[[Positions, Positions], Positions],
 ) -> Iterator[Played]:
-    """Lane i plays the episodes `order[at[i] : end[i]]`."""
+    """Lane i plays the episodes `order[at[i] : end[i]]`, as the players' lane that `lanes_at` each decision says."""
     world, tasks, agent = players.in_one_world, players.problem.mdp, players.problem.expert.form
+    lanes = lanes_at(order[at.clip(max=len(order) - 1)], 0 * at)
     theta, places, at = players.theta(lanes), world.places, at.copy()
     plans = Plans(players.problem, {}, None, players.true_probabilities(theta))  # type: ignore[arg-type]
     with jax.enable_x64(True):
-        shown, memory = _start(agent, in_precision(_for_agent(world.plain_likelihood, agent)), theta.T)
+        likelihood = jax.device_put(in_precision(_for_agent(world.plain_likelihood, agent)))
+        shown, memory = _start(agent, likelihood, theta.T)
+    solved, worlds = lanes, shown
     state, made, last = np.zeros((3, len(at)), int)
     while len(live := np.flatnonzero(at < end)):
         episode = order[at.clip(max=len(order) - 1)]
+        if ((now := lanes_at(episode, made)) != lanes)[live].any():
+            lanes = np.where(at < end, now, now[live[0]])
+            with jax.enable_x64(True):
+                if not np.isin(lanes, solved).all():
+                    solved, worlds = lanes, _start(agent, likelihood, players.theta(lanes).T)[0]
+                shown = _in_lanes(worlds, np.argsort(solved)[np.searchsorted(np.sort(solved), lanes)])
         state, last = np.where(made, state, starts.state[episode]), np.where(made, last, UNSEEN)
         task, time, row = (
             starts.task[episode],
@@ -106,6 +121,11 @@ def _for_agent(likelihood: WorldLikelihood, agent: Agent) -> WorldLikelihood:
 def _start(agent: Agent, likelihood: WorldLikelihood, theta: Float[Array, "pooled lanes"]) -> tuple[Shown, Memory]:
     (shown,) = likelihood.shown(likelihood.behaviour(theta))
     return shown, in_each_lane(first_memory, agent, *shown)
+
+
+@jax.jit
+def _in_lanes(shown: Shown, lanes: Positions) -> Shown:
+    return jax.tree.map(lambda x: x[..., lanes], shown)
 
 
 @functools.partial(jax.jit, static_argnums=0)

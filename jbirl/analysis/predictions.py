@@ -49,7 +49,9 @@ def predictions(posterior: Posterior, decisions: Decisions, is_own: bool) -> Ite
         is_fitted = is_own or (
             are_known and part.situations.decisions.fingerprint == part.problem.decisions.fingerprint
         )
-        yield _predicted(forecast_of(posterior, part, _few(draws, part, is_fitted), LOGIT_TOLERANCE), is_fitted)
+        yield _predicted(
+            forecast_of(posterior, part, _few(posterior, draws, part, is_fitted), LOGIT_TOLERANCE), is_fitted
+        )
 
 
 def expected_counts(posterior: Posterior) -> pd.DataFrame:
@@ -82,11 +84,12 @@ def expected_counts(posterior: Posterior) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def _few(draws: Draws, part: Part, is_fitted: bool) -> Draws:
+def _few(posterior: Posterior, draws: Draws, part: Part, is_fitted: bool) -> Draws:
     mdp = part.problem.mdp
     sweeps = WORK / (len(part.members) * max(len(mdp.transitions.state), mdp.legal.size / 4))
     least = np.clip(sweeps, MIN_DRAWS_IF_LARGE, MIN_DRAWS) if is_fitted else MIN_DRAWS
-    discount = min(float(part.problem.space.split(draws)["discount"].max()), part.problem.highest_discount)
+    typical = posterior.require_problem().typical(draws)
+    discount = min(float(part.problem.space.split(typical)["discount"].max()), part.problem.highest_discount)
     affordable = sweeps / mdp.unrolled.kernel.solver.steps(discount)
     # After unseen actions, a habit makes as many situations as there are decisions.
     affordable = min(affordable, 8 * WORK / (len(part.situations.place) * part.situations.width))

@@ -22,6 +22,8 @@ def evaluate(
     demos: Annotated[Path | None, Option(metavar="FILE", help="Held-out demonstrations.")] = None,
     preferences: Annotated[Path | None, Option(metavar="FILE", help="Held-out preferences.")] = None,
     segments: Annotated[Path | None, Option(metavar="FILE", help="The episodes that the preferences name.")] = None,
+    transitions: Annotated[Path | None, Option(metavar="FILE", help="Another world, in which they were made.")] = None,
+    features: Annotated[Path | None, Option(metavar="FILE", help="That world's features.")] = None,
     column: options.Column = None,
     encoding: options.Encoding = None,
     skip_invalid: Annotated[
@@ -41,8 +43,11 @@ def evaluate(
         raise jb.InputError("give what to score with --demos FILE, or with --preferences FILE and --segments FILE")
     file, columns, tables = run_file(run), options.columns(column, encoding), dict[str, pd.DataFrame]()
     names, inputs = [SCORES, BY_SUBJECT, *[SKIPPED_HERE] * skip_invalid], [file, demos, preferences, segments]
-    folder = jb.OutputFolder(out or file.parent, names, overwrite=overwrite, inputs=inputs)
+    folder = jb.OutputFolder(out or file.parent, names, overwrite=overwrite, inputs=[*inputs, transitions, features])
     posterior, held_out, judged = load(run, expert), None, None
+    if transitions is not None or features is not None:
+        posterior = jb.transfer(posterior, transitions, features, columns=columns)
+        print("The fitted decisions are of another world, so the counting baseline is a uniform guess.")
     problem = posterior.require_problem()
     reading: dict[str, Any] = {"columns": columns, "skip_invalid": skip_invalid}
     if demos is not None:

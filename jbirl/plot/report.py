@@ -19,7 +19,7 @@ from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import as_probabilities
 from jbirl.mdp.solvers import Policy
 from jbirl.model.observed_moves import observed_moves
-from jbirl.plot import report_checks, report_subjects
+from jbirl.plot import report_behaviour, report_checks, report_subjects
 from jbirl.plot.canvas import BEHIND_ARROWS
 from jbirl.plot.figures import plot_intervals, plot_traces, plot_world
 from jbirl.plot.maps import draw_map, draw_policy
@@ -57,6 +57,7 @@ def report_html(
         sections["Population"] = cautions + report_subjects.population(posterior, problem)
         if problem.covariates is not None:
             sections["Group effects"] = report_subjects.effects(posterior, problem)
+            sections["Group effects"] += report_behaviour.in_behaviour(posterior, problem)
         sections["Subjects"] = report_subjects.subjects(posterior, problem)
     else:
         sections["Rewards"] = cautions + _parameters(posterior)
