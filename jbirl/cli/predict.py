@@ -126,10 +126,11 @@ def predict(
 
 def _headlines(table: Any, cases: list[str]) -> Any:
     """Of each quantity the rows that change most, or are largest. Of a curve, only one row's scenarios."""
-    last = table.loc[cases[-1]]
+    last = (table := table.round(12) + 0.0).loc[cases[-1]]
     if len(cases) > CASES_SHOWN:
         row = last.loc[["action"], "mean"].abs().round(9).iloc[::-1].idxmax()
         return table.xs(row, level=[1, 2], drop_level=False).iloc[: (len(cases) + 1) // 2]
+    last = last[last.any(axis=1)] if last.any(axis=None) else last
     rows = last["mean"].abs().groupby("quantity", group_keys=False).nlargest(ROWS_SHOWN // len(cases) + 1).index
     shown = [(case, *row) for row in last.index[last.index.isin(rows)] for case in cases]
     return table.loc[shown].reorder_levels([1, 2, 0])

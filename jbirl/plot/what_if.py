@@ -14,12 +14,14 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from jbirl.analysis.whatif.prediction import BASELINE, DIFFERENCE, SCENARIO, Prediction
 from jbirl.core.errors import InputError
 from jbirl.core.spellings import NUMBER
 from jbirl.io.output import OutputFolder
 from jbirl.io.writers import write_table
+from jbirl.mdp.states import facts_of
 from jbirl.mdp.task_table import SHARED
 from jbirl.mdp.tasks import GRID
 from jbirl.plot.canvas import (
@@ -93,7 +95,7 @@ def _curves(table: pd.DataFrame, prediction: Prediction) -> Figure:
 
 
 def _maps(table: pd.DataFrame, prediction: Prediction) -> Figure:
-    world, cases = prediction.world, prediction.cases
+    world, cases, links = prediction.world, prediction.cases, facts_of(prediction.world.states)
     points, _, lines = network_of(world, prediction.tasks[0])
     is_grid, shown = world.layout is not None and world.layout.columns == GRID, np.isfinite(points).all(axis=1)
     visits = {case: table.loc[case].loc["visits", "mean"].to_numpy()[shown] for case in cases}
@@ -108,12 +110,21 @@ def _maps(table: pd.DataFrame, prediction: Prediction) -> Figure:
             colours = ScalarMappable(Normalize(0, largest), "Blues")
         if is_grid:
             _on_grid(ax, points[shown], values, colours)
+        elif "from_x" in links:
+            along = np.column_stack([links[f"to_{axis}"] - links[f"from_{axis}"] for axis in "xy"])
+            streets = np.stack([points - along, points], axis=1)[shown]
+            _on_links(ax, streets, values / largest, np.asarray(colours.to_rgba(values)))
         else:
             _on_network(ax, points[shown], lines, values / largest, np.asarray(colours.to_rgba(values)))
         ax.set(xticks=[], yticks=[])
         ax.spines[:].set(visible=True, color="#888888")
         set_title(ax, case)
-        figure.colorbar(colours, add_axes(figure, left + 0.4, 0.45, MAP_INCHES - 0.8, 0.12), orientation="horizontal")
+        figure.colorbar(
+            colours,
+            add_axes(figure, left + 0.4, 0.45, MAP_INCHES - 0.8, 0.12),
+            orientation="horizontal",
+            ticks=MaxNLocator(5),
+        )
     return _captioned(figure, "Expected visits to each state: the posterior mean.")
 
 
@@ -124,6 +135,14 @@ def _on_grid(ax: Axes, cells: np.ndarray, values: np.ndarray, colours: ScalarMap
     np.add.at(grid, (row, column), values)
     ax.imshow(grid, cmap=colours.cmap, vmin=colours.get_clim()[0], vmax=colours.get_clim()[1], interpolation="nearest")
     ax.set_facecolor("#bdbdbd")
+
+
+def _on_links(ax: Axes, streets: np.ndarray, shares: np.ndarray, colours: np.ndarray) -> None:
+    order, widest = np.argsort(np.abs(shares)), float(np.clip(80 / np.sqrt(len(streets) + 1), 2, 5))
+    ax.add_collection(LineCollection(list(streets), colors="#d9d9d9", linewidths=0.4))
+    ax.add_collection(LineCollection(list(streets[order]), colors=colours[order], lw=widest * np.abs(shares[order])))
+    ax.autoscale()
+    ax.set(aspect="equal", adjustable="datalim")
 
 
 def _on_network(ax: Axes, points: np.ndarray, lines: np.ndarray, shares: np.ndarray, colours: np.ndarray) -> None:

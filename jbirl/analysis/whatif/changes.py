@@ -26,7 +26,7 @@ from jbirl.problem import Problem
 
 PAIR = ["task", "state", "action"]
 KEYS = [*PAIR, "next_state"]
-CHANGES = Schema("changes", ("state",), ("task", "action", "next_state", "probability", "closed"), open_ended=True)
+CHANGES = Schema("changes", (), (*KEYS, "probability", "closed"), open_ended=True)
 
 
 @dataclasses.dataclass(frozen=True)
