@@ -125,7 +125,7 @@ def check_episodes(posterior: Posterior, *, seed: int = 0) -> EpisodeCheck:
     if not has_episodes(pooled):
         raise InputError("the decisions are counted or separate, so there are no episodes to play again")
     tasks, observed = pooled.mdp, Observed.of(pooled.demos, PATIENCE)
-    discount = float(pooled.space.split(posterior.mean)["discount"])
+    discount = float(pooled.space.split(problem.typical(posterior.mean[None])[0])["discount"])
     if problem.expert.remembers:
         kept, work = _whole_lives(generator, observed), WORK / MAX_STUDIES
     else:

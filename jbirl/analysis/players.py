@@ -15,6 +15,7 @@ from jbirl.analysis.numpy_solver import solve_in_numpy
 from jbirl.analysis.planning import Planner
 from jbirl.analysis.scenarios import LEAST_PROBABILITY
 from jbirl.analysis.solving import Solved, solved_linearly, with_rewards
+from jbirl.analysis.variants import Variants
 from jbirl.core import limits
 from jbirl.core.errors import InputError
 from jbirl.core.sparse import rank_in_group, spans
@@ -76,13 +77,17 @@ class Players:
     """How far a logit may be out, beyond rounding."""
     fitted: Problem | None = None
     """Under a scenario, whose `problem` lacks the data: the problem in tasks whose episodes are played again."""
+    variants: Variants | None = None
+    """With types or conditions. The draw of a lane is then one of its variants of a draw."""
 
     @staticmethod
     def of(problem: Problem, draws: Draws, tolerance: float = 0.0) -> Players:
         if np.shape(draws)[1:] != (len(problem.parameters),):
             raise InputError(f"expected {len(problem.parameters)} parameters, got the shape {np.shape(draws)[1:]}")
-        columns = np.stack([problem.columns_of(name) for name in problem.sections.subjects or [None]])
-        return Players(problem.in_tasks, draws, columns, tolerance)
+        columns = np.stack(
+            [problem.columns_of(name) for name in problem.sections.subjects] or [problem.pooled.columns_of()]
+        )
+        return Players(problem.in_tasks, draws, columns, tolerance, variants=Variants.of(problem, draws))
 
     @property
     def observed(self) -> Decisions:
@@ -100,6 +105,8 @@ class Players:
 
     def theta(self, lanes: Positions) -> Draws:
         draw, subject = np.divmod(lanes, len(self.columns))
+        if self.variants is not None:
+            return self.variants.theta(draw, self.columns[subject])
         return self.draws[draw[:, None], self.columns[subject]].astype(float)
 
     def plans(self, lane: Positions, task: Positions) -> Iterator[tuple[Positions, Positions, Plans]]:

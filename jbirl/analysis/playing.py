@@ -10,9 +10,11 @@ from jaxtyping import Bool, PRNGKeyArray
 
 from jbirl.analysis.lives import lived_again
 from jbirl.analysis.players import Played, Players, Starts, drawn
+from jbirl.analysis.variants import Course
 from jbirl.core import limits
 from jbirl.core.errors import InputError
 from jbirl.core.labelled import aligned
+from jbirl.core.sparse import rank_in_group
 from jbirl.core.tracing import key_words
 from jbirl.data.decisions import UNSEEN
 from jbirl.data.task_demonstrations import TaskDemonstrations
@@ -90,6 +92,8 @@ def play(generator: np.random.Generator, players: Players, starts: Starts, subje
         observed = players.problem.demos.table
         first_rows = np.unique(observed.episode, return_index=True)[1]
         more["columns"][agent.reset] = observed.columns[agent.reset][first_rows[starts.observed[episode]]]
+    if players.variants is not None:
+        more["columns"] |= players.variants.columns(starts.observed[episode], rank_in_group(episode))
     more |= {"time": time, "first_step": players.problem.demos.first_step} if tasks.horizon else {}
     return TaskDemonstrations.from_positions(
         tasks, starts.task[episode], state, action, next_state=reached, episode=episode, **more
@@ -100,9 +104,12 @@ def decisions(
     generator: np.random.Generator, players: Players, starts: Starts, draw: Positions | int
 ) -> Iterator[Played]:
     tasks = players.problem.mdp
-    if not players.problem.expert.is_stationary:
-        yield from lived_again(generator, players, starts, draw + 0 * starts.subject)
+    draw = draw + 0 * starts.subject
+    course = None if players.variants is None else Course(generator, players.variants, starts.observed, draw)
+    if not players.problem.expert.is_stationary or not (course is None or course.is_steady):
+        yield from lived_again(generator, players, starts, draw, course)
         return
+    draw = draw if course is None else course.draws(np.arange(len(draw)), 0)
     ends = np.minimum(starts.time + starts.steps, tasks.horizon or np.inf)
     for episode, lane, plans in players.plans(players.lane(draw, starts.subject), starts.task):
         state, time, last = starts.state[episode], starts.time[episode], np.full(len(episode), UNSEEN)

@@ -18,6 +18,13 @@ QUERIES_SHOWN = 10
 Run = Annotated[Path, Argument(metavar="RUN", help="A folder that `jbirl fit` wrote.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The folder to write into. By default, RUN.")]
 Subject = Annotated[str | None, Option(metavar="NAME", help="One of the subjects. By default, the typical one.")]
+Kind = Annotated[int | None, Option("--type", metavar="K", help="One of the types. By default, any, by their shares.")]
+Given = Annotated[
+    list[str] | None,
+    Option(
+        metavar="COLUMN=VALUE", help="A condition or a time. By default, the first level, the mean or the first time."
+    ),
+]
 Start = Annotated[
     str | None,
     Option(metavar="STATE", help="Where regret is measured from. By default, uniform over the non-terminal states."),
@@ -28,6 +35,8 @@ def decide(
     run: Run,
     task: options.Task = None,
     subject: Subject = None,
+    kind: Kind = None,
+    given: Given = None,
     objective: Annotated[
         Literal["mean", "cvar"] | None,
         Option(help="Minimise the mean regret (the default), or that of the worst draws."),
@@ -57,7 +66,7 @@ def decide(
     fitted = whole.require_problem().mdp
     goals = fitted.names if isinstance(fitted, jb.Tasks) and fitted.by_goal else ()
     is_other_world = transitions is not None and features is not None and not goals
-    posterior = _in_task(_of_subject(whole, subject), task, any_will_do=is_other_world)
+    posterior = _in_task(_in_regime(_of_subject(whole, subject, kind), given), task, any_will_do=is_other_world)
     mdp = posterior.require_problem().mdp
     world: dict[str, Any] = {}
     columns = options.columns(column, encoding)
@@ -66,11 +75,11 @@ def decide(
         mdp = world["mdp"] = _to_goal(mdp, task or goals[0], transitions) if goals else mdp
     if features is not None:
         world["features"] = jb.read_features(features, mdp, columns=columns)
-    given = None if policy is None else jb.read_policy(policy, mdp, columns=columns)
+    own = None if policy is None else jb.read_policy(policy, mdp, columns=columns)
     columns.require_used()
 
-    if given is not None:
-        chosen, name = given, f"the policy in {policy}"
+    if own is not None:
+        chosen, name = own, f"the policy in {policy}"
     elif objective == "cvar":
         chosen, name = (
             jb.cvar_policy(posterior, level=level, start=start, **world),
@@ -100,6 +109,8 @@ def ask(
     run: Run,
     task: options.Task = None,
     subject: Subject = None,
+    kind: Kind = None,
+    given: Given = None,
     about: Annotated[
         Literal["states", "pairs"] | None,
         Option(help="States to demonstrate at, or pairs of segments to judge: the default if there are any segments."),
@@ -122,7 +133,10 @@ def ask(
     """Rank states to demonstrate at, or pairs of segments to judge, by what one answer would be worth."""
     folder = _output(run, out, ["queries.csv"], overwrite, segments)
     whole = load(run, expert)
-    posterior, problem = _in_task(_of_subject(whole, subject), task), whole.require_problem().pooled
+    posterior, problem = (
+        _in_task(_in_regime(_of_subject(whole, subject, kind), given), task),
+        whole.require_problem().pooled,
+    )
     if about == "pairs" and segments is None and problem.preferences is None:
         raise jb.InputError("this run has no preferences, so give the segments to choose pairs from: --segments FILE")
     columns = options.columns(column, encoding)
@@ -168,8 +182,29 @@ def load(run: Path, agents: list[str] | None) -> jb.Posterior:
         raise jb.InputError(f"{run} cannot be used: {options.why_unconverged(error)}") from None
 
 
-def _of_subject(posterior: jb.Posterior, subject: str | None) -> jb.Posterior:
+def _in_regime(posterior: jb.Posterior, given: list[str] | None) -> jb.Posterior:
+    for text in (text for text in given or () if "=" not in text):
+        raise jb.InputError(f"--given takes COLUMN=VALUE, got {text!r}")
+    values = dict(text.split("=", 1) for text in given or ())
+    own, conditions = posterior.given(values), posterior.require_problem().conditions
+    shown = (f"{one.column}={values.get(one.column, one.reference)}" for one in conditions)
+    if conditions:
+        print(f"This is at {', '.join(dict.fromkeys(shown))}. For other values, add --given COLUMN=VALUE.")
+    return own
+
+
+def _of_subject(posterior: jb.Posterior, subject: str | None, kind: int | None) -> jb.Posterior:
     subjects = posterior.sections.subjects
+    if kind is not None:
+        if subject is not None:
+            raise jb.InputError("members of a type are alike, so give --type or --subject, and not both")
+        own = posterior.of_type(kind)
+        print(f"This is for type {kind}.")
+        return own
+    if posterior.sections.types:
+        own, who = posterior.of_subject(subject), "someone new" if subject is None else f"subject {subject!r}"
+        print(f"This is for {who}, whose type is uncertain. To choose one, add --type 1.")
+        return own
     if not subjects:
         if subject is not None:
             is_pooled = len(posterior.require_problem().subjects) > 1
