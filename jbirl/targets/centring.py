@@ -26,8 +26,8 @@ from jbirl.targets.joint_centring import Jointly, Seen, Weights, is_multivariate
 LEAST_CHANGE = 0.5
 # On the log of the scale, from the prior of each weight that is centred.
 INFORMATION_A_WEIGHT = 2.0
-# On their way to the posterior, chains are pushed back from below the least of this many draws of a prior's parameter.
-DRAWS_FOR_A_FLOOR, FLOOR_SD = 501, 0.3
+# On their way to the posterior, chains are pushed back from below this quantile of a scale's prior.
+FLOOR, FLOOR_SD, DRAWS_FOR_A_FLOOR = 0.25, 0.3, 201
 
 
 class LocationScale(NamedTuple):
@@ -226,8 +226,8 @@ def centred(prior: JointPrior, sharpness: Float[np.ndarray, " parameters"], alph
             continue
         own = [at for at in parts if list(at) == [alpha_index]]
         rationality = JointPrior.of(parts[own[0]]) if own else JointPrior((), ())
-        draws = block.hyperprior.sample([0], DRAWS_FOR_A_FLOOR).draws
-        floor = block.hyperprior.unconstrain(draws).min(axis=0)
+        draws, _, low, _ = block.hyperprior.sample([0], DRAWS_FOR_A_FLOOR)
+        floor = np.where(low == 0, np.quantile(block.hyperprior.unconstrain(draws), FLOOR, axis=0), -np.inf)
         guess = sharpness[list(covered)[: len(block.names)]]
         gaussian: Separately | Jointly = Separately(guess)
         if block.read(is_multivariate_normal):
