@@ -113,8 +113,10 @@ def check_priors(posterior: Posterior) -> PriorChecks:
     def names(chosen: Bool[np.ndarray, " parameters"]) -> tuple[str, ...]:
         return tuple(labels[index] for index in np.flatnonzero(chosen))
 
+    # A prior's own parameters are no findings: they follow the weights, and may well stay as they were.
+    is_finding = ~np.isin(labels.to_array(), list(getattr(problem.layout.learned, "declared", ())))
     checks = PriorChecks(
-        unmoved=names((spread > UNMOVED_SPREAD * prior_spread) & (shift < UNMOVED_SHIFT)),
+        unmoved=names((spread > UNMOVED_SPREAD * prior_spread) & (shift < UNMOVED_SHIFT) & is_finding),
         at_bounds=names(at_low | at_high),
         in_tail=names((shift > TAIL_SDS) & ((median < lowest) | (median > highest))),
     )
@@ -129,8 +131,9 @@ def check_priors(posterior: Posterior) -> PriorChecks:
         is_free = quartile_sd(level[:, None]) ** 2 > FREE_VARIANCE * quartile_sd(before[:, None]) ** 2
         checks.has_free_level = bool(is_free[0]) and not set(labels[:by_state]) <= set(checks.unmoved)
     # With fewer draws than this for each parameter, a covariance is mostly noise.
-    if 1 < len(shown) <= min(len(draws), len(prior.draws), posterior.diagnostics.ess_bulk.min()) / DRAWS_A_PARAMETER:
-        found = ties(draws, prior, prior_spread)
+    draws, labels = draws[:, is_finding], Labels(names(is_finding))
+    if 1 < len(labels) <= min(len(draws), len(prior.draws), posterior.diagnostics.ess_bulk.min()) / DRAWS_A_PARAMETER:
+        found = ties(draws, PriorDraws(*(part[..., is_finding] for part in prior)), prior_spread[is_finding])
         # The common level alone is said more simply.
         found = [tie for tie in found if not (checks.has_free_level and _is_the_level(tie, by_state))]
         checks.combinations = tuple(_combinations(tie, labels, draws) for tie in found)

@@ -6,10 +6,11 @@ Text such as `shrink:1` becomes a `Prior`, a prior that reads inputs takes the f
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import Float
 
 from jbirl.core import limits
 from jbirl.core.errors import InputError
@@ -32,24 +33,28 @@ if TYPE_CHECKING:
 MAX_STATES_WITH_INPUTS, MAX_DIFFERENCES = 2000, 100_000_000
 
 
-def prior_and_reward(world: MDP | Tasks, prior: Any, reward: Any, per_state: Any, on: RewardOn) -> tuple[Any, Any]:
+def prior_and_reward(
+    world: MDP | Tasks, prior: Any, reward: Any, per_state: Any, on: RewardOn, outcomes: Sequence[str] = ()
+) -> tuple[Any, Any]:
+    """`outcomes` are further weights, which a learner will add to the reward's."""
     priors: dict[str | None, Any] = {None: prior}
     if isinstance(prior, Mapping):
         priors = {None if name is None else as_label(name): one for name, one in prior.items()}
     if per_state is None:
         if not _learns(priors.get(None)):
             return prior, reward
-        learned = _learned(priors[None], by_state=reward is None)
+        learned = _learned(priors[None], by_state=reward is None and not outcomes)
+        if learned.reads_inputs and learned.source is None and outcomes:
+            raise InputError(f"{_name(learned)} is of a reward for each state, and {outcomes[0]!r} is an outcome")
         if learned.reads_inputs and learned.source is None:
             learned, reward = learned.reading(inputs_of(world, reward, learned)), None
         return priors | {None: learned} if isinstance(prior, Mapping) else learned, reward
 
     whole, rest = with_states(world, reward, on), priors.pop(None, None)
-    unnamed = [
-        name for name in (reward.columns if isinstance(reward, TaskTable) else reward.names) if name not in priors
-    ]
+    weights = *(reward.columns if isinstance(reward, TaskTable) else reward.names), *outcomes
+    unnamed = [name for name in weights if name not in priors]
     if rest is None and unnamed:
-        raise InputError(f"feature {unnamed[0]!r} needs a prior, since only you know its scale")
+        raise InputError(f"the weight of {unnamed[0]!r} needs a prior, since only you know its scale")
     if not _learns(per_state):
         rest = _learned(rest, by_state=False) if _learns(rest) else rest
         if getattr(rest, "reads_inputs", False):
@@ -87,27 +92,35 @@ def inputs_of(world: MDP | Tasks, features: Any, prior: Prior) -> Inputs:
     """The states' features, or without them the layout."""
     name, kind = _name(prior), "place in the layout" if features is None else "features"
     limits.require_within(world.n_states, MAX_STATES_WITH_INPUTS, "states", name)
-    table = _layout_of(world) if features is None else features
+    table = layout_of(world) if features is None else features
     if table is None:
         how = either("features as `reward`, or a world with a layout", "--features FILE or --layout FILE")
         raise InputError(f"{name} needs to know which states are alike: give {how}")
-    if not isinstance(table, Features | TaskTable):
-        raise InputError(f"{name} is of a reward for each state, so it cannot go with a reward function")
-    if table.on_pairs if isinstance(table, TaskTable) else table.values.ndim > 2:
-        raise InputError(f"{name} is over states, and these features are on actions; give one row for each state")
-    if isinstance(table, TaskTable):
-        columns, values = table.columns, _by_state(table, name, kind)
-    else:
-        columns, values = table.names, table.in_world(world).values
-    if len(values) != world.n_states:
-        raise InputError(f"expected features for {world.n_states:,} states, got {len(values):,}")
+    columns, values = table_by_state(world, table, name)
     for state in np.flatnonzero(~np.isfinite(values).all(axis=1)):
         raise InputError(f"{name} needs the {kind} of state {world.states[state]!r}, in finite numbers")
     limits.require_within(len(values) * values.size, MAX_DIFFERENCES, "states² × columns", name)
     return Inputs(world.states, columns, values, features is not None)
 
 
-def _layout_of(world: MDP | Tasks) -> Features | TaskTable | None:
+def table_by_state(world: MDP | Tasks, table: Any, name: str) -> tuple[Labels, Float[np.ndarray, "states columns"]]:
+    """With NaN for a state that has no row."""
+    if not isinstance(table, Features | TaskTable):
+        raise InputError(f"{name} is of a reward for each state, so it cannot go with a reward function")
+    if table.on_pairs if isinstance(table, TaskTable) else table.values.ndim > 2:
+        raise InputError(f"{name} is over states, and these features are on actions; give one row for each state")
+    if column := getattr(table, "history", None) or world.history:
+        raise InputError(f"{name} is over states, and these features depend on the {column}; give one row for each")
+    if isinstance(table, TaskTable):
+        columns, values = table.columns, _by_state(table, name)
+    else:
+        columns, values = table.names, table.in_world(world).values
+    if len(values) != world.n_states:
+        raise InputError(f"expected features for {world.n_states:,} states, got {len(values):,}")
+    return columns, values
+
+
+def layout_of(world: MDP | Tasks) -> Features | TaskTable | None:
     if isinstance(world, Tasks):
         return world.layout
     if world.layout is not None:
@@ -115,14 +128,14 @@ def _layout_of(world: MDP | Tasks) -> Features | TaskTable | None:
     return None if world.points is None else Features(world.points, POINTS)
 
 
-def _by_state(table: TaskTable, name: str, kind: str) -> np.ndarray:
+def _by_state(table: TaskTable, name: str) -> np.ndarray:
     values = np.full((len(table.states), len(table.columns)), np.nan)
     values[table.state] = table.values
     for row in np.flatnonzero(
         (values[table.state] != table.values).any(axis=1) & np.isfinite(table.values).all(axis=1)
     ):
         raise InputError(
-            f"{name} gives a state one reward in all tasks, and the {kind} of {table.states[table.state[row]]!r} "
+            f"{name} gives a state one reward in all tasks, and the row of {table.states[table.state[row]]!r} "
             "is not the same in all; give the states of each task labels of their own"
         )
     return values

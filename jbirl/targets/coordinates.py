@@ -123,14 +123,20 @@ class Coordinates:
 
 
 def centred_for(model: Model, prior: JointPrior, observations: float) -> JointPrior:
-    """A prior that begins with the pooled model's, in coordinates that suit a part of it that learns."""
+    """The model's prior, or that of its population, in coordinates that suit a part of it that learns."""
     if model.layout.learned is None:
         return prior
     space, sharpness = model.space, _sharpness(model, observations)
     name = "alpha" if model.preferences is None or model.demos.n_decisions else "judge_alpha"
-    if name in space.inferred:
+    if name in space.inferred and model.mixture is None:
         return centred(prior, sharpness, space.index(name))
-    return centred(prior, sharpness * space.fixed.get(name, 1.0), None)
+    sharpness = sharpness * np.median(space.split(model.layout.prior.survey().draws)[name])
+    if model.mixture is not None:
+        # The types' copies of a weight get the same, since chains may number the types in any order.
+        source, of_pooled = np.asarray(model.mixture.chances.source), sharpness
+        sharpness = np.zeros(max(prior.size, source.max() + 1))
+        sharpness[source] = of_pooled[: len(source), None] / math.sqrt(source.shape[1])
+    return centred(prior, sharpness, None)
 
 
 def _unbounded(size: int) -> Box:

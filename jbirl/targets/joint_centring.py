@@ -145,7 +145,7 @@ class Jointly:
 
     def _factor(self, distribution: Any, roughly: bool) -> Factor:
         if not (roughly and len(self.rest)):
-            return Factor(_cholesky(_covariance(distribution, self.order, self.order)))
+            return Factor(_cholesky(covariance_of(distribution, self.order, self.order)))
         leading, later = jnp.split(self.order, [len(self.order) - len(self.rest)])
         first, probed = _cholesky(distribution.covariance(leading, leading)), later[_probed(len(later))]
         explained = solve_triangular(first, distribution.covariance(leading, probed), lower=True)
@@ -177,7 +177,7 @@ def _cholesky(matrix: Matrix) -> Matrix:
     return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
 
 
-def _covariance(distribution: Any, rows: Any, columns: Any) -> Matrix:
+def covariance_of(distribution: Any, rows: Any, columns: Any) -> Matrix:
     if hasattr(distribution, "covariance"):
         return distribution.covariance(rows, columns)
     return jnp.asarray(distribution.covariance_matrix)[rows][:, columns]
@@ -186,4 +186,4 @@ def _covariance(distribution: Any, rows: Any, columns: Any) -> Matrix:
 @quickly_compiled
 def _whole_covariance(block: LearnedBlock, hyper: Array) -> Matrix:
     states = jnp.arange(len(block.names))
-    return _covariance(block.distribution(hyper), states, states)
+    return covariance_of(block.distribution(hyper), states, states)
