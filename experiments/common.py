@@ -39,18 +39,23 @@ class Experiment:
     seed: int
     out: Path
     quick: bool
+    sizes: dict[str, list[int]]
 
     @staticmethod
-    def from_command_line(script: str, description: str | None) -> Experiment:
+    def from_command_line(script: str, description: str | None, **sizes: tuple[list[int], list[int]]) -> Experiment:
+        """Each of the `sizes` becomes an option, and has its full and its quick default."""
         parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
         parser.add_argument("--seed", type=int, default=0)
         parser.add_argument("--out", type=Path, default=Path("results") / Path(script).stem, metavar="DIR")
         parser.add_argument("--quick", action="store_true", help="a small version, to see that it runs")
+        for name, (full, _) in sizes.items():
+            parser.add_argument(f"--{name}", type=int, nargs="+", metavar="N", help=f"by default {full}")
         options = parser.parse_args()
+        chosen = {name: getattr(options, name) or defaults[options.quick] for name, defaults in sizes.items()}
         jb.use_all_cores()
         jb.use_compilation_cache()
         matplotlib.rcParams.update(STYLE)
-        return Experiment(options.seed, options.out, options.quick)
+        return Experiment(options.seed, options.out, options.quick, chosen)
 
     def key(self, *path: int) -> PRNGKeyArray:
         """An independent key for each `path`."""
@@ -79,8 +84,11 @@ def progress(items: Sequence[T], label: str) -> Iterator[T]:
         yield item
 
 
-def over_worlds(rows: pd.DataFrame, groups: list[str], measures: list[str]) -> pd.DataFrame:
-    """Each measure's mean in each group, with the `_low` and `_high` ends of a 95% bootstrap interval."""
+def over_worlds(rows: pd.DataFrame, groups: list[str], measures: list[str], *, errors: bool = False) -> pd.DataFrame:
+    """Each measure's mean in each group, with the `_low` and `_high` ends of a 95% bootstrap interval.
+
+    With `errors`, also its standard error `_se`.
+    """
     generator = np.random.default_rng(0)
     summaries = []
     for names, group in rows.groupby(groups, sort=False):
@@ -90,6 +98,7 @@ def over_worlds(rows: pd.DataFrame, groups: list[str], measures: list[str]) -> p
             if len(values):
                 low, high = np.quantile(generator.choice(values, (2000, len(values))).mean(axis=1), [0.025, 0.975])
                 summary |= {measure: values.mean(), f"{measure}_low": low, f"{measure}_high": high}
+                summary |= {f"{measure}_se": group[measure].sem()} if errors else {}
         summaries.append(summary)
     return pd.DataFrame(summaries)
 
@@ -117,6 +126,16 @@ def cloned_policy(demos: jb.Demonstrations) -> Float[np.ndarray, "states actions
 
 def optimal_policy(mdp: jb.MDP, reward: Float[np.ndarray, " states"]) -> Float[np.ndarray, "states actions"]:
     return np.asarray(jb.greedy_policy(jb.solve(mdp, reward).q))
+
+
+def recovery(draws: Float[np.ndarray, "draws states"], truth: Float[np.ndarray, " states"]) -> dict[str, float]:
+    """Of rewards less their mean over the states, since no decision depends on that where episodes never end."""
+    differences, true_differences = draws - draws.mean(axis=1, keepdims=True), truth - truth.mean()
+    low, high = np.quantile(differences, [0.05, 0.95], axis=0)
+    return {
+        "error": np.sqrt(np.mean((differences.mean(axis=0) - true_differences) ** 2)),
+        "coverage": np.mean((low < true_differences) & (true_differences < high)),
+    }
 
 
 def log_densities(function: Callable[[Array], Array], thetas: Float[np.ndarray, "n parameters"]) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import pandas as pd
-from common import Experiment, draw_band, optimal_policy, over_worlds, progress
+from common import Experiment, draw_band, optimal_policy, over_worlds, progress, recovery
 from jaxtyping import PRNGKeyArray
 from matplotlib.figure import Figure
 
@@ -54,15 +54,11 @@ def measure(key: PRNGKeyArray, world: jb.RandomWorld, setting: Setting, episodes
     )
     posterior = jb.sample(fit_key, problem, max_draws=2000, allow_unconverged=True, progress=False)
     rewards = posterior.flat_draws @ world.features.values.T if setting.features else posterior.flat_draws
-    # No decision depends on a constant added to every reward, so judge the differences from their mean.
     level = rewards.mean(axis=1)
-    differences, true_differences = rewards - level[:, None], world.reward - world.reward.mean()
-    low, high = np.quantile(differences, [0.05, 0.95], axis=0)
     return {
-        "error": np.sqrt(np.mean((differences.mean(axis=0) - true_differences) ** 2)),
+        **recovery(rewards, world.reward),
         "regret": jb.true_regret(mdp, world.reward, optimal_policy(mdp, rewards.mean(axis=0))),
-        "coverage": np.mean((low < true_differences) & (true_differences < high)),
-        "sd_of_differences": differences.std(axis=0).mean(),
+        "sd_of_differences": (rewards - level[:, None]).std(axis=0).mean(),
         "sd_of_level": level.std(),
         "converged": float(posterior.converged),
     }

@@ -107,7 +107,7 @@ def check_priors(posterior: Posterior) -> PriorChecks:
     # A uniform prior touches its bounds itself, so the draws must also have moved towards one.
     at_low = (q05 - prior.low < TOUCHING * spread) & (median < prior25)
     at_high = (prior.high - q95 < TOUCHING * spread) & (median > prior75)
-    floor, ceiling = _limits(problem, len(shown))
+    floor, ceiling = _limits(problem, labels)
     at_low, at_high = at_low & (prior.low > floor), at_high & (prior.high < ceiling)
 
     def names(chosen: Bool[np.ndarray, " parameters"]) -> tuple[str, ...]:
@@ -122,7 +122,7 @@ def check_priors(posterior: Posterior) -> PriorChecks:
     )
     draws, by_state = (
         evenly_thinned(own.flat_draws, DRAWS).astype(float),
-        problem.space.weights * (problem.reward is None),
+        posterior.part("reward").stop * (problem.reward is None),
     )
     if problem.demos.n_decisions or problem.preferences is not None:
         checks.scaled_by = _scaled_by(problem)
@@ -160,15 +160,16 @@ def _combinations(tie: Tie, labels: Labels, draws: Draws) -> Combinations:
     return Combinations(names, free, pinned, tuple(map(tuple, intervals)))
 
 
-def _limits(problem: Any, size: int) -> Float[np.ndarray, "2 summarised"]:
+def _limits(problem: Any, labels: Labels) -> Float[np.ndarray, "2 summarised"]:
     """What no prior could let each parameter go beyond. A lapse rate at 1 is still worth a word."""
-    limits = np.tile([[-np.inf], [np.inf]], size)
-    for name in problem.space.inferred:
-        declared = problem.layout.declared[name]
-        limits[:, problem.space.index(name)] = declared.low, np.inf if name == "lapse" else declared.high
-    for at, name in enumerate(problem.parameters[problem.space.size : size], problem.space.size):
-        if name.startswith(("sd(", "cor(")):
-            limits[:, at] = (0, np.inf) if name.startswith("sd(") else (-1, 1)
+    limits = np.tile([[-np.inf], [np.inf]], len(labels))
+    layout = problem.layout if problem.mixture is None else problem.mixture.layout
+    for name in layout.space.inferred:
+        declared = layout.declared[name]
+        limits[:, layout.space.index(name)] = declared.low, np.inf if name.split("[")[0] == "lapse" else declared.high
+    ranges = {"sd(": (0, np.inf), "drift(": (0, np.inf), "cor(": (-1, 1), "share[": (0, 1), "switch[": (0, 1)}
+    for at, name in enumerate(labels[layout.space.weights :], layout.space.weights):
+        limits[:, at] = next((ends for start, ends in ranges.items() if name.startswith(start)), limits[:, at])
     return limits
 
 
