@@ -80,7 +80,7 @@ def test_each_move_of_a_hierarchy(vary, move):
         target = dataclasses.replace(
             target, surrogates=dataclasses.replace(wrong, slope=wrong.slope + 0.5, curvature=curvature)
         )
-        tuning = tuning._replace(schedule=0 * tuning.schedule + move, leapfrogs=np.full(5, 3), pace=tuning.pace + 0.8)
+        tuning = tuning._replace(schedule=0 * tuning.schedule + move, leapfrogs=np.full(5, 3), pace=0.8 * tuning.pace)
         return ensemble._replace(target=target, tuning=tuning, state=state._replace(steps=0 * state.steps + 0.35))
 
     assert_keeps(Blockwise(), vary, with_wrong_surrogates)

@@ -118,5 +118,7 @@ def _cpu_options(is_small: bool) -> dict[str, Any]:
     if is_small and jax.__version_info__ < (0, 11):
         # XLA's older code generator takes half as long. Its code is slower on large arrays, and in exact solves.
         options["xla_cpu_use_fusion_emitters"] = False
+        # And its library of reductions is slower than plain loops on arrays this small.
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
         options["xla_cpu_parallel_codegen_split_count"] = jax.local_device_count()
     return options

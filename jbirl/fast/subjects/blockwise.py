@@ -41,17 +41,17 @@ PHASES = (
     Phase(FINE_METRIC, 60, 0.3),
     Phase(STEP_SIZE, 20, 0.2),
 )
-FIRST_STEPS, LONGEST_EARLY_STEP = (0.15, 0.05, 0.1, 0.05, 0.02), 20.0
-MOST_LEAPFROGS = np.array([24, 16, 32, 48, 12])
+FIRST_STEPS, LONGEST_EARLY_STEP = (0.15, 0.05, 0.1, 0.15, 0.02), 20.0
+MOST_LEAPFROGS = np.array([12, 6, 32, 48, 12])
 # In the posterior's sds. A trajectory of this length forgets its start.
 LENGTH = 1.7
 # A step on the surrogates' gradient that is shorter than this only follows their errors more closely.
 SURROGATE_STEP = 0.4
-# One test for all can bear the errors of about this many subjects' surrogates, over a whole trajectory each.
-ERRORS_BORNE = 8
-TURNS, GRADIENT_COST = 12, 3.0
-# The mean squared jump, in variances, that a move on the exact gradient may be hoped to make for each unit of cost.
-HOPED_FOR = 0.04
+TURNS = 12
+# In multiplications for each of a subject's parameters, what any leapfrog takes; and in values, what a gradient does.
+LEAPFROG_COST, GRADIENT_COST = 400, 3
+# Moves on the exact gradient are tried if this mean squared jump, in so many leapfrogs, would beat the others.
+HOPED_JUMP, HOPED_LEAPFROGS = 1.5, 8
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Blockwise:
         terms = Terms(point.theta, each[:, 0, 0], each[:, 0] - np.inf, each[:, 0], slopes)
         metric = dense_metric(target.first_scale[:size], size - metric_width(target))
         ones = np.ones_like(steps[0])
-        tuning = BlockTuning(metric, _turns(ALONE), np.zeros(5, int), ones, 0 * ones[:4], ones[0], np.array(False), 0.0)
+        tuning = BlockTuning(metric, _turns(ALONE), np.zeros(5, int), ones, ones[0], ones[0], np.array(False), 0.0)
         state = BlockState(point, terms, terms, np.zeros((len(each), size)), steps, np.zeros(len(each), int))
         return Ensemble(target, tuning, state)
 
@@ -82,7 +82,7 @@ class Blockwise:
         return iterate(target, tuning, state, key, share)
 
     def work(self, ensemble: Ensemble) -> float:
-        return ensemble.target.cost * float(_costs(ensemble.tuning)[ensemble.tuning.schedule].mean())
+        return float(_costs(ensemble.target, ensemble.tuning.leapfrogs)[ensemble.tuning.schedule].mean())
 
     def learn(self, phase: Phase, trace: Trace, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         (target, tuning, state), late = ensemble, trace.late(0.75).state
@@ -122,9 +122,11 @@ def _turns(*moves: int) -> Int[np.ndarray, " turns"]:
     return np.sort(np.resize(moves, TURNS))
 
 
-def _costs(tuning: BlockTuning) -> Float[np.ndarray, " 4"]:
-    """In evaluations of the likelihood."""
-    return np.where(np.arange(CENTRED) < ALONE_EXACTLY, 1, GRADIENT_COST * (tuning.leapfrogs[:CENTRED] + 1))
+def _costs(target: Any, leapfrogs: Any) -> Float[np.ndarray, " 4"]:
+    """Of each move, in multiplications."""
+    steps, is_exact = leapfrogs[:CENTRED] + 1, np.arange(CENTRED) >= ALONE_EXACTLY
+    values = np.where(is_exact, GRADIENT_COST * steps, 1)
+    return values * target.cost + steps * LEAPFROG_COST * math.prod(target.population.shape)
 
 
 def _side_by_side(terms: Any, iterations: Any) -> Any:
@@ -154,11 +156,8 @@ def _tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: 
     # Until the last phase, trajectories may yet get by with fewer steps.
     longest = np.outer(LENGTH / leapfrogs.clip(1) * (1.15 if phase.name == STEP_SIZE else 2), np.ones(len(steps.T)))
     longest[ALONE] = np.minimum(LENGTH * tuning.widths / leapfrogs[ALONE], SURROGATE_STEP)
-    pace = np.zeros_like(tuning.pace)
-    if not is_early:
-        # A stiff subject goes more slowly, so that it does not hold the others back.
-        pace[TOGETHER_EXACTLY] = (steps[ALONE_EXACTLY] / np.median(steps[ALONE_EXACTLY])).clip(0, 1)
-        pace[TOGETHER] = min(1.0, ERRORS_BORNE / population.shape[1]) ** 0.5
+    # A stiff subject goes more slowly, so that it does not hold the others back.
+    pace = (steps[ALONE_EXACTLY] / np.median(steps[ALONE_EXACTLY])).clip(0, not is_early)
     longest = np.full_like(longest, LONGEST_EARLY_STEP) if is_early else longest
     return tuning._replace(leapfrogs=leapfrogs, longest=longest, pace=pace, is_climbing=np.array(is_early))
 
@@ -169,10 +168,11 @@ def _next_schedule(phase: Phase, target: SubjectTarget, tuning: BlockTuning, see
         # Surrogates say nothing of probabilities, and with many parameters a quadratic is never close enough.
         may_do = target.surrogates.correction is not None and len(target.arguments) == target.population.pooled
         return _turns(ALONE, TOGETHER) if may_do else every_move
-    schedule, speed = _best_mixture(seen, _costs(tuning))
+    schedule, speed = _best_mixture(seen, _costs(target, tuning.leapfrogs))
     if phase.name == FINE_METRIC:
         return schedule
-    return every_move if speed < HOPED_FOR else np.asarray(tuning.schedule)
+    hoped_for = HOPED_JUMP / _costs(target, np.full(5, HOPED_LEAPFROGS))[TOGETHER_EXACTLY]
+    return every_move if speed < hoped_for else np.asarray(tuning.schedule)
 
 
 def _best_mixture(seen: BlockState, costs: Float[np.ndarray, " 4"]) -> tuple[Int[np.ndarray, " turns"], float]:

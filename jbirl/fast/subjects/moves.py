@@ -2,7 +2,8 @@
 
 The trajectory follows the surrogates' gradient or the exact one, and is tested by the exact density. Either the
 subjects move alone, and then each accepts or rejects for itself, since given the population they are independent. Or
-the hyperparameters move too, carrying the subjects along, and there is one test for all.
+the hyperparameters move, carrying the subjects along, and there is one test for all. With the exact gradient the
+subjects then move too, which is plain Hamiltonian Monte Carlo on everything.
 """
 
 from __future__ import annotations
@@ -49,8 +50,8 @@ class BlockTuning(NamedTuple):
     """Moves, of which an iteration takes one."""
     leapfrogs: Int[AnyArray, " 5"]
     longest: Float[AnyArray, "5 subjects"]
-    pace: Float[AnyArray, "4 subjects"]
-    """In a move together, each subject's step over the hyperparameters'. At 0 it is only carried."""
+    pace: Float[AnyArray, " subjects"]
+    """In an exact move together, each one's step over the hyperparameters'. At 0 it is only carried."""
     widths: Float[AnyArray, " subjects"]
     """Of each one's posterior, which sets the length of its moves alone."""
     is_climbing: Bool[ScalarLike, ""]
@@ -86,7 +87,7 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning, Array], lanes: Any) ->
     state = jax.lax.cond(tuning.leapfrogs[CENTRED] > 0, centred, lambda state: state, state)
 
     sizes = state.steps[move] * jitter * (tuning.leapfrogs[move] > 0)
-    own_sizes = jnp.where(is_together, tuning.pace[move, :, None] * sizes[0], sizes)
+    own_sizes = jnp.where(is_together, is_exact * tuning.pace[:, None] * sizes[0], sizes)
     step_size = _for_each(target, is_together * sizes[0], own_sizes)
     gradient, end, solved, later = _trajectory(target, state, tuning, move, momentum, step_size)
 
