@@ -107,6 +107,7 @@ from .model.parameters.learned_prior import Prior as Prior
 from .model.parameters.numpyro_priors import parse_prior as parse_prior
 from .model.rewards import Features as Features
 from .model.rewards import RewardFunction as RewardFunction
+from .plot.drift import plot_drift as plot_drift
 from .plot.figures import plot_intervals as plot_intervals
 from .plot.figures import plot_traces as plot_traces
 from .plot.figures import plot_world as plot_world
@@ -116,6 +117,7 @@ from .plot.maps import draw_policy as draw_policy
 from .plot.maps import policy_as_text as policy_as_text
 from .plot.report import report_html as report_html
 from .plot.subjects import plot_subjects as plot_subjects
+from .plot.types import plot_types as plot_types
 from .plot.what_if import plot_prediction as plot_prediction
 from .plot.what_if import save_prediction as save_prediction
 from .posterior import NotConvergedError as NotConvergedError
@@ -134,3 +136,5 @@ from .worlds.gym import GymWorld as GymWorld
 from .worlds.gym import gym_world as gym_world
 from .worlds.gym import record_gym as record_gym
 from .worlds.town import random_town as random_town
+from .worlds.walkers import ParkStudy as ParkStudy
+from .worlds.walkers import park_study as park_study

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jbirl.fast import fitted, planners, truncated, turns, values
+from jbirl.fast import fitted, menus, planners, truncated, turns, values
 from jbirl.fast.routes import likelihood as routes
 from jbirl.fast.shortcut import remembered
 from jbirl.inference.target import Target
@@ -40,7 +40,7 @@ def world_likelihood(world: Model) -> WorldLikelihood:
 
 def solved_form(pooled: Model) -> Likelihood | Model:
     """A likelihood that glues no tasks, or else the world to solve."""
-    return routes.likelihood(pooled) or turns.likelihood(pooled) or one_world(pooled)
+    return routes.likelihood(pooled) or menus.likelihood(pooled) or turns.likelihood(pooled) or one_world(pooled)
 
 
 @remembered
@@ -56,7 +56,7 @@ def likelihood_of(model: Model) -> Likelihood:
     from jbirl.fast.subjects.by_task import by_task
     from jbirl.model.subject_likelihood import Blocks, SubjectLikelihood
 
-    if (groups := on_routes(model.pooled) or by_task(model.pooled)) is None:
+    if (groups := on_routes(model.pooled) or menus.by_subject(model.pooled) or by_task(model.pooled)) is None:
         world = one_world(model)
         groups = (Blocks.of([world], [world_likelihood(world)], model.subjects),)
     return SubjectLikelihood(model.space, model.hierarchy.population, groups)
@@ -71,7 +71,7 @@ def targets_of(model: Model, *, follows_gradients: bool) -> list[Target]:
         return [subject_target(model, likelihood) or RewardTarget.of(model, likelihood, Gradient(), walled=False)]
     if isinstance(likelihood, TypeLikelihood):
         return [TypeTarget.of_types(model, likelihood)]
-    if isinstance(likelihood, routes.RouteLikelihood):
+    if isinstance(likelihood, routes.RouteLikelihood | menus.MenuLikelihood):
         from jbirl.fast.routes.target import RouteTarget
 
         return [RouteTarget.about_mode(model, likelihood, with_gradient=follows_gradients)]

@@ -23,7 +23,9 @@ def contradicted_move(problem: Problem, draws: Draws) -> list[Finding]:
     if problem.dynamics is None or not problem.dynamics.are_true:
         return []
     made, taken = observed_moves(problem)
-    some = evenly_thinned(problem.space.split(draws)["world"], max(MIN_DRAWS, PROBABILITIES // len(made)))
+    some = evenly_thinned(
+        problem.space.split(problem.typical(draws))["world"], max(MIN_DRAWS, PROBABILITIES // len(made))
+    )
     inferred = problem.dynamics.on_host(some).mean(axis=0)
     tested = np.flatnonzero((taken > 0) & (inferred < 1))
     # Too few of one move are too many of the others, so both tails are upper ones.
