@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 
 import numpy as np
@@ -220,6 +221,7 @@ def evidence(bench: Bench) -> None:
     unknown = tasks.copy_of(grid, bench.fresh_folder() / "grid10, probabilities unknown", "transitions.csv")
     jb.write_table(pd.read_csv(grid / "transitions.csv").drop(columns="probability"), unknown / "transitions.csv")
     log = tasks.copy_of(bench.reference("mouse"), bench.fresh_folder() / "mouse from its log", "transitions.csv")
+    (log / "task.json").write_text(json.dumps(json.loads((log / "task.json").read_text()) | {"offered": "seen"}))
     judged = [
         tasks.write_preferences(bench.fresh_folder() / f"10,000 preferences, {one}", one)
         for one in ("return", "regret")

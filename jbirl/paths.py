@@ -72,9 +72,9 @@ def targets_of(model: Model, *, follows_gradients: bool) -> list[Target]:
     if isinstance(likelihood, TypeLikelihood):
         return [TypeTarget.of_types(model, likelihood)]
     if isinstance(likelihood, routes.RouteLikelihood | menus.MenuLikelihood):
-        from jbirl.fast.routes.target import RouteTarget
+        from jbirl.fast.concave import ConcaveTarget
 
-        return [RouteTarget.about_mode(model, likelihood, with_gradient=follows_gradients)]
+        return [ConcaveTarget.about_mode(model, likelihood, with_gradient=follows_gradients)]
     world: Any = one_world(model) if isinstance(likelihood, WorldLikelihood) else model
     gradient = truncated.gradient(world, likelihood) or Gradient()
     gradient = fitted.gradient(world, likelihood, gradient) or gradient

@@ -13,6 +13,8 @@ from cases import assert_agrees
 
 import jbirl as jb
 
+LONG = ("wide12", "hmc"), ("field10", "hmc"), ("grid5", "nuts"), ("grid10", "nuts"), ("grid5", "policywalk")
+
 
 def task_problem(folder, **changes):
     task = {"expert": "boltzmann", "alpha": 1.0} | json.loads((folder / "task.json").read_text()) | changes
@@ -37,6 +39,7 @@ def fit(problem, sampler):
     [
         *(("corridor", sampler) for sampler in jb.SAMPLERS),
         *((task, "hmc") for task in ("grid5", "grid10", "mouse", "bus", "gates", "cliff")),
+        *(pytest.param(*one, marks=pytest.mark.long) for one in LONG),
     ],
 )
 def test_posteriors(reference_data, task, sampler):
@@ -53,20 +56,23 @@ def test_posteriors(reference_data, task, sampler):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("change", "second", "mean", "sd"),
+    ("change", "mean", "sd"),
     [
-        ({"prior": "uniform:-1,1"}, "policywalk", [-0.630, -0.158, 0.041], [0.230, 0.181, 0.575]),
-        ({"prior": "beta:2,5,-2,1"}, "nuts", [-1.020, -0.343, -1.215], [0.331, 0.197, 0.454]),
-        ({"expert": "maxent"}, "policywalk", [-0.907, -0.361, 0.126], [0.296, 0.183, 0.989]),
+        ({"prior": "uniform:-1,1"}, [-0.630, -0.158, 0.041], [0.230, 0.181, 0.575]),
+        ({"prior": "beta:2,5,-2,1"}, [-1.020, -0.343, -1.215], [0.331, 0.197, 0.454]),
+        ({"expert": "maxent"}, [-0.907, -0.361, 0.126], [0.296, 0.183, 0.989]),
     ],
 )
-def test_corridor_under_other_models(reference_data, change, second, mean, sd):
-    for sampler in ("hmc", second):
-        assert_agrees(fit(task_problem(reference_data / "corridor", **change), sampler), mean, sd, 0.003)
+@pytest.mark.parametrize("sampler", ["hmc", "policywalk", pytest.param("nuts", marks=pytest.mark.long)])
+def test_corridor_under_other_models(reference_data, change, sampler, mean, sd):
+    assert_agrees(fit(task_problem(reference_data / "corridor", **change), sampler), mean, sd, 0.003)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("population", "file"), [("correlated", "reference.csv"), ("independent", "independent.csv")])
+@pytest.mark.parametrize(
+    ("population", "file"),
+    [("correlated", "reference.csv"), pytest.param("independent", "independent.csv", marks=pytest.mark.long)],
+)
 def test_a_hundred_subjects(reference_data, population, file):
     posterior = fit(task_problem(reference_data / "balloons100", population=population), "hmc")
     reference = pd.read_csv(reference_data / "balloons100" / file, index_col=0)

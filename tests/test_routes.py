@@ -20,7 +20,7 @@ from jbirl.fast.routes import elimination
 from jbirl.fast.routes.likelihood import likelihood as route_likelihood
 from jbirl.fast.routes.network import Factorisation, Network
 from jbirl.fast.routes.optimum import RouteOptimum
-from jbirl.fast.routes.surrogate import PolynomialLikelihood
+from jbirl.fast.surrogate import PolynomialLikelihood
 from jbirl.paths import targets_of
 
 STREETS = towns.streets()

@@ -48,6 +48,8 @@ LENGTH = 1.7
 # A step on the surrogates' gradient that is shorter than this only follows their errors more closely.
 SURROGATE_STEP = 0.4
 TURNS = 12
+# In nats: a proposal that is this much lower says nothing of the posterior.
+WILD = 100.0
 # In multiplications for each of a subject's parameters, what any leapfrog takes; and in values, what a gradient does.
 LEAPFROG_COST, GRADIENT_COST = 400, 3
 # Moves on the exact gradient are tried if this mean squared jump, in so many leapfrogs, would beat the others.
@@ -96,10 +98,10 @@ class Blockwise:
             moved = within_chains(late.point.position[usable, :, :size]), within_chains(late.gradient[usable])
             tuning = tuning._replace(metric=tuning.metric.updated(*moved, np.zeros(size), arrived=not is_early))
         if (is_exact := late.move[0] >= ALONE_EXACTLY).any():
-            seen = _side_by_side(late.proposed, is_exact)
+            seen = _proposals(late, is_exact)
             target = target.refitted(seen.theta.T, seen.slopes, seen.levels)
         if not is_early:
-            seen = _side_by_side(trace.state.proposed, slice(None))
+            seen = _proposals(trace.state, slice(None))
             target = target.corrected(seen.theta.T, seen.totals, seen.levels)
             tuning = tuning._replace(schedule=_next_schedule(phase, target, tuning, late), widths=_widths(target, late))
         return Ensemble(target, tuning, state)
@@ -129,9 +131,15 @@ def _costs(target: Any, leapfrogs: Any) -> Float[np.ndarray, " 4"]:
     return values * target.cost + steps * LEAPFROG_COST * math.prod(target.population.shape)
 
 
-def _side_by_side(terms: Any, iterations: Any) -> Any:
-    """With chains and iterations on one last axis."""
-    return Terms(*(np.moveaxis(part[:, iterations].reshape(-1, *part.shape[2:]), 0, -1) for part in terms))
+def _proposals(seen: BlockState, iterations: Any) -> Any:
+    """With chains and iterations on one last axis. In place of a divergent one stands the chain's own point."""
+    proposed, kept = (
+        Terms(*(np.moveaxis(part[:, iterations].reshape(-1, *part.shape[2:]), 0, -1) for part in terms))
+        for terms in (seen.proposed, seen.terms)
+    )
+    new, old = (terms.log_prior + np.median(terms.levels, axis=0) for terms in (proposed, kept))
+    is_sound = (new > old - WILD) & np.isfinite(proposed.theta).all(axis=0)
+    return Terms(*(np.where(is_sound, *pair) for pair in zip(proposed, kept, strict=True)))
 
 
 def _widths(target: SubjectTarget, seen: BlockState) -> Float[np.ndarray, " subjects"]:

@@ -1,7 +1,7 @@
-"""The target of route choice, where one value costs a factorisation and most of the prior has infinite values.
+"""The target of a logit with few weights and a costly likelihood: routes, or very many single choices.
 
-The likelihood is log-concave in α × the weights, so it has one mode. BFGS finds it, the chains start spread
-about it, and a polynomial fitted there is the density, or failing that a quadratic is the gradient.
+The likelihood is log-concave in α × the weights, so it has one mode. BFGS finds it, and the chains start spread about
+it. A polynomial fitted there is the density or, if that is not confirmed, a quadratic is the gradient.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from jaxtyping import Array, Float
 
 from jbirl.core.tracing import in_precision, pytree
 from jbirl.fast import fitted
-from jbirl.fast.routes.surrogate import confirmed_polynomial
+from jbirl.fast.surrogate import confirmed_polynomial
 from jbirl.inference.target import Point, Points, Target, Window
 from jbirl.model.likelihood import Likelihood
 from jbirl.model.model import Model
@@ -51,8 +51,8 @@ class EarlyFittedGradient(fitted.FittedGradient):
 
 
 @pytree
-class RouteTarget(RewardTarget):
-    name: ClassVar[str] = "routes"
+class ConcaveTarget(RewardTarget):
+    name: ClassVar[str] = "concave"
 
     # The posterior's mode and a square root of its covariance there, if they were found.
     mode: Vector | None = None
@@ -60,8 +60,8 @@ class RouteTarget(RewardTarget):
     share: float = 1.0
 
     @staticmethod
-    def about_mode(model: Model, likelihood: Likelihood, *, with_gradient: bool) -> RouteTarget:
-        target, size = RouteTarget.of(model, likelihood, Gradient(), walled=False), model.space.size
+    def about_mode(model: Model, likelihood: Likelihood, *, with_gradient: bool) -> ConcaveTarget:
+        target, size = ConcaveTarget.of(model, likelihood, Gradient(), walled=False), model.space.size
         if size > fitted.MAX_PARAMETERS:
             return target
         flat = fitted.FittedGradient.around(Gradient(), size, model.scaled_by)
@@ -94,7 +94,7 @@ class RouteTarget(RewardTarget):
         points = map(_Climber(self).at, self.mode + offsets @ self.root.T)
         return jax.tree.map(lambda *parts: np.stack(parts), *points)
 
-    def _with_quadratic(self) -> RouteTarget:
+    def _with_quadratic(self) -> ConcaveTarget:
         seen = self._about_mode([0], 25 + math.ceil(1.3 * math.comb(self.size + 2, 2)), 1.0)
         window = Window(seen.theta[None], seen.log_likelihood[None], seen.guess, 1.0, True, lambda: self.first_scale)
         gradient = self.of_likelihood.adapted(self.likelihood, window, None)
@@ -122,7 +122,7 @@ def _has_one_mode(model: Model) -> bool:
 class _Climber:
     """The density on the host, one position at a time. Use it with float64 enabled."""
 
-    def __init__(self, target: RouteTarget) -> None:
+    def __init__(self, target: ConcaveTarget) -> None:
         self.target = target
         bare = RewardTarget(target.likelihood, target.coordinates, Gradient())
         self.density = jax.device_put(in_precision(bare))
