@@ -27,6 +27,7 @@ from .analysis.simulation import simulate_study as simulate_study
 from .analysis.solving import solve_tasks as solve_tasks
 from .analysis.whatif.predict import predict as predict
 from .analysis.whatif.prediction import Prediction as Prediction
+from .analysis.whatif.transfer import transfer as transfer
 from .core.errors import InputError as InputError
 from .core.errors import InputWarning as InputWarning
 from .core.process import use_all_cores as use_all_cores

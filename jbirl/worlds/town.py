@@ -31,6 +31,25 @@ class Town(NamedTuple):
     trips: pd.DataFrame
     truth: Float[np.ndarray, " features"]
 
+    @property
+    def links(self) -> pd.DataFrame:
+        """The same streets as `link, from, to, minutes, junction`. Read so, they allow U-turns, which nobody made."""
+        links = self.layout["state"].str.split("-", expand=True).set_axis(["from", "to"], axis=1)
+        entered = self.features.groupby("next_state")[["minutes", "junction"]].first()
+        return links.set_axis(pd.Index(self.layout["state"], name="link")).join(entered).reset_index()
+
+    @property
+    def nodes(self) -> pd.DataFrame:
+        """The junctions as `node, x, y`, on a square grid."""
+        nodes = self.links["from"].drop_duplicates(ignore_index=True)
+        column, row = (nodes.str.extract(r"(.+?)_?(\d+)$")[part] for part in (0, 1))
+        return pd.DataFrame({"node": nodes, "x": pd.factorize(column)[0], "y": row.astype(int) - 1})
+
+    @property
+    def paths(self) -> pd.DataFrame:
+        """The same trips as one row each, with its links in the column `route`."""
+        return self.trips.groupby("episode")["state"].agg(" ".join).rename("route").reset_index()
+
 
 def random_town(seed: int, size: int = 8, *, trips: int = 600, destinations: int = 30) -> Town:
     """`size` junctions a side, with some faster avenues, and the trips of drivers who dislike delay and left turns."""
