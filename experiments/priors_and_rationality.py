@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import jax
-import numpy as np
 import pandas as pd
 from common import Experiment, draw_band, optimal_policy, over_worlds, progress, recovery
 from jaxtyping import PRNGKeyArray
