@@ -121,8 +121,9 @@ class Problem(Model):
             raise InputError(f"the judge must be 'return' or 'regret', got {judge!r}")
         require_covariates(covariates)
 
-        prior, reward = prior_and_reward(mdp, prior, reward, per_state, reward_on)
-        reward = with_outcomes(reward, mdp, weighed := () if expert is None else expert.weighed)
+        weighed = () if expert is None else expert.weighed
+        prior, reward = prior_and_reward(mdp, prior, reward, per_state, reward_on, weighed)
+        reward = with_outcomes(reward, mdp, weighed)
         priors = NamedPriors(prior, weight_names(mdp, reward))
         expert, evidence = priors.applied_to(expert or Boltzmann()), map(priors.applied_to, _listed(evidence))
         discount, judge_alpha = priors.take("discount", discount, None), priors.take("judge_alpha", judge_alpha, 1.0)

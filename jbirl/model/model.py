@@ -476,7 +476,13 @@ class Model:
         return kinds + tuple(one.observations(self.places) for one in evidence if len(one))
 
     def sequences_of(self, decisions: Demonstrations) -> tuple[Sequences, Positions]:
-        return Sequences.of(self.expert, decisions, shows_moves=self._shows_moves and shows_moves(decisions))
+        facts = {"shows_moves": self._shows_moves and shows_moves(decisions)}
+        return Sequences.of(self.expert, decisions, **facts, world_pays=self.world_pays)
+
+    @property
+    def world_pays(self) -> bool:
+        """Whether the reward has anything but the weights of outcomes."""
+        return len(self.reward_parameters) > len(self.expert.weighed)
 
     @of_pooled
     def _shows_moves(self) -> bool:

@@ -23,6 +23,7 @@ from jbirl.model.evidence.judges import distinct_judgements
 from jbirl.model.evidence.moves import ObservedMoves
 from jbirl.model.evidence.observations import Behaviour, Observations, Reads
 from jbirl.model.evidence.own import Evidence
+from jbirl.model.evidence.sequences import Sequences
 from jbirl.model.likelihood import Likelihood, Theta, WorldLikelihood, log_probabilities_at
 from jbirl.model.model import Model
 from jbirl.model.shifts import Regimes
@@ -62,6 +63,13 @@ class InRegimes(Observations):
         terms = jnp.where(counts > 0, counts * self.log_probabilities(shown, behaviour), 0)
         totals = terms.reshape(-1, *terms.shape[-2:]).sum(0)
         return jnp.pad(totals, ((0, len(self.room) - len(totals)), (0, 0))).ravel()
+
+    def total_by_subject(self, shown: Any, behaviour: Behaviour, /) -> PerLane:
+        if not isinstance(self.kind, Sequences):
+            return super().total_by_subject(shown, behaviour)
+        sequences, (regimes, subjects) = dataclasses.replace(self.kind, counts=self.counts[:, :, 0]), self.room.shape
+        totals = sequences.total_by_subject(shown, behaviour, self.regime, regimes).reshape(subjects, 1, -1)
+        return jnp.pad(totals, ((0, 0), (0, regimes - 1), (0, 0))).ravel()
 
 
 class Located(NamedTuple):

@@ -6,7 +6,7 @@ A *block* is one world and as many of its subjects as suit the processor's cache
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -105,15 +105,10 @@ class InBlock:
         return self.kind.counts
 
     def total(self, shown: Any, behaviour: Behaviour) -> PerLane:
-        return self._for_each(type(self.kind).total, shown, behaviour)
+        return self.kind.total_by_subject(shown, behaviour)
 
     def sharpness(self, behaviour: Behaviour) -> PerLane:
-        return self._for_each(type(self.kind).sharpness, behaviour)
-
-    def _for_each(self, method: Callable[..., PerLane], *arguments: Any) -> PerLane:
-        subjects = self.counts.shape[-1]
-        apart = jax.tree.map(lambda x: x.reshape(*x.shape[:-1], subjects, -1), arguments)
-        return jax.vmap(lambda kind, own: method(kind, *own), (-1, -2))(self.kind, apart).ravel()
+        return self.kind.for_each_subject(type(self.kind).sharpness, behaviour)
 
 
 @pytree

@@ -10,12 +10,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jbirl.core.tracing import AnyArray, pytree
-from jbirl.inference.target import Points
+from jbirl.inference.target import Point, Points
 from jbirl.model.memberships import numbering
 from jbirl.model.model import Model
 from jbirl.model.parameters.priors import quartile_sd
 from jbirl.model.type_likelihood import TypeLikelihood
-from jbirl.targets.coordinates import Coordinates
+from jbirl.targets.coordinates import Coordinates, centred_for
 from jbirl.targets.gradients import Gradient
 from jbirl.targets.neighbours import MAX_DENSE_PARAMETERS
 from jbirl.targets.rewards import RewardTarget
@@ -33,11 +33,14 @@ class TypeTarget(RewardTarget):
     @staticmethod
     def of_types(model: Model, likelihood: TypeLikelihood) -> TypeTarget:
         assert model.mixture is not None
-        prior = model.mixture.prior
+        prior = centred_for(model, model.mixture.prior, likelihood.observations)
         spread = quartile_sd(prior.unconstrain(prior.survey().draws))
         coordinates = Coordinates(prior, None, None, None, spread, spread, None)
         loose = max(0, prior.size - MAX_DENSE_PARAMETERS)
         return TypeTarget(likelihood, coordinates, Gradient(), model.mixture.kinds, loose=loose)
+
+    def recentred(self, seen: Point) -> None:
+        """A refit would give each type coordinates of its own."""
 
     @property
     def has_false_modes(self) -> bool:

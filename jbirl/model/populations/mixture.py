@@ -188,10 +188,10 @@ def _varying(pooled: Layout, vary: tuple[str, ...] | None) -> Labels:
             f"{pooled.names[chosen[-1]]} cannot differ by type: only the reward's parameters and settings such as "
             "alpha can, and the types share the rest"
         )
-    if pooled.learned is not None and chosen[0] < pooled.space.weights:
+    if pooled.learned is not None and pooled.learned.reads_inputs and chosen[0] < pooled.space.weights:
         raise InputError(
             f"the prior {pooled.learned.name} learns from one reward, so the reward cannot differ by type under it; "
-            "give it a fixed prior such as normal:0,1"
+            "give it one such as shrink:1 or normal:0,1"
         )
     return Labels(pooled.names[at] for at in chosen)
 
