@@ -79,7 +79,7 @@ def read_choices(
 def choices_table(demos: Demonstrations, features: Features) -> pd.DataFrame:
     """The table that `read_choices` takes, of decisions in a world that it gave. Constants are columns here."""
     mdp, table = demos.mdp, demos.table
-    if "situation" not in facts_of(mdp.states):
+    if not (isinstance(mdp, MDP) and mdp.is_of_choices):
         raise InputError("these decisions are not in a world of single choices")
     first = np.unique(table.episode, return_index=True)[1]
     episode, column = np.nonzero(mdp.legal[table.state[first]])

@@ -25,7 +25,7 @@ from jbirl.mdp.graph import Exits, doomed, exits_of, levels_of, reachable
 from jbirl.mdp.kernel import BARRED, MAX_SWEPT_DISCOUNT, Kernel, slot_of
 from jbirl.mdp.levels import levels_kernel
 from jbirl.mdp.moves import Entries
-from jbirl.mdp.states import facts_as_variables, history_of, saved_states
+from jbirl.mdp.states import facts_as_variables, facts_of, history_of, saved_states
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -271,6 +271,11 @@ class MDP:
     def history(self) -> str | None:
         """`"previous_state"` or `"previous_action"`, if its states remember that. See `jbirl.with_history`."""
         return history_of(self.rolled.states)
+
+    @property
+    def is_of_choices(self) -> bool:
+        """Whether `jbirl.read_choices` gave it."""
+        return "situation" in facts_of(self.rolled.states)
 
     @property
     def is_uncertain(self) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Int
 
+from jbirl.core.errors import InputError
 from jbirl.core.labels import Labels
 
 if TYPE_CHECKING:
@@ -43,6 +44,17 @@ def history_of(states: Labels) -> str | None:
 
 def states_among(states: Labels, positions: Int[np.ndarray, " some"]) -> Labels:
     return described(states.to_array()[positions], {name: one[positions] for name, one in facts_of(states).items()})
+
+
+def states_with(states: Labels, others: Labels) -> Labels:
+    """With any of the `others` that are new after them. Facts stay if both have the same kinds."""
+    if not (new := [at for at, label in enumerate(others) if states.find(label) < 0]):
+        return states
+    own, theirs = facts_of(states), facts_of(others)
+    facts = {name: np.append(own[name], theirs[name][new]) for name in own} if own.keys() == theirs.keys() else {}
+    if (column := history_of(states)) is not None and (not facts or "" in theirs[column][new]):
+        raise InputError(f"the reward depends on the {column}, so another world cannot bring {others[new[0]]!r}")
+    return described([*states, *others.to_array()[new]], facts)
 
 
 def facts_as_variables(states: Labels) -> dict[str, Any]:
