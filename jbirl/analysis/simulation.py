@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from jbirl.analysis.judgements import JudgementForecast
 from jbirl.analysis.kinds import EvidenceForecast
 from jbirl.analysis.players import Menu, Players
 from jbirl.analysis.playing import Observed, play
+from jbirl.analysis.variants import draws_of_rows
 from jbirl.core.errors import InputError
 from jbirl.core.labels import counted
 from jbirl.core.sparse import find, rank_in_group
@@ -60,6 +62,18 @@ def simulate_study(key: PRNGKeyArray, posterior: Posterior) -> SimulatedStudy:
     theta = posterior.flat_draws[generator.integers(len(posterior.flat_draws))].astype(float)
     players, notes = Players.of(problem, theta[None]), list[str]()
     demos: Any = None
+    # For each type, the model and θ under which its members judge, and the members.
+    groups: list[tuple[Problem, np.ndarray, Any]] = [(problem, theta, problem.subjects)]
+    if players.variants is not None and (mixture := problem.mixture) is not None:
+        notes.append(
+            f"Each {'episode' if mixture.by == 'decision' else mixture.by} drew its type afresh, by the shares."
+        )
+        if mixture.by == "subject":
+            subjects = np.arange(len(problem.subjects))
+            types = players.variants.drawn_types(generator, subjects, 0 * subjects)
+            players = dataclasses.replace(players, variants=dataclasses.replace(players.variants, subject_types=types))
+            by_type = mixture.chances.by_type(theta[:, None])[..., 0].T
+            groups = [(problem.pooled, own, problem.subjects.to_array()[types == k]) for k, own in enumerate(by_type)]
     if not problem.demos.n_decisions and problem.preferences is None and not problem.evidence:
         raise InputError("this run has no demonstrations or preferences, so there is no study to simulate")
     if problem.demos.n_decisions:
@@ -71,12 +85,31 @@ def simulate_study(key: PRNGKeyArray, posterior: Posterior) -> SimulatedStudy:
         demos = demos.on(Glued.itself(problem.mdp)) if isinstance(problem.mdp, MDP) else demos
     preferences = None
     if problem.preferences is not None:
-        preferences = _judged_again(generator, problem.preferences, chances_of_better(problem, theta[None]))
+        judges = np.array([*problem.preferences.subjects, ""], object)[problem.preferences.judged.subject]
+        chances = _of_each(judges, [(who, chances_of_better(model, own[None])) for model, own, who in groups])
+        preferences = _judged_again(generator, problem.preferences, chances)
         ties = ", with no ties, which the model does not predict" * bool(problem.preferences.judged.tie.any())
         notes.append(f"Each observed pair of segments was judged again{ties}.")
-    evidence = tuple(EvidenceForecast(problem, one, theta[None]).drawn(generator, one) for one in problem.evidence)
+    evidence = tuple(_drawn_again(generator, one, groups) for one in problem.evidence)
     notes += (f"Each row of {one.name} was drawn again." for one in evidence)
     return SimulatedStudy(demos, preferences, _truth(posterior, theta), notes, evidence)
+
+
+def _drawn_again(generator: np.random.Generator, evidence: Evidence, groups: list[Any]) -> Evidence:
+    made = [
+        (who, EvidenceForecast(model, evidence, own[None]).drawn(generator, evidence)) for model, own, who in groups
+    ]
+    table = made[0][1].table
+    columns = {name: _of_each(table.get("subject"), [(who, one.table[name]) for who, one in made]) for name in table}
+    return made[0][1].among(np.arange(len(made[0][1])), **columns)
+
+
+def _of_each(subject: Any, by_group: list[tuple[Any, np.ndarray]]) -> np.ndarray:
+    """Each row's value under the group that its `subject` is in."""
+    values = by_group[0][1]
+    for members, own in by_group[1:]:
+        values = np.where(np.isin(subject, members), own, values)
+    return values
 
 
 def has_episodes(problem: Problem) -> bool:
@@ -100,13 +133,15 @@ def chosen_again(generator: np.random.Generator, players: Players, draw: int = 0
     demos, tasks = players.problem.demos, players.problem.mdp
     seen, (task, state, action, next_state) = demos.table, demos.table.moves
     episode, count, rows = seen.episode, seen.weights, np.arange(len(task))
+    draws = np.full(len(rows), draw) if players.variants is None else draws_of_rows(generator, players.variants, draw)
     if seen.count is not None:
         # A state's counted rows become one, so that each of its actions has one row again.
-        key = (episode * np.int64(tasks.n_states) + state) * 4 + 2 * (action == UNSEEN) + (next_state == UNSEEN)
+        alike = np.unique(episode * np.int64(draws.max() + 1) + draws, return_inverse=True)[1]
+        key = (alike * np.int64(tasks.n_states) + state) * 4 + 2 * (action == UNSEEN) + (next_state == UNSEEN)
         _, rows, which = np.unique(key, return_index=True, return_inverse=True)
         count = np.bincount(which, count).astype(np.int64)
     time, parts = 0 * task if seen.time is None else seen.time, []
-    for part, lane, plans in players.plans(players.lane(draw, seen.subject[rows]), task[rows]):
+    for part, lane, plans in players.plans(players.lane(draws[rows], seen.subject[rows]), task[rows]):
         row = rows[part]
         menu = plans.choices(lane, Places(task[row], state[row]), time[row], 0 * row + UNSEEN)
         place, pair, taken = _shared_out(generator, menu, count[part])
@@ -134,7 +169,7 @@ def _judged_again(generator: np.random.Generator, preferences: Preferences, chan
     upheld = old._replace(tie=np.zeros_like(old.tie), count=generator.binomial(old.count, chances.clip(0, 1)))
     overturned = upheld._replace(better=old.worse, worse=old.better, count=old.count - upheld.count)
     new = Judged(*(np.column_stack(columns).ravel() for columns in zip(upheld, overturned, strict=True)))
-    return preferences.with_judged(Judged(*(column[new.count > 0] for column in new)))
+    return preferences.take(np.arange(len(old.count)).repeat(2)).with_judged(new).take(new.count > 0)
 
 
 def _shared_out(generator: np.random.Generator, menu: Menu, count: Positions) -> tuple[Positions, ...]:

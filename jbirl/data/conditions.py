@@ -65,8 +65,8 @@ class Condition(NamedTuple):
     kind: Literal["levels", "slope", "drift"]
     values: Sequence[Any]
     """The levels, the mean and the sd, or the times."""
-    shares: Sequence[float] = ()
-    """Of the observations, at each time."""
+    counts: Sequence[float] = ()
+    """Of the observations at each time."""
 
     @property
     def effects(self) -> list[str]:
@@ -193,7 +193,7 @@ def _drift(column: str, shifted: tuple[str, ...], sources: list[Source]) -> Cond
         raise origin.error(f"the column {column!r} has one value, {as_label(times[0])}, so nothing can drift over it")
     limits.require_within(len(times), limits.MAX_TIMES, f"distinct values of {column!r} (round them)", origin.name)
     counts = np.bincount(regime, np.concatenate([one.counts for one in sources]))
-    return Condition(column, shifted, "drift", times, (counts / counts.sum()).tolist())
+    return Condition(column, shifted, "drift", times, counts.tolist())
 
 
 def _are_text(cells: Iterable[str]) -> np.ndarray:

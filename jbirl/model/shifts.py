@@ -63,6 +63,8 @@ class Shifts(NamedTuple):
     """By each condition."""
     effects: dict[str, tuple[str, float]]
     """Of each effect, the parameter that it shifts and that one's scale s."""
+    scales: dict[str, float]
+    """Of each plain parameter."""
     fixed: dict[str, float]
     names: Labels
     """Of the effects and the walks' sds that are inferred."""
@@ -92,7 +94,17 @@ class Shifts(NamedTuple):
         prior = prior.extended(prior_with_defaults([*sds], priors, SD, lambda at: HalfNormal(of_sds[at])))
         fixed = {name: float(one) for name, one in priors.items() if is_number(one)}
         names = Labels(name for name in (*effects, *sds) if name not in fixed)
-        shifts = Shifts(conditions, plain, shifted, effects, fixed, names, prior, bounds)
+        shifts = Shifts(
+            conditions,
+            plain,
+            shifted,
+            effects,
+            dict(zip(plain.names, scales, strict=True)),
+            fixed,
+            names,
+            prior,
+            bounds,
+        )
         limits.require_within(len(names) + shifts.n_steps, limits.MAX_SHIFTS, "effects and steps", "the conditions")
         return shifts
 
@@ -111,8 +123,8 @@ class Shifts(NamedTuple):
         for one, drifting in self.walks:
             known = Labels([*names, *(sds := [f"drift({name})" for name in drifting])])
             is_start = np.transpose([np.isin(names, list(copies(name))) for name in drifting])
-            fixed = [self.fixed.get(sd, 1.0) for sd in sds]
-            walks = Walks.of(prior, list(map(known.index, sds)), fixed, is_start, one.values, one.shares)
+            fixed, scales = [self.fixed.get(sd, 1.0) for sd in sds], [self.scales[name] for name in drifting]
+            walks = Walks.of(prior, list(map(known.index, sds)), fixed, is_start, scales, one.values, one.counts)
             names += [_step(name, time) for name in drifting for time in one.values[1:]]
             prior = JointPrior.of(walks, len(names))
         size, first = layout.space.size, layout.space.size - layout.space.world

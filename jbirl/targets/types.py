@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -18,11 +18,11 @@ from jbirl.model.type_likelihood import TypeLikelihood
 from jbirl.targets.coordinates import Coordinates, centred_for
 from jbirl.targets.gradients import Gradient
 from jbirl.targets.neighbours import MAX_DENSE_PARAMETERS
-from jbirl.targets.rewards import RewardTarget
+from jbirl.targets.drift import DriftTarget
 
 
 @pytree
-class TypeTarget(RewardTarget):
+class TypeTarget(DriftTarget):
     """In the prior's free coordinates, which are renumbered just as θ is."""
 
     name: ClassVar[str] = "types"
@@ -35,12 +35,13 @@ class TypeTarget(RewardTarget):
         assert model.mixture is not None
         prior = centred_for(model, model.mixture.prior, likelihood.observations)
         spread = quartile_sd(prior.unconstrain(prior.survey().draws))
-        coordinates = Coordinates(prior, None, None, None, spread, spread, None)
+        coordinates = Coordinates(prior, None, None, None, spread, spread, None, scale=spread)
         loose = max(0, prior.size - MAX_DENSE_PARAMETERS)
         return TypeTarget(likelihood, coordinates, Gradient(), model.mixture.kinds, loose=loose)
 
-    def recentred(self, seen: Point) -> None:
-        """A refit would give each type coordinates of its own."""
+    def recentred(self, seen: Point) -> Self | None:
+        """A refit of a prior that learns would give each type coordinates of its own."""
+        return super().recentred(seen) if self.drifts else None
 
     @property
     def has_false_modes(self) -> bool:

@@ -17,6 +17,9 @@ from jaxtyping import Float, Int
 from jbirl.core.tracing import AnyArray, namespace, pytree
 from jbirl.model.parameters.priors import Constrained, Draws, JointPrior, Lanes, PerLane, PriorDraws
 
+# A first guess, for a parameter whose prior's scale is 1. It errs towards the form that is safe near an sd of 0.
+INFORMATION_AN_OBSERVATION = 0.05
+
 Paths = Float[Any, "walks steps lanes"]
 
 
@@ -44,14 +47,17 @@ class Walks:
     information: Float[AnyArray, " walks"]
 
     @staticmethod
-    def of(others: JointPrior, sd_at: Any, fixed: Any, is_start: np.ndarray, times: Any, shares: Any) -> Walks:
-        step_sd, later = np.sqrt(np.diff(times) / (times[-1] - times[0])), np.array(shares[1:])
+    def of(
+        others: JointPrior, sd_at: Any, fixed: Any, is_start: np.ndarray, scales: Any, times: Any, counts: Any
+    ) -> Walks:
+        """`scales` are those of the parameters that drift, and `counts` those of the observations at the `times`."""
+        step_sd, later = np.sqrt(np.diff(times) / (times[-1] - times[0])), np.divide(counts[1:], sum(counts))
         steps = np.tri(len(step_sd)) * step_sd
         visibility, rotation = np.linalg.eigh(steps.T @ (np.diag(later) - np.outer(later, later)) @ steps)
         # The sign of an eigenvector may differ between machines, and a checkpoint's coordinates may not.
         waves = steps @ (rotation * np.where(rotation[0] < 0, -1, 1))
         parts = np.array(sd_at), np.array(fixed, float), 1.0 * is_start, step_sd, later, waves, visibility.clip(0)
-        return Walks(others, *parts, np.zeros(len(sd_at)))
+        return Walks(others, *parts, INFORMATION_AN_OBSERVATION * sum(counts) / np.square(scales))
 
     def log_prob(self, values: Lanes) -> PerLane:
         others, paths = self._split(values)
