@@ -136,6 +136,9 @@ from .worlds.grids import random_world as random_world
 from .worlds.gym import GymWorld as GymWorld
 from .worlds.gym import gym_world as gym_world
 from .worlds.gym import record_gym as record_gym
+from .worlds.objects import FeatureWorld as FeatureWorld
+from .worlds.objects import binaryworld as binaryworld
+from .worlds.objects import objectworld as objectworld
 from .worlds.town import random_town as random_town
 from .worlds.walkers import ParkStudy as ParkStudy
 from .worlds.walkers import park_study as park_study

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jbirl.fast import fitted, menus, planners, truncated, turns, values
+from jbirl.fast import fitted, menus, planners, regimes, truncated, turns, values
 from jbirl.fast.routes import likelihood as routes
 from jbirl.fast.shortcut import remembered
 from jbirl.inference.target import Target
@@ -19,6 +19,7 @@ from jbirl.model.likelihood import Likelihood, WorldLikelihood
 from jbirl.model.model import Model
 from jbirl.model.regimes import ShiftedLikelihood
 from jbirl.model.type_likelihood import TypeLikelihood
+from jbirl.targets.drift import DriftTarget
 from jbirl.targets.gradients import Gradient
 from jbirl.targets.precision import FLOAT32_IS_EXACT, float32_error
 from jbirl.targets.rewards import RewardTarget
@@ -71,6 +72,10 @@ def targets_of(model: Model, *, follows_gradients: bool) -> list[Target]:
         return [subject_target(model, likelihood) or RewardTarget.of(model, likelihood, Gradient(), walled=False)]
     if isinstance(likelihood, TypeLikelihood):
         return [TypeTarget.of_types(model, likelihood)]
+    if isinstance(likelihood, ShiftedLikelihood):
+        by_regime = regimes.gradient(one_world(model), likelihood) or Gradient()
+        by_regime = fitted.gradient(model, likelihood, by_regime) or by_regime
+        return [DriftTarget.like(RewardTarget.of(model, likelihood, by_regime, walled=follows_gradients))]
     if isinstance(likelihood, routes.RouteLikelihood | menus.MenuLikelihood):
         from jbirl.fast.concave import ConcaveTarget
 

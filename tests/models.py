@@ -52,16 +52,20 @@ def walks(transitions, episodes=12, steps=5, seed=0):
     return table if "task" in transitions else table.drop(columns="task")
 
 
-def study(transitions=TRANSITIONS, discount=0.9, *, horizon=None, rows=None, features=None, judged=False, **model):
+def study(
+    transitions=TRANSITIONS, discount=0.9, *, horizon=None, rows=None, features=None, judged=False, keep=(), **model
+):
     known = transitions if "probability" in transitions else TRANSITIONS
     mdp, log = jb.read_mdp(transitions, discount, horizon=horizon), walks(known)
-    demos = jb.read_demonstrations(log if rows is None else rows(log), mdp, expert=model.get("expert"))
+    demos = jb.read_demonstrations(log if rows is None else rows(log), mdp, keep=keep, expert=model.get("expert"))
     if features is not None:
         model = {"reward": jb.read_features(features, mdp), "prior": COSTS} | model
     if judged:
         pairs = pd.DataFrame({"better": [0, 4, 2, 9], "worse": [3, 1, 5, 6], "tie": [0, 0, 1, 0]})
         pairs["subject"] = SUBJECTS.subject[pairs.better % 3].to_numpy()
-        model["preferences"] = jb.read_preferences(pairs, log, demos.mdp)
+        model["preferences"] = jb.read_preferences(
+            pairs.assign(**{name: demos.table.columns[name][:4] for name in keep}), log, demos.mdp, keep=keep
+        )
     return jb.Problem(mdp, demos, **{"vary": "none"} | model)
 
 
@@ -198,7 +202,43 @@ OWN = {
     "own evidence of subjects": lambda: study(features=FEATURES, evidence=rated(noise="uniform:0.5,2"), vary=None),
     "own prior and a fixed weight": lambda: study(prior={None: Shrinking(), "exit": 1.0}),
 }
-MODELS = BUILT_IN | OWN
+
+
+def with_conditions(log):
+    """The drug changes within episodes, and the days are unevenly apart."""
+    drug = np.where((log.episode // 3 + log.step // 2) % 2, "off", "on")
+    return log.assign(drug=drug, dose=1.5 * (log.episode % 4), day=np.array([1, 2, 5, 11])[log.episode // 3 % 4])
+
+
+def shifted(transitions=TRANSITIONS, rows=lambda log: log, **model):
+    model = {"features": FEATURES, "keep": ["drug", "dose", "day"]} | model
+    return study(transitions, rows=lambda log: rows(with_conditions(log)), **model)
+
+
+def with_tips(log):
+    return with_columns(log).drop(columns="load")
+
+
+def counted_by_day(log):
+    return log.groupby(["subject", "drug", "dose", "day", "state", "action"]).size().rename("count").reset_index()
+
+
+REGIMES = {
+    "conditions and drift": lambda: shifted(expert=jb.MaxEnt(**ALL_INFERRED), within="lapse:drug", drift="day"),
+    "subjects who judge in tasks and conditions": lambda: shifted(IN_TASKS, judged=True, vary="sun", within="drug"),
+    "learners in conditions": lambda: shifted(
+        rows=with_tips, expert=Learner(lapse=0.05), vary="rate", within=["drug", "sun:dose"]
+    ),
+    "types who judge and rate": lambda: study(features=FEATURES, judged=True, evidence=rated(), vary=None, types=2),
+    "types of learner that drift": lambda: shifted(
+        rows=with_tips, expert=Learner(), vary=["sun", "rate"], types=2, drift="rate:day"
+    ),
+    "counted types": lambda: shifted(rows=counted_by_day, vary=None, types=2, within="time:dose"),
+    "switching in an unknown world": lambda: shifted(
+        TRANSITIONS.drop(columns="probability"), without_actions, vary="sun", types=2, type_by="decision", within="drug"
+    ),
+}
+MODELS = BUILT_IN | OWN | REGIMES
 
 
 @functools.cache
