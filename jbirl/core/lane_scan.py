@@ -6,6 +6,8 @@ again rather than store all that it passed through. A large memory is read and w
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,30 +21,45 @@ from jbirl.core.one_kernel import together
 
 MAX_SMALL_MEMORY = 4 * entrywise.MAX_ENTRIES
 
-Step = Callable[[Any, Any, Any], tuple[Any, Any]]
+OfStep = Callable[[Any, Any, Any], Any]
 
 
-def scan_lanes(step: Step, memory: Any, fixed: Any, rows: Any, is_real: Bool[Array, "steps lanes"]) -> Any:
-    """The results of `step(memory, fixed, row) -> (memory, result)`, each as [..., steps, lanes].
+def scan_lanes(
+    look: OfStep, update: OfStep, memory: Any, fixed: Any, rows: Any, is_real: Bool[Array, "steps lanes"]
+) -> Any:
+    """Each step's `look(memory, fixed, row)`, as [..., steps, lanes]. After it, `update` gives the next memory.
 
     `memory` and `fixed` end in lanes, and `rows` are [steps, lanes]. Steps that are not real come last.
     """
+    first = jax.tree.leaves(_one_lane(memory))
+    is_small = all(map(_is_small, first)) and sum(leaf.size for leaf in first) <= MAX_SMALL_MEMORY
 
-    def held(memory: Any, fixed: Any, row: Any, is_real: Array) -> tuple[Any, Any]:
+    def step(memory: Any, fixed: Any, row: Any, is_real: Array) -> tuple[Any, Any]:
+        result = look(memory, fixed, row)
+        later = update(memory, fixed, row if is_small else _after(result, row))
         # Padding must not drive a memory to where it has no derivative, but copying a large one would cost too much.
-        later, result = step(memory, fixed, row)
         kept = jax.tree.map(lambda new, old: jnp.where(is_real, new, old) if _is_small(old) else new, later, memory)
         return kept, result
 
-    first = jax.tree.leaves(_one_lane(memory))
-    is_small = all(map(_is_small, first)) and sum(leaf.size for leaf in first) <= MAX_SMALL_MEMORY
-    return (by_entries if is_small else by_lanes)(held, memory, fixed, rows, is_real)
+    return (by_entries if is_small else by_lanes)(step, memory, fixed, rows, is_real)
 
 
-def by_lanes(step: Callable[..., Any], memory: Any, fixed: Any, *rows: Any) -> Any:
+def _after(result: Any, row: Any) -> Any:
+    """The row, with indices that wait for `result`. XLA copies a table unless it knows that all reads come first."""
+    is_lost = jnp.any(jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(result)]))
+    return jax.tree.map(lambda x: jnp.where(is_lost, 0, x) if x.dtype.kind == "i" else x, row)
+
+
+def by_lanes(step: Callable[..., Any], memory: Any, fixed: Any, rows: Any, is_real: Array) -> Any:
+    """In √steps stretches, which the derivative takes again, so that it never holds a large memory for every step."""
+    steps, length = len(is_real), math.isqrt(len(is_real))
+    padding = (0, -steps % length), (0, 0)
+    rows = jax.tree.map(lambda x: jnp.pad(x, padding, "edge"), rows), jnp.pad(is_real, padding)
+
     def scan(memory: Any, fixed: Any, rows: Any) -> Any:
-        results = jax.lax.scan(lambda memory, row: step(memory, fixed, *row), memory, rows)[1]
-        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), results)
+        stretch = jax.checkpoint(functools.partial(jax.lax.scan, lambda memory, row: step(memory, fixed, *row)))
+        results = jax.lax.scan(stretch, memory, jax.tree.map(lambda x: x.reshape(-1, length), rows))[1]
+        return jax.tree.map(lambda x: jnp.moveaxis(x.reshape(-1, *x.shape[2:])[:steps], 0, -1), results)
 
     return jax.vmap(scan, -1, -1)(memory, fixed, rows)
 

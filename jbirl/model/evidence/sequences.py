@@ -161,46 +161,54 @@ class Sequences(Observations):
     ) -> Any:
         """What `look` makes of each decision, and `then` of them all: [..., steps, sequences, any subjects, lanes]."""
         (steps, sequences, *subjects), dtype = self.counts.shape, behaviour.alpha.dtype
-        shown = behaviour.settings | {"alpha": behaviour.alpha}, behaviour.log_lapse, world
-        if not self.world_pays:
-            shown = *shown[:2], dataclasses.replace(world, reward=None, final=None, on_arrival=None, on_move=None)  # type: ignore[arg-type]
-        # [regimes, ..., subjects, lanes] and [steps, sequences, subjects]
-        shown = jax.tree.map(lambda x: jnp.moveaxis(x.reshape(*x.shape[:-1], *subjects, regimes, -1), -2, 0), shown)
+        lanes = sequences, *subjects, behaviour.alpha.size // (regimes * math.prod(subjects))
+        unpaid: dict[str, Any] = {} if self.world_pays else dict.fromkeys(("reward", "final", "on_arrival", "on_move"))
+        shown = (
+            behaviour.settings | {"alpha": behaviour.alpha},
+            behaviour.log_lapse,
+            dataclasses.replace(world, **unpaid),
+        )
         rows = without_padding(self.counts, (self.lived, self.last, regime))
         rows = jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, rows)
 
-        def moment(memory: Memory, shown: Any, row: Any) -> Moment:
-            lived, last, regime = row
-            settings, log_lapse, world = jax.tree.map(lambda x: x[0 if regime is None else regime], shown)
-            if not self.world_pays:
-                zeros = np.zeros(world.places.legal.shape, dtype)
-                world = dataclasses.replace(world, reward=jnp.asarray(zeros), final=jnp.asarray(zeros[:, 0]))
-            return Moment(self.agent.at(settings), log_lapse, world, memory, lived, last)
-
-        def start(shown: Any, row: Any) -> Memory:
-            now = moment(None, shown, row)
-            return first_memory(now.agent, now.world)
-
-        def decide(memory: Memory, shown: Any, row: Any) -> tuple[Memory, Any]:
-            now = moment(memory, shown, row)
-            return remembered(now.agent, memory, now.step), look(now)
-
-        lanes = sequences, *subjects, behaviour.alpha.size // (regimes * math.prod(subjects))
-        if not self.agent.remembers:
-            # Each decision is a sequence, so they share the world rather than each have a copy.
-            each = jax.vmap(lambda shown, row: decide(start(shown, row), shown, row)[1], (-1, None), -1)
-            each = jax.vmap(each, (-2, -1), -2) if subjects else each
-            found = jax.vmap(each, (None, 0), -len(lanes))(shown, jax.tree.map(lambda x: x[0], rows))
-            return jax.tree.map(lambda x: jnp.expand_dims(x, -1 - len(lanes)), then(found))
+        def by_regime(x: Array) -> Array:
+            x = jnp.moveaxis(x.reshape(*x.shape[:-1], *subjects, regimes, -1), -2, 0)
+            return x[0] if regime is None else x
 
         def in_lanes(x: Array) -> Array:
             return jnp.broadcast_to(x, (*x.shape[: -len(lanes)], *lanes)).reshape(*x.shape[: -len(lanes)], -1)
 
+        def seen(memory: Memory, shown: Any, row: Any) -> Any:
+            return look(self._moment(memory, shown, row))
+
+        def first(shown: Any, row: Any) -> Memory:
+            now = self._moment(None, shown, row)
+            return first_memory(now.agent, now.world)
+
+        def later(memory: Memory, shown: Any, row: Any) -> Memory:
+            now = self._moment(memory, shown, row)
+            return remembered(now.agent, memory, now.step)
+
+        shown = jax.tree.map(by_regime, shown)
+        if not self.agent.remembers:
+            # Each decision is a sequence, so they share the world rather than each have a copy.
+            each = jax.vmap(lambda shown, row: seen(first(shown, row), shown, row), (-1, None), -1)
+            each = jax.vmap(each, (-2, -1), -2) if subjects else each
+            found = jax.vmap(each, (None, 0), -len(lanes))(shown, jax.tree.map(lambda x: x[0], rows))
+            return jax.tree.map(lambda x: jnp.expand_dims(x, -1 - len(lanes)), then(found))
         shown = jax.tree.map(lambda x: in_lanes(jnp.expand_dims(x, -len(lanes))), shown)
         rows, is_real = jax.tree.map(lambda x: in_lanes(x[..., None]), (rows, self.counts > 0))
-        memory = jax.vmap(start, -1, -1)(shown, jax.tree.map(lambda x: x[0], rows))
-        found = scan_lanes(decide, memory, shown, rows, is_real)
-        return jax.tree.map(lambda x: x.reshape(*x.shape[:-2], steps, *lanes), then(found))
+        memory = jax.vmap(first, -1, -1)(shown, jax.tree.map(lambda x: x[0], rows))
+        found = then(scan_lanes(seen, later, memory, shown, rows, is_real))
+        return jax.tree.map(lambda x: x.reshape(*x.shape[:-2], steps, *lanes), found)
+
+    def _moment(self, memory: Memory, shown: Any, row: Any) -> Moment:
+        lived, last, regime = row
+        settings, log_lapse, world = shown if regime is None else jax.tree.map(lambda x: x[regime], shown)
+        if not self.world_pays:
+            zeros = np.zeros(world.places.legal.shape, world.discount.dtype)
+            world = dataclasses.replace(world, reward=jnp.asarray(zeros), final=jnp.asarray(zeros[:, 0]))
+        return Moment(self.agent.at(settings), log_lapse, world, memory, lived, last)
 
 
 def log_policy_from(logits: Float[Array, "actions *rest"], options: Array, last: Any, behaviour: Behaviour) -> Array:
