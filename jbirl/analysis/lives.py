@@ -34,7 +34,7 @@ def lived_again(
 ) -> Iterator[Played]:
     """A life is a subject's episodes between resets, under one draw. Where an episode comes again, so does it."""
     copy = rank_in_group(np.unique([draw, starts.observed], return_inverse=True, axis=1)[1].ravel())
-    own = _life_of_each_episode(players.problem.demos.table, players.problem.expert)[starts.observed]
+    own = _life_of_each_episode(players.observed, players.problem.expert)[starts.observed]
     life = np.unique([draw, starts.subject, own, copy], return_inverse=True, axis=1)[1].ravel()
     if not players.problem.expert.remembers:
         life = np.arange(len(life))

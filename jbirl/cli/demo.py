@@ -19,8 +19,11 @@ TOWN_INPUTS = {"transitions": "network.csv", "features": "features.csv", "layout
 
 def demo(
     example: Annotated[
-        Literal["grid", "routes", "subjects"],
-        Option(help="A tutor in a random grid world, trips through a town, or two groups of subjects who take risks."),
+        Literal["grid", "routes", "subjects", "types"],
+        Option(
+            help="A tutor in a random grid world, trips through a town, two groups of subjects who take risks, "
+            "or walkers of three types."
+        ),
     ] = "grid",
     size: Annotated[
         int, Option(min=3, max=32, help="The side of the grid, the town's in junctions, or a balloon's most pumps.")
@@ -32,7 +35,7 @@ def demo(
 ) -> None:
     """Make a small study, write it as input files, and infer its reward."""
     set_up_jax()
-    {"grid": _grid_demo, "routes": _routes_demo, "subjects": _subjects_demo}[example](
+    {"grid": _grid_demo, "routes": _routes_demo, "subjects": _subjects_demo, "types": _types_demo}[example](
         size, seed, overwrite, out, figures
     )
 
@@ -52,6 +55,24 @@ def _subjects_demo(size: int, seed: int, overwrite: bool, out: Path, figures: op
     inputs = (f"--{option}={out / name}" for option, name in files.items())
     command = ["jbirl", "fit", *inputs, "--discount=1", "--expert=maxent", f"--prior={problem.prior}"]
     print(f"Open {out / f'subjects.{figures}'} to see the subjects. This fits the same files:\n  {shlex.join(command)}")
+
+
+def _types_demo(size: int, seed: int, overwrite: bool, out: Path, figures: options.Figures) -> None:
+    study, files = jb.park_study(seed, size), {name: f"{name}.csv" for name in jb.ParkStudy._fields[:-1]}
+    mdp = jb.read_mdp(study.transitions, 0.8, layout=study.layout)
+    demos, features = jb.read_demonstrations(study.demos, mdp), jb.read_features(study.features, mdp)
+    problem = jb.Problem(mdp, demos, reward=features, prior="normal:0,2", expert=jb.MaxEnt(), types=3)
+    folder = jb.RunFolder(out, overwrite=overwrite, extras=[*jb.RunFolder.extras_of(problem, figures), *files.values()])
+    print("Simulated subjects each take a walk in a park. Some seek food, some shade, and some a crowd.")
+    with fitted(problem, folder, seed) as (posterior, scratch):
+        jb.save_figures(posterior, scratch, truth=[study.truth[name] for name in posterior.parameters], format=figures)
+        for option, name in files.items():
+            jb.write_table(getattr(study, option), scratch / name)
+        print("The truth:", ", ".join(f"{name} {value:g}" for name, value in study.truth.items()))
+    inputs = (f"--{option}={out / name}" for option, name in files.items())
+    model = f"--discount={mdp.discount}", "--expert=maxent", f"--prior={problem.prior}", f"--types={problem.types}"
+    command = shlex.join(["jbirl", "fit", *inputs, *model])
+    print(f"Open {out / f'types.{figures}'} to see the types. This fits the same files:\n  {command}")
 
 
 def _routes_demo(size: int, seed: int, overwrite: bool, out: Path, figures: options.Figures) -> None:

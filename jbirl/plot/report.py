@@ -19,7 +19,7 @@ from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import as_probabilities
 from jbirl.mdp.solvers import Policy
 from jbirl.model.observed_moves import observed_moves
-from jbirl.plot import report_behaviour, report_checks, report_subjects
+from jbirl.plot import report_behaviour, report_checks, report_regimes, report_subjects
 from jbirl.plot.canvas import BEHIND_ARROWS
 from jbirl.plot.figures import plot_intervals, plot_traces, plot_world
 from jbirl.plot.maps import draw_map, draw_policy
@@ -49,6 +49,7 @@ def report_html(
         decision.append(paragraph(f"In task {str(task)!r}. For another, use jbirl decide with that task."))
     if posterior.sections.subjects:
         decision.append(paragraph("For the typical subject. For another, use jbirl decide with that subject."))
+    decision += report_regimes.whose_policy(problem)
     decision += _policy(posterior.of_subject().in_task(task), policy, level, start)
 
     fit, sections = check_fit(posterior) if problem.demos.n_decisions or problem.preferences else None, {}
@@ -61,6 +62,7 @@ def report_html(
         sections["Subjects"] = report_subjects.subjects(posterior, problem)
     else:
         sections["Rewards"] = cautions + _parameters(posterior)
+    sections |= report_regimes.sections(posterior)
     if fit is not None and problem.demos.n_decisions:
         sections |= {"Episodes": report_checks.episodes(posterior), "Choices": report_checks.choices(posterior, fit)}
     if problem.preferences is not None:
