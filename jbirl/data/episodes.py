@@ -100,18 +100,23 @@ def with_last_moves(
     task, state, action, next_state = moves
     rows = np.flatnonzero(stops)
     pair = tasks.pair_of(task[rows], state[rows], action[rows])
-    rows, (owner, outcome) = rows[pair >= 0], tasks.outcomes_of(pair[pair >= 0])
+    # Once for each distinct pair, which may have thousands of successors and stop thousands of episodes.
+    rows, pair = rows[pair >= 0], pair[pair >= 0]
+    _, first, which = np.unique(task[rows] * np.int64(len(tasks.pairs.state)) + pair, True, True)
+    owner, outcome = tasks.outcomes_of(pair[first])
     reached = tasks.outcomes.next_state[outcome]
-    is_end, is_added = tasks.is_terminal(task[rows][owner], reached), reached == tasks.states.find(END)
-    is_meant = is_end & (is_added | (np.bincount(owner, is_added, len(rows)) == 0)[owner])
+    is_end, is_added = tasks.is_terminal(task[rows[first]][owner], reached), reached == tasks.states.find(END)
+    is_meant = is_end & (is_added | (np.bincount(owner, is_added, len(first)) == 0)[owner])
     endings, may_go_on = np.zeros(len(stops), int), np.zeros(len(stops), bool)
-    endings[rows], may_go_on[rows] = np.bincount(owner, is_meant, len(rows)), np.bincount(owner, ~is_end, len(rows)) > 0
+    endings[rows] = np.bincount(owner, is_meant, len(first))[which]
+    may_go_on[rows] = np.bincount(owner, ~is_end, len(first))[which] > 0
     if last_action is None:
         ask_about_last_actions(origin, is_short & may_go_on & (endings > 0))
     if last_action != "ends":
         return next_state, None
-    is_known, next_state = is_meant & (endings[rows] == 1)[owner], next_state.copy()
-    next_state[rows[owner[is_known]]] = reached[is_known]
+    ending, next_state = np.zeros(len(first), int), next_state.copy()
+    ending[owner[is_meant]] = reached[is_meant]
+    next_state[rows] = np.where(endings[rows] == 1, ending[which], next_state[rows])
 
     def cause(row: int) -> str:
         move = f"action {tasks.actions[action[row]]!r} at {tasks.describe_place(task[row], state[row])}"
