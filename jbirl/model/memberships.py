@@ -17,9 +17,10 @@ from jbirl.model.likelihood import Theta
 from jbirl.model.model import Model
 from jbirl.model.type_likelihood import ByType, Memberships, TypeLikelihood
 
-NUMBERS_AT_ONCE, MAX_LANES = 2**22, 64
+NUMBERS_AT_ONCE, MAX_LANES = 2**21, 32
 # Units are left out of the relabelling until draws × units × types is within this.
 MAX_MEMBERSHIPS, MIN_UNITS = 2**22, 128
+LEAST_LOOKED_AT, MAX_STRIDE = 512, 16
 MAX_ROUNDS, LEAST_MEMBERSHIP = 20, 1e-6
 # As for the 90% intervals that are quoted everywhere.
 SURPLUS_SHARE = 0.05
@@ -48,22 +49,41 @@ def numbering(
 
     Only types of one kind trade places, and they end in the order of their falling mean share.
     """
-    from scipy.optimize import linear_sum_assignment
-
     most = min(likelihood.units.size, max(MIN_UNITS, MAX_MEMBERSHIPS // (len(draws) * len(kinds))))
     units = np.arange(most) * likelihood.units.size // most
-    memberships = np.nan_to_num(np.concatenate([some[:, units] for _, some in assessed(likelihood, draws)]))
-    consensus, order = memberships[np.nan_to_num(log_density, nan=-np.inf).argmax()], np.zeros(0, int)
+
+    def memberships_at(chosen: np.ndarray) -> ByDraw:
+        return np.nan_to_num(np.concatenate([some[:, units] for _, some in assessed(likelihood, draws[chosen])]))
+
+    # A chain seldom swaps its types, so the draws between two that agree are taken to agree too.
+    stride = int(np.clip(len(draws) // LEAST_LOOKED_AT, 1, MAX_STRIDE))
+    looked_at = np.append(np.arange(0, len(draws) - 1, stride), len(draws) - 1)
+    memberships, order = memberships_at(looked_at), np.zeros(0, int)
+    consensus = memberships[np.nan_to_num(log_density[looked_at], nan=-np.inf).argmax()]
     for _ in range(MAX_ROUNDS):
-        costs = -np.log(consensus.clip(LEAST_MEMBERSHIP)).T @ memberships + np.where(kinds[:, None] == kinds, 0, np.inf)
-        order, before = np.array([linear_sum_assignment(cost)[1] for cost in costs]), order
+        order, before = _nearest_orders(consensus, memberships, kinds), order
         if np.array_equal(order, before):
             break
-        consensus = np.einsum("duj,dkj->uk", memberships, np.eye(len(kinds))[order], optimize=True) / len(draws)
+        consensus = np.einsum("duj,dkj->uk", memberships, np.eye(len(kinds))[order], optimize=True) / len(order)
+    last, following = (np.searchsorted(looked_at, np.arange(len(draws)), side) for side in ("right", "left"))
+    order, is_unsure = order[following], (order[last - 1] != order[following]).any(axis=1)
+    if is_unsure.any():
+        order[is_unsure] = _nearest_orders(consensus, memberships_at(is_unsure), kinds)
+
     shares = np.exp(likelihood.types.log_shares(draws.T, np.zeros((1, likelihood.types.effects.shape[1]))))[0].T
     falling = np.empty(len(kinds), int)
     falling[np.argsort(kinds, kind="stable")] = np.lexsort((-np.take_along_axis(shares, order, 1).mean(axis=0), kinds))
     return order[:, falling]
+
+
+def _nearest_orders(
+    consensus: Float[np.ndarray, "units types"], memberships: ByDraw, kinds: Int[np.ndarray, " types"]
+) -> Int[np.ndarray, "draws types"]:
+    """By the Kullback-Leibler divergence."""
+    from scipy.optimize import linear_sum_assignment
+
+    costs = -np.log(consensus.clip(LEAST_MEMBERSHIP)).T @ memberships + np.where(kinds[:, None] == kinds, 0, np.inf)
+    return np.array([linear_sum_assignment(cost)[1] for cost in costs])
 
 
 def has_surplus_type(likelihood: TypeLikelihood, draws: Draws) -> bool:

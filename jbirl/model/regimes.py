@@ -225,7 +225,8 @@ class InMoreLanes(Likelihood):
 
     @property
     def lanes(self) -> int:
-        return max(1, self.world.lanes // self.copies)
+        # Halved, since it takes float64.
+        return max(1, self.world.lanes // (2 * self.copies))
 
 
 @pytree

@@ -19,6 +19,8 @@ from jbirl.model.populations.types import Types
 from jbirl.model.regimes import InMoreLanes, Located
 from jbirl.model.shifts import Regimes
 
+LEAST_ROOM = 256
+
 # The first cell stands for no observation.
 ByCell = Float[Array, "cells types lanes"]
 ByType = Float[Array, "pooled types lanes"]
@@ -38,7 +40,12 @@ class DrawnOnce:
     @staticmethod
     def of(cell: np.ndarray, counts: np.ndarray, unit: np.ndarray, subject: np.ndarray) -> DrawnOnce:
         _, first, entry = np.unique(unit * np.int64(cell.max() + 1) + cell, return_index=True, return_inverse=True)
-        return DrawnOnce(cell[first], np.bincount(entry, counts), unit[first], subject)
+        # With entries that count for nothing, so that other data of about this size need no new program.
+        extra = -len(first) % max(LEAST_ROOM, 2 ** len(first).bit_length() // 16)
+        cell, counts, unit = (
+            np.pad(part, (0, extra)) for part in (cell[first], np.bincount(entry, counts), unit[first])
+        )
+        return DrawnOnce(cell, counts, unit, subject)
 
     def log_likelihoods(self, logs: ByCell, types: Types, theta: Theta) -> Float[Array, "units lanes"]:
         return jax.nn.logsumexp(self._joint(logs, types, theta), axis=1)

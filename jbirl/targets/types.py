@@ -16,9 +16,9 @@ from jbirl.model.model import Model
 from jbirl.model.parameters.priors import quartile_sd
 from jbirl.model.type_likelihood import TypeLikelihood
 from jbirl.targets.coordinates import Coordinates, centred_for
+from jbirl.targets.drift import DriftTarget
 from jbirl.targets.gradients import Gradient
 from jbirl.targets.neighbours import MAX_DENSE_PARAMETERS
-from jbirl.targets.drift import DriftTarget
 
 
 @pytree
