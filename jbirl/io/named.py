@@ -22,6 +22,11 @@ LATER = {
 }
 
 
+def variable_of(setting: str) -> str:
+    """A setting may be named after a column, and in netCDF a slash would make a path."""
+    return setting.replace("/", "\N{DIVISION SLASH}")
+
+
 def named_draws(posterior: Posterior) -> xr.Dataset:
     draws, names, sections = posterior.draws, posterior.parameters.to_array(), posterior.sections
     labels = dict(zip(BY_DRAW, map(np.arange, draws.shape), strict=False))
@@ -30,7 +35,7 @@ def named_draws(posterior: Posterior) -> xr.Dataset:
         if name != "by_subject" and len(own := names[posterior.part(name)]):
             variables[name], labels[dimension] = ((*BY_DRAW, dimension), draws[..., posterior.part(name)]), own
     for index, name in enumerate(posterior.expert_parameters, posterior.part("settings").start):
-        variables[name] = BY_DRAW, draws[..., index]
+        variables[variable_of(name)] = BY_DRAW, draws[..., index]
     if sections.subjects:
         variables["by_subject"] = (*BY_DRAW, *LATER["by_subject"]), posterior.subject_draws
         labels |= {"subject": sections.subjects.to_array(), "varying": sections.varying.to_array()}

@@ -18,7 +18,7 @@ from jbirl.core.labels import Labels
 from jbirl.inference.checkpoint import Checkpoint, Counters, Settings
 from jbirl.inference.diagnostics import Diagnostics
 from jbirl.io.migrations import migrated
-from jbirl.io.named import LATER, named_draws
+from jbirl.io.named import LATER, named_draws, variable_of
 from jbirl.io.netcdf import Groups, read_groups, write_groups
 from jbirl.io.problems import own_agent, problem_from, problem_groups
 from jbirl.model.agents.agent import Agent
@@ -120,7 +120,7 @@ def _checkpoint_from(groups: Groups) -> Checkpoint:
     if "posterior" in groups:
         parts = [
             groups["posterior"][name].values
-            for name in ("reward", *_inferred(groups["posterior"]), *LATER)
+            for name in ("reward", *map(variable_of, _inferred(groups["posterior"])), *LATER)
             if name in groups["posterior"]
         ]
         draws = np.dstack([part.reshape(*part.shape[:2], -1) for part in parts])

@@ -61,9 +61,11 @@ class Dynamics:
         moves = world.listed_moves
         simplices, index = Simplices.of(moves.pair)
         labels, free = move_labels(world), np.flatnonzero(index < simplices.size)
-        within = [f" in task {task}" * bool(task) for task in labels.get("task", [""] * len(index))]
+        tasks = labels.get("task", np.full(len(index), ""))
+        parts = (column[free].tolist() for column in (labels["next_state"], labels["state"], labels["action"], tasks))
         names = Labels(
-            f"P({labels['next_state'][at]} | {labels['state'][at]}, {labels['action'][at]}){within[at]}" for at in free
+            f"P({reached} | {state}, {action}){task and ' in task '}{task}"
+            for reached, state, action, task in zip(*parts, strict=True)
         )
         return Dynamics(names, JointPrior.of(simplices, len(free)), Gathered(simplices, index, Labels()))
 

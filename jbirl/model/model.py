@@ -212,7 +212,7 @@ class Model:
     def parameters(self) -> Labels:
         """The names of θ's entries."""
         names = self.layout.names if self.hierarchy is None else (*self.layout.names, *self.hierarchy.names)
-        return Labels.of(list(names), len(names), "parameter") if self.mixture is None else self.mixture.names
+        return Labels.of(Labels(names), len(names), "parameter") if self.mixture is None else self.mixture.names
 
     @property
     def joint_prior(self) -> JointPrior | Population:
