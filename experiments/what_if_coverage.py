@@ -41,9 +41,7 @@ def one_world(experiment: Experiment, model: jb.Problem, number: int) -> list[di
     theta = model.sample_prior(experiment.key(0, number), 1).draws
     log = jb.demonstrations_table(jb.replay(experiment.key(1, number), model, theta[0]))
     problem = model.with_demos(jb.read_demonstrations(log, model.mdp))
-    posterior = jb.sample(
-        experiment.key(2, number), problem, ess=400, max_draws=1000, allow_unconverged=True, progress=False
-    )
+    posterior = jb.sample(experiment.key(2, number), problem, ess=400, allow_unconverged=True, progress=False)
     draws = posterior.flat_draws[np.linspace(0, len(posterior.flat_draws) - 1, 400, dtype=int)]
     estimated, part = draws.copy(), posterior.part("probabilities")
     estimated[:, part] = posterior.mean[part]

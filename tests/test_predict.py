@@ -97,10 +97,13 @@ def test_features_and_the_value_agree_for_an_all_but_optimal_expert(on):
 
 @pytest.mark.slow
 def test_flows_on_a_network_are_those_of_the_plain_path_with_a_link_closed():
-    problem = model("routes")
+    town = jb.random_town(0, 4, trips=30, destinations=3)
+    network = jb.read_mdp(town.network, 1)
+    trips, features = jb.read_demonstrations(town.trips, network, goal="last"), jb.read_features(town.features, network)
+    problem = jb.Problem(network, trips, reward=features, prior="normal:0,5", expert=jb.MaxEnt())
     used = jb.demonstrations_table(problem.demos)
-    link = next(one for one in problem.mdp.states if one.startswith("B2") and one not in problem.mdp.names)
-    question = {"draws": middle(problem)[None], "change": rows("state closed", (link, 1))}
+    link = "B2-C2"
+    question = {"draws": town.truth[None], "change": rows("state closed", (link, 1))}
     quick = jb.predict(problem, **question)
     with switched_off():
         pd.testing.assert_frame_equal(quick.summary(), jb.predict(problem, **question).summary(), atol=1e-8)
@@ -319,3 +322,32 @@ def test_types_are_weighted_by_their_shares_and_their_switches(by):
     chain = np.einsum("jst,jk->jskt", moves, switch).reshape(8, 8)
     visits = np.kron(shares, [1, 0, 0, 0]) @ np.linalg.inv(np.eye(8) - chain)
     np.testing.assert_allclose(means(problem, theta)["visits"], visits.reshape(2, 4).sum(axis=0), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_learner_s_choices_and_winnings_are_those_worked_out_by_hand():
+    """Two trials of a bandit, in which `a` pays 1 and `b` nothing."""
+    log = pd.DataFrame({"subject": [1, 1, 2, 2], "episode": [1, 2, 1, 2], "action": [*"abba"], "won": [1, 0, 0, 1]})
+    agent = jb.QLearning(learning_rate=0.5, outcomes=["won"])
+    mdp, demos, _ = jb.read_world_of_log(log, 0.9, expert=agent)
+    problem = jb.Problem(mdp, demos, expert=agent, prior="normal:0,5", vary="none")
+    weights = np.linspace(1, 8, 30)
+    found = jb.predict(problem, draws=weights[:, None], change=rows("action closed", ("b", 1)))
+    expected = (0.5 + 0.5 * 0.5 + 0.5 / (1 + np.exp(-0.5 * weights))) / 2
+    error = found.summary()["simulation_error"]["baseline", "action", "a"] / np.sqrt(len(weights))
+    assert found.draws("action", "a").mean() == pytest.approx(expected.mean(), abs=4.5 * error)
+    np.testing.assert_allclose(found.draws("feature", "won"), found.draws("action", "a"))
+    np.testing.assert_allclose(found.draws("feature", "won", "scenario"), 1)
+
+
+def test_a_closed_link_carries_nothing_and_is_mapped():
+    town = jb.random_town(0, 4, trips=20, destinations=2)
+    network, features = jb.read_links(town.links, 1, nodes=town.nodes, use=["minutes", "junction"])
+    trips = jb.read_demonstrations(town.paths, network, path="route", goal="last")
+    problem = jb.Problem(network, trips, reward=features, prior="normal:0,5", expert=jb.MaxEnt())
+    change = rows("link closed minutes", ("B2-C2", 1, None), ("B3-C3", 0, 50))
+    found = jb.predict(problem, draws=[[-2.0, -1.0]], change=change, start="A2-B2", task="C2-D2")
+    flows = found.summary()["mean"].xs("visits", level="quantity")
+    assert flows["baseline", "B2-C2"] > 0.5 and flows["scenario", "B2-C2"] == 0 and flows["scenario", "B3-C3"] < 1e-20
+    assert flows["scenario", "C2-D2"] == pytest.approx(1)
+    assert [ax.get_title() for ax in jb.plot_prediction(found).axes[::2]] == found.cases

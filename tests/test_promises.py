@@ -1,6 +1,5 @@
 """Small things that the manual promises."""
 
-
 import jax
 import numpy as np
 import pandas as pd

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jbirl.analysis.batches import ChunkQ, Draws, Worlds, chunk_rows, chunks, evenly_thinned, solve_chunk
+from jbirl.analysis.carried import Carried, inputs_of, with_fitted_states
 from jbirl.analysis.planning import Planner
 from jbirl.core import limits
 from jbirl.core.errors import InputError
@@ -51,6 +52,8 @@ class Scenarios:
     """Each draw's own probabilities: those that the expert plans with and, if they `are_true`, the world's."""
     by_transition: Float[np.ndarray, "transitions coefficients"] | None = None
     """Features on transitions. The `basis` is their expectation in `mdp`."""
+    carried: Carried | None = None
+    """Where `mdp` has new states, whose rewards the prior draws."""
 
     @staticmethod
     def of(posterior: Posterior, mdp: MDP | None = None, features: Features | None = None) -> Scenarios:
@@ -78,8 +81,14 @@ class Scenarios:
         if varies := "discount" in problem.space.inferred:
             highest = np.nan_to_num(_split(problem, draws)["discount"]).max()
             mdp = dataclasses.replace(mdp, discount=float(highest))
+        is_pooled = "population" not in posterior.checkpoint.settings.fingerprint
+        if (carried := Carried.of(problem, mdp, features, is_pooled=is_pooled)) is not None:
+            found = Scenarios(problem, mdp.unrolled, None, None, varies, dynamics, None, carried)
+            return found._with(found.mean_world(draws).probabilities) if found.probabilities_vary else found
+        if features is not None and inputs_of(problem) is not None:
+            features = None
         if features is not None:
-            features = _own_features(problem, mdp, features)
+            features = _own_features(problem, mdp, with_fitted_states(problem, mdp, features))
         elif isinstance(problem.reward, Features):
             features = _fitted_features(problem, problem.reward, mdp)
         basis, places = (None, _places(problem, mdp)) if features is None else (_basis(mdp, features), None)
@@ -139,6 +148,8 @@ class Scenarios:
         return named if self.discount_varies else named | {"discount": np.full(len(draws), self.mdp.discount)}
 
     def coefficients(self, draws: Draws) -> Coefficients:
+        if self.carried is not None:
+            return self.carried(draws)
         weights = self.split(draws)["reward"].astype(float)
         if self.places is None:
             return weights
@@ -183,7 +194,7 @@ class Scenarios:
 
     def mean_reward(self, draws: Draws) -> Float[np.ndarray, "states *actions"]:
         is_product = self.by_transition is not None and self.probabilities_vary
-        if not (isinstance(self.problem.reward, RewardFunction) or is_product):
+        if not (isinstance(self.problem.reward, RewardFunction) or is_product or self.carried):
             return self.rewards(draws.mean(axis=0, dtype=float, keepdims=True))[0]
         sums = (self.rewards(chunk)[:count].sum(axis=0) for chunk, count in chunks(self.mdp, draws))
         return sum(sums, np.zeros(())) / len(draws)

@@ -36,6 +36,11 @@ class ModeTarget(ModelTarget):
             )
         if any(condition.kind == "drift" for condition in model.conditions):
             raise InputError("a drift has no useful mode, since it would follow every time's noise; sample it")
+        if (learned := model.layout.learned) is not None and set(learned.declared) & set(model.space.inferred):
+            raise InputError(
+                f"the prior {learned.text or learned.name} has parameters of its own, and so no useful mode: its "
+                "density grows without bound as a scale goes to 0. Sample it, or give a prior such as normal:0,1"
+            )
         coordinates = Coordinates.of(model, likelihood.observations, walled=False, scaled=False)
         return ModeTarget(likelihood, coordinates, float(with_prior))
 

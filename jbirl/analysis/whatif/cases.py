@@ -78,6 +78,12 @@ def cast_of(
     for member, (who, regime) in enumerate(design.members):
         own = whole.pooled.shifted(by_type[:, :, who].reshape(-1, len(names)), regime | conditions)
         theta[:, :, member] = own.reshape(len(draws), -1, len(names))
+    if (carried := getattr(case, "carried", None)) is not None:
+        if whole.hierarchy is not None or whole.conditions:
+            raise InputError(f"state {carried.new[0]!r} is new, and rewards carry over only from a fit of one for all")
+        kept, drawn = [at for at, name in enumerate(names) if name not in carried.new], carried(theta[:, 0, 0])
+        drawn = np.broadcast_to(drawn[:, None, None, carried.fitted < 0], (*theta.shape[:3], len(carried.new)))
+        names, theta = Labels([*(names[at] for at in kept), *carried.new]), np.append(theta[..., kept], drawn, axis=-1)
 
     def named(name: str) -> Value:
         if (at := names.find(name)) >= 0:

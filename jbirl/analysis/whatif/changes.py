@@ -39,7 +39,7 @@ class Change:
         parts = as_long_changes(source, problem, columns)
         if parts is None:
             return [Change.read(source, columns)]
-        return [Change.read(part, Columns.of(None)) for part in parts if part is not None]
+        return [Change.read(part.dropna(axis=1, how="all"), Columns.of(None)) for part in parts if part is not None]
 
     @staticmethod
     def read(source: Source, columns: Columns) -> Change:

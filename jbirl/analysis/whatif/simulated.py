@@ -48,6 +48,10 @@ def _of_type(generator: np.random.Generator, cast: Cast, kind: int, design: Desi
             moves = task[one], step.state[one], step.action[one], step.reached[one]
             added = (quantities.of_moves(*moves, is_time_up[one]) @ made).tocoo()
             totals[added.coords] += added.data
+            # An outcome with a weight is a feature whose amount only the play shows.
+            for name in players.problem.expert.weighed:
+                paid = np.bincount(half[step.episode], weight[step.episode] * step.columns[name], halves)
+                quantities.of(totals, "feature")[quantities.labels["feature"].positions[name]] += paid
             is_cut = is_open[own] & (step.time + 1 == longest)
             if is_cut.any() and not tasks.is_terminal(task[is_cut], step.reached[is_cut]).all():
                 raise InputError(

@@ -6,7 +6,7 @@ Its labels begin with the fitted ones, so that a position means the same in both
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float
 
+from jbirl.analysis.carried import Carried, inputs_of, with_fitted_states
 from jbirl.analysis.whatif.changes import Change, changed_features, changed_moves
 from jbirl.core.errors import InputError, Origin
 from jbirl.core.labels import Labels
@@ -28,7 +29,9 @@ from jbirl.mdp.mdp import MDP
 from jbirl.mdp.task_table import SHARED, Positions, TaskTable
 from jbirl.mdp.tasks import Pairs, Places, Tasks
 from jbirl.model.dynamics import Dynamics
-from jbirl.model.payments import Payments, features_table
+from jbirl.model.outcome_weights import with_outcomes
+from jbirl.model.parameters.prior_text import is_number
+from jbirl.model.payments import Payments, features_table, shared_table
 from jbirl.model.rewards import Features, Gathered, RewardFunction
 from jbirl.problem import Problem
 
@@ -148,6 +151,20 @@ def _reward(
     changes = [change for change in changes if change.features]
     if isinstance(features, RewardFunction):
         return {"reward": _function(fitted, features, tasks, world), "given": tasks}
+    if (source := inputs_of(fitted)) is not None:
+        inputs = None
+        if features is not None or changes:
+            inputs = shared_table(fitted.mdp, source.values, source.columns)
+            inputs = inputs if features is None else _own_features(fitted, inputs, features, tasks, world, columns)
+            inputs = _relabelled(inputs, tasks.states, tasks.actions).for_tasks(tasks)
+            for change in changes:
+                inputs = changed_features(inputs, change, tasks)
+        if (carried := Carried.of(fitted, tasks, inputs, is_pooled=True)) is not None:
+            # Nothing is sampled under this prior. It only makes each state's reward a parameter.
+            priors = fitted.prior if isinstance(fitted.prior, Mapping) else {}
+            fixed = {name: one for name, one in priors.items() if is_number(one) and name not in carried.new}
+            return {"given": tasks, "prior": fixed | {None: "normal:0,1"}, "carried": carried}
+        features, changes = None, []
     if not isinstance(fitted.reward, TaskTable):
         if features is not None or changes:
             what = f"{changes[0].table.name} has the column {changes[0].features[0]!r}" if changes else "some are given"
@@ -161,7 +178,7 @@ def _reward(
             )
         return {"given": fitted.given if fitted.reward_on == "pair" else tasks}
 
-    table = fitted.reward if features is None else _own_features(fitted.reward, features, tasks, world, columns)
+    table = fitted.reward if features is None else _own_features(fitted, fitted.reward, features, tasks, world, columns)
     table = _relabelled(table, tasks.states, tasks.actions).for_tasks(tasks)
     for change in changes:
         table = changed_features(table, change, tasks)
@@ -171,11 +188,15 @@ def _reward(
     return {"reward": table, "given": tasks}
 
 
-def _own_features(fitted: TaskTable, features: Any, tasks: Tasks, world: MDP | Tasks, columns: Columns) -> TaskTable:
+def _own_features(
+    problem: Problem, fitted: TaskTable, features: Any, tasks: Tasks, world: MDP | Tasks, columns: Columns
+) -> TaskTable:
     """In the order of the fitted ones."""
     if isinstance(features, Features):
         features = features_table(world, features.in_world(world))
-    table = features if isinstance(features, TaskTable) else read_features(features, tasks, columns=columns)
+    table: Any = features if isinstance(features, TaskTable) else read_features(features, tasks, columns=columns)
+    table = with_fitted_states(problem, tasks, table)
+    table = with_outcomes(table, tasks, problem.expert.weighed)
     if table.on_pairs != fitted.on_pairs:
         kind = "actions or moves" if fitted.on_pairs else "states"
         raise table.origin.error(f"the scenario's features must be on {kind}, as the fitted ones are")
