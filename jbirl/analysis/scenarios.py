@@ -71,6 +71,8 @@ class Scenarios:
             raise InputError(f"this run has {len(problem.mdp):,} tasks, so choose one first, as in {example}")
         if isinstance(mdp, Tasks):
             raise InputError("the other world must be one world, with no tasks")
+        if mdp is not None and mdp.history != (column := problem.mdp.history):
+            raise InputError(f"give the other world the fitted one's history, with jbirl.with_history(mdp, {column!r})")
         problem, draws = problem.in_task(), posterior.flat_draws
         if mdp is None or (mdp is problem.mdp and mdp.is_uncertain):
             mdp, dynamics = problem.mdp, problem.dynamics

@@ -72,6 +72,7 @@ def decide(
     columns = options.columns(column, encoding)
     if transitions is not None:
         mdp = jb.read_mdp(transitions, mdp.discount, horizon=mdp.horizon, columns=columns)
+        mdp = jb.with_history(mdp, fitted.history)
         mdp = world["mdp"] = _to_goal(mdp, task or goals[0], transitions) if goals else mdp
     if features is not None:
         world["features"] = jb.read_features(features, mdp, columns=columns)

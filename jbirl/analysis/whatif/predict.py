@@ -31,6 +31,7 @@ from jbirl.core.wording import either, option
 from jbirl.io.columns import Columns, Renamed
 from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import Schema
+from jbirl.mdp.history import own_states, without_history
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.tasks import Tasks
 from jbirl.posterior import Posterior
@@ -103,9 +104,8 @@ def predict(
         for name, (problem, covariates, own) in cases.items()
     }
     values = None if curve is None else (curve, [one[curve].text for one in settings.values()])
-    result = Prediction(
-        _rows(casts, design), {}, [design.description, *notes], scenario.mdp, np.unique(design.starts.task), values
-    )
+    world, tasks = without_history(scenario.mdp), np.unique(design.starts.task)
+    result = Prediction(_rows(casts, design), {}, [design.description, *notes], world, tasks, values)
     how = (_exactly if whole.expert.is_stationary else _simulated)(result, casts, design, seed)
     result.notes.append(f"{how} under each of {counted(len(theta), 'draw')}.")
     if len(theta) < len(available):
@@ -184,7 +184,8 @@ def _rows(casts: dict[str, Cast], design: Design) -> pd.MultiIndex:
     for tasks in {own.problem.mdp for own in casts.values()}:
         task, state = tasks.named_places
         is_end[state[np.isin(task, [-1, *used]) & tasks.is_terminal(task, state)]] = True
-    labels["ends"] = labels["ends"].to_array()[is_end]
+    labels["visits"], original = own_states(problem.mdp.states)
+    labels["ends"] = labels["visits"].to_array()[np.unique(original[is_end])]
     omitted = ["ends", "length"] * design.is_long_run
     omitted += ["value"] * (not (problem.expert.plans and problem.expert.is_stationary and design.has_starts))
     listed = [(quantity, label) for quantity, own in labels.items() if quantity not in omitted for label in own]
@@ -196,6 +197,11 @@ def _rows(casts: dict[str, Cast], design: Design) -> pd.MultiIndex:
 def _in_rows(totals: np.ndarray, cast: Cast, rows: pd.MultiIndex) -> np.ndarray:
     """With 0 for a label that this case lacks."""
     quantities = Quantities(cast.problem)
+    # With a history, a state's visits are those of all its copies, which come after the user's own states.
+    (own, original), totals = own_states(cast.problem.mdp.states), totals.copy()
+    for first in (quantities.first["visits"], quantities.first["ends"]):
+        copies = np.arange(len(own), len(original))
+        np.add.at(totals.swapaxes(0, 1), first + original[copies], totals.swapaxes(0, 1)[first + copies])
     at = np.array([quantities.labels[quantity].positions.get(label, -1) for quantity, label in rows])
     first = rows.get_level_values("quantity").map(quantities.first).to_numpy()
     return totals[:, first + at] * (at >= 0)[:, None]

@@ -25,7 +25,9 @@ from jbirl.data.decisions import UNSEEN
 from jbirl.data.task_demonstrations import TaskDemonstrations, in_tasks
 from jbirl.io.columns import Columns
 from jbirl.io.readers import read_features, read_mdp
+from jbirl.mdp.history import with_history
 from jbirl.mdp.mdp import MDP
+from jbirl.mdp.states import states_with
 from jbirl.mdp.task_table import SHARED, Positions, TaskTable
 from jbirl.mdp.tasks import Pairs, Places, Tasks
 from jbirl.model.dynamics import Dynamics
@@ -63,6 +65,11 @@ def in_other_world(fitted: Problem, world: Any, features: Any, changes: list[Cha
     before: Tasks = fitted.mdp
     if world is not None and not isinstance(world, MDP | Tasks):
         world = read_mdp(world, before.discount, columns=columns)
+    if before.history and changes:
+        raise changes[0].table.origin.error(
+            f"the reward depends on the {before.history}, so give the whole of the other world and its features"
+        )
+    world = None if world is None else with_history(world, before.history)
     tasks, moves = _replaced(fitted, world)
     for change in (change for change in changes if change.moves is not None):
         tasks = change.with_new_labels(tasks)
@@ -92,7 +99,7 @@ def _replaced(fitted: Problem, world: MDP | Tasks | None) -> tuple[Tasks, pd.Dat
             f"to change the expert's, use {option('set', 'discount=NUMBER')}"
         )
     tasks = before.with_goals(own.names) if own.by_goal else before.with_names(own.names) if own.are_named else before
-    states, actions = (_joined(getattr(before, kind), getattr(own, kind)) for kind in ("states", "actions"))
+    states, actions = states_with(before.states, own.states), _joined(before.actions, own.actions)
     task, state, action = _among(own.names, tasks.names), _among(own.states, states), _among(own.actions, actions)
     for name, position in zip(KEYS, (task, state, action, state), strict=True):
         moves[name] = position[moves[name]]
@@ -197,6 +204,10 @@ def _own_features(
     table: Any = features if isinstance(features, TaskTable) else read_features(features, tasks, columns=columns)
     table = with_fitted_states(problem, tasks, table)
     table = with_outcomes(table, tasks, problem.expert.weighed)
+    if table.history != fitted.history:
+        raise table.origin.error(
+            "the scenario's features must have the history that the fitted ones have, and no other"
+        )
     if table.on_pairs != fitted.on_pairs:
         kind = "actions or moves" if fitted.on_pairs else "states"
         raise table.origin.error(f"the scenario's features must be on {kind}, as the fitted ones are")
