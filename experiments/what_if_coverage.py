@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 import jbirl as jb
 
-WORLDS, SUBJECTS, BALLOONS, MOST_PUMPS = 60, 40, 6, 4
+SUBJECTS, BALLOONS, MOST_PUMPS = 40, 6, 4
 PRIOR = {"points": "normal:1,0.2", "effort": "lognormal:0,0.3", "sd(effort)": "uniform:0.8,1.2"}
 
 
@@ -59,8 +59,8 @@ def one_world(experiment: Experiment, model: jb.Problem, number: int) -> list[di
 
 
 def main() -> None:
-    experiment, model = Experiment.from_command_line(__file__, __doc__), balloons()
-    worlds = progress(range(1 if experiment.quick else WORLDS), "worlds")
+    experiment, model = Experiment.from_command_line(__file__, __doc__, worlds=([60], [1])), balloons()
+    worlds = progress(range(experiment.sizes["worlds"][0]), "worlds")
     rows = pd.DataFrame([row for number in worlds for row in one_world(experiment, model, number)])
     summary = over_worlds(rows, ["method"], ["coverage", "width", "error", "converged"])
     figure = Figure(figsize=(6, 2))

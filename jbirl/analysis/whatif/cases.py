@@ -102,9 +102,10 @@ def cast_of(
     if mixture is None:
         return Cast(types, np.ones((1, 1, len(draws))), None)
     shares = np.exp(mixture.chances.log_shares(draws.T, covariates))
-    if mixture.by == "subject" and len(who := np.unique(design.owner[design.weight > 0])) == 1 and covariates is None:
+    if mixture.by == "subject" and len(only := np.unique(design.owner[design.weight > 0])) == 1 and covariates is None:
         # One subject's own data say which type it is.
-        shares = np.concatenate([some[:, who] for _, some in assessed(whole.likelihood, draws)]).transpose(1, 2, 0)
+        likelihood: Any = whole.likelihood
+        shares = np.concatenate([some[:, only] for _, some in assessed(likelihood, draws)]).transpose(1, 2, 0)
     return Cast(types, shares, mixture.chances.switch(draws.T) if mixture.by == "decision" else None)
 
 
