@@ -140,4 +140,4 @@ def _drawn(block: LearnedBlock, given: Array, noise: Array) -> Float[Array, "dra
         z = solve_triangular(factor[:count, :count], given[:count] - joint.mean[:count], lower=True)
         return joint.mean[count:] + factor[count:] @ jnp.append(z, noise)
 
-    return jax.vmap(one)(given, noise)
+    return block.each(one, given, noise)

@@ -71,6 +71,7 @@ class Separately:
     """Each weight has its own Gaussian."""
 
     cost: ClassVar[float] = 0.0
+    has_rough_form: ClassVar[bool] = False
 
     # 1 / the sd that the data leave a weight if the others are known, at a gain of 1.
     sharpness: Vector
@@ -131,7 +132,7 @@ class Centred:
 
         position, of_hyper, of_alpha = self._split(free, 0)
         hyper, alpha = self.learned.hyperprior.constrain(of_hyper), self.rationality.constrain(of_alpha)
-        weights = jax.vmap(placed, 1, (1, 0, 0))(position, hyper.values, alpha.values)
+        weights = self.learned.each(placed, position, hyper.values, alpha.values, axis=1)
         values, log_priors, log_jacobians = zip(weights, hyper, alpha, strict=True)
         return Constrained(jnp.concatenate(values), add_up(log_priors), add_up(log_jacobians))
 
@@ -212,7 +213,7 @@ def _positions(block: Centred, weights: Array, hyper: Array, alpha: Array) -> Fl
         given = block.learned.distribution(hyper)
         return block.gaussian.position_of(given, weights, block.gain(given, alpha))
 
-    return jax.vmap(one)(weights, hyper, alpha)
+    return block.learned.each(one, weights, hyper, alpha)
 
 
 def centred(prior: JointPrior, sharpness: Float[np.ndarray, " parameters"], alpha_index: int | None) -> JointPrior:

@@ -22,6 +22,7 @@ from jbirl.targets.walls import WalledBeta, repulsion
 INFORMATION_A_CHOICE = 0.35
 BLUR, BLUR_EXPONENT = 0.5, 0.7
 EASED_STEP_SIZE = 0.4
+MAX_BATCHES = 16
 
 
 def blur_of(step_size: PerLane) -> PerLane:
@@ -88,9 +89,11 @@ class Coordinates:
         stays_low, stays_high = (reflected & ((gain == 0) | (wall == 0)) for wall in box)
         walls = box.where(stays_low, stays_high), box.where(~stays_low, ~stays_high)
         coordinates = Coordinates(prior, None if index is None else gain, *walls, widths, widths, index)
-        positions = coordinates.scaled(prior.unconstrain(survey.draws), survey.draws)
+        # Each may cost a factorisation.
+        some = survey.draws[: MAX_BATCHES * block.learned.batch] if (block := centred_block(prior)) else survey.draws
+        positions = coordinates.scaled(prior.unconstrain(some), some)
         spread = np.where((spread := quartile_sd(positions)) > 0, spread, 1.0)
-        return dataclasses.replace(coordinates, spread=spread, scale=spread if centred_block(prior) else None)
+        return dataclasses.replace(coordinates, spread=spread, scale=spread if block else None)
 
     def unscaled(self, position: Lanes) -> tuple[Lanes, PerLane]:
         """The position out of units of 1 / α, and the log Jacobian of that."""

@@ -144,13 +144,17 @@ class Jointly:
         return mean, seen, root, _product(seen, cho_solve((root, True), surprise))
 
     def _factor(self, distribution: Any, roughly: bool) -> Factor:
-        if not (roughly and len(self.rest)):
+        if not (roughly and self.has_rough_form):
             return Factor(_cholesky(covariance_of(distribution, self.order, self.order)))
         leading, later = jnp.split(self.order, [len(self.order) - len(self.rest)])
         first, probed = _cholesky(distribution.covariance(leading, leading)), later[_probed(len(later))]
         explained = solve_triangular(first, distribution.covariance(leading, probed), lower=True)
         scale = jnp.sqrt((distribution.variance[probed] - (explained**2).sum(0)).mean())
         return Factor(first, distribution.covariance(later, leading), self.rest, scale)
+
+    @property
+    def has_rough_form(self) -> bool:
+        return len(self.rest) > 0
 
     @property
     def cost(self) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import ClassVar, Self
 
 import jax
@@ -39,7 +40,12 @@ class RewardTarget(ModelTarget):
         return cls(likelihood, coordinates, gradient, neighbours=neighbours, loose=loose)
 
     def evaluate(self, position: Position, guess: Guess) -> Point:
-        theta, log_prior = self._prior(position)
+        if (block := centred_block(self.coordinates.prior)) is not None and block.gaussian.has_rough_form:
+            # Far from the posterior the rough form's errors meet steep slopes, so until then it is the density too.
+            rough, exact = (functools.partial(self._prior, step_size=one) for one in (jnp.ones_like(position[0]), None))
+            theta, log_prior = jax.lax.cond(self.coordinates.is_eased, rough, exact, position)
+        else:
+            theta, log_prior = self._prior(position)
         total, guess = self.likelihood(theta, jax.lax.stop_gradient(guess))
         return self._point(position, theta, log_prior, total, guess)
 

@@ -123,6 +123,7 @@ class LearnedBlock:
     inferred: tuple[str, ...] = static()
     # The names of the entries of each parameter in `form.by_input`.
     vectors: tuple[tuple[str, ...], ...] = static()
+    is_multivariate: bool = static(default=False)
 
     @staticmethod
     def of(prior: Prior, names: Labels) -> LearnedBlock:
@@ -134,8 +135,7 @@ class LearnedBlock:
         inputs = None if source is None else source.standardised(source.of(names))
         vectors = () if source is None else tuple(_entries(name, source) for name in prior.by_input)
         block = LearnedBlock(hyperprior, fixed, inputs, prior.form, names, inferred, vectors)
-        _ = block.shapes
-        return block
+        return dataclasses.replace(block, is_multivariate=bool(block.read(lambda given: given.event_shape)))
 
     def distribution(self, hyper: Hyper) -> Any:
         """Of each weight, or of all."""
@@ -160,15 +160,10 @@ class LearnedBlock:
             jax.eval_shape(lambda block, hyper: answers.append(question(block.distribution(hyper))), *arguments)
         return answers[0]
 
-    @functools.cached_property
-    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The distribution's batch and event."""
-        return self.read(lambda given: (given.batch_shape, given.event_shape))
-
     @property
     def batch(self) -> int:
         """How many draws the host hands to a compiled program at a time. A joint one may need a matrix for each."""
-        return int(np.clip(NUMBERS_A_BATCH // len(self.names) ** (1 + len(self.shapes[1])), 1, MAX_BATCH))
+        return int(np.clip(NUMBERS_A_BATCH // len(self.names) ** (1 + self.is_multivariate), 1, MAX_BATCH))
 
     def in_batches(self, function: Callable[..., Any], shared: Any, *rows: np.ndarray) -> Any:
         """`function(shared, *rows)` in float64, so that one compiled program serves any number of rows."""
@@ -179,6 +174,17 @@ class LearnedBlock:
             parts = [jax.device_get(function(shared, *(one[chosen] for one in rows))) for chosen in batches]
         return jax.tree.map(lambda *part: np.concatenate(part)[:count], *parts)
 
+    def each(self, function: Callable[..., Any], *arrays: Array, axis: int = 0) -> Any:
+        """`function` of each draw or lane along `axis`, which stays there in the results.
+
+        A joint distribution takes them in turn. JAX's batched factorisations wait for threads of the pool that they
+        run on, so on a CPU two at once can wait for ever.
+        """
+        if not self.is_multivariate:
+            return jax.vmap(function, axis, -axis)(*arrays)
+        results = jax.lax.map(lambda rows: function(*rows), [jnp.moveaxis(one, axis, 0) for one in arrays])
+        return jax.tree.map(lambda one: jnp.moveaxis(one, 0, -axis), results)
+
     def log_prob(self, values: Lanes) -> PerLane:
         def of_weights(weights: Array, hyper: Hyper) -> Array:
             given = self.distribution(hyper)
@@ -186,7 +192,7 @@ class LearnedBlock:
 
         weights, hyper = jnp.split(values, [len(self.names)])
         of_hyper = self.hyperprior.log_prob(hyper)
-        return jnp.where(of_hyper > -jnp.inf, of_hyper + jax.vmap(of_weights, 1)(weights, hyper), -jnp.inf)
+        return jnp.where(of_hyper > -jnp.inf, of_hyper + self.each(of_weights, weights, hyper, axis=1), -jnp.inf)
 
     def constrain(self, free: Lanes, blur: Lanes | None) -> Constrained:
         def of_weights(own: Array, hyper: Hyper) -> tuple[Array, Array, Array]:
@@ -196,7 +202,7 @@ class LearnedBlock:
 
         own, of_hyper = jnp.split(free, [len(self.names)])
         hyper = self.hyperprior.constrain(of_hyper)
-        weights, log_prior, log_jacobian = jax.vmap(of_weights, 1, (1, 0, 0))(own, hyper.values)
+        weights, log_prior, log_jacobian = self.each(of_weights, own, hyper.values, axis=1)
         values = jnp.concatenate([weights, hyper.values])
         return Constrained(values, log_prior + hyper.log_prior, log_jacobian + hyper.log_jacobian)
 
@@ -229,7 +235,7 @@ class LearnedBlock:
 
     @property
     def kinds(self) -> Int[np.ndarray, " size"]:
-        of_weights = np.arange(len(self.names)) * any(self.shapes)
+        of_weights = np.arange(len(self.names)) * bool(self.read(lambda given: given.shape()))
         return np.append(of_weights, of_weights[-1] + 1 + np.arange(len(self.inferred)))
 
 
@@ -267,4 +273,4 @@ def _drawn(block: LearnedBlock, words: Array, hyper: Array) -> tuple[Array, ...]
         ends = getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
         return weights, *(jnp.broadcast_to(end, weights.shape) for end in ends)
 
-    return jax.vmap(one)(words, hyper)
+    return block.each(one, words, hyper)

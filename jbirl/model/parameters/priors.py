@@ -213,7 +213,7 @@ class JointPrior:
 
     def extended(self, later: JointPrior) -> JointPrior:
         """This prior's parameters, and then those of another."""
-        moved = (compact([self.size + index for index in covered]) for covered in later.indices)
+        moved = (compact((self.size + np.array(covered, int)).tolist()) for covered in later.indices)
         return JointPrior((*self.blocks, *later.blocks), (*self.indices, *moved))
 
     def log_prob(self, theta: Lanes) -> PerLane:
