@@ -1,0 +1,56 @@
+"""Priors that learn, and many small fits in one process."""
+
+from __future__ import annotations
+
+import jax
+import pandas as pd
+
+import jbirl as jb
+from benchmarks import tasks
+from benchmarks.harness import Bench
+
+
+def learned_priors(bench: Bench) -> None:
+    nuts = bench.plain_nuts(bench.reference("grid10"))
+    for name, prior, most in (("grid10", "shrink:1", 0.2), ("grid10", "sparse:1", 0.6), ("mouse", "shrink:1", 0.4)):
+        ours = bench.fit(bench.reference(name), f"--prior={prior}", repeat=False)
+        work = f"{ours['run']}: time ÷ plain NUTS's on grid10"
+        bench.target(work, ours["total"] / nuts["total"], high=most, counts=ours["counts"])
+    bench.fit(bench.reference("wide12"), "--prior=shrink:10", repeat=False)
+
+
+def objectworld(bench: Bench) -> None:
+    """32×32 with `smooth`, from eight demonstrations."""
+    world, expert = jb.objectworld(jax.random.key(1)), jb.Boltzmann(5.0)
+    demos = jb.simulate(jax.random.key(0), world.mdp, expert.policy(world.mdp, world.reward), episodes=8, steps=8)
+    problem = jb.Problem(world.mdp, demos, prior="normal:0,1", reward=world.features, expert=expert)
+    task = tasks.write_task(bench.fresh_folder() / "32×32 Objectworld", problem)
+    ours, nuts = bench.fit(task, "--prior=smooth:1", repeat=False), bench.plain_nuts(bench.reference("grid10"))
+    work = f"{ours['run']}: time ÷ plain NUTS's on grid10"
+    bench.target(work, ours["total"] / nuts["total"], high=8, counts=ours["counts"])
+    bench.target(f"{ours['run']}: peak GB", ours["peak GB"], high=2, counts=ours["counts"])
+
+
+def small_fits(bench: Bench) -> None:
+    """The experiment on the QVIRL paper's 100 grids."""
+    out, nuts = bench.fresh_folder(), bench.plain_nuts(bench.reference("grid10"))
+    process = bench.run("benchmarks.priors", f"--out={out}")
+    runs = pd.read_csv(out / "runs.csv")
+    counts = bool(runs["converged"].all())
+    bench.record("small fits", {"seconds": process.seconds, "compiling after the first": runs["compiling"][1:].sum()})
+    bench.target(
+        "100 small fits: time ÷ plain NUTS's on grid10", process.seconds / nuts["total"], high=3, counts=counts
+    )
+    bench.target(
+        "the same: share of the truth in the 90% intervals", runs["coverage"].mean(), 0.885, 0.915, counts=counts
+    )
+
+
+if __name__ == "__main__":
+    import runpy
+    import sys
+    from pathlib import Path
+
+    script = Path(__file__).parent.parent / "experiments" / "qvirl_grids.py"
+    sys.path.insert(0, str(script.parent))
+    runpy.run_path(str(script), run_name="__main__")
