@@ -11,6 +11,7 @@ import posteriors
 import pytest
 
 import jbirl as jb
+from jbirl.fast.ending import SweptFirst
 
 
 def world(rows, discount=1.0):
@@ -176,3 +177,19 @@ def test_chains_and_estimates_start_where_values_are_finite():
 def test_discount_1_needs_a_way_to_end():
     with pytest.raises(jb.InputError, match="no way to end: the world of state '0' has no terminal state"):
         jb.solve(dataclasses.replace(jb.grid_world(3), discount=1.0), np.zeros(9))
+
+
+@pytest.mark.parametrize("successors", [1, 2])
+def test_sweeping_first_changes_no_likelihood(successors):
+    """Whole rewards make ties and cycles that pay 0, and some that pay more."""
+    mdp = dataclasses.replace(cases.random_mdp(3, states=7, successors=successors, terminal=2), discount=1.0)
+    problem = jb.Problem(mdp, jb.Demonstrations.from_counts(mdp, 1 * (mdp.safe & mdp.deciding[:, None])))
+    rewards = np.random.default_rng(0).choice([-2.0, -1, -0.37, 0, 0, 0.5], (7, 200))
+    assert isinstance(problem.likelihood.kernel.solver, SweptFirst)
+    with jax.enable_x64(True):
+        fast, plain = (
+            jax.jit(lambda one: one(jax.numpy.asarray(rewards))[0])(one)
+            for one in (problem.likelihood, problem.plain_likelihood)
+        )
+    assert 20 < np.isfinite(plain).sum() < 200
+    np.testing.assert_allclose(fast, plain, rtol=1e-10)

@@ -11,7 +11,9 @@ import numpy as np
 
 from jbirl.core.sparse import add_up
 from jbirl.fast.certain import CertainSweeps
+from jbirl.fast.ending import SweptFirst
 from jbirl.fast.shortcut import ANY_PLANNER, remembered, shortcut
+from jbirl.mdp.absorbing import Absorbing
 from jbirl.mdp.glued import Glued
 from jbirl.mdp.kernel import slot_max, slot_sum, softmax
 from jbirl.mdp.moves import PerSlot
@@ -29,6 +31,8 @@ M = TypeVar("M", bound=Model)
 @shortcut(ANY_PLANNER)
 def likelihood(world: Model) -> WorldLikelihood:
     found, mdp = world.likelihood_through(None), world.mdp
+    if isinstance(solver := found.kernel.solver, Absorbing) and not found.soft:
+        return dataclasses.replace(found, kernel=dataclasses.replace(found.kernel, solver=SweptFirst(**vars(solver))))
     if not (found.kernel.sweeps and not found.soft and len(mdp.transitions.state) == mdp.legal.sum()):
         return found
     return dataclasses.replace(found, kernel=dataclasses.replace(found.kernel, solver=CertainSweeps()))

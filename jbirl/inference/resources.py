@@ -29,7 +29,8 @@ def default_chains(target: Target, ess: float, platform: str, devices: int) -> i
         wanted = 2 ** math.ceil(math.log2(max(MAX_CPU_CHAINS, ess / MIN_ESS_PER_CHAIN)))
         affordable = DRAW_MEMORY_MB * 1e6 / (2 * MIN_ESS_PER_CHAIN * 8 * target.size)
         return devices * max(8, int(min(wanted, MAX_GPU_CHAINS, affordable)) // devices)
-    lanes = target.lanes
+    # The largest of very many R-hats needs long chains, however many there are.
+    lanes = min(target.lanes, MIN_CPU_CHAINS) if target.loose else target.lanes
     while lanes > 2 and lanes * devices > (MAX_CPU_CHAINS if target.size <= 2000 else 32):
         lanes //= 2
     return devices * max(lanes, math.ceil(MIN_CPU_CHAINS / devices))

@@ -61,11 +61,19 @@ class Absorbing(Solver):
     ) -> PerState:
         return self.newton.linear(kernel, policy, discount, source, transposed=transposed)
 
+    def first_guess(self, backup: Backup, start: PerState) -> tuple[PerState, PerSlot]:
+        """Any values, and a policy that is sure to end."""
+        blank, slots = jnp.zeros_like(start), jnp.arange(len(backup.relative_q(start)))[:, None, None]
+        return blank, blank + (slots == jnp.maximum(self.way_out, 0)[:, None])
+
+    def worth_solving(self, gap: PerState, size: PerLane) -> PerState:
+        """The residual that a step corrects. A lane in which it is 0 costs no factorisation."""
+        return gap
+
     def fixed_point(self, backup: Backup, start: PerState, tolerance: PerLane) -> FixedPoint:
         kernel, blank, nowhere = backup.kernel, jnp.zeros_like(start), jnp.zeros(start.shape, bool)
         open_slots = backup.relative_q(blank) > BARRED / 2 if backup.fixed is None else backup.fixed > 0
-        slots = jnp.arange(len(open_slots))[:, None, None]
-        first = blank + (slots == jnp.maximum(self.way_out, 0)[:, None]) if backup.fixed is None else backup.fixed
+        guess, first = self.first_guess(backup, start) if backup.fixed is None else (blank, backup.fixed)
         # Below discount 1 nothing is infinite.
         may_stay = (backup.discount >= 1) & (self.way_out >= 0)[:, None]
         lost = nowhere
@@ -100,7 +108,7 @@ class Absorbing(Solver):
                 kept = jnp.where(infinite, held, best_slot(staying(found)))
 
             infinite = leading_to(kernel, open_slots, infinite | found)
-            gap = jnp.where(infinite, 0, gap)
+            gap = self.worth_solving(jnp.where(infinite, 0, gap), size)
             step = self.linear(kernel, policy * ~infinite, DAMPING * backup.discount, gap, transposed=False)
             if backup.alpha is not None:
                 is_done = has_begun & (infinite | (jnp.abs(step) <= LAST_STEP * scale)).all(0)
@@ -109,7 +117,7 @@ class Absorbing(Solver):
             residual = jnp.abs(gap).max(0) + 0 * values.sum(0)
             return FixedPoint(values, residual, point.iterations + 1, is_done, Ending(infinite, trap | found, kept))
 
-        begun = FixedPoint.at(blank)._replace(ending=Ending(lost, nowhere, first))
+        begun = FixedPoint.at(guess)._replace(ending=Ending(lost, nowhere, first))
         # News of a reward may travel one state a step.
         point = jax.lax.while_loop(lambda point: point.unfinished(100 + len(start)), advance, begun)
         # The actions that are barred here would not be at a lower discount.

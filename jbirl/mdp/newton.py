@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from jbirl.core.host import on_host
 from jbirl.core.sparse import by_lane
@@ -55,16 +55,17 @@ class Newton(Solver):
 
 def _solve_directly(system: DenseMoves | Entries, policy: PerSlot, target: PerState, *, transposed: bool) -> PerState:
     if isinstance(system, DenseMoves):
-        if system.weights.ndim > 3:
-            chain = (policy[:, :, None] * system.weights).sum(0).transpose((2, 1, 0) if transposed else (2, 0, 1))
-        else:
-            product = "asl,ast->lts" if transposed else "asl,ast->lst"
-            chain = jnp.einsum(product, policy, system.weights, precision="highest")
-        systems = jnp.eye(len(target)) - chain, target.T
+        own_weights = jnp.moveaxis(system.weights, -1, 0) if system.weights.ndim > 3 else None
+
+        def solve(policy: Array, target: Array, weights: Array | None) -> Array:
+            chain = (policy[..., None] * (system.weights if weights is None else weights)).sum(0)
+            return jnp.linalg.solve(jnp.eye(len(target)) - (chain.T if transposed else chain), target)
+
+        lanes = jnp.moveaxis(policy, -1, 0), target.T, own_weights
         if jax.default_backend() != "cpu":
-            return jax.vmap(jnp.linalg.solve)(*systems).T
+            return jax.vmap(solve)(*lanes).T
         # One lane at a time: jaxlib's batched LU waits on the thread pool that runs the devices, and can deadlock.
-        return jax.lax.map(lambda one: jnp.linalg.solve(*one), systems).T
+        return jax.lax.map(lambda one: jax.lax.cond(one[1].any(), solve, lambda *_: one[1], *one), lanes).T
 
     weight = policy[system.slot, system.state] * by_lane(system.weight, 1)
     row, column = (system.next_state, system.state) if transposed else (system.state, system.next_state)
