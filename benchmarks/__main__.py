@@ -18,11 +18,12 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SUITES, help="by default, all but `hardest` and `device`")
     parser.add_argument("--repeats", type=int, default=3, help="seeds for each short fit; the median counts")
     parser.add_argument("--out", type=Path, default=Path("results/benchmarks"), metavar="DIR")
+    parser.add_argument("--beside", type=Path, metavar="DIR", help="another checkout, to time the same fits on")
     options = parser.parse_args()
     # This process only prepares tasks, and must leave a GPU's memory to those that it measures.
     jax.config.update("jax_platforms", "cpu")
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(Path(scratch), options.repeats)
+        bench = Bench(Path(scratch), options.repeats, options.beside)
         for suite in [SUITES[name] for name in options.only] if options.only else USUAL:
             print(f"\n{suite.__name__}", flush=True)
             try:

@@ -52,6 +52,8 @@ class MissingDataError(Exception):
 class Bench:
     scratch: Path
     repeats: int
+    beside: Path | None = None
+    """Another checkout, on which each fit is timed too."""
     tables: dict[str, list[Row]] = field(default_factory=dict)
 
     def fresh_folder(self) -> Path:
@@ -65,7 +67,9 @@ class Bench:
     def grid(self, name: str, size: int, decisions: int, **options: Any) -> Path:
         return tasks.write_task(self.fresh_folder() / name, *tasks.grid_problem(size, decisions, **options))
 
-    def run(self, *arguments: object, cores: int | None = 1, cache: Path | None = None) -> Process:
+    def run(
+        self, *arguments: object, cores: int | None = 1, cache: Path | None = None, checkout: Path | None = None
+    ) -> Process:
         """Run a module, by default with an empty compilation cache. `cores=None` gives all cores, and any GPU."""
         environment = {name: value for name, value in os.environ.items() if name not in IGNORED_SETTINGS}
         environment["JAX_COMPILATION_CACHE_DIR"] = str(cache or self.fresh_folder())
@@ -74,7 +78,9 @@ class Bench:
         allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
         command = [sys.executable, "-S", "-c", LAUNCHER, allowed, sys.executable, "-X", "importtime", "-m"]
         start = time.perf_counter()
-        done = subprocess.run([*command, *map(str, arguments)], env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            [*command, *map(str, arguments)], env=environment, cwd=checkout, capture_output=True, text=True
+        )
         seconds = time.perf_counter() - start
         if done.returncode not in (0, 3):
             raise RuntimeError(f"{arguments} failed:\n" + re.sub(r"import time:.*\n", "", done.stderr))
@@ -85,6 +91,7 @@ class Bench:
         """Call a function of `benchmarks.jobs`."""
         return self.run("benchmarks.jobs", name, json.dumps(arguments, default=str), cores=cores)
 
+    @functools.cache  # noqa: B019 - a Bench lives as long as the process
     def fit(self, task: Path, *options: str, cores: int | None = 1, warm: bool = False, repeat: bool = True) -> Row:
         """`jbirl fit`: the run of median time among `repeats` seeds, which count only if all are right."""
         cache, rows = self.fresh_folder() if warm else None, []
@@ -102,6 +109,9 @@ class Bench:
             row |= {"converged": posterior.converged, "agrees": agrees}
             rows.append(row | {"coverage": tasks.coverage(task, posterior), "folder": out})
             rows[-1]["population ESS/s"] = summary["ess_bulk"].min() / posterior.seconds["sampling"]
+            if self.beside is not None and not warm:
+                other = self.run(*command[:-1], f"--out={self.fresh_folder()}", cores=cores, checkout=self.beside)
+                self.record("beside", {"run": label, "seconds": process.seconds, "the other's": other.seconds})
         rows = sorted(rows[warm:], key=lambda row: row["total"])
         median = rows[len(rows) // 2] | {"counts": all(row["converged"] and row["agrees"] is not False for row in rows)}
         self.record(
@@ -125,6 +135,25 @@ class Bench:
         median = sorted(rows, key=lambda row: row["ESS/s"])[len(rows) // 2]
         self.record("runs", median)
         return median
+
+    @property
+    def unit(self) -> float:
+        """U: plain NUTS's whole time on grid10, in seconds."""
+        return self.plain_nuts(self.reference("grid10"))["total"]
+
+    def within(self, work: str, process: Process, most: float, memory: float | None = None, counts: Any = True) -> None:
+        """Targets for the time in U, and for the peak in GB."""
+        self.target(f"{work}: time in U", process.seconds / self.unit, high=most, counts=bool(counts))
+        if memory is not None:
+            self.target(f"{work}: peak GB", process.peak_gb, high=memory, counts=bool(counts))
+
+    def fit_within(self, fit: Row, most: float, memory: float | None = None) -> None:
+        self.within(fit["run"], Process(fit["total"], 0, fit["peak GB"], ""), most, memory, fit["counts"])
+
+    def fit_with(self, *options: str) -> tuple[Process, jb.Posterior]:
+        """One `jbirl fit`, of no task's folder."""
+        process = self.run("jbirl", "fit", *options, f"--out={(out := self.fresh_folder())}")
+        return process, jb.load_run(out, allow_unconverged=True)
 
     def target(
         self, work: str, value: float, low: float = -np.inf, high: float = np.inf, *, counts: bool = True

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 import jbirl as jb
-from benchmarks import tasks
+from benchmarks import priors, regimes, studies, tasks, what_if
 from benchmarks.harness import Bench, Row
 
 LONG = "--ess=20000"
@@ -22,15 +22,10 @@ def ratio(bench: Bench, work: str, ours: Row, baseline: Row, measure: str, **bou
 def grid10(bench: Bench) -> None:
     task = bench.reference("grid10")
     nuts, long, default = bench.plain_nuts(task), bench.fit(task, LONG), bench.fit(task)
-    ratio(bench, "grid10 to ESS 20,000: whole-process ESS/s ÷ plain NUTS's", long, nuts, "ESS/s", low=130)
-    ratio(bench, "the same, while sampling", long, nuts, "ESS/s sampling", low=350)
-    ratio(bench, "grid10 with defaults: time ÷ plain NUTS's", default, nuts, "total", high=1 / 6)
-    ratio(
-        bench, "the same from the cache: time ÷ the first run's", bench.fit(task, warm=True), default, "total", high=1
-    )
-    for command in ("decide", "decide --objective=cvar", "ask"):
-        seconds = bench.run("jbirl", *command.split(), default["folder"]).seconds
-        bench.target(f"{command} on grid10: time ÷ the fit's", seconds / default["total"], high=1)
+    ratio(bench, "grid10 to ESS 20,000: whole-process ESS/s ÷ plain NUTS's", long, nuts, "ESS/s", low=140)
+    ratio(bench, "the same, while sampling", long, nuts, "ESS/s sampling", low=400)
+    bench.fit_within(default, 1 / 6)
+    bench.fit_within(bench.fit(task, warm=True), 0.06)
 
 
 def two_cores(bench: Bench) -> None:
@@ -74,15 +69,12 @@ def solvers(bench: Bench) -> None:
 
 
 def grid32(bench: Bench) -> None:
-    ours, nuts = bench.fit(bench.reference("grid32"), repeat=False), bench.plain_nuts(bench.reference("grid10"))
-    ratio(bench, "grid32 with defaults: time ÷ plain NUTS's on grid10", ours, nuts, "total", high=5)
-    bench.target("grid32: peak GB", ours["peak GB"], high=2, counts=ours["counts"])
+    bench.fit_within(ours := bench.fit(bench.reference("grid32"), repeat=False), 5, 2)
     bench.target("grid32: share of the truth in the 90% intervals", ours["coverage"], 0.86, 0.94, counts=ours["counts"])
 
 
 def real_data(bench: Bench) -> None:
-    bus, nuts = bench.fit(bench.reference("bus"), repeat=False), bench.plain_nuts(bench.reference("grid10"))
-    ratio(bench, "bus with defaults: time ÷ plain NUTS's on grid10", bus, nuts, "total", high=0.15)
+    bench.fit_within(bench.fit(bench.reference("bus"), repeat=False), 0.15)
     mouse = bench.reference("mouse")
     bench.fit(mouse, repeat=False)
     tenfold = tasks.copy_of(mouse, bench.fresh_folder() / "mouse × 10", "demos.csv")
@@ -104,16 +96,13 @@ def hard(bench: Bench) -> None:
         ("gates", [], 0.4),
     ):
         ours = bench.fit(bench.reference(name), *options, repeat=False)
-        ratio(bench, f"{ours['run']}: time ÷ plain NUTS's on grid10", ours, nuts, "total", high=most)
+        bench.fit_within(ours, most)
         if name == "cliff":
             ratio(bench, "cliff: ESS/s while sampling ÷ plain NUTS's on grid10", ours, nuts, "ESS/s sampling", low=150)
 
 
 def large(bench: Bench) -> None:
-    ours = bench.fit(bench.grid("100×100, 20 features", 100, 4000, features=20), repeat=False)
-    nuts = bench.plain_nuts(bench.reference("grid10"))
-    ratio(bench, "100×100 with 20 features: time ÷ plain NUTS's on grid10", ours, nuts, "total", high=0.3)
-    bench.target("100×100 with 20 features: peak GB", ours["peak GB"], high=2, counts=ours["counts"])
+    bench.fit_within(bench.fit(bench.grid("100×100, 20 features", 100, 4000, features=20), repeat=False), 0.3, 2)
 
     mdp, folder = jb.grid_world(1000), bench.fresh_folder()
     reward = np.random.default_rng(0).normal(size=mdp.n_states)
@@ -140,10 +129,7 @@ def scale(bench: Bench) -> None:
 
 
 def a_reward_a_cell(bench: Bench) -> None:
-    ours = bench.fit(bench.grid("64×64, a reward a cell", 64, 4 * 64**2), repeat=False)
-    nuts = bench.plain_nuts(bench.reference("grid10"))
-    ratio(bench, "64×64, a reward a cell: time ÷ plain NUTS's on grid10", ours, nuts, "total", high=5)
-    bench.target("64×64, a reward a cell: peak GB", ours["peak GB"], high=2, counts=ours["counts"])
+    bench.fit_within(bench.fit(bench.grid("64×64, a reward a cell", 64, 4 * 64**2), repeat=False), 2.5, 2)
 
 
 def hardest(bench: Bench) -> None:
@@ -153,9 +139,7 @@ def hardest(bench: Bench) -> None:
 
 
 def stopping(bench: Bench) -> None:
-    ours, nuts = bench.fit(bench.reference("stopping")), bench.plain_nuts(bench.reference("grid10"))
-    ratio(bench, "stopping with defaults: time ÷ plain NUTS's on grid10", ours, nuts, "total", high=0.3)
-    bench.target("stopping: peak GB", ours["peak GB"], high=1, counts=ours["counts"])
+    bench.fit_within(bench.fit(bench.reference("stopping")), 0.3, 1)
 
 
 def horizons(bench: Bench) -> None:
@@ -166,9 +150,7 @@ def horizons(bench: Bench) -> None:
 
 def roads(bench: Bench) -> None:
     task = bench.reference("roads")
-    ours, nuts = bench.fit(task, repeat=False), bench.plain_nuts(bench.reference("grid10"))
-    ratio(bench, "roads with defaults: time ÷ plain NUTS's on grid10", ours, nuts, "total", high=3)
-    bench.target("roads: peak GB", ours["peak GB"], high=2, counts=ours["counts"])
+    bench.fit_within(bench.fit(task, repeat=False), 0.6, 2)
     found = bench.job("routes_against_scipy", task).result
     bench.record("one value of roads", found)
     work = "one exact value of roads: speed ÷ SciPy's LU with a solve for every destination"
@@ -188,27 +170,6 @@ def many_tasks(bench: Bench) -> None:
         bench.record("tasks", process.result | {"peak GB": process.peak_gb})
 
 
-def subjects(bench: Bench) -> None:
-    nuts = bench.plain_nuts(bench.reference("grid10"))
-    for name, most, memory in (("balloons100", 0.5, 1), ("balloons1500", 3, 2), ("mazes", 4, 2)):
-        ours = bench.fit(bench.reference(name), repeat=False)
-        ratio(bench, f"{name}: time ÷ plain NUTS's on grid10", ours, nuts, "total", high=most)
-        bench.target(f"{name}: peak GB", ours["peak GB"], high=memory, counts=ours["counts"])
-        if name == "balloons100":
-            plain, work = (
-                bench.job("plain_hierarchy", bench.reference(name)).result,
-                "balloons100: the population's ESS/s",
-            )
-            bench.record(
-                "subjects", {"work": work, "jbirl": ours["population ESS/s"], "plain NUTS": plain["ESS/s sampling"]}
-            )
-            gain = ours["population ESS/s"] / plain["ESS/s sampling"]
-            bench.target(
-                f"{work} while sampling ÷ non-centred NUTS's", gain, low=20, counts=ours["counts"] and plain["right"]
-            )
-    bench.target("mazes: share of the truth in the 90% intervals", ours["coverage"], 0.82, 0.97, counts=ours["counts"])
-
-
 def own_tasks(bench: Bench) -> None:
     for count in (20, 200):
         process = bench.job("cost_of_subjects", count, 3)
@@ -217,7 +178,7 @@ def own_tasks(bench: Bench) -> None:
 
 def evidence(bench: Bench) -> None:
     """Unknown probabilities, a log alone, and preferences."""
-    nuts, grid = bench.plain_nuts(bench.reference("grid10")), bench.reference("grid10")
+    grid = bench.reference("grid10")
     unknown = tasks.copy_of(grid, bench.fresh_folder() / "grid10, probabilities unknown", "transitions.csv")
     jb.write_table(pd.read_csv(grid / "transitions.csv").drop(columns="probability"), unknown / "transitions.csv")
     log = tasks.copy_of(bench.reference("mouse"), bench.fresh_folder() / "mouse from its log", "transitions.csv")
@@ -226,15 +187,8 @@ def evidence(bench: Bench) -> None:
         tasks.write_preferences(bench.fresh_folder() / f"10,000 preferences, {one}", one)
         for one in ("return", "regret")
     ]
-    for task, most in zip((unknown, log, *judged), (2, 1, 0.3, 0.6), strict=True):
-        ratio(
-            bench,
-            f"{task.name}: time ÷ plain NUTS's on grid10",
-            bench.fit(task, repeat=False),
-            nuts,
-            "total",
-            high=most,
-        )
+    for task, most in zip((unknown, log, *judged), (0.4, 1, 0.3, 0.6), strict=True):
+        bench.fit_within(bench.fit(task, repeat=False), most)
 
 
 def device(bench: Bench) -> None:
@@ -264,8 +218,19 @@ USUAL = (
     roads,
     routes,
     many_tasks,
-    subjects,
+    studies.subjects,
+    studies.against_nuts_on_subjects,
+    studies.small_studies,
+    studies.commands,
     own_tasks,
     evidence,
+    regimes.types,
+    regimes.drift,
+    regimes.mouse,
+    what_if.predictions,
+    what_if.choices,
+    priors.learned_priors,
+    priors.objectworld,
+    priors.small_fits,
 )
 SUITES = {suite.__name__: suite for suite in (*USUAL, hardest, device)}

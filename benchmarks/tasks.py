@@ -88,7 +88,7 @@ def fit_options(folder: Path, *changes: str) -> list[str]:
     own = {
         name: value if isinstance(value, list) else [value] for name, value in settings.items() if name not in changed
     }
-    return [*(f"--{name}={value}" for name, values in own.items() for value in values), *changes]
+    return [*(f"--{name.replace('_', '-')}={value}" for name, values in own.items() for value in values), *changes]
 
 
 def agrees(folder: Path, mean: PerParameter, sd: PerParameter, ess: PerParameter) -> bool | None:
