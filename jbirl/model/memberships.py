@@ -24,6 +24,9 @@ LEAST_LOOKED_AT, MAX_STRIDE = 512, 16
 MAX_ROUNDS, LEAST_MEMBERSHIP = 20, 1e-6
 # As for the 90% intervals that are quoted everywhere.
 SURPLUS_SHARE = 0.05
+# In nats: what one parameter that explains nothing gains by chance.
+# Merging types that are all but equal loses next to nothing, of either sign.
+NO_LOSS = 0.5
 
 Draws = Float[np.ndarray, "draws parameters"]
 ByDraw = Float[np.ndarray, "draws units types"]
@@ -98,7 +101,7 @@ def has_surplus_type(likelihood: TypeLikelihood, draws: Draws) -> bool:
         merged, weights = by_type.copy(), sizes.T[pair] + LEAST_MEMBERSHIP
         merged[:, pair] = (by_type[:, pair] * weights).sum(axis=1, keepdims=True) / weights.sum(axis=0)
         best = np.fmax(best, np.concatenate([total for total, _ in assessed(likelihood, draws, merged)]))
-    return bool(np.mean(best >= totals) > SURPLUS_SHARE)
+    return bool(np.mean(best >= totals - NO_LOSS) > SURPLUS_SHARE)
 
 
 def of_drawn_type(model: Model, likelihood: Any, draws: Draws, subject: Any, seed: int = 0) -> Draws:
