@@ -48,6 +48,11 @@ def test_links_give_the_world_and_features_of_the_long_files():
     assert jb.read_links(LINKS, 1, nodes=NODES, use=["left_turn", "minutes"]).features.names == ("left_turn", "minutes")
 
 
+def test_links_that_lead_nowhere_are_named():
+    with pytest.warns(jb.InputWarning, match=r"row 4: no link leaves node 's'.*\(3 such links\)"):
+        jb.read_links(LINKS.drop(columns="name"), 1)
+
+
 @pytest.mark.parametrize(("degrees", "turn"), [(29.9, 0), (30, 1), (177, 1), (177.1, 0), (-30, -1), (-177.1, 0)])
 def test_a_turn_is_of_30_to_177_degrees(degrees, turn):
     x, y = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
@@ -61,7 +66,7 @@ def test_a_turn_is_of_30_to_177_degrees(degrees, turn):
     [
         (LINKS.assign(link=[1, 2, 3, 4, 5, 1]), {}, "row 6: link '1' is listed twice"),
         (LINKS.assign(minutes=[1, None, 1, 1, 1, 1]), {}, "row 2: the value of 'minutes' is missing"),
-        (LINKS.assign(to=[*"OwnseE"]), {}, "node"),
+        (LINKS.assign(to=[*"Ownsee"]), {}, "row 1: the node 'O' is ambiguous"),
         (LINKS.assign(u_turn=1), {}, "rename it"),
         (LINKS.iloc[1:4], {}, "no link starts where another ends"),
         (LINKS, {"use": "miles"}, "unknown feature 'miles'"),

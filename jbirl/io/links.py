@@ -11,8 +11,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jbirl.core import limits
-from jbirl.core.errors import Origin
-from jbirl.core.labels import Labels
+from jbirl.core.labels import Labels, counted
 from jbirl.core.sparse import spans
 from jbirl.core.wording import either
 from jbirl.io.clashes import explaining_clashes
@@ -21,7 +20,7 @@ from jbirl.io.features import features_in, picked, require_finite, using
 from jbirl.io.kept import listed
 from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import Schema
-from jbirl.io.tables import LabelColumn, Table
+from jbirl.io.tables import EMPTY, LabelColumn, Table
 from jbirl.io.worlds import world_of
 from jbirl.mdp.mdp import MDP, check_discount
 from jbirl.mdp.states import described
@@ -66,6 +65,8 @@ def read_links(
             raise table.origin.error("there are no links")
         links, (link,) = table.define("link")
         table.refuse_repeats(link, lambda row: f"link {links[link[row]]!r} is listed twice")
+        for end in ("from", "to"):
+            table.refuse(table.labels[end].codes == EMPTY, f"the node in the column {end!r} is missing")
         places, ends = table.define("from", "to")
         table.refuse_lookalikes("node", places, ends)
     facts = {"from": places.to_array()[ends[0]], "to": places.to_array()[ends[1]]}
@@ -73,6 +74,10 @@ def read_links(
     present, entered = turns_between(facts, table.name)
     if not len(present):
         raise table.origin.error("no link starts where another ends, so there is no move to make")
+    if len(dead_ends := np.setdiff1d(np.arange(len(link)), present)):
+        # Some networks have them, but a misspelt node makes them too.
+        cause = f"no link leaves node {facts['to'][dead_ends[0]]!r}, so trips can only end on this one"
+        table.origin.warn(f"{cause} ({counted(len(dead_ends), 'such link')})", dead_ends[0])
     turns = turn_features(facts, present, entered)
     for name in table.numbers.keys() & turns.keys():
         raise table.origin.error(f"the column {name!r} has the name of a feature that turns have; rename it")
@@ -136,10 +141,8 @@ def _coordinates(links: Table, source: Source, columns: Columns) -> dict[str, np
     found = dict[str, np.ndarray]()
     for end in ("from", "to"):
         position, is_unknown = links.find(end, nodes)
-        _refuse_unknown_nodes(links.origin, links.labels[end], is_unknown, table.name)
+        unknown = np.array(links.labels[end].texts, object)[links.labels[end].codes[is_unknown]]
+        if len(unknown):
+            links.refuse(is_unknown, f"node {unknown[0]!r} has no row in {table.name}")
         found |= {f"{end}_{axis}": table.numbers[axis][np.argsort(node)[position]] for axis in POINTS}
     return found
-
-
-def _refuse_unknown_nodes(origin: Origin, end: LabelColumn, is_unknown: np.ndarray, nodes: str) -> None:
-    origin.refuse(is_unknown, lambda row: f"node {end.texts[end.codes[row]]!r} has no row in {nodes}")
