@@ -21,7 +21,7 @@ def predictions(bench: Bench) -> None:
     prices = ",".join(map(str, range(1, 21)))
     process, table = _predict(bench, "bus", "--long-run", f"--set=replacement_cost={prices}")
     is_right = abs(table.loc[("baseline", "action", "replace"), "mean"] - REPLACEMENTS) < 0.3 * REPLACEMENTS_SD
-    _targets(bench, "bus: a demand curve of 20 prices", process, 0.2, 1, is_right)
+    bench.within("bus: a demand curve of 20 prices", process, 0.2, 1, is_right)
 
     trips, closure = pd.read_csv(bench.reference("roads") / "demos.csv"), bench.fresh_folder() / "closure.csv"
     link = _busiest_with_a_way_round(trips, pd.read_csv(bench.reference("roads") / "transitions.csv"))
@@ -30,11 +30,11 @@ def predictions(bench: Bench) -> None:
     is_right = (
         table.loc[("scenario", "visits", str(link)), "mean"] < 1e-9 < table["mean"]["baseline", "visits", str(link)]
     )
-    _targets(bench, "roads: every link's flow, with one closed", process, 1, 2, is_right)
+    bench.within("roads: every link's flow, with one closed", process, 1, 2, is_right)
 
     process, table = _predict(bench, "balloons1500", "--set=effort=2*effort")
     is_right = table.loc[("difference", "length", ""), "q95"] < 0
-    _targets(bench, "balloons1500: mean length under another weight", process, 0.5, 2, is_right)
+    bench.within("balloons1500: mean length under another weight", process, 0.5, 2, is_right)
 
 
 def choices(bench: Bench) -> None:
@@ -42,13 +42,13 @@ def choices(bench: Bench) -> None:
     truth = generator.normal(size=10) / 2
     process, posterior = _fit(bench, _simulated(generator, truth[None], 100_000).drop(columns="subject"))
     is_right = posterior.converged and (np.abs(posterior.mean - truth) < 4.5 * posterior.sd).all()
-    _targets(bench, "--choices: 100,000 situations, 5 alternatives, 10 features", process, 0.4, 1.5, is_right)
+    bench.within("--choices: 100,000 situations, 5 alternatives, 10 features", process, 0.4, 1.5, is_right)
 
     truth = np.array([-1.0, 0.5, 1.0, -0.5])
     table = _simulated(generator, generator.multivariate_normal(truth, 0.3 * np.eye(4) + 0.2, 250), 12)
     process, posterior = _fit(bench, table)
     is_right = posterior.converged and (np.abs(posterior.mean[:4] - truth) < 4.5 * posterior.sd[:4]).all()
-    _targets(bench, "--choices: a mixed logit of 250 subjects with 12 choices each", process, 0.5, 1, is_right)
+    bench.within("--choices: a mixed logit of 250 subjects with 12 choices each", process, 0.5, 1, is_right)
     if importlib.util.find_spec("xlogit") is None:
         print("Skipped xlogit's point estimate: pip install xlogit.")
     else:
@@ -92,13 +92,5 @@ def _predict(bench: Bench, task: str, *options: str) -> tuple[Process, pd.DataFr
 
 
 def _fit(bench: Bench, table: pd.DataFrame) -> tuple[Process, jb.Posterior]:
-    file, out = bench.fresh_folder() / "choices.csv", bench.fresh_folder()
-    jb.write_table(table, file)
-    process = bench.run("jbirl", "fit", f"--choices={file}", "--prior=normal:0,2", f"--out={out}")
-    return process, jb.load_run(out, allow_unconverged=True)
-
-
-def _targets(bench: Bench, work: str, process: Process, most: float, memory: float, is_right: bool) -> None:
-    unit = bench.plain_nuts(bench.reference("grid10"))["total"]
-    bench.target(f"{work}: time ÷ plain NUTS's on grid10", process.seconds / unit, high=most, counts=bool(is_right))
-    bench.target(f"{work}: peak GB", process.peak_gb, high=memory, counts=bool(is_right))
+    jb.write_table(table, file := bench.fresh_folder() / "choices.csv")
+    return bench.fit_with(f"--choices={file}", "--prior=normal:0,2")
