@@ -6,7 +6,6 @@ import json
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +13,7 @@ import pandas as pd
 
 import jbirl as jb
 from benchmarks import tasks
-from benchmarks.harness import Bench, Process
+from benchmarks.harness import Bench
 
 TIMES, EPISODES_A_TIME, DRIFTS = 50, 20, (1.0, 0.3, 0.0)
 
@@ -22,11 +21,10 @@ TIMES, EPISODES_A_TIME, DRIFTS = 50, 20, (1.0, 0.3, 0.0)
 def types(bench: Bench) -> None:
     for task in ("walkers", "moods"):
         folder = bench.reference(task)
-        options = [one.replace("--type_by", "--type-by") for one in tasks.fit_options(folder)]
-        process, posterior = _fit(bench, *options)
+        process, posterior = bench.fit_with(*tasks.fit_options(folder))
         summary = posterior.summary().loc[pd.read_csv(folder / "reference.csv")["parameter"]]
         is_right = posterior.converged and tasks.agrees(folder, *summary[["mean", "sd", "ess_bulk"]].to_numpy().T)
-        _targets(bench, task, process, 0.3, 1, is_right)
+        bench.within(task, process, 0.3, 1, is_right)
         plain = bench.run("benchmarks.regimes", folder)
         speeds = posterior.diagnostics.ess_bulk.min() / process.seconds, plain.result["ess"] / plain.seconds
         bench.target(f"{task}: ESS a second ÷ plain NUTS's", speeds[0] / speeds[1], low=20, counts=bool(is_right))
@@ -36,19 +34,19 @@ def mouse(bench: Bench) -> None:
     folder, features = bench.reference("mouse"), bench.fresh_folder() / "features.csv"
     jb.write_table(_turning_back(pd.read_csv(folder / "transitions.csv")), features)
     options = tasks.fit_options(folder, f"--features={features}", "--per-state=normal:0,1")
-    process, posterior = _fit(bench, *options)
-    _targets(bench, "mouse, with a cost of turning back", process, 0.5, 1, posterior.converged)
-    process, posterior = _fit(bench, *options, "--types=2", "--type-by=decision")
-    _targets(bench, "mouse, with that and two switching types", process, 10, 2, posterior.converged)
+    process, posterior = bench.fit_with(*options)
+    bench.within("mouse, with a cost of turning back", process, 0.5, 1, posterior.converged)
+    process, posterior = bench.fit_with(*options, "--types=2", "--type-by=decision")
+    bench.within("mouse, with that and two switching types", process, 10, 2, posterior.converged)
 
 
 def drift(bench: Bench) -> None:
     folder = bench.fresh_folder() / "drift"
     truth = write_drift(folder)
-    process, posterior = _fit(bench, *tasks.fit_options(folder, "--drift=time"))
+    process, posterior = bench.fit_with(*tasks.fit_options(folder, "--drift=time"))
     table = posterior.by_time()
     is_right = posterior.converged and (np.abs(table["mean"] - truth.ravel()) < 4.5 * table["sd"]).all()
-    _targets(bench, f"3 weights drifting over {TIMES} times, in 100 states", process, 1, 1, is_right)
+    bench.within(f"3 weights drifting over {TIMES} times, in 100 states", process, 1, 1, is_right)
 
 
 def write_drift(folder: Path) -> np.ndarray:
@@ -70,17 +68,6 @@ def _turning_back(transitions: pd.DataFrame) -> pd.DataFrame:
     """A feature of each move, which is 1 where it leads to the state before."""
     moves = transitions[["state", "action"]].assign(back=0)
     return pd.concat([moves, moves.assign(back=1, previous_state=transitions["next_state"].astype("Int64"))])
-
-
-def _fit(bench: Bench, *options: str) -> tuple[Process, jb.Posterior]:
-    process = bench.run("jbirl", "fit", *options, f"--out={(out := bench.fresh_folder())}")
-    return process, jb.load_run(out, allow_unconverged=True)
-
-
-def _targets(bench: Bench, work: str, process: Process, most: float, memory: float, is_right: Any) -> None:
-    unit = bench.plain_nuts(bench.reference("grid10"))["total"]
-    bench.target(f"{work}: time ÷ plain NUTS's on grid10", process.seconds / unit, high=most, counts=bool(is_right))
-    bench.target(f"{work}: peak GB", process.peak_gb, high=memory, counts=bool(is_right))
 
 
 def _plain_nuts(folder: Path) -> None:

@@ -311,7 +311,13 @@ class Problem(Model):
 
     @in_float64
     def expert_policy(self, theta: Parameters) -> Float[AnyArray, "states actions"]:
-        """The probability of each of the typical agent's choices. With a habit, those of a first decision."""
+        """The probability of each of the typical agent's choices. With a habit, those of a first decision.
+
+        A batch of draws with any leading axes gives a batch of policies.
+        """
+        if np.ndim(theta) > 1 and not is_traced(theta):
+            draws = np.asarray(aligned(theta, "theta", *[None] * (np.ndim(theta) - 1), ("parameter", self.parameters)))
+            return np.apply_along_axis(self.expert_policy, -1, draws)
         vector, mdp = self._typical(theta, "policy", "expert_policy"), self.mdp.unrolled
         self.require_stationary("has no one policy")
         choices = dataclasses.replace(self.world_likelihood, evidence=(Choices.of(mdp, self.decisions),))
