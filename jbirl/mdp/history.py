@@ -71,6 +71,13 @@ def own_states(states: Labels) -> tuple[Labels, Positions]:
     return labels, np.array([labels.positions[label] for label in facts["state"]])
 
 
+def over_copies(counts: np.ndarray, states: Labels) -> np.ndarray:
+    """Counts by state, with those at each copy moved to the user's own state."""
+    totals = np.zeros_like(counts)
+    np.add.at(totals, own_states(states)[1], counts)
+    return totals
+
+
 def with_history(world: Any, column: Previous | str | None) -> Any:
     """The `MDP` or `Tasks` whose states also remember the `"previous_state"` or the `"previous_action"`.
 

@@ -25,7 +25,7 @@ from jbirl.mdp.graph import Exits, doomed, exits_of, levels_of, reachable
 from jbirl.mdp.kernel import BARRED, MAX_SWEPT_DISCOUNT, Kernel, slot_of
 from jbirl.mdp.levels import levels_kernel
 from jbirl.mdp.moves import Entries
-from jbirl.mdp.states import facts_as_variables, facts_of, history_of, saved_states
+from jbirl.mdp.states import facts_as_variables, facts_of, history_of, saved_states, states_in_words
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -518,7 +518,7 @@ class MDP:
         return tensor
 
     def describe(self) -> str:
-        states = f"{counted(self.n_states, 'state')} ({self.terminal.sum():,} terminal)"
+        states = f"{states_in_words(self.states)} ({self.terminal.sum():,} terminal)"
         return f"{states}, {counted(len(self.action_names), 'action')}{self._horizon_in_words}"
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jbirl.core.errors import InputError
-from jbirl.core.labels import Labels
+from jbirl.core.labels import Labels, counted
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -40,6 +40,13 @@ def facts_of(states: Labels) -> dict[str, np.ndarray]:
 def history_of(states: Labels) -> str | None:
     """Which of `PREVIOUS` these states remember, if either. See `history.py`."""
     return next((column for column in PREVIOUS if column in facts_of(states)), None)
+
+
+def states_in_words(states: Labels) -> str:
+    if (column := history_of(states)) is None:
+        return counted(len(states), "state")
+    own = int(np.count_nonzero(facts_of(states)[column] == ""))
+    return f"{counted(own, 'state')}, which the {column} makes {len(states):,}"
 
 
 def states_among(states: Labels, positions: Int[np.ndarray, " some"]) -> Labels:

@@ -18,7 +18,7 @@ from jbirl.core.labelled import is_empty
 from jbirl.core.labels import Labels, as_label, counted
 from jbirl.core.sparse import find, spans
 from jbirl.mdp.mdp import MDP, ListedMoves, check_discount, check_horizon, normalised_outcomes
-from jbirl.mdp.states import facts_as_variables, facts_of, history_of, saved_states
+from jbirl.mdp.states import facts_as_variables, facts_of, history_of, saved_states, states_in_words
 from jbirl.mdp.task_table import SHARED, Positions, TaskTable
 
 if TYPE_CHECKING:
@@ -354,7 +354,7 @@ class Tasks:
         return digest(self.names, self._rows_digest, *self.ends, int(self.horizon or 0), *others)
 
     def describe(self) -> str:
-        parts = [counted(self.n_states, "state"), counted(len(self.pairs.state), "legal pair")]
+        parts = [states_in_words(self.states), counted(len(self.pairs.state), "legal pair")]
         if self.are_named:
             parts.insert(0, counted(len(self), "task") + " (one a goal)" * self.by_goal)
             parts[-1] += "" if self.by_goal else f" ({self.n_shared:,} shared)"
