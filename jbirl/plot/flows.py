@@ -15,6 +15,7 @@ from jbirl.core.errors import InputError
 from jbirl.core.sparse import find
 from jbirl.data.decisions import UNSEEN
 from jbirl.data.task_demonstrations import TaskDemonstrations
+from jbirl.mdp.history import own_states, without_history
 from jbirl.mdp.task_table import SHARED
 from jbirl.mdp.tasks import Tasks
 from jbirl.plot.canvas import FONT_SIZE, POSTERIOR, add_axes, new_figure, set_title
@@ -29,7 +30,7 @@ def plot_flows(posterior: Posterior) -> Figure:
     """Expected flows are from playing every episode again, from its start, at its subject's posterior mean."""
     problem = posterior.require_problem().in_tasks
     tasks, demos = problem.mdp, problem.demos
-    _, moves, lines = network_of(tasks)
+    _, moves, lines = network_of(without_history(tasks))
     observed, times = (
         _flows(demos, moves),
         int(np.clip(REPLAYED_DECISIONS // max(demos.n_decisions, 1), 1, MAX_REPLAYS)),
@@ -97,7 +98,8 @@ def _flows(demos: TaskDemonstrations, moves: Int[np.ndarray, " moves"]) -> Float
     unseen, seen = np.flatnonzero(next_state == UNSEEN), np.flatnonzero(next_state != UNSEEN)
     owner, outcome = tasks.outcomes_of(tasks.pair_of(task[unseen], state[unseen], action[unseen]))
     rows, reached = np.append(seen, unseen[owner]), np.append(next_state[seen], tasks.outcomes.next_state[outcome])
-    move = find(moves, state[rows] * np.int64(tasks.n_states) + reached)
+    states, own = own_states(tasks.states)
+    move = find(moves, own[state[rows]] * np.int64(len(states)) + own[reached])
     shares = weight[rows] * np.append(np.ones(len(seen)), tasks.outcomes.probability[outcome])
     return np.bincount(move[move >= 0], shares[move >= 0], len(moves))
 

@@ -11,6 +11,7 @@ from matplotlib.colors import Colormap
 from matplotlib.image import AxesImage
 
 from jbirl.core.errors import InputError
+from jbirl.mdp.history import own_states
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import first_step
 from jbirl.mdp.solvers import Policy
@@ -117,6 +118,7 @@ def action_directions(mdp: MDP) -> Float[np.ndarray, "states actions 2"]:
     """
     cells, shown = cells_of(mdp)
     state, action, next_state, probability = mdp.transitions
+    next_state = own_states(mdp.states)[1][next_state]
     step = (cells[next_state] - cells[state]) * (shown[state] & shown[next_state])[:, None]
     # Long jumps, such as a fall back to the start, say little about where an action was aimed.
     pull = step * (probability / np.maximum(np.square(step).sum(axis=1), 1))[:, None]

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.core.errors import InputError
+from jbirl.mdp.history import over_copies
 from jbirl.mdp.mdp import MDP
 from jbirl.plot.canvas import BEHIND_ARROWS, FONT_SIZE, INK, add_axes, new_figure, plain
 from jbirl.plot.figures import map_note, mean_choices_on_map, reward_on_map
@@ -40,7 +41,8 @@ def plot_tasks(posterior: Posterior) -> Figure:
     problems, scenarios = [run.require_problem() for run in runs], [Scenarios.unchecked(run) for run in runs]
     means, sds = zip(*(reward_on_map(one, posterior) for one in scenarios), strict=True)
     policies = [mean_choices_on_map(one, posterior) for one in scenarios]
-    visits, choices = [one.demos.visits for one in problems], [one.demos.likely_counts() for one in problems]
+    visits = [over_copies(one.demos.visits, one.mdp.states) for one in problems]
+    choices = [over_copies(one.demos.likely_counts(), one.mdp.states) for one in problems]
     rewarded = "Mean reward, and its policy" + "\nat step 0" * bool(tasks.horizon)
     rows: Any = (
         ("Decisions", visits, Scale.of_sizes(np.concatenate(visits), BEHIND_ARROWS), choices),
