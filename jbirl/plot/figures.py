@@ -16,6 +16,7 @@ from jbirl.analysis.numpy_solver import solve_in_numpy
 from jbirl.analysis.scenarios import Scenarios
 from jbirl.core.errors import InputError
 from jbirl.io.output import OutputFolder
+from jbirl.mdp.history import over_copies
 from jbirl.mdp.policies import greedy_policy, uniform_policy
 from jbirl.mdp.tasks import POINTS, Tasks
 from jbirl.plot.canvas import BEHIND_ARROWS, ENCODERS, FONT_SIZE, add_axes, new_figure, plain, set_title
@@ -103,10 +104,10 @@ def plot_world(posterior: Posterior, *, truth: Truth = None) -> Figure:
         sheet.add_scale(draw_map(sheet.next_panel(), mdp, true, title=f"True {subject}", **coloured), scale.extend)
 
     if has_demos:
-        ax, visits = sheet.next_panel(), problem.demos.visits
+        ax, visits = sheet.next_panel(), over_copies(problem.demos.visits, mdp.states)
         title = f"Demonstrations: {problem.demos.n_decisions:,} decisions"
         sheet.add_scale(draw_map(ax, mdp, visits, title=title, limits=(0, max(visits.max(), 1)), cmap=BEHIND_ARROWS))
-        draw_choices(ax, mdp, problem.demos.likely_counts())
+        draw_choices(ax, mdp, over_copies(problem.demos.likely_counts(), mdp.states))
 
     sheet.add_scale(
         draw_map(sheet.next_panel(), mdp, mean, title=f"Posterior mean {subject}", **coloured), scale.extend
@@ -158,8 +159,9 @@ def map_note(posterior: Posterior) -> str:
     problem = posterior.require_problem()
     values = ", ".join(dict.fromkeys(plain(f"{one.column} {one.reference}") for one in problem.conditions))
     whose = ["the typical subject's"] * bool(posterior.sections.subjects) + [f"at {values}"] * bool(values)
-    decisions = ", and the decisions are " + ("all of them" if values else "everyone's")
+    decisions = ", and the decisions are " + ("all of them" if values or problem.mdp.history else "everyone's")
     decisions *= bool(problem.demos.n_decisions and not problem.types)
+    whose += ["at an episode's first decision"] * bool(problem.mdp.history)
     return f"The reward and the policy are {' '.join(whose)}{decisions}." * bool(whose)
 
 
