@@ -88,7 +88,7 @@ def test_compare_says_that_subjects_were_not_left_out_and_shows_its_progress(com
     shown, run = [], certain_of(chooser(AGAIN, coins(0.5, 3, 2, 2)), [0, 1, 0, 0, 0])
     monkeypatch.setattr(jb, "load_run", lambda *_, **__: run)
     monkeypatch.setattr(progress.Progress, "update", lambda _, status: shown.append(status))
-    status, output = command("compare one other")
+    status, output = command("compare one other --by decision")
     assert status == 0 and "of known subjects were left out" in output and "3 subjects as independent" in output
     assert shown[1] == "[##########..........] Scoring run 1 of 2, 100% done" and len(shown) == 4
     assert "subjects" not in str(jb.compare([cases.ferry_posterior()] * 2))

@@ -196,7 +196,7 @@ def assert_compared(result, terms, unit):
 
 def test_pooled_hierarchical_and_habitual_runs_match_exact_leave_one_out():
     table, models = rivals()
-    result = jb.compare({name: run for name, (run, _) in models.items()})
+    result = jb.compare({name: run for name, (run, _) in models.items()}, by="decision")
     assert_compared(result, {name: elpd for name, (_, elpd) in models.items()}, table["subject"])
 
 

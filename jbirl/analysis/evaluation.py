@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Float
 
+from jbirl.analysis.aftermath import Payoffs, aftermath_of
 from jbirl.analysis.choices import mean_choices
 from jbirl.analysis.forecasts import forecast_of
 from jbirl.analysis.judgements import JudgementForecast
@@ -77,7 +78,8 @@ def evaluate(
 
     The counting baseline predicts from the fitted demonstrations' counts plus 0.5. Preferences get their bits, those
     of chance, and the share judged right. Fitted subjects are scored by their own draws, and others by the population.
-    Your own `evidence` gets `NAME_bits`. An agent's memory starts afresh at each subject's first decision in `demos`.
+    Your own `evidence` gets `NAME_bits`. An agent's memory starts afresh at each subject's first decision in `demos`,
+    and it gets one more baseline, which counts by the last choice at the state and what came of it.
     """
     import pandas as pd
 
@@ -159,7 +161,25 @@ def _decision_scores(posterior: Posterior, decisions: Decisions) -> ByRow:
         counting = log_counting(situations, part.problem.decisions, leave_one_out=False)
         nats = forecast.log_means(), counting[seen], situations.log_uniform(forecast.mean_probabilities)[seen]
         by_row[:, part.rows] = np.vstack([np.array(nats) / math.log(2), forecast.misses()])[:, forecast.observation]
-    return dict(zip(("model_bits", "counting_bits", "uniform_bits", "zero_one_loss"), by_row, strict=True))
+    scores = dict(zip(("model_bits", "counting_bits", "uniform_bits", "zero_one_loss"), by_row, strict=True))
+    if decisions.pooled.expert.remembers:
+        scores["last_choice_bits"] = _by_last_choice(decisions, Payoffs.of(posterior), 2 ** -scores["uniform_bits"])
+    return scores
+
+
+def _by_last_choice(decisions: Decisions, payoffs: Payoffs, options: np.ndarray) -> Float[np.ndarray, " rows"]:
+    """Counting the fitted decisions that had the same state, last choice there, and outcome of that choice."""
+    sides = [one for one in (decisions.fitted, decisions.demos) if one.n_decisions]
+    afters = [aftermath_of(one, decisions.pooled.expert, payoffs) for one in sides]
+    keys = np.hstack(
+        [[*one.table.moves[:2], *after[1:], one.table.action] for one, after in zip(sides, afters, strict=True)]
+    )
+    groups, fitted = (
+        (np.unique(part, return_inverse=True, axis=1)[1].ravel() for part in (keys, keys[:-1])),
+        len(decisions.fitted.table),
+    )
+    taken, total = (np.bincount(one[:fitted], minlength=one.max() + 1)[one[fitted:]] for one in groups)
+    return np.log2((taken + PSEUDOCOUNT) / (total + PSEUDOCOUNT * options))
 
 
 def _by_subject(rows: Rows, terms: Any) -> Float[np.ndarray, " subjects"]:

@@ -23,7 +23,7 @@ from jbirl.mdp.task_table import Positions
 from jbirl.model.agents.agent import Agent, Memory, masked_logits
 from jbirl.model.agents.world import Situation, World
 from jbirl.model.evidence.observations import Behaviour, in_each_lane
-from jbirl.model.evidence.sequences import Lived, Sequences, first_memory, lives_of, log_policy_from, remembered
+from jbirl.model.evidence.sequences import Lived, Sequences, first_memory, life_of_each_row, log_policy_from, remembered
 from jbirl.model.likelihood import WorldLikelihood
 
 Shown = tuple[World, Behaviour]
@@ -54,9 +54,9 @@ def lived_again(
 
 
 def _life_of_each_episode(table: Decisions, agent: Agent) -> Positions:
-    order, life = np.lexsort((table.episode, table.subject)), np.zeros(table.n_episodes, int)
-    life[table.episode[order]] = of_row = lives_of(table.take(order), agent)
-    if agent.remembers and (life[table.episode[order]] != of_row).any():
+    life = np.zeros(table.n_episodes, int)
+    life[table.episode] = of_row = life_of_each_row(table, agent)
+    if agent.remembers and (life[table.episode] != of_row).any():
         raise InputError(f"the {agent.reset} changes within some episodes, so they cannot be played again; split them")
     return life
 

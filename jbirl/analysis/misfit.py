@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import betaln, expit, logit, xlog1py, xlogy
 
+from jbirl.analysis.aftermath import Payoffs
 from jbirl.analysis.evaluation import PSEUDOCOUNT, log_counting
 from jbirl.analysis.judgements import JudgementForecast
 from jbirl.analysis.patterns import REMEMBER, Errors
@@ -51,6 +52,8 @@ class FitCheck:
     is_local: bool = False
     """Whether all that was found is one choice or a few, in a model that is otherwise no worse than counting."""
     is_of_fitted: bool = True
+    last_choice_bits: float | None = None
+    """For a learner: as `counting_bits`, by the last choice at the state and what came of it too."""
 
     @property
     def misfits(self) -> bool:
@@ -72,6 +75,8 @@ class FitCheck:
         lines = []
         if not math.isnan(self.model_bits):
             own = "" if self.subject_counting_bits is None else f" (by subject {self.subject_counting_bits:z.3f})"
+            if self.last_choice_bits is not None:
+                own += f", by the last choice and its outcome {self.last_choice_bits:z.3f}"
             lines.append(
                 f"Bits a decision (higher is better): model {self.model_bits:z.3f}, "
                 f"leave-one-out counting {self.counting_bits:z.3f}{own}, uniform guessing {self.uniform_bits:z.3f}."
@@ -126,7 +131,7 @@ def check_fit(
 
 
 def _check_decisions(posterior: Posterior, decisions: Decisions, is_own: bool) -> tuple[FitCheck, list[Finding]]:
-    errors, nats, allowed, is_fitted = Errors(decisions), np.zeros(3), 0.0, True
+    errors, nats, allowed, is_fitted = Errors(decisions, Payoffs.of(posterior)), np.zeros(3), 0.0, True
     outliers, places_off = list[_Outlier](), 0
     for predicted in predictions(posterior, decisions, is_own):
         errors.add(predicted)
@@ -170,8 +175,13 @@ def _check_decisions(posterior: Posterior, decisions: Decisions, is_own: bool) -
     own = None
     if is_fitted and decisions.rows.are_by_subject:
         own = errors.counted(errors.place, errors.subject).left_out(errors.n_outcomes) * in_bits
+    last = (
+        errors.counted(errors.place, *errors.after[1:]).left_out(errors.n_outcomes) * in_bits
+        if errors.remembers
+        else None
+    )
     model, counting, uniform = (nats * in_bits).tolist()
-    check = FitCheck(model, counting, uniform, subject_counting_bits=own, is_of_fitted=is_own)
+    check = FitCheck(model, counting, uniform, subject_counting_bits=own, is_of_fitted=is_own, last_choice_bits=last)
     return check, first + by_state + [finding for finding in patterns if finding not in first]
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jbirl.analysis.aftermath import CERTAIN, LIKELY, Aftermath, Payoffs, aftermath_of
 from jbirl.analysis.predictions import Prediction
 from jbirl.analysis.rivals import (
     CLEAR,
@@ -50,7 +51,8 @@ class Split(NamedTuple):
 class Errors:
     """Each row of the decisions beside what the model predicts there, once all the parts have been `add`ed."""
 
-    def __init__(self, decisions: Decisions) -> None:
+    def __init__(self, decisions: Decisions, payoffs: Payoffs) -> None:
+        self.payoffs, self.remembers = payoffs, decisions.pooled.expert.remembers
         self.decisions, self.counts, self.subject = decisions, decisions.rows.counts, decisions.rows.subject
         self.place, self.situation, self.outcome, self.n_outcomes = np.full((4, len(self.counts)), -1)
         self.chance, self.chance_at_place, self.uniform, self.chance_of_last = np.zeros((4, len(self.counts)))
@@ -58,6 +60,7 @@ class Errors:
         self.before = rows_before(self.episode)
         self.last_action = np.where(self.before >= 0, decisions.table.action[self.before], UNSEEN)
         self._placebo, self._chance_of_placebo = _shuffled(self.last_action, self.subject), np.zeros(len(self.counts))
+        self._chance_of_staying = np.zeros(len(self.counts))
 
     def add(self, predicted: Prediction) -> None:
         forecast, situations = predicted.forecast, predicted.forecast.situations
@@ -70,9 +73,14 @@ class Errors:
         self.chance[rows] = chances[situation, column].clip(LEAST, 1)
         self.chance_at_place[rows] = (expected[place, column] / expected.sum(axis=1).clip(LEAST)[place]).clip(LEAST, 1)
         self.uniform[rows] = np.exp(situations.log_uniform(forecast.mean_probabilities))[place, column]
-        for action, chance in ((self.last_action, self.chance_of_last), (self._placebo, self._chance_of_placebo)):
+        wanted = [(self.last_action, self.chance_of_last), (self._placebo, self._chance_of_placebo)]
+        for action, chance in wanted + ([(self.after.action, self._chance_of_staying)] if self.remembers else []):
             column = situations.mdp.column_of(state, action[rows])
             chance[rows] = np.where((column >= 0) & (place < situations.first_move), chances[situation, column], 0)
+
+    @functools.cached_property
+    def after(self) -> Aftermath:
+        return aftermath_of(self.decisions.demos, self.decisions.pooled.expert, self.payoffs)
 
     def counted(self, *keys: Indices) -> Counted:
         return Counted.of(grouped(*keys), self.outcome, self.counts)
@@ -132,6 +140,14 @@ class Errors:
         """
         if self.decisions.table.count is not None:
             return []
+        found = self._within_lives(infers_habit, is_known_well)
+        if self.remembers:
+            return found + (self._tilt() if is_known_well else [])
+        if self._is_sorted or any(_learner() in one.cure for one in found):
+            return found
+        return found + self._best("Its errors depend on earlier episodes", self._lessons())
+
+    def _within_lives(self, infers_habit: bool, is_known_well: bool) -> list[Finding]:
         last = self._best("Its errors depend on the last choice", self._last_choices(infers_habit))
         time = self._best("Its errors depend on time", self._times())
         best = max(last + time, default=Finding(0, "", ""))
@@ -173,8 +189,55 @@ class Errors:
             describe = _after(earlier, lambda row: f"{decisions.describe_outcome(row)} on the last visit")
             # A habit ends with its episode, so it cannot show where every episode is one decision.
             joined = f", or each session as one episode with {_repeat()}" * bool((self.before < 0).all())
-            cure = f"{REMEMBER}{joined}; if they learn, no fixed reward fits"
+            cure = f"{REMEMBER}{joined}; if they learn, {_learner()}"
             yield Split(np.where(earlier >= 0, self.outcome[earlier], -1), describe, cure)
+
+    def _lessons(self) -> Iterator[Split]:
+        """What one who learns would go by."""
+        if not (after := self.after).row.max() < 0:
+            cure = f"a learner, {_learner()}"
+            yield Split(after.action, _after(after.row, self._in_last_episode), cure)
+            yield Split(grouped(after.action + 1, after.move, after.result), self._after_lesson, cure)
+
+    def _in_last_episode(self, row: int) -> str:
+        return f"{self.decisions.describe_outcome(row)} there in an earlier episode"
+
+    def _after_lesson(self, row: int) -> str:
+        after, words = self.after, _after(self.after.row, self._in_last_episode)(row)
+        if after.row[row] < 0:
+            return words
+        words += f", {'a likely' if after.move[row] == LIKELY else 'an unlikely'} move" * bool(
+            after.move[row] != CERTAIN
+        )
+        if self.payoffs.weights:
+            return f"{words} and a {'better' if after.result[row] else 'worse'} outcome than usual"
+        return f"{words} and an end at {self.decisions.demos.mdp.states[after.result[row]]!r}"
+
+    def _tilt(self) -> list[Finding]:
+        """To a learner no two decisions are alike, so this rival does not count.
+
+        It adds to the logit of the last choice at a state, by an amount that depends on what came of that choice.
+        """
+        after, chance = self.after, self._chance_of_staying
+        stays, rows = after.action == self.decisions.table.action, np.flatnonzero(chance > 0)
+        if not len(rows):
+            return []
+        group = grouped(after.move[rows] + 1, after.result[rows])
+        parts = np.split(rows[np.argsort(group, kind="stable")], np.cumsum(np.bincount(group))[:-1])
+        each = [mixed([0, mixed(for_a_habit(chance[part].clip(max=1), stays[part]))]) for part in parts]
+        if not self.is_clear(gain := sum(each)):
+            return []
+        part = parts[int(np.argmax(each))]
+        what = self._after_lesson(part[0]).replace(
+            self._in_last_episode(after.row[part[0]]), "a choice at the same state"
+        )
+        found = expectation("a repeat", chance[part].sum(), stays[part].sum())
+        text = f"Its errors depend on what came of the last choice, and allowing for it gains {self.bits(gain)}:"
+        text += f"{what.removeprefix(',')}, {found}."
+        settings = (
+            option(name, prior) for name, prior in (("stickiness", "normal:0,1"), ("negative_rate", "uniform:0,1"))
+        )
+        return [Finding(gain, text, f"another rule of learning, as with {', '.join(settings)}, a trace or lookahead")]
 
     def _times(self) -> Iterator[Split]:
         if self._are_paths and self.decisions.pooled.mdp.horizon is None:
@@ -185,7 +248,7 @@ class Errors:
             words = ", in decisions {:,} to {:,} of an episode"
             yield Split(span, lambda row: words.format(2 ** int(span[row] - 1), 2 ** int(span[row]) - 1), cure)
         visit, length = self._visit, SHORTEST_PERIOD
-        cure = "fitting the periods apart, or as tasks with features of their own; if they learn, no fixed reward fits"
+        cure = f"fitting the periods apart, or as tasks with features of their own; if they learn, {_learner()}"
         while length <= visit.max() and not self._is_sorted:
 
             def describe(row: int, length: int = length) -> str:
@@ -245,6 +308,10 @@ class Errors:
 
 def _after(earlier: Indices, describe: Callable[[int], str]) -> Callable[[int], str]:
     return lambda row: ", at the start" if earlier[row] < 0 else f", after {describe(earlier[row])}"
+
+
+def _learner() -> str:
+    return either("expert=jbirl.QLearning()", "--expert q-learning")
 
 
 def _repeat() -> str:

@@ -20,8 +20,9 @@ from jbirl.analysis.evaluation import PSEUDOCOUNT
 from jbirl.data.tallies import Indices
 
 FALSE_ALARMS = 0.01
-# Counting by state, by situation and by subject; one outcome; a habit, the last choice and time; moves; judgements.
-CHECKS = 9
+# Counting by state, by situation and by subject; one outcome; a habit, the last choice, its outcome and time; moves;
+# judgements.
+CHECKS = 10
 ALARMS_A_CHECK = FALSE_ALARMS / CHECKS
 CLEAR = -math.log(ALARMS_A_CHECK)
 # How many decisions the model's own prediction is worth to a rival that counts.

@@ -79,7 +79,7 @@ class Agent(Parametric):
 
     def explain(self, memory: Memory, step: Step, next_action: Index) -> dict[str, Number]:
         """Numbers for `jbirl.explain`, from its memory before a decision. `next_action` follows, unless it is last."""
-        return {"value": step.here.q[step.action]} if self.plans else {}
+        return {"value": self.logits(memory, step.here)[step.action] / self.alpha}
 
     def has(self, name: str) -> bool:
         """Whether a parameter is other than its default. For an `optional` one, its methods may branch on this."""

@@ -115,7 +115,7 @@ class Sequences(Observations):
         order = np.lexsort((table.episode, table.subject))
         lived = table.take(order)
         is_first = np.diff(table.episode[order], prepend=-1) != 0
-        sequence = lives_of(lived, agent)
+        sequence = _lives(lived, agent)
         step, width = rank_in_group(sequence), int(sequence.max()) + 1
 
         def in_sequences(values: np.ndarray) -> np.ndarray:
@@ -240,12 +240,17 @@ def remembered(agent: Agent, memory: Memory, step: Step) -> Memory:
     return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), later, memory)
 
 
-def lives_of(lived: Decisions, agent: Agent) -> Int[np.ndarray, " rows"]:
+def _lives(lived: Decisions, agent: Agent) -> Int[np.ndarray, " rows"]:
     """For rows in the order lived: a memory starts afresh with each subject, and wherever its `reset` changes."""
     if not agent.remembers:
         return np.arange(len(lived))
     keys = [lived.subject] + ([] if agent.reset is None else [lived.columns[agent.reset]])
     return np.append(0, np.cumsum(np.any([key[1:] != key[:-1] for key in keys], axis=0)))[: len(lived)]
+
+
+def life_of_each_row(table: Decisions, agent: Agent) -> Int[np.ndarray, " rows"]:
+    order = np.lexsort((table.episode, table.subject))
+    return _lives(table.take(order), agent)[np.argsort(order)]
 
 
 def where_each_led(demos: Demonstrations) -> Int[np.ndarray, " rows"]:
