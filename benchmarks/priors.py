@@ -11,11 +11,8 @@ from benchmarks.harness import Bench
 
 
 def learned_priors(bench: Bench) -> None:
-    nuts = bench.plain_nuts(bench.reference("grid10"))
     for name, prior, most in (("grid10", "shrink:1", 0.2), ("grid10", "sparse:1", 0.6), ("mouse", "shrink:1", 0.4)):
-        ours = bench.fit(bench.reference(name), f"--prior={prior}", repeat=False)
-        work = f"{ours['run']}: time ÷ plain NUTS's on grid10"
-        bench.target(work, ours["total"] / nuts["total"], high=most, counts=ours["counts"])
+        bench.fit_within(bench.fit(bench.reference(name), f"--prior={prior}", repeat=False), most)
     bench.fit(bench.reference("wide12"), "--prior=shrink:10", repeat=False)
 
 
@@ -25,25 +22,17 @@ def objectworld(bench: Bench) -> None:
     demos = jb.simulate(jax.random.key(0), world.mdp, expert.policy(world.mdp, world.reward), episodes=8, steps=8)
     problem = jb.Problem(world.mdp, demos, prior="normal:0,1", reward=world.features, expert=expert)
     task = tasks.write_task(bench.fresh_folder() / "32×32 Objectworld", problem)
-    ours, nuts = bench.fit(task, "--prior=smooth:1", repeat=False), bench.plain_nuts(bench.reference("grid10"))
-    work = f"{ours['run']}: time ÷ plain NUTS's on grid10"
-    bench.target(work, ours["total"] / nuts["total"], high=8, counts=ours["counts"])
-    bench.target(f"{ours['run']}: peak GB", ours["peak GB"], high=2, counts=ours["counts"])
+    bench.fit_within(bench.fit(task, "--prior=smooth:1", repeat=False), 8, 2)
 
 
 def small_fits(bench: Bench) -> None:
     """The experiment on the QVIRL paper's 100 grids."""
-    out, nuts = bench.fresh_folder(), bench.plain_nuts(bench.reference("grid10"))
-    process = bench.run("benchmarks.priors", f"--out={out}")
+    process = bench.run("benchmarks.priors", f"--out={(out := bench.fresh_folder())}")
     runs = pd.read_csv(out / "runs.csv")
-    counts = bool(runs["converged"].all())
+    counts, coverage = bool(runs["converged"].all()), runs["coverage"].mean()
     bench.record("small fits", {"seconds": process.seconds, "compiling after the first": runs["compiling"][1:].sum()})
-    bench.target(
-        "100 small fits: time ÷ plain NUTS's on grid10", process.seconds / nuts["total"], high=3, counts=counts
-    )
-    bench.target(
-        "the same: share of the truth in the 90% intervals", runs["coverage"].mean(), 0.885, 0.915, counts=counts
-    )
+    bench.within("100 small fits", process, 3, counts=counts)
+    bench.target("100 small fits: share of the truth in the 90% intervals", coverage, 0.885, 0.915, counts=counts)
 
 
 if __name__ == "__main__":
