@@ -120,6 +120,7 @@ def test_choices_give_the_conditional_logit():
     problem = jb.Problem(mdp, demos, reward=features, prior="normal:0,1", vary="none")
     expected = logit(CHOICES.join(pd.get_dummies(CHOICES["action"], dtype=float)), weights)
     assert problem.log_likelihood(np.array([*weights.values()])) == pytest.approx(expected, rel=1e-5)
+    assert jb.read_choices(jb.choices_table(demos, features)[::-1], constants=True).features.names == features.names
     assert jb.read_choices(CHOICES, constants=True, use="time").features.names == ("time", "car", "walk")
     assert jb.read_choices(CHOICES, constants=True, use=["time", "car"]).features.names == ("time", "car")
 

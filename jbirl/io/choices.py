@@ -160,7 +160,10 @@ def _features(
     own = {name: values for name, values in table.numbers.items() if name != "chosen"}
     require_finite(table, own)
     named = list(actions[1:] if constants is True else constants or ())
-    for name in own.keys() & named if constants is True else ():
+    # A table that has its constants already, as a simulated one does, gets no more.
+    written = [name for name in own if name in actions and (own[name] == (action == actions.find(name))).all()]
+    named = written if constants is True and len(written) >= len(named) else named
+    for name in (own.keys() & named).difference(written) if constants is True else ():
         raise table.origin.error(f"{option('constants')} would add the feature {name!r}, which is a column already")
     if constants is True and use and set(use).isdisjoint(named):
         use = [*use, *named]
