@@ -174,3 +174,14 @@ def test_every_command_keeps_the_user_s_states_under_a_history(command):
     assert visits.sum() - 1 == pytest.approx(means(prediction, "scenario", "length").item())
     with refused("give the whole of the other world"):
         jb.predict(run, change=frame("state,action,closed / a,stay,1"))
+
+
+def test_maps_show_all_the_decisions_at_a_state_whatever_came_before():
+    world, plain = jb.demo_problem(0, 3)
+    features = jb.read_features(
+        pd.DataFrame({"state": [*range(9), 0], "previous_state": [None] * 9 + [1], "f": 1}), world.mdp
+    )
+    wide = jb.Problem(world.mdp, plain.demos, reward=features, prior="normal:0,1")
+    drawn, expected = (jb.plot_world(from_the_prior(one)).axes[0] for one in (wide, plain))
+    np.testing.assert_array_equal(drawn.images[0].get_array(), expected.images[0].get_array())
+    np.testing.assert_allclose(drawn.collections[0].U, expected.collections[0].U)
