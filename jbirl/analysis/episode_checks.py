@@ -127,7 +127,7 @@ def check_episodes(posterior: Posterior, *, seed: int = 0) -> EpisodeCheck:
     tasks, observed = pooled.mdp, Observed.of(pooled.demos, PATIENCE)
     discount = float(pooled.space.split(problem.typical(posterior.mean[None])[0])["discount"])
     if problem.expert.remembers:
-        kept, work = _whole_lives(generator, observed), WORK / MAX_STUDIES
+        kept, work = whole_lives(generator, observed), WORK / MAX_STUDIES
     else:
         kept, work = _affordable(generator, tasks, observed, discount, bool(posterior.sections.subjects))
     studies = int(np.clip(DECISIONS // observed.length[kept].sum() // 20 * 20 - 1, MIN_STUDIES, MAX_STUDIES))
@@ -162,7 +162,7 @@ def _kinds_of_end(
     return np.where(has_ended | ~has_ended.any(), end, UNFINISHED)
 
 
-def _whole_lives(generator: np.random.Generator, observed: Observed) -> Positions:
+def whole_lives(generator: np.random.Generator, observed: Observed) -> Positions:
     """The episodes of as many subjects as is quick. Each life is played a decision at a time, so only its start."""
     subject, length = observed.starts.subject, observed.length
     order = np.argsort(subject, kind="stable")

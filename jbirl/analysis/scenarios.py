@@ -58,6 +58,11 @@ class Scenarios:
     @staticmethod
     def of(posterior: Posterior, mdp: MDP | None = None, features: Features | None = None) -> Scenarios:
         posterior.require_converged()
+        for name in posterior.require_problem().expert.weighed[:1]:
+            raise InputError(
+                f"this run's reward includes the outcome {name!r}, and only the demonstrations say what an action pays "
+                "of it, so there is no reward to plan with; `explain` and `predict` say what the learner does"
+            )
         return Scenarios.unchecked(posterior, mdp, features)
 
     @staticmethod

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -19,14 +19,19 @@ TOWN_INPUTS = {"transitions": "network.csv", "features": "features.csv", "layout
 
 def demo(
     example: Annotated[
-        Literal["grid", "routes", "subjects", "types"],
+        Literal["grid", "routes", "subjects", "learners", "types"],
         Option(
             help="A tutor in a random grid world, trips through a town, two groups of subjects who take risks, "
-            "or walkers of three types."
+            "two groups who learn on and off a drug, or walkers of three types."
         ),
     ] = "grid",
     size: Annotated[
-        int, Option(min=3, max=32, help="The side of the grid, the town's in junctions, or a balloon's most pumps.")
+        int,
+        Option(
+            min=3,
+            max=32,
+            help="The side of the grid, the town's in junctions, a balloon's most pumps, or tens of trials.",
+        ),
     ] = 8,
     seed: options.Seed = 0,
     figures: options.Figures = "png",
@@ -35,9 +40,8 @@ def demo(
 ) -> None:
     """Make a small study, write it as input files, and infer its reward."""
     set_up_jax()
-    {"grid": _grid_demo, "routes": _routes_demo, "subjects": _subjects_demo, "types": _types_demo}[example](
-        size, seed, overwrite, out, figures
-    )
+    examples = {"grid": _grid_demo, "routes": _routes_demo, "subjects": _subjects_demo, "types": _types_demo}
+    (examples | {"learners": _learners_demo})[example](size, seed, overwrite, out, figures)
 
 
 def _subjects_demo(size: int, seed: int, overwrite: bool, out: Path, figures: options.Figures) -> None:
@@ -54,6 +58,33 @@ def _subjects_demo(size: int, seed: int, overwrite: bool, out: Path, figures: op
         print("The truth:", ", ".join(f"{name} {study.truth[name]:g}" for name in posterior.summary().index))
     inputs = (f"--{option}={out / name}" for option, name in files.items())
     command = ["jbirl", "fit", *inputs, "--discount=1", "--expert=maxent", f"--prior={problem.prior}"]
+    print(f"Open {out / f'subjects.{figures}'} to see the subjects. This fits the same files:\n  {shlex.join(command)}")
+
+
+def _learners_demo(size: int, seed: int, overwrite: bool, out: Path, figures: options.Figures) -> None:
+    study, files = jb.bandit_study(seed, trials=10 * size), {name: f"{name}.csv" for name in ("demos", "subjects")}
+    learner, vary, within = (
+        jb.QLearning(outcomes="points", reset="session"),
+        ["points", "learning_rate"],
+        "learning_rate:session",
+    )
+    mdp, demos, _ = jb.read_world_of_log(study.demos, expert=learner)
+    population: dict[str, Any] = {
+        "vary": vary,
+        "population": "independent",
+        "covariates": jb.read_subjects(study.subjects),
+    }
+    problem = jb.Problem(mdp, demos, prior="normal:0,5", expert=learner, within=within, **population)
+    folder = jb.RunFolder(out, overwrite=overwrite, extras=[*jb.RunFolder.extras_of(problem, figures), *files.values()])
+    print("Simulated subjects in two groups learn which of two arms pays more often, on a placebo and on a drug.")
+    with fitted(problem, folder, seed) as (posterior, scratch):
+        jb.save_figures(posterior, scratch, truth=[study.truth[name] for name in posterior.parameters], format=figures)
+        for option, name in files.items():
+            jb.write_table(getattr(study, option), scratch / name)
+        print("The truth:", ", ".join(f"{name} {study.truth[name]:g}" for name in posterior.summary().index))
+    command = ["jbirl", "fit", *(f"--{option}={out / name}" for option, name in files.items()), "--expert=q-learning"]
+    command += ["--outcome=points", f"--prior={problem.prior}", "--reset=session", f"--within={within}"]
+    command += [*(f"--vary={name}" for name in vary), "--population=independent"]
     print(f"Open {out / f'subjects.{figures}'} to see the subjects. This fits the same files:\n  {shlex.join(command)}")
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from jbirl.analysis.decisions import mean_policy, optimal_action_probabilities
 from jbirl.analysis.evaluation import evaluate
 from jbirl.analysis.misfit import FitCheck, check_fit
+from jbirl.analysis.playing import Observed
 from jbirl.analysis.prior_checks import check_priors
 from jbirl.analysis.risk import Risk, Start, assess_risk, check_share
 from jbirl.core.errors import InputError
@@ -19,7 +20,7 @@ from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import as_probabilities
 from jbirl.mdp.solvers import Policy
 from jbirl.model.observed_moves import observed_moves
-from jbirl.plot import report_behaviour, report_checks, report_regimes, report_subjects
+from jbirl.plot import report_behaviour, report_checks, report_learning, report_regimes, report_subjects
 from jbirl.plot.canvas import BEHIND_ARROWS
 from jbirl.plot.figures import plot_intervals, plot_traces, plot_world
 from jbirl.plot.maps import draw_map, draw_policy
@@ -50,7 +51,9 @@ def report_html(
     if posterior.sections.subjects:
         decision.append(paragraph("For the typical subject. For another, use jbirl decide with that subject."))
     decision += report_regimes.whose_policy(problem)
-    decision += _policy(posterior.of_subject().in_task(task), policy, level, start)
+    # Where outcomes are the reward, the world does not say what a policy would earn.
+    if has_policy := not problem.expert.weighed or policy is not None or start is not None:
+        decision += _policy(posterior.of_subject().in_task(task), policy, level, start)
 
     fit, sections = check_fit(posterior) if problem.demos.n_decisions or problem.preferences else None, {}
     cautions = [caution(message) for message in check_priors(posterior).messages()]
@@ -64,7 +67,12 @@ def report_html(
         sections["Rewards"] = cautions + _parameters(posterior)
     sections |= report_regimes.sections(posterior)
     if fit is not None and problem.demos.n_decisions:
-        sections |= {"Episodes": report_checks.episodes(posterior), "Choices": report_checks.choices(posterior, fit)}
+        if problem.expert.remembers:
+            sections["Learning"] = report_learning.learning(posterior)
+        # A learner's trials have nothing more to show if they all end alike.
+        if not problem.expert.remembers or _episodes_differ(problem.in_tasks.demos):
+            sections["Episodes"] = report_checks.episodes(posterior)
+        sections["Choices"] = report_checks.choices(posterior, fit)
     if problem.preferences is not None:
         sections["Preferences"] = report_checks.preferences(posterior)
     elif fit is None and not problem.evidence:
@@ -76,8 +84,14 @@ def report_html(
     if problem.hierarchy is not None:
         sections["All parameters"] = _parameters(posterior)
     sections |= {"Convergence": _convergence(posterior), "Reproduce": _reproduction(posterior)}
-    sections["Policy and risk"] = decision
+    sections |= {"Policy and risk": decision} if has_policy else {}
     return page("jbirl report", _banner(posterior, fit, sections) + facts(describe_run(posterior)), sections)
+
+
+def _episodes_differ(demos: Any) -> bool:
+    observed = Observed.of(demos)
+    ended = observed.has_ended
+    return not ended.any() or bool(np.ptp(observed.length[ended]) or np.ptp(observed.end[ended]))
 
 
 def _banner(posterior: Posterior, fit: FitCheck | None, sections: dict[str, list[str]]) -> str:
