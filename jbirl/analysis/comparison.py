@@ -170,7 +170,7 @@ def _leave_units_out(
     if integrates:
         terms += marginal_excess(posterior, draws, report)[list(map(problem.subjects.find, rows.subjects))]
     report(1)
-    efficiency = min(1.0, float(np.median(posterior.diagnostics.ess_bulk[posterior.summarised])) / len(draws))
+    efficiency = min(1.0, float(np.median(posterior.diagnostics.ess_bulk)) / len(draws))
     elpd, shape = left_out(terms, efficiency, EVEN_WEIGHTS)
     high = np.flatnonzero(shape > _trusted_k(len(draws)))
     shape[high[has_small_weights(terms[high])]] = -np.inf
