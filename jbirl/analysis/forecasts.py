@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -27,6 +27,7 @@ from jbirl.data.conditions import Source, regimes_in
 from jbirl.mdp.kernel import BARRED
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.policies import greedy_policy
+from jbirl.model.evidence.sequences import life_of_each_row
 from jbirl.model.regimes import laid_out, padded
 from jbirl.posterior import Posterior
 
@@ -152,10 +153,20 @@ class SequenceForecast(Forecast):
     """Of an agent that is not stationary. Each decision is a situation, and each subject's memory starts afresh."""
 
     def outcomes(self, members: range) -> Iterator[tuple[int, slice, LogOutcomes]]:
+        situations, mdp = self.situations, self.situations.mdp
+        for member, draws, logs in self.along(members, _log_policies):
+            state = situations.state[situations.of_member(member)[0], None]
+            logs = logs[mdp.action_at(state, np.arange(situations.width)[None]), np.arange(len(state))[:, None]]
+            is_possible = mdp.legal[state[:, 0], :, None] & (logs > BARRED / 2)
+            yield member, draws, np.moveaxis(np.where(is_possible, logs, -np.inf), -1, 0)
+
+    def along(self, members: range, function: Callable[..., Any]) -> Iterator[tuple[int, slice, Any]]:
+        """A `function` that is called as `_log_policies` is, whose results then end in [situations, draws]."""
         problem, situations, count = self.part.problem, self.situations, len(self.draws)
         decisions, sizes = situations.decisions, np.diff(situations.edges)
         # Lives are padded to one length, so that they share a program.
-        steps = np.bincount(decisions.table.subject).max() if problem.expert.remembers else 1
+        life = life_of_each_row(decisions.table, problem.expert)
+        steps = np.bincount(life).max()
         with jax.enable_x64(True):
             bare = dataclasses.replace(problem.plain_likelihood, space=problem.space.plain, evidence=())
             likelihood = jax.device_put(in_precision(bare))
@@ -170,8 +181,7 @@ class SequenceForecast(Forecast):
             present, in_regime = np.unique(regime[rows], return_inverse=True)
             parts = sequences, laid_out(in_regime, sequences, position) if problem.conditions else None
             sequences, in_regime = jax.tree.map(functools.partial(grown, shape=(steps, width)), parts)
-            state, theta = situations.state[own], self.own(member).astype(float)
-            action = decisions.mdp.action_at(state[:, None], np.arange(situations.width)[None])
+            theta = self.own(member).astype(float)
             size = max(steps * width * len(problem.places.actions), room * problem.places.legal.size)
             lanes = int(np.clip(4 * VALUES_AT_ONCE // size, 1, count))
             for first in range(0, count, lanes):
@@ -181,15 +191,9 @@ class SequenceForecast(Forecast):
                     some = regimes(some[:, None]).reshape(-1, room * lanes)
                 with jax.enable_x64(True):
                     one = dataclasses.replace(likelihood, evidence=(in_precision(sequences),))
-                    logs = np.asarray(_log_policies(one, some, in_regime, room))[
-                        action, step[:, None], sequence[:, None], : count - first
-                    ]
-                is_possible = decisions.mdp.legal[state, :, None] & (logs > BARRED / 2)
-                yield (
-                    member,
-                    slice(first, first + logs.shape[-1]),
-                    np.moveaxis(np.where(is_possible, logs, -np.inf), -1, 0),
-                )
+                    found, tree = jax.tree.flatten(function(one, some, in_regime, room))
+                found = [np.asarray(table)[..., step, sequence, : count - first] for table in found]
+                yield member, slice(first, min(first + lanes, count)), jax.tree.unflatten(tree, found)
 
 
 class TypeForecast(Forecast):
@@ -203,14 +207,14 @@ class TypeForecast(Forecast):
         self.plain = forecast_of(posterior.of_type(1), plain, self.filter.plain_draws(draws), tolerance)
 
     def tiles(self, members: range) -> Iterator[Tile]:
-        for draws, _, logs in self._by_type():
+        for draws, _, logs in self.by_type():
             terms = self.filter.terms(logs, self.filter.log_weights(logs, self.draws[draws]))
             yield Tile(slice(0, len(self)), draws, terms[:, self.situations.row])
 
     def outcomes(self, members: range) -> Iterator[tuple[int, slice, LogOutcomes]]:
         is_ordered = self.situations.decisions.table.count is None
         weigh = self.filter.log_weights if is_ordered else self.filter.log_weights_after_all
-        for draws, log_outcomes, logs in self._by_type():
+        for draws, log_outcomes, logs in self.by_type():
             yield 0, draws, log_sum(weigh(logs, self.draws[draws])[..., None] + log_outcomes)[:, self.situations.row]
 
     def misses(self) -> Float[np.ndarray, " observations"]:
@@ -220,7 +224,7 @@ class TypeForecast(Forecast):
     def mean_probabilities(self) -> Float[np.ndarray, " transitions"]:  # type: ignore[override]
         return self.plain.mean_probabilities
 
-    def _by_type(self) -> Iterator[tuple[slice, Float[np.ndarray, "types draws rows outcomes"], ByType]]:
+    def by_type(self) -> Iterator[tuple[slice, Float[np.ndarray, "types draws rows outcomes"], ByType]]:
         """For some draws at a time: every outcome's log probability, and the observed one's."""
         plain, situations, count = copy.copy(self.plain), self.plain.situations, len(self.draws)
         types, shape = self.filter.mixture.count, (len(self.rows), situations.width)

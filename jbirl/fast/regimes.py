@@ -93,7 +93,8 @@ def gradient(world: Model, likelihood: ShiftedLikelihood) -> Gradient:
     fallback = Gradient() if plain is None else ThroughRegimes(plain)
     if likelihood.space.size <= fitted.MAX_PARAMETERS or size > MAX_PLAIN_PARAMETERS:
         return fallback
-    flat = Quadratic(*np.zeros((2, likelihood.copies, size)), np.zeros((likelihood.copies, size, size)))
+    zeros = np.zeros((likelihood.copies, size))
+    flat = Quadratic(zeros, zeros, np.zeros((likelihood.copies, size, size)))
     return FittedByRegime(fallback, flat, np.array(False))
 
 

@@ -38,8 +38,8 @@ class DriftTarget(RewardTarget):
     @classmethod
     def like(cls, target: RewardTarget) -> Self:
         """With room for the scales from the start, since a checkpoint and the compiled program keep one shape."""
-        parts = vars(target) | {"coordinates": dataclasses.replace(target.coordinates, scale=target.first_scale)}
-        return cls(**parts)
+        coordinates = dataclasses.replace(target.coordinates, scale=target.first_scale)
+        return cls(**vars(dataclasses.replace(target, coordinates=coordinates)))
 
 
 def _informed(prior: JointPrior, theta: Float[np.ndarray, "chains draws size"]) -> tuple[JointPrior, float]:
