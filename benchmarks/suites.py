@@ -153,7 +153,7 @@ def roads(bench: Bench) -> None:
     bench.fit_within(bench.fit(task, repeat=False), 0.6, 2)
     found = bench.job("routes_against_scipy", task).result
     bench.record("one value of roads", found)
-    work = "one exact value of roads: speed ÷ SciPy's LU with a solve for every destination"
+    work = "one likelihood of roads: speed ÷ SciPy's LU with a solve for every destination"
     bench.target(work, found["SciPy ms"] / found["jbirl ms"], low=2, counts=found["right"])
 
 

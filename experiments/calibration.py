@@ -47,7 +47,7 @@ CASES = {
     "in values, boltzmann": Case(200, 4, slip=0),
     "in values, maxent": Case(200, 4, expert="maxent", slip=0),
     "reflection": Case(200, 4, prior="uniform:-2,2"),
-    "fitted force": Case(200, 10, features=3),
+    "fitted gradient": Case(200, 10, features=3),
     "inferred discount": Case(200, 4, discount="uniform:0.5,0.95"),
 }
 

@@ -238,7 +238,32 @@ REGIMES = {
         TRANSITIONS.drop(columns="probability"), without_actions, vary="sun", types=2, type_by="decision", within="drug"
     ),
 }
-MODELS = BUILT_IN | OWN | REGIMES
+
+
+def single_choices(**model):
+    rng, (situation, action) = np.random.default_rng(0), np.divmod(np.arange(36), 3)
+    rows = pd.DataFrame(
+        {"subject": situation % 2, "situation": situation, "action": action, "cost": rng.normal(size=36)}
+    )
+    mdp, demos, features = jb.read_choices(rows.assign(chosen=1 * (action == situation % 3)))
+    return jb.Problem(mdp, demos, reward=features, prior="normal:0,1", **model)
+
+
+def turning_back():
+    pairs = TRANSITIONS.drop_duplicates(["state", "action"])[["state", "action"]].assign(again=0.0)
+    return study(features=pd.concat([pairs, pairs.assign(again=1.0, previous_action=pairs.action)]), prior="normal:0,1")
+
+
+OTHERS = {
+    "sarsa": lambda: study(
+        rows=with_tips, expert=jb.Sarsa(outcomes="tip", trace=0.5, stickiness=0.3), prior="normal:0,1", vary=None
+    ),
+    "single choices": lambda: single_choices(vary="none"),
+    "a mixed logit": single_choices,
+    "history": turning_back,
+    "a sparse prior": lambda: study(prior="sparse:1"),
+}
+MODELS = BUILT_IN | OWN | REGIMES | OTHERS
 
 
 @functools.cache

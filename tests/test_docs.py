@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import reference
 from test_cli import jbirl  # noqa: F401
 
 import jbirl as jb
@@ -76,6 +77,25 @@ def test_your_own_model(run_python):
 def test_a_log_alone(run_shell, run_python):
     run_shell("docs/logs.md")
     assert "(end)" in run_python("docs/logs.md")["mdp"].states
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("page", ["predictions", "priors", "types", "learners"])
+def test_longer_pages_reach_a_converged_posterior(run_python, page):
+    assert run_python(f"docs/{page}.md")["posterior"].converged
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_page_for_economists(run_python, run_shell, tmp_path):
+    run_python("docs/economists.md")
+    run_shell("docs/economists.md")
+    assert list(tmp_path.rglob("derived.csv")) and list(tmp_path.rglob("prediction.csv"))
+
+
+def test_the_reference_is_made_of_todays_docstrings():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "run `python tests/reference.py`"
 
 
 def test_the_files_and_gymnasium_pages(run_python):

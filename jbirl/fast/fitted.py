@@ -1,6 +1,6 @@
 """A gradient that solves nothing: that of a quadratic fitted to the log likelihoods seen in warm-up.
 
-With few parameters and much data the fit is close, and a draw then costs one exact value and no gradient.
+With few parameters and much data the fit is close, and a draw then costs one solve and no gradient.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A polynomial in place of a smooth and costly log likelihood, once fresh exact values have confirmed it.
+"""A polynomial in place of a smooth and costly log likelihood, once it is confirmed at fresh points.
 
 A log-concave posterior of a few parameters is pinned down by a few hundred values, where sampling takes thousands.
 """
