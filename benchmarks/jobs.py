@@ -84,7 +84,7 @@ def cost_of_a_fit(size: int, chains: int, decisions: int, features: int) -> dict
 
 
 def cost_of_a_horizon(size: int, horizon: int) -> dict[str, float]:
-    """One evaluation of the likelihood, and one with its gradient, on a slippery grid with five features at discount 1."""
+    """The likelihood, alone and with its gradient, on a slippery grid with five features at discount 1."""
     jax.config.update("jax_enable_x64", True)
     mdp, generator = jb.grid_world(size, discount=1.0).with_horizon(horizon), np.random.default_rng(0)
     demos = jb.simulate(jax.random.key(0), mdp, np.zeros(mdp.n_states, int), episodes=10, steps=horizon)
@@ -112,7 +112,7 @@ def routes_against_scipy(folder: str) -> dict[str, float]:
 
 
 def cost_of_routes(size: int, destinations: int) -> dict[str, float]:
-    """One evaluation of the likelihood, and one with its gradient, in a town with four trips to each destination."""
+    """The likelihood, alone and with its gradient, in a town with four trips to each destination."""
     town = jb.random_town(0, size, trips=1, destinations=1)
     walks, start = _walks_to_goals(town.network, destinations), time.perf_counter()
     mdp = jb.read_mdp(town.network, 1)
@@ -168,7 +168,7 @@ def plain_hierarchy(folder: str) -> dict[str, float]:
 
 
 def cost_of_subjects(subjects: int, tasks_each: int) -> dict[str, float]:
-    """One evaluation of the likelihood, and one with its gradient, where no two subjects did the same 10×10 grids."""
+    """The likelihood, alone and with its gradient, where no two subjects did the same 10×10 grids."""
     generator, grid, start = np.random.default_rng(0), jb.grid_world(10), time.perf_counter()
     task, goal = np.arange(subjects * tasks_each), generator.integers(1, 100, subjects * tasks_each)
     world = jb.read_mdp(pd.concat([jb.transitions_table(grid), pd.DataFrame({"task": task, "state": goal})]), 0.9)

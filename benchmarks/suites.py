@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 import jbirl as jb
-from benchmarks import priors, regimes, studies, tasks, what_if
+from benchmarks import learners, priors, regimes, studies, tasks, what_if
 from benchmarks.harness import Bench, Row
 
 LONG = "--ess=20000"
@@ -224,6 +224,8 @@ USUAL = (
     studies.commands,
     own_tasks,
     evidence,
+    learners.learners,
+    learners.learner_scale,
     regimes.types,
     regimes.drift,
     regimes.mouse,

@@ -12,7 +12,9 @@ from .analysis.evaluation import Evaluation as Evaluation
 from .analysis.evaluation import evaluate as evaluate
 from .analysis.evaluation import predictive_policy as predictive_policy
 from .analysis.evaluation import zero_one_loss as zero_one_loss
+from .analysis.explanations import explain as explain
 from .analysis.inference_data import to_arviz as to_arviz
+from .analysis.learning_checks import check_learning as check_learning
 from .analysis.misfit import check_fit as check_fit
 from .analysis.playing import replay as replay
 from .analysis.prior_checks import check_priors as check_priors
@@ -127,6 +129,7 @@ from .problem import Problem as Problem
 from .sampling import SAMPLERS as SAMPLERS
 from .sampling import sample as sample
 from .worlds.balloons import balloon_study as balloon_study
+from .worlds.bandits import bandit_study as bandit_study
 from .worlds.demo import demo_problem as demo_problem
 from .worlds.demonstrators import simulate as simulate
 from .worlds.demonstrators import tutor_policy as tutor_policy

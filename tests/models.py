@@ -258,6 +258,13 @@ OTHERS = {
     "sarsa": lambda: study(
         rows=with_tips, expert=jb.Sarsa(outcomes="tip", trace=0.5, stickiness=0.3), prior="normal:0,1", vary=None
     ),
+    "q-learners in tasks": lambda: study(
+        IN_TASKS,
+        rows=with_tips,
+        features=FEATURES,
+        expert=jb.QLearning(outcomes="tip", trace=0.5, lookahead=0.3, forgetting=0.1),
+        vary=["tip", "learning_rate"],
+    ),
     "single choices": lambda: single_choices(vary="none"),
     "a mixed logit": single_choices,
     "history": turning_back,

@@ -18,8 +18,7 @@ def read(text):
 
 def by_unit(demos):
     """The columns for quay-wait, quay-sail and deck-wait."""
-    unit = Rows.of_decisions(demos).unit
-    return [demos.among(np.flatnonzero(unit == one)).counts.ravel()[[0, 1, 3]].tolist() for one in np.unique(unit)]
+    return demos.counts_by_unit().toarray()[:, [0, 1, 3]].tolist()
 
 
 def test_a_row_stands_for_its_count_and_is_never_expanded():
@@ -105,3 +104,15 @@ def test_arrays_with_episodes_must_hold_possible_moves():
 def test_counted_rows_are_not_described_as_episodes():
     rows = pd.DataFrame({"subject": ["a", "b"], "state": "quay", "action": "sail", "count": [3, 4]})
     assert jb.read_demonstrations(rows, ferry()).describe() == "2 subjects, 7 decisions at 1 state"
+
+
+def test_added_rows_keep_their_times_and_their_subjects():
+    def timed(steps, subject="Al"):
+        rows = pd.DataFrame({"subject": subject, "episode": 1, "step": steps, "state": "quay", "action": "wait"})
+        return jb.read_demonstrations(rows, ferry().with_horizon(4))
+
+    assert (timed([1, 2]) + timed([3])).table.time.tolist() == [0, 1, 2]
+    with pytest.raises(jb.InputError, match="ambiguous"):
+        timed([1]) + timed([1], "al")
+    tasks = jb.Tasks.of(ferry()).with_names(["a", "b"])
+    assert not jb.TaskDemonstrations.of(tasks, dict.fromkeys("ab", read("state,action / quay,wait"))).table.is_ordered

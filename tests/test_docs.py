@@ -81,7 +81,7 @@ def test_a_log_alone(run_shell, run_python):
 
 @pytest.mark.slow
 @pytest.mark.long
-@pytest.mark.parametrize("page", ["predictions", "priors", "types", "learners"])
+@pytest.mark.parametrize("page", ["predictions", "priors", "types"])
 def test_longer_pages_reach_a_converged_posterior(run_python, page):
     assert run_python(f"docs/{page}.md")["posterior"].converged
 
@@ -92,6 +92,14 @@ def test_the_page_for_economists(run_python, run_shell, tmp_path):
     run_python("docs/economists.md")
     run_shell("docs/economists.md")
     assert list(tmp_path.rglob("derived.csv")) and list(tmp_path.rglob("prediction.csv"))
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("page", ["learners", "study-tables"])
+def test_pages_of_commands(run_shell, tmp_path, page):
+    run_shell(f"docs/{page}.md")
+    assert list(tmp_path.rglob("summary.csv"))
 
 
 def test_the_reference_is_made_of_todays_docstrings():

@@ -16,6 +16,7 @@ from jbirl.cli.compare import compare
 from jbirl.cli.demo import demo
 from jbirl.cli.estimate import estimate
 from jbirl.cli.evaluate import evaluate
+from jbirl.cli.explain import explain
 from jbirl.cli.fit import fit
 from jbirl.cli.grouping import GroupedHelp
 from jbirl.cli.options import BAD_INPUT
@@ -30,7 +31,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (demo, fit, estimate, solve, evaluate, compare, derive, predict, decide, ask, simulate, report):
+for command in (demo, fit, estimate, solve, evaluate, explain, compare, derive, predict, decide, ask, simulate, report):
     app.command(cls=GroupedHelp)(command)
 
 

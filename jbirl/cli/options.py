@@ -160,4 +160,5 @@ def priors_by_name(texts: list[str] | None) -> dict[str | None, float | str] | N
 
 
 def why_unconverged(error: jb.NotConvergedError) -> str:
-    return f"{error.posterior.verdict()} {error.advice('repeat the `jbirl fit` command with --resume --max-draws {}')}"
+    more = "and more --max-seconds" if "--max-seconds" in (error.posterior.command or "") else "--max-draws {}"
+    return f"{error.posterior.verdict()} {error.advice(f'repeat the `jbirl fit` command with --resume {more}')}"

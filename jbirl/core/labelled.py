@@ -10,6 +10,7 @@ import numpy as np
 
 from jbirl.core.errors import InputError, Origin
 from jbirl.core.labels import Labels, as_label
+from jbirl.core.spellings import NO_VALUE
 
 Axis = tuple[str, Labels] | None
 """What an axis is of, such as "state", and its labels. None leaves it as it is."""
@@ -74,6 +75,7 @@ def is_empty(value: Any) -> bool:
 def defined(values: Iterable[Any] | None, kind: str, origin: Origin) -> tuple[Labels, np.ndarray | None]:
     """The labels that these introduce, and each one's position, or None if all are empty. Some must not be."""
     texts = ["" if is_empty(value) else as_label(value) for value in (() if values is None else values)]
+    texts = ["" if text in NO_VALUE else text for text in texts]
     if not any(texts):
         return Labels(), None
     origin.refuse(np.array([not text for text in texts]), f"the {kind} is missing")

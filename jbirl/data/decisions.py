@@ -144,6 +144,11 @@ class Decisions:
         if not (len(self) and len(later)):
             return self if len(self) else later
         sides = self, later.replace(episode=later.episode + self.n_episodes)
+        steps = {self.first_step, later.first_step}
+        first_step = None if None in steps else min(steps)  # type: ignore[type-var]
+        if first_step is not None:
+            # Rows that lack the start of every episode count from the other side's.
+            sides = sides[0].counting_from(first_step), sides[1].counting_from(first_step)
         if self.count is not None or later.count is not None:
             sides = sides[0].replace(count=self.weights), sides[1].replace(count=later.weights)
         pairs = {name: [getattr(side, name) for side in sides] for name in BY_ROW if name not in AS_READ}
@@ -152,15 +157,21 @@ class Decisions:
         }
         if self.subjects and later.subjects:
             labels = Labels(dict.fromkeys((*self.subject_labels, *later.subject_labels)))
+            labels.refuse_lookalikes("subject", Origin("demonstrations"))
             moved = np.array(list(map(labels.find, later.subject_labels)))[later.subjects.of_episode]
             parts["subjects"] = Subjects(labels, np.append(self.subjects.of_episode, moved))
         columns = {
             name: np.append(one, later.columns[name]) for name, one in self.columns.items() if name in later.columns
         }
-        first_step = self.first_step if self.first_step == later.first_step else None
         return Decisions(
             **parts, columns=columns, first_step=first_step, is_ordered=self.is_ordered and later.is_ordered
         )
+
+    def counting_from(self, first_step: float) -> Decisions:
+        """Steps that begin at 0 or 1 are taken to hold some episode's first decision already."""
+        if self.time is None or self.first_step in (None, 0, 1):
+            return self
+        return self.replace(time=self.time + int(self.first_step - first_step))  # type: ignore[operator]
 
     def fingerprint(self, columns: Iterable[str]) -> str:
         """Of each subject's decisions in the order lived, with these of the other columns."""

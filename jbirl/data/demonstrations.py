@@ -23,6 +23,7 @@ from jbirl.mdp.tasks import Tasks
 
 if TYPE_CHECKING:
     import xarray as xr
+    from scipy.sparse import csr_array
 
 
 class Steps(NamedTuple):
@@ -221,6 +222,23 @@ class Demonstrations(InWorld):
         next_state = np.where(table.next_state == UNSEEN, UNSEEN, before + mdp.n_states + table.next_state)
         unrolled = table.replace(state=before + table.state, next_state=next_state, time=None)
         return Demonstrations(mdp.unrolled, unrolled, self.origin)
+
+    def counts_by_unit(self) -> csr_array | None:
+        """Counts [units, states × actions] by subject or, without two subjects, by episode.
+
+        None without two episodes either. Each distinct move whose action was not seen has a further column.
+        """
+        from scipy.sparse import csr_array
+
+        if self.table.n_episodes < 2:
+            return None
+        episode, state, action, next_state = self.steps
+        unit = self.table.subject if len(self.table.subject_labels) > 1 else episode
+        column, width = state.astype(np.int64) * self.mdp.n_actions + action, self.counts.size
+        if self.moves is not None:
+            column = np.where(action == UNSEEN, width + self.moves.observation_of(state, next_state), column)
+            width += int(np.count_nonzero(self.moves.counts))
+        return csr_array((self.table.weights, (unit, column)), shape=(unit.max() + 1, width))
 
     @property
     def fingerprint(self) -> str:

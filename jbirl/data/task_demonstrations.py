@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -21,9 +21,6 @@ from jbirl.mdp.glued import Glued
 from jbirl.mdp.mdp import MDP
 from jbirl.mdp.task_table import Positions
 from jbirl.mdp.tasks import Places, Tasks
-
-if TYPE_CHECKING:
-    pass
 
 
 class Tally(NamedTuple):
@@ -73,7 +70,11 @@ class TaskDemonstrations(InWorld):
             if not isinstance(demos, Demonstrations):
                 raise InputError("demos must come from `jbirl.read_demonstrations` or `jbirl.Demonstrations`")
             total += TaskDemonstrations._in_one_task(tasks, tasks.position(name), demos)
-        return total
+        subject, _ = np.unique([total.table.subject, total.task], axis=1)
+        # Nothing says how a subject's episodes in different tasks were interleaved.
+        return (
+            total if np.diff(subject).all() else dataclasses.replace(total, table=total.table.replace(is_ordered=False))
+        )
 
     @staticmethod
     def _in_one_task(tasks: Tasks, task: int, demos: Demonstrations) -> TaskDemonstrations:

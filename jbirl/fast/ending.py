@@ -28,7 +28,7 @@ class SweptFirst(Absorbing):
 
         # No certain way out has more steps than there are states.
         values = jax.lax.while_loop(lambda point: point.unfinished(len(start)), advance, FixedPoint.at(blank)).values
-        greedy, is_end = best_slot(backup.q(values)), (self.way_out < 0)[:, None] & (blank == 0)
+        greedy, is_end = best_slot(backup.q(values)), (blank == 0) & (self.way_out < 0)[:, None]
         ends = leading_to(backup.kernel, greedy > 0, is_end).all(0) & jnp.isfinite(values).all(0)
         return jnp.where(ends, values, blank), jnp.where(ends, greedy, way_out)
 

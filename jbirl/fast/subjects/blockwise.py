@@ -12,6 +12,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -131,15 +132,16 @@ def _costs(target: Any, leapfrogs: Any) -> Float[np.ndarray, " 4"]:
     return values * target.cost + steps * LEAPFROG_COST * math.prod(target.population.shape)
 
 
-def _proposals(seen: BlockState, iterations: Any) -> Any:
+def _proposals(seen: Any, iterations: Any) -> Any:
     """With chains and iterations on one last axis. In place of a divergent one stands the chain's own point."""
+    proposed: Any
     proposed, kept = (
         Terms(*(np.moveaxis(part[:, iterations].reshape(-1, *part.shape[2:]), 0, -1) for part in terms))
         for terms in (seen.proposed, seen.terms)
     )
     new, old = (terms.log_prior + np.median(terms.levels, axis=0) for terms in (proposed, kept))
     is_sound = (new > old - WILD) & np.isfinite(proposed.theta).all(axis=0)
-    return Terms(*(np.where(is_sound, *pair) for pair in zip(proposed, kept, strict=True)))
+    return jax.tree.map(lambda *pair: np.where(is_sound, *pair), proposed, kept)
 
 
 def _widths(target: SubjectTarget, seen: BlockState) -> Float[np.ndarray, " subjects"]:

@@ -13,7 +13,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jbirl.core.digest import digest
 from jbirl.core.errors import InputError, Origin
+from jbirl.core.labelled import is_empty
 from jbirl.core.labels import Labels, as_label, counted
+from jbirl.core.spellings import NO_VALUE
 from jbirl.core.tracing import AnyArray, pytree, static
 from jbirl.data.decisions import whole_counts
 from jbirl.model.agents.places import Places
@@ -30,7 +32,7 @@ class Evidence(Parametric):
     """A kind of observation. Name its columns, declare any `Parameter`s, and write `log_probability` for one row.
 
     An instance is made of a data frame, or a mapping of columns, and is given to `Problem` in `evidence=`. The table
-    may also have `subject`, `task`, `count` and, with a horizon, `step` from 0. Rows are independent given θ.
+    may also have `subject`, `task`, `count` and, with a horizon, `step`, as in demonstrations. Rows are independent given θ.
     """
 
     states: ClassVar[tuple[str, ...]] = ()
@@ -50,16 +52,23 @@ class Evidence(Parametric):
         for name in self._own_columns:
             if name not in table:
                 raise origin.error(f"the column {name!r} is missing (found {', '.join(map(repr, table.keys()))})")
-        self._table = {
-            name: np.array(list(table[name]), object) for name in (*self._own_columns, *WHO_AND_WHEN) if name in table
-        }
-        if len({column.shape for column in self._table.values()}) != 1 or not len(self):
+        for name in table.keys():
+            if name not in WHO_AND_WHEN and (meant := str(name).strip().casefold()) in WHO_AND_WHEN:
+                raise origin.error(f"the column {name!r} would be ignored; call it {meant!r}, or remove it")
+        names = (name for name in (*self._own_columns, *WHO_AND_WHEN) if name in table)
+        self._table, self._first_step = {name: _cells(table[name]) for name in names}, 0.0
+        shapes = {column.shape for column in self._table.values()}
+        if len(shapes) != 1 or len(min(shapes)) != 1 or not len(self):
             raise origin.error("its columns must be flat and of one length, with at least one row")
         for name, column in self._table.items():
-            is_empty = [cell is None or str(cell).strip() in ("", "nan", "<NA>") for cell in column]
-            origin.refuse(np.array(is_empty), f"the {name} is missing")
+            blanks = ("",) if name in (*self.states, *self.actions) else NO_VALUE
+            origin.refuse(
+                np.array([is_empty(one) or str(one).strip() in blanks for one in column]), f"the {name} is missing"
+            )
             is_label = name not in (*self.numbers, "step", "count")
             self._table[name] = np.array(list(map(as_label, column)), object) if is_label else self._numbers(name)
+        for name in ("subject", "task"):
+            self.labels(name).refuse_lookalikes(name, origin)
         whole_counts(self.counts, origin)
         whole_counts(self._table.get("step", np.zeros(0)), origin)
 
@@ -99,6 +108,14 @@ class Evidence(Parametric):
         other._origin = self._origin.among(rows)
         return other
 
+    def counting_from(self, first_step: float | None) -> Self:
+        """With steps that count as the demonstrations' do."""
+        if (first_step or 0) == self._first_step:
+            return self
+        other = copy.copy(self)
+        other._first_step = first_step or 0.0
+        return other
+
     @property
     def form(self) -> Self:
         form = super().form
@@ -119,7 +136,7 @@ class Evidence(Parametric):
         if ("step" in table) != (places.rolled.horizon is not None) and self.plans:
             raise origin.error("it must have a column 'step' if, and only if, the world has a horizon")
         task = places.tasks.locate(table["task"], "task", origin) if "task" in table else zeros + places.task[0]
-        step = table["step"].astype(int) if "step" in table and places.rolled.horizon else zeros
+        step = (table["step"] - self._first_step).astype(int) if "step" in table and places.rolled.horizon else zeros
         rows: dict[str, Any] = {name: places.actions.locate(table[name], "action", origin) for name in self.actions}
         for name in self.states:
             rows[name] = places.find(task, places.states.locate(table[name], "state", origin), step)
@@ -146,6 +163,12 @@ class Evidence(Parametric):
             raise self._origin.error(f"the column {name!r} must hold numbers ({error})") from None
         self._origin.refuse(~np.isfinite(values), f"the {name} is not a finite number")
         return values
+
+
+def _cells(column: Any) -> np.ndarray:
+    return (
+        np.fromiter(column, object) if np.iterable(column) and not isinstance(column, str) else np.array(column, object)
+    )
 
 
 @pytree
