@@ -17,8 +17,7 @@ from jbirl.core import limits
 from jbirl.core.digest import Fingerprint, Mark
 from jbirl.core.errors import InputError
 from jbirl.core.labelled import aligned
-from jbirl.core.labels import Labels, as_label
-from jbirl.core.spellings import ambiguous, lookalike_pairs
+from jbirl.core.labels import as_label
 from jbirl.core.tracing import AnyArray, in_float64, in_precision, is_traced, key_words, require_float64
 from jbirl.core.wording import option
 from jbirl.data.conditions import Source, codes_of, conditions_of, regimes_in
@@ -126,7 +125,9 @@ class Problem(Model):
         reward = with_outcomes(reward, mdp, weighed)
         priors = NamedPriors(prior, weight_names(mdp, reward))
         expert, evidence = priors.applied_to(expert or Boltzmann()), map(priors.applied_to, _listed(evidence))
-        discount, judge_alpha = priors.take("discount", discount, None), priors.take("judge_alpha", judge_alpha, 1.0)
+        discount, given = priors.take("discount", discount, None), judge_alpha
+        if (judge_alpha := priors.take("judge_alpha", given, 1.0)) is not given and preferences is None:
+            raise InputError("a prior is given for judge_alpha, and there are no preferences for a judge to have made")
         discount, evidence, prior = mdp.discount if discount is None else discount, tuple(evidence), priors.rest()
         JUDGE_ALPHA.check("judge_alpha", judge_alpha)
         DISCOUNT.check("discount", discount)
@@ -170,6 +171,10 @@ class Problem(Model):
         world = self.given if isinstance(self.reward, RewardFunction) else self.mdp
         settings = {name: one for kind in self.evidence for name, one in kind.settings.items()}
         others = self.evidence if evidence is None else tuple(one.at(settings) for one in _listed(evidence))
+        if isinstance(demos, Demonstrations | TaskDemonstrations) and self.demos.n_decisions:
+            demos = demos.timed_like(self.demos)
+        if isinstance(preferences, Preferences):
+            preferences = preferences.timed_like(self.preferences)
         return self.replace(**_data(world, demos, self.reward, preferences or self.preferences, others))
 
     @property
@@ -394,9 +399,6 @@ def _data(mdp: Any, demos: Any, reward: Any, preferences: Any, evidence: tuple[E
         raise InputError("preferences must come from `jbirl.read_preferences` or `jbirl.Preferences`")
     if preferences is not None:
         preferences.check_world(mdp)
-        deciding = Labels() if demos is None else demos.table.subject_labels
-        for judging, twin in lookalike_pairs(preferences.subjects, deciding, "subject").items():
-            raise InputError(f"preferences and demonstrations: {ambiguous('subject', judging, twin)}")
     return in_common_world(mdp, demos, reward, preferences, evidence)
 
 

@@ -102,7 +102,7 @@ class EvidenceForecast(KindForecast):
     def __init__(self, problem: Problem, evidence: Evidence, draws: Draws) -> None:
         if not isinstance(evidence, Evidence) or evidence.name not in (one.name for one in problem.evidence):
             raise InputError(f"this run was fitted without evidence of the kind {type(evidence).__name__}")
-        pooled = problem.pooled
+        pooled, evidence = problem.pooled, evidence.counting_from(problem.demos.first_step)
         others = [evidence if one.name == evidence.name else one for one in pooled.evidence]
         world = (
             pooled if any(one is evidence for one in pooled.evidence) else pooled.with_demos(pooled.demos, None, others)
@@ -115,7 +115,7 @@ class EvidenceForecast(KindForecast):
         def is_theirs(kind: Any) -> bool:
             return isinstance(kind, OwnObservations) and kind.form.name == evidence.name
 
-        is_fitted = any(one is evidence for one in problem.evidence)
+        is_fitted = any(one.content == evidence.content for one in problem.evidence)
         super().__init__(
             problem, world, draws, Rows.of_evidence(evidence), observe, None, is_theirs if is_fitted else None
         )

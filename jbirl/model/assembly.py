@@ -23,7 +23,7 @@ from jbirl.model.parameters.learned_prior import Prior
 from jbirl.model.parameters.prior_text import is_prior
 from jbirl.model.payments import features_table
 from jbirl.model.rewards import Features
-from jbirl.model.task_names import require_named_alike
+from jbirl.model.task_names import require_alike_throughout, require_named_alike, require_worlds
 
 
 def in_common_world(
@@ -37,6 +37,8 @@ def in_common_world(
 ) -> dict[str, Any]:
     """These fields of a `Model`. If any part has tasks, the world and each part get all that the data name."""
     given, demos, reward, preferences = with_any_history(given, demos, reward, preferences)
+    require_alike_throughout(demos, preferences, evidence)
+    evidence = tuple(one.counting_from(None if demos is None else demos.first_step) for one in evidence)
     named = [one.labels("task") for one in evidence] + ([] if preferences is None else [preferences.tasks])
     as_tasks |= any(named) or any(
         isinstance(one, Tasks | TaskDemonstrations | TaskTable) for one in (given, demos, reward)
@@ -50,6 +52,7 @@ def in_common_world(
     tasks = _without_origin(tasks)
     for names in named:
         tasks = tasks.with_goals(names) if tasks.by_goal else tasks.with_names(names)
+    require_worlds(tasks, evidence)
     demos, preferences = in_tasks(tasks, demos), preferences and preferences.in_tasks(tasks)
     reward = features_table(given, reward) if isinstance(reward, Features) else reward
     require_named_alike(given, tasks, used_tasks(tasks, demos, preferences, evidence), reward)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
 
+from jbirl.core.errors import InputError
 from jbirl.core.labels import Labels
 from jbirl.core.spellings import ambiguous, lookalike_pairs
 from jbirl.mdp.mdp import MDP
@@ -19,6 +21,29 @@ def require_named_alike(given: MDP | Tasks, tasks: Tasks, used: Positions, rewar
         require_used_tasks(given, tasks, used, tables)
     for table in tables:
         require_known_tasks(tasks, table)
+
+
+def require_alike_throughout(demos: Any, preferences: Any, evidence: tuple[Any, ...]) -> None:
+    """Refuse a subject or a task that one kind of data spells almost as another does."""
+    sources = []
+    if demos is not None:
+        tasks = demos.mdp.names if isinstance(demos.mdp, Tasks) else ()
+        sources.append(("demonstrations", {"subject": demos.table.subject_labels, "task": tasks}))
+    if preferences is not None:
+        sources.append(("preferences", {"subject": preferences.subjects, "task": preferences.tasks}))
+    sources += [(one.name, {kind: one.labels(kind) for kind in ("subject", "task")}) for one in evidence]
+    for (first, known), (later, own) in itertools.combinations(sources, 2):
+        for kind, labels in own.items():
+            for label, twin in lookalike_pairs(labels, known[kind], kind).items():
+                raise InputError(f"{later} and {first}: {ambiguous(kind, label, twin)}")
+
+
+def require_worlds(tasks: Tasks, evidence: tuple[Any, ...]) -> None:
+    """Without shared rows, a task that the transitions do not name has no world for its evidence to be in."""
+    for one in () if tasks.n_shared else evidence:
+        known = Labels(tasks.names[task] for task in np.unique(tasks.pairs.task))
+        for name in (name for name in one.labels("task") if known.find(name) < 0):
+            raise InputError(f"{one.name}: {known.unknown(name, 'task')}, which has no world")
 
 
 def require_known_tasks(tasks: Tasks, table: TaskTable) -> None:
