@@ -46,7 +46,7 @@ def plot(summary: pd.DataFrame) -> Figure:
 
 
 def main() -> None:
-    experiment = Experiment.from_command_line(__file__, __doc__, worlds=([20], [2]), size=([5, 8, 10], [3]))
+    experiment = Experiment.from_command_line(__file__, __doc__, worlds=([20], [1]), size=([5, 8, 10], [3]))
     (worlds, *_), sizes = experiment.sizes.values()
     runs = pd.DataFrame(
         {"size": size, "prior": prior, "world": number, **measure(experiment.key(size, number), size, prior)}

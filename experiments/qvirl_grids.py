@@ -62,7 +62,7 @@ def plot(runs: pd.DataFrame) -> Figure:
 
 
 def main() -> None:
-    experiment = Experiment.from_command_line(__file__, __doc__, worlds=([100], [2]), size=([8], [4]))
+    experiment = Experiment.from_command_line(__file__, __doc__, worlds=([100], [1]), size=([8], [4]))
     (worlds, *_), (size, *_) = experiment.sizes.values()
     runs = pd.DataFrame([measure(experiment.key(number), size) for number in progress(range(worlds), "worlds")])
     experiment.save_table("runs", runs, show=False)

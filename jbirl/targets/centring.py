@@ -26,6 +26,8 @@ from jbirl.targets.joint_centring import Jointly, Seen, Weights, is_multivariate
 LEAST_CHANGE = 0.5
 # On the log of the scale, from the prior of each weight that is centred.
 INFORMATION_A_WEIGHT = 2.0
+# So few cost little when centred, and leave the scale so free that no one step would suit the non-centred form.
+FEW_WEIGHTS = 10
 # On their way to the posterior, chains are pushed back from below this quantile of a scale's prior.
 FLOOR, FLOOR_SD, DRAWS_FOR_A_FLOOR = 0.25, 0.3, 201
 
@@ -175,7 +177,7 @@ class Centred:
         with_data = np.square(_deviations(((weights - means) * slopes).sum(axis=2, keepdims=True))).sum()
         informed = 1 - 1 / (1 + np.square(product * _deviations(slopes / alpha)).sum(axis=0))
         has_scale = self.learned.read(lambda given: _scale_of(given) is not None)
-        is_non_centred = has_scale and with_data < INFORMATION_A_WEIGHT * informed.sum()
+        is_non_centred = has_scale and with_data < INFORMATION_A_WEIGHT * (informed.sum() - FEW_WEIGHTS)
         seen = seen_at(product / scales if is_non_centred else alpha)
         if is_non_centred == (self.product > 0) and self.gaussian.suits(seen, float(np.median(scales))):
             return None
