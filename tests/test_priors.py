@@ -211,3 +211,9 @@ def test_the_benchmark_worlds_follow_their_rules(seed):
     is_blue = features.values[:, features.names.index("here")].reshape(6, 6)
     counts = [is_blue[max(row - 1, 0) : row + 2, max(at - 1, 0) : at + 2].sum() for row, at in np.ndindex(6, 6)]
     assert reward.tolist() == [{4: 1, 5: -1}.get(count, 0) for count in counts]
+
+
+@pytest.mark.parametrize("name", ["name", "settings", "logits"])
+def test_a_parameter_cannot_take_a_name_that_jbirl_uses(name):
+    with pytest.raises(jb.InputError, match="rename it"):
+        type("Mine", (jb.Agent,), {name: jb.Parameter(1.0)})

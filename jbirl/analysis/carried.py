@@ -68,9 +68,9 @@ class Carried:
         limits.require_within(len(new), MAX_STATES_WITH_INPUTS, "new states", "the other world")
         if (key := (Carried, digest(world.states, values))) not in problem.memo:
             prior = problem.layout.prior
-            ((block, covered),) = (
-                one for one in zip(prior.blocks, prior.indices, strict=True) if isinstance(one[0], LearnedBlock)
-            )
+            parts = zip(prior.blocks, prior.indices, strict=True)
+            block, covered = next((one, at) for one, at in parts if isinstance(one, LearnedBlock))
+            assert block.inputs is not None
             inputs = np.vstack([block.inputs, source.standardised(values[new])])
             names = Labels([*block.names, *(world.states[at] for at in new)])
             block = dataclasses.replace(block, inputs=inputs, names=names)

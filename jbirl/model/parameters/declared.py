@@ -65,6 +65,10 @@ class Parametric:
     def __init_subclass__(cls) -> None:
         members = (member for base in reversed(cls.__mro__) for member in vars(base).items())
         cls.declared = {name: one for name, one in members if isinstance(one, Parameter)}
+        ours = [vars(base) for base in cls.__mro__[1:] if base.__module__.startswith("jbirl.")]
+        for name in cls.declared:
+            if name == "name" or any(name in own and not isinstance(own[name], Parameter) for own in ours):
+                raise InputError(f"{cls.__name__} cannot call a parameter {name!r}, which jbirl uses; rename it")
         if "name" not in vars(cls):
             cls.name = cls.__name__
 
@@ -95,7 +99,13 @@ class Parametric:
     @property
     def form(self) -> Self:
         """Without its settings, which reach a compiled program as data."""
-        return self.at(dict.fromkeys(self.declared))
+        return self.at(dict.fromkeys(self.declared)).with_own_arrays()
+
+    def with_own_arrays(self) -> Self:
+        """A compiled program keeps a form, which must stay as it was if the user changes an array in place."""
+        other = copy.copy(self)
+        vars(other).update(_snapshot(vars(other)))
+        return other
 
     def describe(self) -> str:
         return ", ".join([self.name, *(f"{name} {describe_setting(one)}" for name, one in self.settings.items())])
@@ -107,9 +117,9 @@ class Parametric:
 
     @property
     def _identity(self) -> tuple[Any, ...]:
-        """Equal parts share compiled programs, so anything that may be changed in place counts by its address."""
+        """Equal parts share compiled programs, so arrays count by their contents, and other objects by address."""
         members = (vars(self) | self.settings).items()
-        return type(self), *sorted((name, one if np.isscalar(one) else id(one)) for name, one in members)
+        return type(self), *sorted((name, _identity_of(one)) for name, one in members)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Parametric) and self._identity == other._identity
@@ -119,6 +129,22 @@ class Parametric:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={one!r}' for name, one in self.settings.items())})"
+
+
+def _snapshot(member: Any) -> Any:
+    if type(member) is dict:
+        return {key: _snapshot(one) for key, one in member.items()}
+    if type(member) in (list, tuple):
+        return type(member)(map(_snapshot, member))
+    return member.copy() if isinstance(member, np.ndarray) else member
+
+
+def _identity_of(member: Any) -> Any:
+    if type(member) in (dict, list, tuple):
+        return type(member), *map(_identity_of, member.items() if type(member) is dict else member)
+    if isinstance(member, np.ndarray):
+        return member.dtype.str, member.shape, member.tobytes()
+    return member if np.isscalar(member) else id(member)
 
 
 def describe_setting(setting: Setting) -> str:

@@ -155,11 +155,11 @@ class Family:
             return values
         gaps = (1, values - self.low), (-1, self.high - values)
         least = math.exp(-FURTHEST_FREE)
-        return sum(sign * np.log(np.where(np.isinf(gap), 1, gap.clip(least))) for sign, gap in gaps)
+        return np.sum([sign * np.log(np.where(np.isinf(gap), 1, gap.clip(least))) for sign, gap in gaps], axis=0)
 
     def sample(self, generator: np.random.Generator, count: int) -> PriorDraws:
-        sd = np.asarray(self.sd)
-        draws = self.law.quantile(generator.uniform(*self.levels, (count, len(sd))))
+        sd, (first, last) = np.asarray(self.sd), np.asarray(self.levels)
+        draws = self.law.quantile(generator.uniform(first, last, (count, len(sd))))
         return PriorDraws(draws.clip(self.low, self.high), sd, np.full(len(sd), self.low), np.full(len(sd), self.high))
 
     @property

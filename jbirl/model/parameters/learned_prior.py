@@ -85,7 +85,7 @@ class Prior(Parametric):
 
     @property
     def form(self) -> Self:
-        other = copy.copy(self)
+        other = super().form
         for name in (*self.declared, *self.by_input, "declared", "source", "text"):
             vars(other).pop(name, None)
         return other
