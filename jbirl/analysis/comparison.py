@@ -44,7 +44,7 @@ EVEN_WEIGHTS = 0.01
 # With draws thinned to a few hundred, some of thousands of estimates of k are high by chance, so more count as even.
 EVEN_WEIGHTS_IF_THINNED = 1.0
 # The multiplications that integrating over subjects' own parameters may take, which is some tens of seconds.
-MARGINAL_WORK = 3e10
+MARGINAL_WORK, MARGINAL_DRAWS = 3e10, 1000
 
 By = Literal["decision", "episode", "subject"]
 
@@ -158,7 +158,7 @@ def _leave_units_out(
     unit = np.unique(rows.subject if by == "subject" else rows.episode, return_inverse=True)[1]
     unit = np.unique(np.where(is_alone, -1 - np.arange(len(unit)), unit), return_inverse=True)[1]
     counts, integrates = np.where(is_alone, 1, rows.counts), by == "subject" and problem.hierarchy is not None
-    most = MARGINAL_WORK / (TRIES * problem.likelihood.cost) if integrates else MAX_DRAWS
+    most = min(MARGINAL_WORK / (TRIES * problem.likelihood.cost), MARGINAL_DRAWS) if integrates else MAX_DRAWS
     most = np.clip(
         min(most, VALUES_A_BLOCK / (unit.max() + 1), 8 * VALUES_A_BLOCK / len(unit)), MIN_DRAWS_IF_COSTLY, 2 * MIN_DRAWS
     )

@@ -32,8 +32,8 @@ class LearningCheck:
     """Each measure as observed, and with `_simulated`, `_q05` and `_q95` its mean and 90% interval in simulations."""
 
     curves: pd.DataFrame
-    """By the mean `episode` of each period, from 1. `best` is the share of choices of the action that paid its chooser
-    most at that state, or without outcomes that it took most. Then comes the mean `payoff`, or else `length`."""
+    """By the mean `episode` of each period, from 1. `best` is the share of choices of the action that paid most at that
+    state in that period, or without outcomes that its chooser took most. Then comes the `payoff`, or else `length`."""
     repeats: pd.DataFrame
     """The share of choices that `repeat` the last one at their state, by its `result` and by how likely its `move` was.
     Where some moves are likelier than others, only the choices after those count."""
@@ -89,7 +89,9 @@ def _curves(
     tasks: Tasks, study: Decisions, life: Indices, period: Indices, payoffs: Payoffs
 ) -> Float[np.ndarray, "2 periods"]:
     place = np.unique(tasks.key(study.task, study.state), return_inverse=True)[1]
-    place = np.unique(life[study.episode] * np.int64(place.max() + 1) + place, return_inverse=True)[1]
+    # Payoffs may change over time, and what a life takes most is its own.
+    within = (period if payoffs.weights else life)[study.episode]
+    place = np.unique(within * np.int64(place.max() + 1) + place, return_inverse=True)[1]
     _, first, pair, times = np.unique(place * np.int64(len(tasks.actions)) + study.action, True, True, True)
     merit = np.bincount(pair, payoffs.from_there(study)) / times if payoffs.weights else times
     order, best = np.argsort(merit, kind="stable"), np.empty(place.max() + 1, int)

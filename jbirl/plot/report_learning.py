@@ -69,11 +69,13 @@ def learning(posterior: Posterior) -> list[str]:
 
 
 def plot_curves(check: LearningCheck) -> Figure:
-    figure, has_payoff = new_figure(WIDTH, ROW_INCHES), "payoff" in check.curves
-    titles = {"best": f"Share of choices that {'paid their maker most' if has_payoff else 'their maker took most'}"}
+    figure, has_payoff = new_figure(WIDTH, ROW_INCHES + 0.2), "payoff" in check.curves
+    titles = {
+        "best": f"Share of choices of actions that {'paid most at the time' if has_payoff else 'their maker took most'}"
+    }
     titles |= {"payoff": "Payoff of an episode"} if has_payoff else {"length": "Decisions in an episode"}
     for left, (name, title) in zip(LEFTS, titles.items(), strict=True):
-        ax, episode = add_axes(figure, left, 0.55, PANEL_WIDTH, PANEL_HEIGHT), check.curves.index
+        ax, episode = add_axes(figure, left, 0.75, PANEL_WIDTH, PANEL_HEIGHT), check.curves.index
         observed, mean, low, high = columns_of(check.curves, name).T
         ax.fill_between(episode, low, high, color=SIMULATED, linewidth=1, label="simulated (90% interval)")
         ax.plot(episode, mean, color=POSTERIOR, linewidth=1)
@@ -94,7 +96,7 @@ def plot_repeats(repeats: pd.DataFrame) -> Figure:
     ax.set_xticks(places, labels, **plain_style())
     ax.set(
         xlim=(-0.6, len(places) - 0.4),
-        ylim=(min(observed.min(), low.min()) - 0.05, max(observed.max(), high.max()) + 0.1),
+        ylim=(min(observed.min(), low.min()) - 0.05, max(observed.max(), high.max()) + 0.05),
     )
     set_title(ax, "Chance of repeating a choice")
     _legend(ax)
@@ -102,4 +104,4 @@ def plot_repeats(repeats: pd.DataFrame) -> Figure:
 
 
 def _legend(ax: Axes) -> None:
-    ax.legend(fontsize=FONT_SIZE, frameon=False)
+    ax.figure.legend(*ax.get_legend_handles_labels(), fontsize=FONT_SIZE, frameon=False, loc="lower center", ncols=2)
