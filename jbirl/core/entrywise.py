@@ -82,7 +82,8 @@ class _Interpreter:
         values = dict(zip([*program.constvars, *program.invars], [*traced.consts, *arguments], strict=True))
 
         def read(name: Any) -> Any:
-            return np.asarray(name.val, name.aval.dtype) if isinstance(name, Literal) else values[name]
+            dtype = name.aval.dtype
+            return np.asarray(name.val, dtype) if isinstance(name, Literal) else values[name]
 
         for equation in program.eqns:
             values.update(zip(equation.outvars, self.results(equation, list(map(read, equation.invars))), strict=True))
@@ -99,7 +100,7 @@ class _Interpreter:
         found = primitive.bind(*map(_whole, inputs), **primitive.get_bind_params(settings))
         return found if primitive.multiple_results else [found]
 
-    def by_entry(self, primitive: Primitive, inputs: list[Entries], settings: dict[str, Any], result: Any) -> Any:
+    def by_entry(self, primitive: Primitive, inputs: Any, settings: dict[str, Any], result: Any) -> Any:
         """None for an operation that has no rule."""
         match primitive.name:
             case name if name in ELEMENTWISE:
@@ -125,9 +126,11 @@ class _Interpreter:
             case "dynamic_slice":
                 return self.window(inputs[0], dict(enumerate(start[()] for start in inputs[1:])), result.shape)
             case "gather" if settings["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
-                return self.gathered(*inputs, settings["dimension_numbers"], settings["slice_sizes"], result.shape)
+                return self.gathered(
+                    inputs[0], inputs[1], settings["dimension_numbers"], settings["slice_sizes"], result.shape
+                )
             case "scatter" | "scatter-add" if settings["mode"] != lax.GatherScatterMode.CLIP:
-                return self.scattered(*inputs, settings["dimension_numbers"], adds=primitive.name != "scatter")
+                return self.scattered(inputs, settings["dimension_numbers"], adds=primitive.name != "scatter")
         return None
 
     def apply(self, primitive: Primitive, *entries: Any, **settings: Any) -> Any:
@@ -175,8 +178,9 @@ class _Interpreter:
         windows = windows.reshape(*indices.shape[:-1], *(shape[axis] for axis in axes.offset_dims))
         return np.moveaxis(windows, range(indices.ndim - 1, len(shape)), axes.offset_dims)
 
-    def scattered(self, entries: Entries, index: Entries, updates: Entries, axes: Any, *, adds: bool) -> Any:
+    def scattered(self, inputs: Sequence[Entries], axes: Any, *, adds: bool) -> Any:
         """Of one window. As in JAX, it is dropped if it would reach past an end."""
+        entries, index, updates = inputs
         if index.ndim > 1 or axes.operand_batching_dims:
             return None
         updates, indexed = np.expand_dims(updates, axes.inserted_window_dims), axes.scatter_dims_to_operand_dims
@@ -184,7 +188,7 @@ class _Interpreter:
         for start in _starts(entries.shape, updates.shape, indexed):
             matches = [self.compared(lax.eq_p, one, start[axis]) for one, axis in zip(index, indexed, strict=True)]
             is_here = functools.reduce(functools.partial(self.apply, lax.and_p), matches, np.True_)
-            part = *(slice(at, at + size) for at, size in zip(start, updates.shape, strict=True)), ...
+            part: Any = *(slice(at, at + size) for at, size in zip(start, updates.shape, strict=True)), ...
             later = _each(functools.partial(self.apply, lax.add_p), entries[part], updates) if adds else updates
             entries[part] = self.where(is_here, later, entries[part])
         return entries

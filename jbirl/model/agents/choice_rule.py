@@ -20,10 +20,13 @@ Options = Float[Any, "options *rest"]
 
 def log_choices(q: Options, alpha: Any, log_lapse: Any, log_uniform: Any, habit: Options | None = None) -> Options:
     """Options are on the first axis, where reductions are fastest. `q` is `BARRED` for one that is never meant."""
-    xp = namespace(q)
     if habit is not None:
-        q, alpha = xp.where(q > BARRED / 2, alpha * q + habit, BARRED), 1.0
+        q, alpha = with_habit(q, alpha, habit), 1.0
     return with_lapses(log_softmax(q, alpha), log_lapse, log_uniform)
+
+
+def with_habit(q: Options, alpha: Any, habit: Options) -> Options:
+    return namespace(q).where(q > BARRED / 2, alpha * q + habit, BARRED)
 
 
 def with_lapses(logs: Any, log_lapse: Any, log_uniform: Any) -> Any:

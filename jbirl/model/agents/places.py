@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jbirl.core import limits
+from jbirl.core.digest import digest
 from jbirl.core.labels import Labels
 from jbirl.core.sparse import rank_in_group
 from jbirl.mdp.glued import Glued
@@ -32,7 +33,7 @@ class Places:
         task, state = (np.zeros(mdp.n_states, int), np.arange(mdp.n_states)) if within is None else within.places
         self.task, self.state = self.mdp.at_every_step(task), self.mdp.at_every_step(state)
         self.step = np.arange(self.mdp.n_states) // mdp.n_states
-        self._identity = mdp.fingerprint, self.states, self.tasks
+        self._identity = mdp.fingerprint, self.states, self.tasks, digest(task, state)
 
     def find(self, task: Int[np.ndarray, " n"], state: Int[np.ndarray, " n"], step: np.ndarray) -> np.ndarray:
         """The place of each, or −1."""

@@ -23,7 +23,7 @@ from jbirl.data.demonstrations import Demonstrations
 from jbirl.mdp.kernel import MAX_UNROLLED_SLOTS, log_sum
 from jbirl.mdp.moves import PerLane
 from jbirl.model.agents.agent import Agent, Memory, masked_logits
-from jbirl.model.agents.choice_rule import log_choices, with_lapses
+from jbirl.model.agents.choice_rule import log_choices, with_habit, with_lapses
 from jbirl.model.agents.world import Index, Number, Situation, Step, World
 from jbirl.model.evidence.observations import Behaviour, Observations, without_padding
 
@@ -79,7 +79,8 @@ class Moment(NamedTuple):
 
     def inclinations(self) -> Inclinations:
         logits = masked_logits(self.agent, self.memory, self.step.here)
-        logits = with_habit(logits, self.last, self.agent.repeat if self.agent.has("repeat") else None)
+        if self.agent.has("repeat"):
+            logits = with_habit(logits, 1.0, _is_repeat(len(logits), self.last) * self.agent.repeat)
         logits -= logits.max()
         log_uniform = jnp.asarray(-np.log(self.world.places.legal.sum(axis=1).clip(1)), logits.dtype)[self.lived.place]
         return Inclinations(logits, logits[self.lived.action], self.log_lapse, log_uniform)
@@ -126,7 +127,7 @@ class Sequences(Observations):
         seen: list[Any] = [{name: lived.columns[name] for name in names} for names in (agent.columns, agent.outcomes)]
         reached = where_each_led(demos)[order].clip(0) if shows_moves else None
         is_last = np.roll(is_first | ((step == 0) & agent.remembers), -1)
-        rows = Lived(lived.state, lived.action, reached, is_last, *seen, np.roll(lived.action, -1))
+        rows = Lived(lived.state, lived.action, reached, is_last, seen[0], seen[1], np.roll(lived.action, -1))
         counts, last = in_sequences(1.0 * lived.weights), np.where(is_first, 0, 1 + np.roll(lived.action, 1))
         sequences = Sequences(
             counts, 0 * counts, jax.tree.map(in_sequences, rows), in_sequences(last), agent.form, world_pays
@@ -213,14 +214,13 @@ class Sequences(Observations):
 
 def log_policy_from(logits: Float[Array, "actions *rest"], options: Array, last: Any, behaviour: Behaviour) -> Array:
     """With any habit and lapses."""
-    logits = with_habit(logits, last, behaviour.settings.get("repeat"))
-    return log_choices(logits, 1.0, behaviour.log_lapse, -jnp.log(options.clip(1)).astype(logits.dtype))
+    habit = _is_repeat(len(logits), last) * behaviour.settings["repeat"] if "repeat" in behaviour.settings else None
+    return log_choices(logits, 1.0, behaviour.log_lapse, -jnp.log(options.clip(1)).astype(logits.dtype), habit)
 
 
-def with_habit(logits: Float[Array, "actions *rest"], last: Any, repeat: Array | None) -> Array:
-    """`last` is 1 + the action that the episode took last, or 0. No habit lifts a logit that is `BARRED`."""
-    is_repeat = jnp.arange(1, len(logits) + 1).reshape(-1, *[1] * jnp.ndim(last)) == last
-    return logits if repeat is None else logits + jnp.where(is_repeat, repeat, 0)
+def _is_repeat(actions: int, last: Any) -> Bool[Array, "actions *rest"]:
+    """`last` is 1 + the action that the episode took last, or 0."""
+    return jnp.arange(1, actions + 1).reshape(-1, *[1] * jnp.ndim(last)) == last
 
 
 def first_memory(agent: Agent, world: World) -> Memory:
