@@ -9,6 +9,8 @@ import sys
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
 
 import jbirl as jb
 
@@ -137,3 +139,13 @@ def opposite_hash_seeds():
         seeds[subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed})] = seed
     first, second = seeds.values()
     return first, second
+
+
+def interleaved_problem():
+    """Two subjects who take two tasks in turn, under a prior that a saved run cannot write down."""
+    moves = [(task, "in", action, action, 1) for task in "ab" for action in ("left", "right")]
+    mdp = jb.read_mdp(pd.DataFrame(moves, columns=["task", "state", "action", "next_state", "probability"]), 0.9)
+    log = {"subject": list("AAAABBBB"), "task": list("abababab"), "episode": range(8), "state": "in"}
+    demos = jb.read_demonstrations(pd.DataFrame(log | {"action": ["left", "left", "right", "left"] * 2}), mdp)
+    features = jb.read_features(pd.DataFrame({"state": ["in", "left", "right"], "sun": [0, 1, 0]}), mdp)
+    return jb.Problem(mdp, demos, reward=features, prior=dist.Laplace(0.0, 1.0))

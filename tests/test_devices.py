@@ -4,9 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from cases import assert_agrees, ferry_posterior, opposite_hash_seeds
+from models import model
 
 import jbirl as jb
 
@@ -53,6 +55,24 @@ def test_chains_spread_over_host_devices(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_draws_of_subjects_are_the_same_on_two_devices_as_on_one(tmp_path):
+    script = """
+import sys, jax, jbirl as jb
+from models import model
+assert jax.device_count() == 2
+jb.save_run(jb.sample(jax.random.key(1), model("subjects"), ess=4000, progress=False), sys.argv[1])
+"""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", script, tmp_path], cwd=Path(__file__).parent, env=environment, check=True)
+    spread, single = jb.load_run(tmp_path), jb.sample(jax.random.key(2), model("subjects"), ess=4000, progress=False)
+    assert len(np.unique(spread.draws[:, -1, 0])) == len(spread.draws)
+    assert_agrees(spread, single.mean, single.sd, single.sd / np.sqrt(single.diagnostics.ess_bulk))
+    one, other = spread.by_subject(), single.by_subject()
+    error = np.sqrt(one.sd**2 / one.ess_bulk + other.sd**2 / other.ess_bulk)
+    np.testing.assert_array_less((one["mean"] - other["mean"]).abs(), 4.5 * error)
+
+
+@pytest.mark.slow
 def test_two_processes_share_one_run(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -66,6 +86,9 @@ def test_two_processes_share_one_run(tmp_path):
 def test_direct_solves_on_every_core_do_not_deadlock(size):
     script = f"""
 import jax, numpy as np, jbirl as jb
+import jax
+import pandas as pd
+from models import model
 jb.use_all_cores()
 features = jb.Features(np.random.default_rng(0).normal(size=({size**2}, 1)))
 problem = jb.Problem(jb.grid_world({size}, discount=0.999), reward=features, prior="normal:0,1")

@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import xarray as xr
-from cases import assert_agrees, ferry, ferry_posterior, ferry_problem
+from cases import assert_agrees, ferry, ferry_posterior, ferry_problem, interleaved_problem
 
 import jbirl as jb
 from jbirl.core.digest import changed_parts
@@ -52,7 +52,9 @@ def test_the_files_open_in_xarray_arviz_and_pandas(run):
         np.testing.assert_allclose(reward.azstats.rhat(), summary["r_hat"], rtol=1e-4)
 
 
-@pytest.mark.parametrize(("version", "inferred"), [(1, ["lapse"]), (2, ["lapse", "discount"])])
+@pytest.mark.parametrize(
+    ("version", "inferred"), [(1, ["lapse"]), (2, ["lapse", "discount"]), (3, ["lapse", "discount"])]
+)
 def test_every_format_opens_whole_and_can_be_extended(version, inferred):
     posterior = jb.load_run(SAVED / f"format_{version}")
     summary = pd.read_csv(SAVED / f"format_{version}" / "summary.csv", index_col=0)
@@ -63,6 +65,12 @@ def test_every_format_opens_whole_and_can_be_extended(version, inferred):
     assert not changed_parts(posterior.problem.fingerprint, posterior.checkpoint.settings.fingerprint)
     longer = fit(posterior.problem, resume=posterior, ess=2 * posterior.diagnostics.ess_bulk.min())
     np.testing.assert_array_equal(longer.draws[:, : posterior.draws.shape[1]], posterior.draws)
+
+
+def test_a_format_2_run_without_its_model_opens_with_episodes_in_the_order_lived():
+    load = functools.partial(jb.load_run, SAVED / "format_2_interleaved", allow_unconverged=True)
+    assert load().problem is None
+    assert load(problem := interleaved_problem()).problem is problem
 
 
 @pytest.mark.parametrize(("name", "length"), [("format_1_warming_up", 0), ("format_1_sampling", 32)])

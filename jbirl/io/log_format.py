@@ -56,6 +56,8 @@ class LogFormat:
         path: str | None = None,
         path_separator: str = " ",
     ) -> LogFormat:
+        if isinstance(expert, type):
+            raise InputError(f"expert= takes an instance: write {expert.__name__}(), with brackets")
         parsed, kept = [*map(parsed_stage, [stages] if isinstance(stages, str) else stages)], kinds_of(keep)
         if parsed and path is not None:
             raise InputError(f"{either('stages= and path=', '--stage and --path')} clash: a row is a trial or a trip")

@@ -7,9 +7,13 @@ import json
 import numpy as np
 import xarray as xr
 
+from jbirl.data.preferences import Preferences
+from jbirl.data.task_demonstrations import TaskDemonstrations
 from jbirl.io.netcdf import Groups
 from jbirl.io.problems import problem_from
 from jbirl.mdp.mdp import MDP
+from jbirl.mdp.tasks import Tasks
+from jbirl.model.descriptions import order_free_checksums
 
 SECTOR_BYTES = 512
 SETTINGS = "alpha", "lapse", "discount", "repeat", "judge_alpha"
@@ -63,6 +67,19 @@ def _from_2(groups: Groups) -> None:
             marks = problem.fingerprint
             saved = {part: [own, *marks[part][1:]] for part, (own,) in json.loads(facts["fingerprint"]).items()}
             facts["fingerprint"] = json.dumps(saved)
+    elif "observed_data" in groups and "task" in groups["world"].coords:
+        _allow_the_order_lived(groups)
+
+
+def _allow_the_order_lived(groups: Groups) -> None:
+    """Episodes were grouped by task, but are as lived in the problem that the user brings for an unsaved model."""
+    tasks, saved = Tasks.from_dataset(groups["world"]), json.loads(groups[""].attrs["fingerprint"])
+    demos = TaskDemonstrations.from_dataset(groups["observed_data"], tasks)
+    judged = Preferences.from_dataset(groups["preferences"], tasks) if "preferences" in groups else None
+    for part, numbers in order_free_checksums(demos, demos, judged).items():
+        if part in saved:
+            saved[part].append(numbers)
+    groups[""].attrs["fingerprint"] = json.dumps(saved)
 
 
 def _as_one_table(observed: xr.Dataset, world: xr.Dataset) -> xr.Dataset:

@@ -6,6 +6,7 @@ import numpy as np
 
 from jbirl.core.digest import Fingerprint, Mark, digest, sketch
 from jbirl.data.conditions import Source, regimes_in
+from jbirl.data.preferences import Preferences
 from jbirl.mdp.task_table import TaskTable
 from jbirl.model.agents.planners import EXPERTS
 from jbirl.model.model import Model
@@ -52,13 +53,12 @@ def fingerprint_of(model: Model) -> Fingerprint:
         "prior": prior_fingerprint(model.prior),
         "expert": digest(built_in_name(model) or expert.name, *expert.content[1:]),
     }
-    # Without a memory, the order in which episodes came is no matter.
     checksums = {}
     if not expert.is_stationary:
         parts["demonstrations"] = demos.table.fingerprint(expert.reads)
     elif model.dynamics is not None or "repeat" in model.space:
         parts["demonstrations"] = digest(parts["demonstrations"], demos.sequence_fingerprint)
-        checksums["demonstrations"] = [demos.table.checksum(by_subject=False), _number(model.decisions.fingerprint)]
+        checksums["demonstrations"] = order_free_checksums(model.decisions, demos, judged)["demonstrations"]
     if model.dynamics is not None:
         parts["probabilities"] = model.dynamics.fingerprint
     if judged is not None:
@@ -67,8 +67,7 @@ def fingerprint_of(model: Model) -> Fingerprint:
     if model.hierarchy is not None:
         who = [*(demos.subjects or ()), *([] if judged is None else [judged.subjects, judged.judged.subject])]
         parts |= {"subjects": digest(demos.sequence_fingerprint, *who), "population": model.hierarchy.fingerprint}
-        others = digest(demos.table.subject_labels, *who[2 * bool(demos.subjects) :])
-        checksums["subjects"] = [demos.table.checksum(by_subject=True), _number(others)]
+        checksums["subjects"] = order_free_checksums(model.decisions, demos, judged)["subjects"]
     if model.conditions:
         named = [(one.column, *one.shifted, one.kind, *one.effects) for one in model.conditions]
         regimes = regimes_in(model.conditions, Source.all_of(demos, judged))
@@ -77,6 +76,15 @@ def fingerprint_of(model: Model) -> Fingerprint:
         parts["types"] = digest(model.mixture.fingerprint, demos.table.fingerprint(()), model.subject_of_rows)
     marks = {part: Mark(own, checksums.get(part, ())) for part, own in parts.items()}
     return marks | {"reward model": _reward_mark(model)}
+
+
+def order_free_checksums(unrolled: Any, demos: Any, judged: Preferences | None) -> dict[str, list[float]]:
+    """Of the parts whose digests follow the order of the episodes, which is no matter without a memory."""
+    judges = [] if judged is None else [judged.subjects, judged.judged.subject]
+    return {
+        "demonstrations": [demos.table.checksum(by_subject=False), _number(unrolled.fingerprint)],
+        "subjects": [demos.table.checksum(by_subject=True), _number(digest(demos.table.subject_labels, *judges))],
+    }
 
 
 def _number(own: str) -> float:

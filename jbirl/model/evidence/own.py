@@ -32,7 +32,8 @@ class Evidence(Parametric):
     """A kind of observation. Name its columns, declare any `Parameter`s, and write `log_probability` for one row.
 
     An instance is made of a data frame, or a mapping of columns, and is given to `Problem` in `evidence=`. The table
-    may also have `subject`, `task`, `count` and, with a horizon, `step`, as in demonstrations. Rows are independent given θ.
+    may also have `subject`, `task`, `count` and, with a horizon, `step`, as in demonstrations. Rows are independent
+    given θ.
     """
 
     states: ClassVar[tuple[str, ...]] = ()
@@ -52,7 +53,7 @@ class Evidence(Parametric):
         for name in self._own_columns:
             if name not in table:
                 raise origin.error(f"the column {name!r} is missing (found {', '.join(map(repr, table.keys()))})")
-        for name in table.keys():
+        for name in table:
             if name not in WHO_AND_WHEN and (meant := str(name).strip().casefold()) in WHO_AND_WHEN:
                 raise origin.error(f"the column {name!r} would be ignored; call it {meant!r}, or remove it")
         names = (name for name in (*self._own_columns, *WHO_AND_WHEN) if name in table)
