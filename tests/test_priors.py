@@ -213,6 +213,19 @@ def test_the_benchmark_worlds_follow_their_rules(seed):
     assert reward.tolist() == [{4: 1, 5: -1}.get(count, 0) for count in counts]
 
 
+def test_an_array_that_is_changed_in_place_makes_another_program():
+    class Biased(jb.Agent):
+        def logits(self, memory, here):
+            return jax.numpy.asarray(self.biases["start"])
+
+    agent = Biased()
+    agent.biases = {"start": np.zeros(3)}
+    before = agent.form
+    assert before == agent.form
+    agent.biases["start"][0] = 2
+    assert before != agent.form
+
+
 @pytest.mark.parametrize("name", ["name", "settings", "logits"])
 def test_a_parameter_cannot_take_a_name_that_jbirl_uses(name):
     with pytest.raises(jb.InputError, match="rename it"):

@@ -140,7 +140,7 @@ class Agent(Parametric):
     @property
     def form(self) -> Self:
         """It keeps the defaults of those that it lacks, so that `has` still tells."""
-        return self.at(dict.fromkeys(self.settings, ...))
+        return self.at(dict.fromkeys(self.settings, ...)).with_own_arrays()
 
     def describe(self) -> str:
         words = {name: ", ".join(one) if isinstance(one, tuple) else one for name, one in self.options.items() if one}
