@@ -21,6 +21,7 @@ from jbirl.inference.progress import Progress, progress_display
 from jbirl.inference.run import Limits, Run
 from jbirl.inference.sampler import Sampler
 from jbirl.inference.warmup import explorers_for
+from jbirl.model.possible import require_possible
 from jbirl.paths import needs_float64, targets_of
 from jbirl.posterior import Posterior
 from jbirl.problem import Problem
@@ -59,6 +60,7 @@ def sample(
     earlier = resume.checkpoint if isinstance(resume, Posterior) else resume
     warm = None if warm_start is None else warm_start.checkpoint
     _check_options(ess, chains, max_draws, max_seconds, draw_memory_mb)
+    require_possible(problem)
     with progress_display(progress) as display:
         precision = "float64" if needs_float64(problem) else "float32"
         targets = targets_of(problem, follows_gradients=sampler.follows_gradients)
