@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jbirl.fast import fitted, menus, planners, regimes, truncated, turns, values
+from jbirl.fast.planners import world_likelihood
 from jbirl.fast.routes import likelihood as routes
 from jbirl.fast.shortcut import remembered
 from jbirl.inference.target import Target
@@ -33,10 +34,6 @@ SOLVE_ERROR = 0.01
 def one_world(model: M) -> M:
     """The pooled model with its tasks glued."""
     return planners.with_twin_tasks_merged(model.pooled) or model.in_one_world
-
-
-def world_likelihood(world: Model) -> WorldLikelihood:
-    return planners.likelihood(world) or world.plain_likelihood
 
 
 def solved_form(pooled: Model) -> Likelihood | Model:

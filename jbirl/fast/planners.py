@@ -38,6 +38,10 @@ def likelihood(world: Model) -> WorldLikelihood:
     return dataclasses.replace(found, kernel=dataclasses.replace(found.kernel, solver=CertainSweeps()))
 
 
+def world_likelihood(world: Model) -> WorldLikelihood:
+    return likelihood(world) or world.plain_likelihood
+
+
 def twins(model: Model) -> Positions:
     """For each task, the one that is solved for it: itself, or the first of those with no rows of their own."""
     used, twin = model.used, np.arange(len(model.mdp))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from jbirl.core.digest import Fingerprint, Mark, digest, sketch

@@ -32,7 +32,7 @@ def by_task(pooled: Model) -> tuple[Blocks, ...] | None:
     if not pooled.has_tasks:
         return None
     groups = _alike(_worlds(pooled))
-    return tuple(Blocks.of(alike, list(map(planners.likelihood, alike)), pooled.subjects) for alike in groups)
+    return tuple(Blocks.of(alike, list(map(planners.world_likelihood, alike)), pooled.subjects) for alike in groups)
 
 
 def _worlds(pooled: Model) -> list[Model]:
@@ -52,7 +52,7 @@ def _alike(worlds: list[Model]) -> Iterator[list[Model]]:
         near = [world for world in left if MAX_PADDING * world.mdp.legal.size >= left[0].mdp.legal.size]
         left, kinds = left[len(near) :], dict[Any, list[Model]]()
         for world in _equally_large(near):
-            likelihood = planners.likelihood(world)
+            likelihood = planners.world_likelihood(world)
             kinds.setdefault((jax.tree.structure(without_data(likelihood)), likelihood.may_be_zero), []).append(world)
         yield from kinds.values()
 
