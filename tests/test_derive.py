@@ -29,6 +29,8 @@ def test_arithmetic(text, expected):
 def test_only_a_denominator_that_crosses_0_leaves_no_mean():
     poles = [value(text).pole for text in ("lambda / a", "1 + a / (2 * lambda)", "lambda^-1", "a / lambda > 0")]
     assert poles == [None, "2*lambda", "lambda", None]
+    assert [value(text).pole for text in ("a / abs(lambda)", "1 / abs(a)")] == ["abs(lambda)", None]
+    assert value("1 / lambda^2").pole
 
 
 @pytest.mark.parametrize(

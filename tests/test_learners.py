@@ -209,3 +209,25 @@ def test_a_decision_that_an_agent_rules_out_is_refused():
 def test_tasks_of_one_world_are_told_apart():
     problem = problem_of(LOG.assign(task=np.where(LOG["block"], "a", "b")), Stubborn(lapse=0.1))
     assert problem.in_task("a").places != problem.in_task("b").places
+
+
+def test_a_bandit_is_simulated_with_each_subject_s_own_payoffs():
+    """Ann always got 1 and Bo 2, from either arm."""
+    log = pd.DataFrame({"subject": ["Ann"] * 40 + ["Bo"] * 40, "episode": [*range(40)] * 2, "action": ["x", "y"] * 40})
+    agent = jb.QLearning(outcomes="points")
+    mdp, demos, _ = jb.read_world_of_log(log.assign(points=np.repeat([1, 2], 40)), expert=agent)
+    problem = jb.Problem(mdp, demos, expert=agent, prior="normal:0,1", vary="none")
+    study = jb.simulate_study(jax.random.key(0), certain_of(problem, np.array([1.0, 0.5])))
+    played = jb.demonstrations_table(study.demos).dropna(subset="action")
+    assert played.groupby("subject")["points"].mean().to_dict() == {"Ann": 1, "Bo": 2}
+
+
+@pytest.mark.slow
+def test_a_subject_s_type_in_explain_follows_from_all_its_decisions():
+    """Ann keeps the arm that paid, as only the type that likes points would. Her first choice cannot show that."""
+    log = pd.DataFrame({"subject": ["Ann"] * 30 + ["Bo"], "episode": [*range(30), 0], "action": ["x"] * 30 + ["y"]})
+    agent = jb.QLearning(learning_rate=0.5, outcomes="points")
+    mdp, demos, _ = jb.read_world_of_log(log.assign(points=1), expert=agent)
+    problem = jb.Problem(mdp, demos, expert=agent, prior="normal:0,5", types=2)
+    errors = jb.explain(certain_of(problem, np.array([4, -4, 0.5, 0.5])))["prediction_error"]
+    assert errors.iloc[[0, -1]].tolist() == pytest.approx([4, 0], abs=1e-4)

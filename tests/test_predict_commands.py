@@ -68,6 +68,7 @@ def test_estimate_is_a_logistic_regression(command):
     assert table.loc["is_bus"].tolist() == pytest.approx([np.log(3), (1 / 30 + 1 / 10) ** 0.5], rel=1e-4)
     assert f"log likelihood: {nats:.4f}\nAIC: {2 - 2 * nats:.4f}\nBIC: {np.log(40) - 2 * nats:.4f}" in output
     assert command("estimate --choices choices.csv --prior normal:0,1 --vary is_bus")[0] == 2
+    assert command("estimate --choices choices.csv --prior is_bus=uniform:-9,9 --out bounded")[0] == 0
 
 
 @pytest.mark.slow

@@ -134,6 +134,7 @@ def test_what_a_learner_cannot_learn_from_is_refused(file, rows, cause):
         ("A,2,x,2 / A,1,y,1 / B,1,x,3 / B,2,y,4", [1, 2, 3, 4]),
         ("A,1,x,1 / B,1,y,3 / A,2,x,2 / B,2,y,4", [1, 2, 3, 4]),
         ("A,1,x,1 / A,2,y,2 / B,1,x,3 / A,1,y,4", [1, 2, 3, 4]),
+        ("A,1,x,1 / A,2,y,2 / B,1,x,3 / A,3,y,4", [1, 2, 3, 4]),
     ],
 )
 @pytest.mark.parametrize("has_states", [False, True])

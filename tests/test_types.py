@@ -203,3 +203,10 @@ def test_the_references(reference_data, task, model, seed):
     error = np.hypot(reference["mcse"], found["sd"] / np.sqrt(found["ess_bulk"]))
     assert (abs(found["mean"] - reference["mean"]) < 4.5 * error + 0.01 * reference["sd"]).all()
     assert not posterior.has_surplus_type
+
+
+@pytest.mark.slow
+def test_types_that_drift_get_through_warm_up():
+    problem = study(types=2, drift="sun:day")
+    posterior = jb.sample(jax.random.key(0), problem, max_draws=32, allow_unconverged=True, progress=False)
+    assert np.isfinite(posterior.draws).all() and "drift(sun)" in posterior.parameters

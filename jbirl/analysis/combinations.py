@@ -61,7 +61,9 @@ def ties(draws: Draws, prior: PriorDraws, spread: Vector) -> list[Tie]:
         own, identity = slopes[np.ix_(members, members)], np.eye(len(members))
         follows = own.any(axis=1)
         found.append(Tie(members, _from_plus((identity + own).T[~follows]), _from_plus((identity - own)[follows])))
-    return found
+    # Shares add up to 1 whatever the data are.
+    widths = [(prior.draws[:, tie.members] @ tie.pinned.T).std(axis=0).max() for tie in found]
+    return [tie for tie, width in zip(found, widths, strict=True) if width > 1e-6 * spread[tie.members].max()]
 
 
 def _free_directions(

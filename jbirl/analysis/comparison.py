@@ -257,6 +257,8 @@ def _basis(rows: Rows, by: By, runs: Sequence[Posterior]) -> str:
         words = f"{what} were left out."
     if by != "subject" and any(run.require_problem().expert.remembers for run in runs):
         words += " For a learner that hides only their probability, and not what was learnt from them."
+    if by != "subject" and any(run.require_problem().type_by == "subject" for run in runs):
+        words += " A subject's type is weighed only by its earlier decisions, which counts against types."
     return f"{words} The standard errors treat {rows.n_units:,} {units} as independent."
 
 

@@ -18,7 +18,7 @@ from jbirl.data.decisions import UNSEEN
 from jbirl.data.demonstrations import Demonstrations
 from jbirl.data.tallies import Indices
 from jbirl.io.writers import demonstrations_table
-from jbirl.model.evidence.sequences import Moment
+from jbirl.model.evidence.sequences import Moment, shows_moves, where_each_led
 from jbirl.posterior import Posterior
 
 if TYPE_CHECKING:
@@ -63,8 +63,13 @@ def _numbers(forecast: Forecast) -> Iterator[tuple[Indices, slice, Numbers]]:
     if isinstance(forecast, TypeForecast):
         yield from _over_types(forecast)
     elif isinstance(forecast, SequenceForecast):
-        for member, draws, numbers in forecast.along(forecast.members, _explained):
-            yield situations.row[situations.of_member(member)[0]], draws, {name: x.T for name, x in numbers.items()}
+        # A subject's last move may not have been seen, which the likelihood does not need.
+        is_unseen = (where_each_led(situations.decisions) == UNSEEN) & shows_moves(situations.decisions)
+        for member, draws, along in forecast.along(forecast.members, _explained):
+            rows, numbers = situations.row[situations.of_member(member)[0]], {name: x.T for name, x in along.items()}
+            if "prediction_error" in numbers:
+                numbers["prediction_error"] = np.where(is_unseen[rows], np.nan, numbers["prediction_error"])
+            yield rows, draws, numbers
     else:
         _, state, action, _ = situations.decisions.steps
         member_of = np.searchsorted(forecast.edges, forecast.observation, "right") - 1
@@ -79,11 +84,12 @@ def _numbers(forecast: Forecast) -> Iterator[tuple[Indices, slice, Numbers]]:
 
 
 def _over_types(forecast: TypeForecast) -> Iterator[tuple[Indices, slice, Numbers]]:
-    """Each type's, weighed by its chance given the decisions so far, as the probabilities are."""
-    plain, count = copy.copy(forecast.plain), len(forecast.rows)
+    """Each type's, weighed by its chance given all of the unit's decisions, or where types switch those so far."""
+    plain, count, types = copy.copy(forecast.plain), len(forecast.rows), forecast.filter
+    weigh = types.log_weights if types.mixture.by == "decision" else types.log_weights_after_all
     for draws, _, logs in forecast.by_type():
-        weights = np.exp(forecast.filter.log_weights(logs, forecast.draws[draws]))
-        plain.draws, tables = forecast.filter.plain_draws(forecast.draws[draws]), dict[str, np.ndarray]()
+        weights = np.exp(weigh(logs, forecast.draws[draws]))
+        plain.draws, tables = types.plain_draws(forecast.draws[draws]), dict[str, np.ndarray]()
         for rows, some, numbers in _numbers(plain):
             for name, table in numbers.items():
                 tables.setdefault(name, np.empty((len(plain.draws), count)))[some, rows] = table

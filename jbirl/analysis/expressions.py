@@ -91,9 +91,9 @@ class Expression:
                 return Value(-draws if isinstance(sign, ast.USub) else draws, pole)
             case ast.BinOp(left=left, op=operator, right=right) if type(operator) in ARITHMETIC:
                 (one, other), pole = of(left, right)
-                if isinstance(operator, ast.Div) and _crosses_zero(other):
+                if isinstance(operator, ast.Div) and self._vanishes(right, named):
                     pole = self._text_of(right)
-                elif isinstance(operator, ast.Pow) and np.any(other < 0) and _crosses_zero(one):
+                elif isinstance(operator, ast.Pow) and np.any(other < 0) and self._vanishes(left, named):
                     pole = self._text_of(left)
                 return Value(ARITHMETIC[type(operator)](one, other), pole)
             case ast.Compare(left=left, ops=tests, comparators=others) if {*map(type, tests)} <= COMPARISONS.keys():
@@ -108,6 +108,14 @@ class Expression:
                 several, pole = of(*arguments)
                 return Value(functools.reduce(OF_SEVERAL[name], several), pole)
         raise self._unreadable()
+
+    def _vanishes(self, node: ast.expr, named: Callable[[str], Value]) -> bool:
+        """Whether its draws pass through 0, which an absolute value or a power would hide."""
+        match node:
+            case ast.Call(func=ast.Name(id="abs"), args=[inner]) | ast.BinOp(inner, ast.Pow(), ast.Constant()):
+                return self._vanishes(inner, named)
+        draws = self._value(node, named).draws
+        return bool(np.min(draws) <= 0 <= np.max(draws))
 
     def _in_python(self, token: re.Match[str]) -> str:
         """Each name becomes a placeholder, so that `lambda` is as good a name as any."""
@@ -127,7 +135,3 @@ class Expression:
 
     def _unreadable(self) -> InputError:
         return InputError(f"cannot read the expression {self.text!r}: {ALLOWED}")
-
-
-def _crosses_zero(draws: Any) -> bool:
-    return bool(np.min(draws) <= 0 <= np.max(draws))

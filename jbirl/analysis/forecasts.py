@@ -187,8 +187,9 @@ class SequenceForecast(Forecast):
             for first in range(0, count, lanes):
                 some = theta[np.minimum(np.arange(first, first + lanes), count - 1)].T
                 if problem.conditions:
-                    regimes = problem.regimes(padded(codes[present], room), np.random.default_rng(first))
-                    some = regimes(some[:, None]).reshape(-1, room * lanes)
+                    # Each draw has its own copy of the regimes, and so its own walk to any new time.
+                    copies = padded(codes[present], room).repeat(lanes, 0)
+                    some = problem.regimes(copies, np.random.default_rng(first))(np.tile(some, room)[..., None])[..., 0]
                 with jax.enable_x64(True):
                     one = dataclasses.replace(likelihood, evidence=(in_precision(sequences),))
                     found, tree = jax.tree.flatten(function(one, some, in_regime, room))

@@ -20,6 +20,8 @@ from jbirl.mdp.task_table import Positions
 from jbirl.model.agents.agent import Agent
 
 NEAREST = 10
+# The fewest rows that serve, for each of `Outcomes._keys`. A subject's own must be many.
+LEAST = NEAREST, 1, NEAREST, 1, 1, 1
 # Large and odd, so that keys which overflow stay apart.
 MULTIPLIER = np.int64(0x3779B97F4A7C15)
 
@@ -61,8 +63,9 @@ class Outcomes:
 
     def _keys(self, row: Positions, moves: Moves) -> Iterator[Positions]:
         """From the most alike to the least."""
-        task, state, action, _ = moves
-        for columns in (self._subject[row], *moves), moves, (task, state, action), (state, action), (action,):
+        (task, state, action, _), own = moves, self._subject[row]
+        choice = task, state, action
+        for columns in (own, *moves), moves, (own, *choice), choice, (state, action), (action,):
             yield functools.reduce(lambda key, one: key * MULTIPLIER + one + 1, columns, np.zeros(len(row), np.int64))
 
     @functools.cached_property
@@ -71,7 +74,5 @@ class Outcomes:
         for level, keys in enumerate(self._keys(np.arange(len(self.table)), self.table.moves)):
             groups, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
             order = np.argsort(times := group * len(keys) + self._trial, kind="stable")
-            pools.append(
-                (groups, np.append(0, np.cumsum(sizes)), times[order], order, np.array(1 if level else NEAREST))
-            )
+            pools.append((groups, np.append(0, np.cumsum(sizes)), times[order], order, np.array(LEAST[level])))
         return pools

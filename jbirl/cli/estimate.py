@@ -34,8 +34,8 @@ def estimate(
             "use `jbirl fit`, or leave out --vary, --population and --subjects to pool the subjects"
         )
     jb.use_compilation_cache()
-    if not map and not model.reward.prior:
-        model.reward.prior = [WIDE_PRIOR]
+    if not map and None not in (options.priors_by_name(model.reward.prior) or {}):
+        model.reward.prior = [WIDE_PRIOR, *(model.reward.prior or ())]
     study = model.read() if has_types else model.read(vary="none")
     folder = jb.OutputFolder(out, ["estimate.csv", *study.tables], overwrite=overwrite, inputs=study.inputs)
     if (count := len(study.problem.subjects)) > 1 and not has_types:

@@ -32,6 +32,8 @@ def evaluate(
 
     scores = jb.evaluate(posterior, demos, judged)
     _print(scores, has_population=bool(posterior.sections.subjects))
+    if demos is not None and posterior.require_problem().expert.remembers:
+        print("Each subject's memory started afresh at its first decision here, so hold out whole subjects or blocks.")
     print_misfit(posterior, demos, judged)
     tables[SCORES] = pd.DataFrame(list(scores.metrics().items()), columns=["metric", "value"])
     if scores.by_subject is not None:

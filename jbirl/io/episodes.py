@@ -102,6 +102,13 @@ def episodes_as_lived(
             numbers = [ways_to_block(who, when, codes[row])[0]]
         numbers.append(table.numbers["step"][row])
     blocks = ways_to_block(who, when, table.labels[reset].codes[row]) if reset in table.labels else ()
+
+    def rise_within(group: np.ndarray) -> bool:
+        return np.array_equal(np.lexsort((when, *numbers[::-1], group)), np.lexsort((when, group)))
+
+    # A file that is neither shuffled nor sorted by number is as lived, so a value that comes back begins a new block.
+    if blocks and rise_within(blocks[0]) and not rise_within(who):
+        blocks = blocks[::-1]
     for keys in ([who, *block, *numbers] for block in ([], *zip(blocks)) if numbers):
         if not pd.DataFrame(dict(enumerate(keys))).duplicated().any():
             return np.argsort(np.lexsort(keys[::-1])).astype(np.int32)[episode], True

@@ -51,6 +51,5 @@ def _informed(prior: JointPrior, theta: Float[np.ndarray, "chains draws size"]) 
     information = 1 / levels.var(axis=(0, 1)).clip(1e-300) @ np.asarray(walks.is_start)
     others, change = _informed(walks.others, values[..., :size])
     change = max(change, np.abs(np.log(information / walks.information)).max())
-    return dataclasses.replace(
-        prior, blocks=(dataclasses.replace(walks, others=others, information=information),)
-    ), change
+    walks = dataclasses.replace(walks, others=others, information=information)
+    return dataclasses.replace(prior, blocks=(walks, *prior.blocks[1:])), change

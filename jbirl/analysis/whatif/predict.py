@@ -33,6 +33,7 @@ from jbirl.io.parsing import Source, read_table
 from jbirl.io.schema import Schema
 from jbirl.mdp.history import own_states, without_history
 from jbirl.mdp.mdp import MDP
+from jbirl.mdp.states import facts_of
 from jbirl.mdp.tasks import Tasks
 from jbirl.posterior import Posterior
 from jbirl.problem import Problem
@@ -87,6 +88,8 @@ def predict(
     baseline = without_data(fitted.without_conditions() if fitted.conditions else fitted, question.tasks_named)
     scenario = in_other_world(baseline, mdp, features, changes, renamed)
     design, notes = design_of(whole, baseline.mdp, scenario.mdp, question), list[str]()
+    if "situation" in facts_of(fitted.mdp.states) and whole.expert.plans and not whole.expert.soft:
+        notes.append(f"`value` is the best utility on offer. For the logsum, fit with {option('expert', 'maxent')}.")
     cases = {SCENARIO + name: (scenario, after, one) for name, one in settings.items()}
     if scenario is baseline and not (set or given or sources):
         cases = {}
