@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jbirl.fast import fitted, menus, planners, regimes, truncated, turns, values
+from jbirl.fast import concave, fitted, menus, planners, regimes, truncated, turns, values
 from jbirl.fast.planners import world_likelihood
 from jbirl.fast.routes import likelihood as routes
 from jbirl.fast.shortcut import remembered
@@ -74,13 +74,12 @@ def targets_of(model: Model, *, follows_gradients: bool) -> list[Target]:
         by_regime = fitted.gradient(model, likelihood, by_regime) or by_regime
         return [DriftTarget.like(RewardTarget.of(model, likelihood, by_regime, walled=follows_gradients))]
     if isinstance(likelihood, routes.RouteLikelihood | menus.MenuLikelihood):
-        from jbirl.fast.concave import ConcaveTarget
-
-        return [ConcaveTarget.about_mode(model, likelihood, with_gradient=follows_gradients)]
+        return [concave.ConcaveTarget.about_mode(model, likelihood, with_gradient=follows_gradients)]
     world: Any = one_world(model) if isinstance(likelihood, WorldLikelihood) else model
     gradient = truncated.gradient(world, likelihood) or Gradient()
     gradient = fitted.gradient(world, likelihood, gradient) or gradient
-    general = RewardTarget.of(world, likelihood, gradient, walled=follows_gradients)
+    from_mode = concave.of_soft_world(world, likelihood, gradient) if isinstance(likelihood, WorldLikelihood) else None
+    general = from_mode or RewardTarget.of(world, likelihood, gradient, walled=follows_gradients)
     in_values = values.target(world, likelihood) if follows_gradients else None
     return [general] if in_values is None else [in_values, general]
 

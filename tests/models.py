@@ -251,7 +251,8 @@ def single_choices(**model):
 
 def turning_back():
     pairs = TRANSITIONS.drop_duplicates(["state", "action"])[["state", "action"]].assign(again=0.0)
-    return study(features=pd.concat([pairs, pairs.assign(again=1.0, previous_action=pairs.action)]), prior="normal:0,1")
+    again = pairs.merge(TRANSITIONS[["next_state", "action"]].drop_duplicates().rename(columns={"next_state": "state"}))
+    return study(features=pd.concat([pairs, again.assign(again=1.0, previous_action=again.action)]), prior="normal:0,1")
 
 
 OTHERS = {

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import jbirl as jb
 from jbirl.core.tracing import in_precision
 from jbirl.fast import determinants, fitted
+from jbirl.fast.shortcut import switched_off
 from jbirl.fast.truncated import Schedule
 from jbirl.inference import race, reflection
 from jbirl.inference.checkpoint import Counters
@@ -199,3 +200,17 @@ def test_a_quadratic_is_recovered_and_anything_else_shows_in_the_misfit():
     quadratic, misfit = fitted.Quadratic.fitted(x, exact)
     np.testing.assert_allclose(quadratic.curvature, curvature)
     assert misfit < 1e-9 < fitted.MAX_MISFIT < fitted.Quadratic.fitted(x, exact + x[:, 1] ** 3)[1]
+
+
+@pytest.mark.slow
+def test_chains_that_start_about_the_mode_agree_with_nuts_from_the_prior():
+    mdp, rng = jb.grid_world(7, slip=0.0), np.random.default_rng(0)
+    features, expert = jb.Features(rng.normal(size=(49, 33)) / 4), jb.MaxEnt()
+    policy = expert.policy(mdp, features.values @ rng.normal(size=33) / 2)
+    demos = jb.simulate(jax.random.key(0), mdp, policy, episodes=40, steps=10)
+    problem = jb.Problem(mdp, demos, reward=features, prior="normal:0,0.5", expert=expert)
+    ours = jb.sample(jax.random.key(1), problem, ess=4000, progress=False)
+    with switched_off():
+        plain = jb.sample(jax.random.key(2), problem, sampler="nuts", chains=4, ess=2000, progress=False)
+    assert (ours.checkpoint.counters.target, plain.checkpoint.counters.target) == ("concave", "rewards")
+    assert_agrees(ours, plain.mean, plain.sd, plain.sd / np.sqrt(plain.diagnostics.ess_bulk))

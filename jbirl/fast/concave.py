@@ -1,7 +1,7 @@
-"""The target of a logit with few weights and a costly likelihood: routes, or very many single choices.
+"""The target of a logit with a costly likelihood: routes, very many single choices, or paths through a world.
 
 The likelihood is log-concave in α × the weights, so it has one mode. BFGS finds it, and the chains start spread about
-it. A polynomial fitted there is the density or, if that is not confirmed, a quadratic is the gradient.
+it. With few weights, a polynomial fitted there is the density or, if it is not confirmed, a quadratic is the gradient.
 """
 
 from __future__ import annotations
@@ -18,16 +18,18 @@ from jaxtyping import Array, Float
 
 from jbirl.core.tracing import in_precision, pytree
 from jbirl.fast import fitted
-from jbirl.fast.surrogate import confirmed_polynomial
+from jbirl.fast.shortcut import PLAIN_PLANNER, shortcut
+from jbirl.inference.resources import MIN_CPU_CHAINS
 from jbirl.inference.target import Point, Points, Target, Window
 from jbirl.model.likelihood import Likelihood
 from jbirl.model.model import Model
 from jbirl.model.parameters.priors import Beta, Normal
 from jbirl.model.rewards import RewardFunction
 from jbirl.targets.gradients import Gradient, TryOut
+from jbirl.targets.neighbours import MAX_DENSE_STATES
 from jbirl.targets.rewards import RewardTarget
 
-MAX_STEPS, MAX_HALVINGS = 200, 20
+MAX_STEPS, STEPS_A_PARAMETER, MAX_HALVINGS = 200, 5, 20
 # In the prior's sds, and in nats.
 DIFFERENCE, SETTLED = 1e-6, 0.01
 STARTS_TRIED = 512
@@ -61,6 +63,9 @@ class ConcaveTarget(RewardTarget):
 
     @staticmethod
     def about_mode(model: Model, likelihood: Likelihood, *, with_gradient: bool) -> ConcaveTarget:
+        # Loaded here, since it needs SciPy, which most fits should not wait for.
+        from jbirl.fast.surrogate import confirmed_polynomial
+
         target, size = ConcaveTarget.of(model, likelihood, Gradient(), walled=False), model.space.size
         if size > fitted.MAX_PARAMETERS:
             return target
@@ -105,8 +110,34 @@ class ConcaveTarget(RewardTarget):
         return self.spread if self.root is None else np.linalg.norm(self.root, axis=1)
 
     @property
+    def lanes(self) -> int:
+        # The largest of many R-hats needs long chains, however many there are.
+        return min(super().lanes, MIN_CPU_CHAINS) if self.size > fitted.MAX_PARAMETERS else super().lanes
+
+    @property
+    def first_factor(self) -> Matrix | None:
+        return None if self.root is None else np.asarray(self.root)
+
+    @property
     def warm_up_share(self) -> float:
         return float(self.share)
+
+
+@shortcut(PLAIN_PLANNER - {"lapse", "learned prior"})
+def of_soft_world(model: Model, likelihood: Likelihood, gradient: Gradient) -> ConcaveTarget | None:
+    """With certain moves and a soft expert, a world is a logit over its paths too, apart from the discount.
+
+    Much data on many weights make a posterior so stiff that chains from the prior would take minutes to reach it.
+    """
+    mdp, size = model.mdp, model.space.size
+    if not (model.expert.soft and model.reward is not None and len(mdp.transitions.state) == mdp.legal.sum()):
+        return None
+    if not (fitted.MAX_PARAMETERS < size == model.space.weights <= MAX_DENSE_STATES and _has_one_mode(model)):
+        return None
+    target = ConcaveTarget.of(model, likelihood, gradient, walled=False)
+    with jax.enable_x64(True):
+        found = _Climber(target).climb()
+    return None if found is None else dataclasses.replace(target, mode=found[0], root=found[1], share=SHORT_WARM_UP)
 
 
 def _has_one_mode(model: Model) -> bool:
@@ -142,7 +173,7 @@ class _Climber:
             return None
         level, slope = self.at(position).log_density, unit * self.gradient(position)
         curvature, is_measured = self._curvature(position, slope), True
-        for _ in range(MAX_STEPS):
+        for _ in range(MAX_STEPS + STEPS_A_PARAMETER * target.size):
             if not np.isfinite(curvature).all():
                 return None
             values, vectors = np.linalg.eigh(curvature)
@@ -177,7 +208,7 @@ class _Climber:
 
 @jax.jit
 def _point(target: Target, position: Float[Array, " size"]) -> Point:
-    return jax.tree.map(lambda x: x[..., 0], target.evaluate(position[:, None], jnp.zeros((1, 1))))
+    return jax.tree.map(lambda x: x[..., 0], target.evaluate(position[:, None], jnp.zeros((target.unknowns, 1))))
 
 
 _gradient = jax.jit(jax.grad(lambda target, position: _point(target, position).log_density, argnums=1))

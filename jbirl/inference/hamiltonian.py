@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, ScalarLike
 
 from jbirl.core.tracing import AnyArray
-from jbirl.inference.metric import Metric, diagonal_metric, metric_width
+from jbirl.inference.metric import DenseMetric, Metric, diagonal_metric, metric_width
 from jbirl.inference.sampler import APPROACH, Phase, Trace
 from jbirl.inference.target import Point, Target
 
@@ -44,7 +44,7 @@ def phases(chains: int, target: Target) -> tuple[Phase, ...]:
 
 def start(target: Target, point: Point) -> tuple[HamiltonianState, Metric]:
     state = HamiltonianState(point, np.zeros_like(point.position), np.full(len(point.position), FIRST_STEP_SIZE))
-    return state, diagonal_metric(target)
+    return state, diagonal_metric(target) if target.first_factor is None else DenseMetric.of(target.first_factor)
 
 
 def adapted_step_size(step_size: AnyArray, excess_acceptance: Array, gain: ScalarLike, bounds: AnyArray) -> Array:

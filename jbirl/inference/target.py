@@ -115,6 +115,11 @@ class Target:
         return self.spread
 
     @property
+    def first_factor(self) -> Float[np.ndarray, "parameters parameters"] | None:
+        """A square root of the posterior's covariance, if that is known too."""
+        return None
+
+    @property
     def warm_up_share(self) -> float:
         """Of the usual iterations. A target that starts its chains in the posterior needs fewer."""
         return 1.0

@@ -95,7 +95,7 @@ class Prior(Parametric):
         named = [
             f"{name} {describe_setting(one)}"
             for name, one in self.settings.items()
-            if self.text is None or one is not self.declared[name].default
+            if self.text is None or describe_setting(one) != describe_setting(self.declared[name].default)
         ]
         return ", ".join([(self.text or self.name) + read, *named])
 
