@@ -211,6 +211,6 @@ def test_chains_that_start_about_the_mode_agree_with_nuts_from_the_prior():
     problem = jb.Problem(mdp, demos, reward=features, prior="normal:0,0.5", expert=expert)
     ours = jb.sample(jax.random.key(1), problem, ess=4000, progress=False)
     with switched_off():
-        plain = jb.sample(jax.random.key(2), problem, sampler="nuts", chains=4, ess=2000, progress=False)
+        plain = jb.sample(jax.random.key(2), problem, jb.NUTS(), chains=4, ess=2000, progress=False)
     assert (ours.checkpoint.counters.target, plain.checkpoint.counters.target) == ("concave", "rewards")
     assert_agrees(ours, plain.mean, plain.sd, plain.sd / np.sqrt(plain.diagnostics.ess_bulk))
