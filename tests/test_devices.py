@@ -86,9 +86,6 @@ def test_two_processes_share_one_run(tmp_path):
 def test_direct_solves_on_every_core_do_not_deadlock(size):
     script = f"""
 import jax, numpy as np, jbirl as jb
-import jax
-import pandas as pd
-from models import model
 jb.use_all_cores()
 features = jb.Features(np.random.default_rng(0).normal(size=({size**2}, 1)))
 problem = jb.Problem(jb.grid_world({size}, discount=0.999), reward=features, prior="normal:0,1")

@@ -263,7 +263,7 @@ def test_the_targets_density_is_the_problems_whatever_the_surrogates_are(states)
         positions, target = target.unconstrain(theta[:3]), jax.device_put(target)
         point = jax.jit(target.evaluate)(positions.T, np.zeros((target.unknowns, 3)))
         placed = jax.jit(
-            jax.jacfwd(lambda position: target._visit(*target._placed(position[:, None]), 0, 0).theta[:, 0])
+            jax.jacfwd(lambda position: target._terms(*target._placed(position[:, None]), 0, 0).theta[:, 0])
         )
         jacobians = [np.linalg.slogdet(placed(position))[1] for position in positions]
     np.testing.assert_allclose(point.theta.T, theta[:3], rtol=1e-7)

@@ -48,7 +48,7 @@ MOST_LEAPFROGS = np.array([12, 6, 32, 48, 12])
 LENGTH = 1.7
 # A step on the surrogates' gradient that is shorter than this only follows their errors more closely.
 SURROGATE_STEP = 0.4
-TURNS = 12
+TURNS, MOST_REFINEMENT = 12, 6
 # In nats: a proposal that is this much lower says nothing of the posterior.
 WILD = 100.0
 # In multiplications for each of a subject's parameters, what any leapfrog takes; and in values, what a gradient does.
@@ -105,6 +105,7 @@ class Blockwise:
             seen = _proposals(trace.state, slice(None))
             target = target.corrected(seen.theta.T, seen.totals, seen.levels)
             tuning = tuning._replace(schedule=_next_schedule(phase, target, tuning, late), widths=_widths(target, late))
+            tuning = tuning._replace(refinement=_refinement(target, late))
         return Ensemble(target, tuning, state)
 
     def prepare(self, phase: Phase, ensemble: Ensemble, step: StepOnce) -> Ensemble:
@@ -150,6 +151,12 @@ def _widths(target: SubjectTarget, seen: BlockState) -> Float[np.ndarray, " subj
     standard = target.population.split(target.unconstrain(theta[:: 1 + len(theta) // 256]).T)[1].swapaxes(0, 1)
     standard = np.nan_to_num(standard - standard.mean(axis=-1, keepdims=True))
     return (np.linalg.norm(standard, 2, axis=(1, 2)) / math.sqrt(standard.shape[-1])).clip(1)
+
+
+def _refinement(target: SubjectTarget, seen: BlockState) -> int:
+    """The factor by which an sd may fall below its usual size: three of its own sds, on the log scale."""
+    sds = seen.point.theta[..., : target.population.hyperprior.size][..., target.population.is_sd]
+    return int(np.exp(3 * np.log(sds.clip(1e-30)).std(axis=(0, 1)).max()).clip(1, MOST_REFINEMENT))
 
 
 def _tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: np.ndarray) -> BlockTuning:

@@ -31,6 +31,7 @@ ACCEPTANCE = np.array([0.5, 0.5, 0.7, 0.75, 0.8])
 # Among many subjects one is always far out, where its surrogate's gradient is wrong. So some of the moves alone are
 # fresh draws from a Student t with 4 degrees of freedom.
 FRESH_SHARE, HALF_FREEDOM = 0.2, 2
+REFINED_SHARE = 1 / 3
 
 
 class BlockState(NamedTuple):
@@ -58,15 +59,18 @@ class BlockTuning(NamedTuple):
     """Whether the population takes any higher point, since far from the posterior the surrogates promise too much; and
     a subject any so much higher that its own could hold no mass."""
     gain: ScalarLike
+    refinement: ScalarLike = 1
+    """Some moves together take this many times as many steps, each as much shorter. Where an sd is small, the subjects
+    pin their typical value far more tightly, and a chain that came there with long steps could not leave."""
 
 
 def iterate(
     target: SubjectTarget, tuning: BlockTuning, state: BlockState, key: PRNGKeyArray, share: Float[Array, ""]
 ) -> tuple[BlockState, Info]:
-    subjects, move = (
-        target.population.shape[1],
-        jnp.asarray(tuning.schedule)[(share * len(tuning.schedule)).astype(int)],
-    )
+    subjects, (turn, rest) = target.population.shape[1], jnp.divmod(share * len(tuning.schedule), 1)
+    move = jnp.asarray(tuning.schedule)[turn.astype(int)]
+    refinement = jnp.where((move == TOGETHER) & (rest < REFINED_SHARE), tuning.refinement, 1)
+    tuning = tuning._replace(refinement=refinement)
     normals, uniforms = normals_and_uniforms(key, 2 * target.size, (4 + HALF_FREEDOM) * subjects)
     return _transition((target, tuning, move), (state, normals.reshape(2, -1), uniforms.reshape(-1, subjects)))
 
@@ -86,7 +90,7 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning, Array], lanes: Any) ->
     centred = functools.partial(_centred, target, tuning, spare[0], jitter[0], centred_test[0])
     state = jax.lax.cond(tuning.leapfrogs[CENTRED] > 0, centred, lambda state: state, state)
 
-    sizes = state.steps[move] * jitter * (tuning.leapfrogs[move] > 0)
+    sizes = state.steps[move] * jitter * (tuning.leapfrogs[move] > 0) / tuning.refinement
     own_sizes = jnp.where(is_together, is_exact * tuning.pace[:, None] * sizes[0], sizes)
     step_size = _for_each(target, is_together * sizes[0], own_sizes)
     gradient, end, solved, later = _trajectory(target, state, tuning, move, momentum, step_size)
@@ -113,7 +117,7 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning, Array], lanes: Any) ->
     terms = jax.tree.map(jnp.where, Terms(moved, hyper_moved, *[accepted] * 3), found, state.terms)
     point = target.point(jnp.where(moved, position, state.point.position), terms, guess)
     acceptance = jnp.exp(jnp.minimum(log_ratio, 0))
-    steps = _adapted(state.steps, move, acceptance, ~is_drawn * tuning.gain, tuning)
+    steps = _adapted(state.steps, move, acceptance, (~is_drawn & (tuning.refinement == 1)) * tuning.gain, tuning)
     # A proposal at which values are infinite is refused in the ordinary way.
     diverged = is_together & (jnp.isnan(joint) | (jnp.isfinite(joint) & (joint < -DIVERGENT_ENERGY)))
     kept = jnp.where(_for_each(target, hyper_moved, accepted & ~is_drawn), later, momentum)
@@ -125,7 +129,7 @@ def _trajectory(
     target: SubjectTarget, state: BlockState, tuning: BlockTuning, move: Array, momentum: Position, step_size: Position
 ) -> tuple[Position, Position, Solved, Position]:
     """The hyperparameters' gradient at the start, and the position, what was solved and the momentum at the end."""
-    size, leapfrogs = target.population.hyperprior.size, tuning.leapfrogs[move]
+    size, leapfrogs = target.population.hyperprior.size, tuning.leapfrogs[move] * tuning.refinement
 
     def leapfrog(index: Array, flight: tuple[Any, ...]) -> tuple[Any, ...]:
         first, position, solved, momentum = flight
