@@ -152,7 +152,7 @@ def read_back(files):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 8))])
 def test_a_study_reads_back_or_is_refused(tmp_path, seed, layout):
     (tables, total), rng, messes = study(seed, layout), np.random.default_rng(seed), HARMLESS | DOUBTFUL
     expected = pytest.approx(total), {"Al", "Bo"} if "subject" in tables["demos"] else set()

@@ -41,6 +41,7 @@ def test_a_penalty_that_nothing_reaches_changes_nothing(solver, discount, penalt
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("solver", "length", "discount", "options"),
     [
@@ -67,6 +68,7 @@ def test_values_that_underflow_still_converge():
     assert (solution.policy[200:] == 1).all()
 
 
+@pytest.mark.slow
 def test_each_lane_is_judged_alone_in_float32():
     mdp, goal = corridor(300, 0.9)
     solution = jax.vmap(lambda reward: jb.solve(mdp, reward))(np.outer([1e-10, 1, 1e10], goal))
@@ -74,6 +76,7 @@ def test_each_lane_is_judged_alone_in_float32():
     assert (solution.policy == 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [jb.solve, jb.policy_iteration])
 @pytest.mark.parametrize("discount", [0.9, 0.999])
 @pytest.mark.parametrize(("extra", "best"), [(0, [0.5, 0.5]), (0.1, [1, 0]), (-0.1, [0, 1])])
@@ -107,6 +110,7 @@ def test_a_symmetric_grid_ties_on_its_diagonal_alone(discount, offset):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("discount", [Fraction(1, 2), Fraction(9, 10), Fraction(999, 1000)])
 @given(seed=st.integers(0, 10_000))
 def test_best_actions_match_exact_arithmetic(discount, seed):
@@ -168,6 +172,7 @@ def test_decisions_and_risk_follow_a_distant_goal():
     np.testing.assert_allclose(regrets, 0.9**299 / 0.1, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [jb.solve, jb.policy_iteration])
 def test_taxis_ties_are_those_of_exact_arithmetic(solver):
     world = jb.gym_world(max(name for name in gymnasium.registry if name.startswith("Taxi")), 0.95)

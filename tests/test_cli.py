@@ -183,6 +183,7 @@ def test_the_demo_finds_the_treasure_and_its_files_fit_again(jbirl):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_stopped_fit_spares_the_earlier_run_and_resumes_to_the_same_result(jbirl, tmp_path, sent, status):
     longer = f"{FIT} --ess 100000"
@@ -270,6 +271,7 @@ def test_an_input_is_never_replaced(jbirl, tmp_path, line, name, link):
     assert (status, "is an input" in output, contents()) == (2, True, before)
 
 
+@pytest.mark.slow
 def test_overwrite_deletes_nothing_and_stale_analyses_are_named(jbirl):
     Path("run").mkdir()
     for name in ("world.png", "intervals.png", "policy.csv"):
@@ -308,6 +310,7 @@ def test_the_version_is_shown_and_saved(jbirl, no_sampling):
     assert jb.load_run("run").version == jb.__version__
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
 def test_names_that_are_not_utf_8(jbirl, no_sampling):
     name = os.fsdecode(b"caf\xe9")

@@ -21,10 +21,9 @@ RECORDED = json.loads((Path(__file__).parent / "saved_runs" / "log_densities.jso
 QUICK = "boltzmann", "subjects in tasks", "own learners in tasks", "own evidence of subjects"
 
 
-def every_model(names=MODELS):
-    return pytest.mark.parametrize(
-        "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in names]
-    )
+def every_model(names=MODELS, *, long=False):
+    marks = [pytest.mark.slow, *[pytest.mark.long] * long]
+    return pytest.mark.parametrize("name", [pytest.param(n, marks=marks * (n not in QUICK)) for n in names])
 
 
 @functools.cache
@@ -43,7 +42,7 @@ def test_every_released_model_is_recorded():
     assert set(RECORDED) == set(BUILT_IN)
 
 
-@every_model(RECORDED)
+@every_model(RECORDED, long=True)
 def test_the_density_and_its_gradient_are_as_released(name):
     recorded = RECORDED[name]
     assert list(model(name).parameters) == list(recorded["theta"])
@@ -59,7 +58,7 @@ def test_the_fingerprint_is_as_released(name):
     assert {part for part, one in RECORDED[name]["fingerprint"].items() if digests[part] != one} <= reordered
 
 
-@every_model()
+@every_model(long=True)
 def test_fast_equals_plain(name):
     fast = density_and_gradient(name)
     with switched_off():

@@ -141,6 +141,7 @@ def test_saved_covariates_keep_their_kinds_and_levels(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_groups_coded_as_numbers_show_their_effect_and_reopen(command, tmp_path):
     """The second group takes `a` at log odds of 2, and the others at 0."""
     taken = {f"é{at}": 176 if at % 3 == 1 else 100 for at in range(18)}

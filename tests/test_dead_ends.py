@@ -47,6 +47,7 @@ def test_the_goal_of_one_trip_is_a_dead_end_for_another():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("more", "discount", "horizon", "expert"),
     [
@@ -82,6 +83,7 @@ def test_subjects_avoid_them_too():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("discount", [1, 0.99])
 def test_the_commands_avoid_them_and_carry_the_goal_to_another_network(command, tmp_path, discount):
     edges, trips = tables(MINUTES | TRAPS | {"GO": 9} | ({} if discount == 1 else LOOP))

@@ -49,6 +49,7 @@ def along(mdp, shape):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("solver", "mdp", "on", "soft"),
     [
@@ -73,6 +74,7 @@ def test_values_and_choices(solver, mdp, on, soft):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("mdp", [LOCAL, NEWTON])
 def test_a_policys_values_and_visits(mdp):
     parts, logits = along(mdp, (6,)), np.random.default_rng(1).normal(size=mdp.legal.shape)
@@ -87,6 +89,7 @@ def test_a_policys_values_and_visits(mdp):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("mdp", "soft"), [(LOCAL, True), (NEWTON, False)])
 def test_second_derivatives(mdp, soft):
     parts = along(mdp, (6,))
@@ -120,6 +123,7 @@ def test_the_derivative_for_probabilities():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_gradients_inside_lanes_and_around_vmap_agree_with_occupancy():
     rewards = np.random.default_rng(0).normal(size=(5, 6))
 

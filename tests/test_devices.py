@@ -50,11 +50,13 @@ def check(processes, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_chains_spread_over_host_devices(tmp_path):
     check([launch(4, tmp_path)], tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_draws_of_subjects_are_the_same_on_two_devices_as_on_one(tmp_path):
     script = """
 import sys, jax, jbirl as jb
@@ -73,6 +75,7 @@ jb.save_run(jb.sample(jax.random.key(1), model("subjects"), ess=4000, progress=F
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_processes_share_one_run(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -69,6 +69,7 @@ def test_regret_is_measured_at_each_draws_discount(kind, highest):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("start", [(0.5, 0.5, 0), (1, 0, 0)])
 def test_no_policy_on_a_grid_beats_the_mean_or_the_cvar_policy(kind, start):
@@ -82,6 +83,7 @@ def test_no_policy_on_a_grid_beats_the_mean_or_the_cvar_policy(kind, start):
     assert jb.assess_risk(posterior, ours[0], start=start).mean_regret == pytest.approx(means[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expert", [jb.Boltzmann(alpha=2.0), jb.MaxEnt(alpha=2.0)])
 def test_choices_are_predicted_at_each_draws_discount(expert):
     posterior, rewards, discounts, _ = impatient_ferry("occupying", expert)

@@ -45,6 +45,7 @@ def run_shell(jbirl):  # noqa: F811
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/python.md", "docs/tutorial.md", "docs/checking.md", "docs/decisions.md", "docs/runs.md"]
 )
@@ -58,6 +59,7 @@ def test_a_left_turn_is_worth_half_a_minute(run_python):
     assert abs(minutes.mean() - 0.5) < 4 * minutes.std() < 0.25
 
 
+@pytest.mark.slow
 def test_the_method_from_scratch_agrees_with_jbirl(run_python):
     names = run_python("docs/from-scratch.md")
     draws, posterior = names["draws"], names["posterior"]
@@ -67,6 +69,7 @@ def test_the_method_from_scratch_agrees_with_jbirl(run_python):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_your_own_model(run_python):
     names = run_python("docs/own-model.md")
     assert (np.abs(names["posterior"].mean - [4, 0.5]) < 4 * names["posterior"].sd).all()
@@ -74,6 +77,7 @@ def test_your_own_model(run_python):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_log_alone(run_shell, run_python):
     run_shell("docs/logs.md")
     assert "(end)" in run_python("docs/logs.md")["mdp"].states
@@ -111,6 +115,7 @@ def test_the_files_and_gymnasium_pages(run_python):
     assert run_python("docs/gymnasium.md")["demos"].n_episodes == 50
 
 
+@pytest.mark.slow
 def test_the_groups_differ_as_they_were_made_to(run_python):
     names = run_python("docs/subjects.md")
     assert abs(names["effect"].mean() - 0.5) < 3 * names["effect"].std() < 0.5
@@ -118,6 +123,7 @@ def test_the_groups_differ_as_they_were_made_to(run_python):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_fit_your_own_data(run_shell, run_python, tmp_path):
     run_shell("docs/your-data.md")
     assert (tmp_path / "run" / "report.html").exists()
@@ -127,6 +133,7 @@ def test_fit_your_own_data(run_shell, run_python, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_preferences_page(run_shell, run_python):
     run_shell("docs/preferences.md")
     names = run_python("docs/preferences.md")

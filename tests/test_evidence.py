@@ -134,6 +134,7 @@ def test_the_return_judge_solves_nothing():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("judge", "expert"), [("return", None), ("regret", None), ("regret", jb.MaxEnt(2.0))])
 def test_preferences_alone_and_with_demonstrations_agree_with_quadrature(judge, expert):
     mdp, demos = cases.ferry(), expert and cases.ferry_problem().demos
@@ -193,6 +194,7 @@ def test_unknown_probabilities_agree_with_quadrature():
     assert list(unknown_fit().summary().index) == ["shore"]
 
 
+@pytest.mark.slow
 def test_runs_with_unknown_probabilities_or_preferences_are_saved_whole(tmp_path):
     problem = unknown_ferry(preferences=preferences(), judge="regret", judge_alpha="uniform:0,2")
     again = problem_from(problem_groups(problem))
@@ -228,6 +230,7 @@ WORLDS = {
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("kind", WORLDS)
 def test_each_lane_is_solved_in_its_own_world(kind):
     known = WORLDS[kind]()

@@ -56,6 +56,7 @@ def test_a_check_of_the_prior_opens_the_page():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("task", [False, True])
 @pytest.mark.parametrize(("inferred", "fails"), [(0.499, True), (0.56, False)])
 def test_an_observed_share_stands_beside_the_inferred_one(inferred, fails, task):

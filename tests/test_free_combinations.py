@@ -73,6 +73,7 @@ def test_the_common_level_of_rewards_by_state(side):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_features_that_differ_by_a_potential_are_named_by_fit_and_in_the_report(command, tmp_path):
     # Along a corridor, a move changes the distance to the goal by -1 + bump + 2 away, which is a potential.
     moves = [(at, action, max(at + step, 0)) for at in range(4) for action, step in (("on", 1), ("back", -1))]

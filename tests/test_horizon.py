@@ -41,6 +41,7 @@ def read(text, mdp):
     return jb.read_demonstrations(pd.DataFrame(rows, columns=header), mdp)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("discount", "expert", "on"), [(1.0, jb.Boltzmann(2.0), "occupying"), (0.8, jb.MaxEnt(2.0, 0.1), "arrival")]
 )
@@ -53,6 +54,7 @@ def test_the_likelihood_and_its_gradient_are_those_of_the_world_unrolled_by_hand
     np.testing.assert_allclose(np.hstack(timed), np.hstack(plain), rtol=1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("discount", [1.0, "uniform:0.5,1"])
 def test_the_analyses_are_those_of_the_world_unrolled_by_hand(discount):
     draws = np.random.default_rng(0).normal(size=(4, 50, 3))

@@ -71,6 +71,7 @@ def test_policywalk():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("move", [moves.ALONE, moves.TOGETHER, moves.ALONE_EXACTLY, moves.TOGETHER_EXACTLY])
 @pytest.mark.parametrize("vary", ["reward", "fare"])
 def test_each_move_of_a_hierarchy(vary, move):

@@ -58,6 +58,7 @@ def weighted(prior):
     return problem, mean, np.sqrt(weights**2 @ (values - mean) ** 2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("prior", "sampler"),
     [

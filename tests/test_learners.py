@@ -43,6 +43,7 @@ def test_any_settings_give_the_likelihood_of_a_plain_loop(variant, seed):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_gradient_is_that_of_the_plain_loop():
     problem = with_every_setting("sarsa")
     theta = np.linspace(0.15, 0.85, len(problem.parameters))
@@ -151,6 +152,7 @@ DECKS = {"learning_rate": 0.3, "forgetting": 0.2, "stickiness": 0.4}
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif("JBIRL_REFERENCE_DATA" not in os.environ, reason="needs JBIRL_REFERENCE_DATA")
 @pytest.mark.parametrize(
     ("task", "discount", "weights", "rules", "expected"),

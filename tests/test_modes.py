@@ -53,6 +53,7 @@ def test_tempering_finds_the_one_mode_that_matters(lead, seed):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("sampler", ["nuts", "policywalk"])
 def test_every_sampler_tempers(sampler):
     assert_agrees(fit(jax.random.key(0), gates([60] * GATES), jb.SAMPLERS[sampler]), *gate_moments(60))
@@ -85,6 +86,7 @@ def test_a_run_resumes_exactly_from_within_tempering(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(6))
 def test_two_chains_do_not_share_a_wrong_mode_by_chance(seed):
     """Only the first gate is in doubt, so a quarter of all pairs of starts are both on its wrong side."""
@@ -119,6 +121,7 @@ def test_one_mode_is_neither_tempered_nor_copied(chains):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(4))
 def test_two_chains_do_not_hide_a_second_mode(seed):
     prior = {None: "normal:1,0.1", "0": "normal:0,1"}

@@ -302,6 +302,7 @@ def test_an_empty_value_is_no_label(empty):
         jb.Tasks.from_worlds({empty: cases.ferry()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "expert"), [("", "boltzmann"), ("m,", "boltzmann"), ("m,", "maxent")])
 def test_a_decision_that_only_a_problem_refuses_is_skipped(command, monkeypatch, task, expert):
     problems = []

@@ -131,6 +131,7 @@ class Bored(jb.Agent):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_agent_from_a_file_is_run_only_where_it_is_named(command, tmp_path):
     problem, named = model("boltzmann"), "--expert agents.py:Bored"
     jb.write_table(jb.transitions_table(problem.mdp), tmp_path / "moves.csv")

@@ -60,6 +60,7 @@ def test_white_is_0_unless_the_cells_share_a_cost(values, limits, extend):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_replaces_its_figures_with_those_of_another_format(command, tmp_path):
     assert command("demo --size 3 --out run")[0] == 0
     status, output = command("demo --size 3 --figures svg --overwrite --out run")

@@ -21,6 +21,7 @@ pickle.dump((found, problems, posterior.summary()), sys.stdout.buffer)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_problems_and_posteriors_mean_the_same_under_any_hash_seed():
     distance = np.arange(3.0)
     problems = [

@@ -43,6 +43,7 @@ def test_the_demand_for_engines(reference_data):
     assert yearly == pytest.approx([1.53393, 0.104925], rel=2e-5)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), st.booleans())
 def test_a_chain_s_visits_and_long_run_are_those_of_its_powers(seed, has_cycles):
     generator = np.random.default_rng(seed)

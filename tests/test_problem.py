@@ -35,6 +35,7 @@ PROBLEMS = {
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_likelihood_matches_dense_sweeps_and_its_gradient_finite_differences(name):
     problem = PROBLEMS[name]()
@@ -87,6 +88,7 @@ def test_priors_by_name_and_their_support():
     np.testing.assert_allclose(problem.sample_prior(jax.random.key(0), 1).sd, [3**-0.5, 1, 1])
 
 
+@pytest.mark.slow
 def test_a_reward_function_is_differentiated():
     problem = ferry_problem(
         reward=jb.RewardFunction(lambda w: jnp.exp(w[0]) * jnp.arange(3.0), ["log_gain"]), prior="normal:0,1"
@@ -160,6 +162,7 @@ def test_every_public_name_imports_and_changes_no_jax_setting():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [(False, True), (True, False)])
 def test_one_problem_serves_jitted_code_in_both_precisions(order):
     distance = np.arange(6.0)
@@ -176,6 +179,7 @@ def test_one_problem_serves_jitted_code_in_both_precisions(order):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("expert", [jb.Boltzmann, jb.MaxEnt])
 def test_the_hessian_and_the_policy_s_jacobian_match_finite_differences(expert):
     problem = random_problem(random_mdp(0, 5), features=2, expert=expert(**INFERRED), discount="uniform:0,0.95")
@@ -189,6 +193,7 @@ def test_the_hessian_and_the_policy_s_jacobian_match_finite_differences(expert):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_problem_compiles_nothing_and_can_be_made_inside_a_numpyro_model():
     features, demos = jb.Features(np.eye(3)[:, 2:]), ferry_problem().demos
     with compilations() as compiled:

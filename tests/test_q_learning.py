@@ -22,6 +22,7 @@ def enumerated_q(mdp, reward, on):
     return np.where(mdp.legal, q, -np.inf)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["occupying", "arrival", "pair"])
 def test_a_deterministic_world_is_learned_exactly_from_any_initial_values(on):
     mdp = cases.random_mdp(3, states=6, successors=1)
@@ -33,6 +34,7 @@ def test_a_deterministic_world_is_learned_exactly_from_any_initial_values(on):
     np.testing.assert_allclose(training.q, enumerated_q(mdp, reward, on), atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_random_world_is_learned_as_the_rate_falls():
     mdp, reward = cases.ferry(), np.array([-1.0, 0.5, 8.0])
     rates = 5 / (10 + np.arange(4000))
@@ -53,6 +55,7 @@ def test_starts_and_steps_follow_their_probabilities_and_pay_what_was_sampled():
     np.testing.assert_array_equal(training.rewards, reward[training.last_state] * training.steps)
 
 
+@pytest.mark.slow
 def test_a_greedy_agent_is_stuck_unless_ties_are_random_or_values_optimistic():
     def train(**options):
         options |= {"episodes": 50, "learning_rate": 0.8, "epsilon": 0, "start": 0}
@@ -64,6 +67,7 @@ def test_a_greedy_agent_is_stuck_unless_ties_are_random_or_values_optimistic():
         assert (mended.rewards[-1], mended.steps[-1], mended.last_state[-1]) == (1, 3, 3)
 
 
+@pytest.mark.slow
 def test_epsilon_follows_its_schedule():
     p = np.zeros((2, 2, 2))
     p[0, :, 1] = 1

@@ -10,6 +10,7 @@ from scipy import signal, stats
 import jbirl as jb
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_regret_matches_enumeration(kind):
     posterior, rewards, on = uncertain_ferry(kind)

@@ -82,6 +82,7 @@ def test_a_cycle_through_the_goal_may_pay():
         assert problem.log_likelihood(np.full(3, size)) == pytest.approx(-np.logaddexp(0, size))
 
 
+@pytest.mark.slow
 def test_lapses_alpha_and_second_derivatives_agree_with_the_general_path():
     problem, _ = problem_and_answer("stop", alpha="uniform:0.5,2", lapse="uniform:0,0.5")
     theta = np.array([*THETA, 1.3, 0.1])
@@ -151,6 +152,7 @@ def test_the_log_likelihood_of_roads():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_routes_agree_with_quadrature_and_resume(tmp_path):
     town = jb.random_town(0, 3, trips=60, destinations=4)
     mdp = jb.read_mdp(town.network, 1)

@@ -207,6 +207,7 @@ def test_a_full_disk_leaves_the_earlier_run(run, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("sampler", "lapse", "options", "stride"),
     [

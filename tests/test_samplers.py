@@ -54,6 +54,7 @@ def test_a_poor_gradient_costs_speed_but_not_the_posterior(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_bounded_priors_and_an_inferred_expert_return_their_priors():
     expert = jb.MaxEnt(alpha="normal:0,2", lapse="beta:1,3,0,1")
     problem = jb.Problem(ferry(), prior={"shore": "uniform:1,4", "quay": "beta:2,3,-1,4"}, expert=expert)
@@ -62,6 +63,7 @@ def test_bounded_priors_and_an_inferred_expert_return_their_priors():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("sampler", ["hmc", "policywalk"])
 def test_an_inferred_alpha_matches_quadrature(sampler):
     counts = 20 * ferry_problem().demos.counts
@@ -120,6 +122,7 @@ def test_a_lapse_rate_and_feature_weights_are_recovered():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_sparse_metric_gives_the_dense_one_s_posterior(monkeypatch):
     mdp = jb.grid_world(4)
     policy = jb.Boltzmann(2.0).policy(mdp, np.random.default_rng(0).normal(size=16))
@@ -190,6 +193,7 @@ def test_default_chains_fill_the_devices():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_lapses_do_not_trap_the_chains_in_a_mode_that_explains_the_goal_away():
     lake = jb.gym_world("FrozenLake-v1", 0.95, is_slippery=False)
     tutor = jb.tutor_policy(lake.mdp, (lake.letters == "G") * 1.0, reward_on="arrival")
@@ -230,6 +234,7 @@ def test_a_prior_that_a_transform_turns_round():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("expert", [jb.Boltzmann, jb.MaxEnt])
 def test_an_inferred_discount_matches_quadrature(expert):
     counts, shore = 5 * ferry_problem().demos.counts, np.array([0.0, 0.0, 1.0])

@@ -33,6 +33,7 @@ def test_discounted_return():
     assert jb.discounted_return([1, 0, 4], 0.5) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("solver", "on", "discount", "seed"),
     [
@@ -69,6 +70,7 @@ WORLDS = {
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", WORLDS)
 @given(seed=st.integers(0, 10_000))
 def test_every_kernel_matches_dense_algebra(name, seed):
@@ -94,6 +96,7 @@ def test_momentum_gives_way_on_a_long_cycle():
     np.testing.assert_allclose(solution.values, exact_values(ring, reward, np.ones((40, 1))), atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mdp", [jb.grid_world(18, discount=0.9999), random_mdp(0, states=300, discount=0.9999, terminal=0)]
 )
@@ -192,6 +195,7 @@ def test_a_reward_of_minus_infinity_makes_an_action_illegal(solver, discount, al
     np.testing.assert_allclose(jb.q_values(ferry(discount), reward, solution.values), solution.q)
 
 
+@pytest.mark.slow
 def test_no_demonstrator_or_derivative_takes_an_action_of_minus_infinity():
     reward, smaller = without_sailing()
     np.testing.assert_allclose(jb.tutor_policy(ferry(), reward, accuracy=0), jb.uniform_policy(smaller))

@@ -88,12 +88,14 @@ def fitted(weights=(1.0,) * 6):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("weights", [(1.0,) * 6, (0.2, 2.0, 1.0, 0.1, 1.6, 0.5)], ids=["sd near 0", "sd far from 0"])
 def test_a_varying_weight_beside_a_shared_alpha_agrees_with_nested_quadrature(weights):
     assert fitted(weights).parameters[:4] == ("shore", "alpha", "sd(shore)", "shore[a]")
     cases.assert_agrees(fitted(weights), *weight_by_quadrature(weights))
 
 
+@pytest.mark.slow
 def test_the_moves_together_keep_the_spread_that_a_subjects_own_data_leave():
     # So many decisions fix α × weight, whatever the population is. The sds of the two alone would hide an error in it.
     weights, products = (0.2, 2.0, 1.0, 0.1, 1.6, 0.5), np.linspace(1, 3, 2001)
@@ -103,6 +105,7 @@ def test_the_moves_together_keep_the_spread_that_a_subjects_own_data_leave():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_nuts_agrees_on_the_same_model():
     weights = 0.2, 2.0, 1.0, 0.1, 1.6, 0.5
     posterior = jb.sample(jax.random.key(0), varying_weight(weights), jb.NUTS(), ess=4000, progress=False)
@@ -110,6 +113,7 @@ def test_nuts_agrees_on_the_same_model():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_varying_discount_with_a_group_effect_agrees_with_nested_quadrature():
     counts = ferry_counts(discounts=(0.6, 0.9, 0.55, 0.85, 0.6, 0.88))
     model = {"reward": SHORE, "prior": "uniform:0.8,1.2", "expert": jb.Boltzmann(4.0), "discount": "uniform:0.3,0.95"}
@@ -133,6 +137,7 @@ def test_a_varying_discount_with_a_group_effect_agrees_with_nested_quadrature():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_varying_alpha_beside_a_shared_weight_agrees_with_nested_quadrature():
     counts, model = ferry_counts((0.5, 1.5, 1.0, 0.7, 1.3, 0.8)), {"reward": SHORE, "prior": "normal:1,0.2"}
     problem = jb.Problem(cases.ferry(), study(counts), **model, expert=jb.Boltzmann("uniform:1,8"), vary="alpha")
@@ -176,6 +181,7 @@ def test_a_divergent_proposal_leaves_no_guess_that_spoils_the_next_value():
         np.testing.assert_allclose(evaluate(theta, evaluate(theta * 1e70, guess)[1])[0], expected, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_resuming_gives_the_same_draws_from_any_checkpoint(monkeypatch):
     monkeypatch.setattr("jbirl.inference.run.CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr("jbirl.inference.run.CHECKPOINT_SHARE", np.inf)
@@ -190,6 +196,7 @@ def test_resuming_gives_the_same_draws_from_any_checkpoint(monkeypatch):
         jb.sample(jax.random.key(1), other, resume=whole, **options)
 
 
+@pytest.mark.slow
 def test_a_run_is_saved_with_its_subjects(tmp_path):
     posterior = fitted()
     jb.save_run(posterior, tmp_path)
@@ -276,6 +283,7 @@ def without_cycles(seed, states):
     return jb.MDP.from_dense(p / p.sum(axis=-1, keepdims=True).clip(1e-300), 0.9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [functools.partial(cases.random_mdp, actions=2), without_cycles])
 def test_each_subject_solves_only_the_tasks_that_it_did(make):
     worlds = {f"t{at}": make(at, states) for at, states in enumerate([4, 6, 5, 30])}
@@ -296,6 +304,7 @@ def test_each_subject_solves_only_the_tasks_that_it_did(make):
     assert sum(group.subject.size for group in problem.likelihood.groups) <= len(counts) + 2
 
 
+@pytest.mark.slow
 def test_subjects_combine_with_a_horizon_a_habit_preferences_and_unknown_probabilities():
     mdp = dataclasses.replace(cases.ferry(1.0), unknown=True).with_horizon(4)
     first = [("quay", "sail"), ("deck", "wait"), ("deck", "sail"), ("shore", None)]

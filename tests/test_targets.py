@@ -47,6 +47,7 @@ def gradient_and_gradient(target):
         return jax.device_get(both(in_precision(target), target.unconstrain(target.sample_prior([1], 6)).T))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expert", [jb.Boltzmann, jb.MaxEnt])
 @pytest.mark.parametrize("kind", ["occupying", "arrival", "features", "pairs", "function"])
 def test_the_gradient_from_ample_sweeps_is_the_exact_gradient(expert, kind):
@@ -77,6 +78,7 @@ def certain_world(successors, discount):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("expert", [jb.Boltzmann, jb.MaxEnt])
 @pytest.mark.parametrize("on", ["occupying", "arrival"])
 def test_the_gradient_in_values_is_the_exact_gradient_where_cycles_are_short(expert, on):
@@ -103,6 +105,7 @@ RING, RING_COUNTS = [[1, -1], [2, 1], [0, -1]], np.array([[0, 0], [3, 2], [0, 0]
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("expert", "on", "prior"),
     [
@@ -122,6 +125,7 @@ def test_moving_in_values_matches_quadrature(expert, on, prior):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("successors", "target"),
     [([[0, 1], [2, 3], [-1, -1], [-1, -1]], "values"), ([[0, 4], [2, 3], [0, -1], [0, -1], [-1, -1]], "rewards")],
@@ -168,6 +172,7 @@ def test_a_drift_between_walls_keeps_its_energy_and_can_be_reversed(seed):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("a", "b"), [(1, 1), (2, 3), (0.5, 0.5)])
 def test_reflection_matches_quadrature_where_the_data_press_on_a_bound(a, b):
     counts, features = 5 * ferry_problem().demos.counts, jb.Features(np.eye(3)[:, :2])

@@ -70,6 +70,7 @@ def regrets(policies, worlds, rewards, on):
 CASES = [("occupying", 0.9), ("arrival", "uniform:0,1"), ("moves", 0.9), ("occupying", 1.0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "discount"), CASES)
 def test_regret_is_measured_in_each_draws_world(kind, discount):
     posterior, *drawn = foggy_ferry(kind, discount)

@@ -57,6 +57,7 @@ def test_a_world_without_cycles_takes_one_pass(alpha):
         np.testing.assert_allclose(solution.q, q, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mdp", "expert"), [(uneven_dag(1.0), jb.MaxEnt(2.0)), (cases.ferry(1.0), jb.Boltzmann(2.0))])
 def test_the_gradient_matches_finite_differences(mdp, expert):
     problem = jb.Problem(mdp, jb.Demonstrations.from_counts(mdp, 2 * mdp.legal), expert=expert)
@@ -66,6 +67,7 @@ def test_the_gradient_matches_finite_differences(mdp, expert):
     np.testing.assert_allclose(gradient, slopes(problem.log_likelihood, theta), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha", [None, 2.0])
 def test_values_are_those_of_plain_sweeps_or_infinite_where_those_diverge(alpha):
     # Even chances, so that episodes are short enough for sweeps.
@@ -86,6 +88,7 @@ def test_values_are_those_of_plain_sweeps_or_infinite_where_those_diverge(alpha)
 LOOP = "a stay a", "a on b", "b back a", "b leave end"
 
 
+@pytest.mark.slow
 def test_a_cycle_that_pays_exactly_nothing_is_left_or_under_maxent_is_infinite():
     mdp = world(LOOP)
     reward = np.array([[0, 0.1, 0, 0], [0, 0, -0.1, -3], [0, 0, 0, 0]])
@@ -163,6 +166,7 @@ def loop_problem(prior):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_chains_and_estimates_start_where_values_are_finite():
     problem, grid = loop_problem("normal:1,1"), np.linspace(-6, 0, 6001)[:-1]
     weights = np.exp(6 * grid - (grid - 1) ** 2 / 2) * (1 - np.exp(grid)) ** 3

@@ -132,6 +132,7 @@ def test_an_answer_about_the_world_lowers_the_regret():
     assert jb.best_queries(posterior, by="regret", start="quay")["quay"] == pytest.approx((sailing - 10) / 2)
 
 
+@pytest.mark.slow
 def test_pairs_in_one_task_with_a_horizon_are_those_of_its_world_alone(jbirl, tmp_path):  # noqa: F811
     mdp = cases.ferry().with_horizon(3)
     tasks = jb.Tasks.from_worlds({"calm": cases.random_mdp(0, 3).with_horizon(3), "ferry": mdp})
@@ -174,6 +175,7 @@ def test_the_search_among_many_segments(count):
     assert bits == pytest.approx(among_200[:20]) if count == 200 else bits.min() > among_200[0]
 
 
+@pytest.mark.slow
 def test_the_learner_asks_for_pairs_and_more_judgements_compile_nothing():
     asked = []
 
