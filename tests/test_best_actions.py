@@ -62,6 +62,7 @@ def test_a_distant_goal_draws_every_state(solver, length, discount, options):
     np.testing.assert_allclose(solution.values, exact, rtol=1e-2 if "tolerance" in options else 1e-5)
 
 
+@pytest.mark.slow
 def test_values_that_underflow_still_converge():
     solution = jb.solve(*corridor(1200, 0.5))
     assert solution.converged

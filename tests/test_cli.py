@@ -51,6 +51,7 @@ def test_the_demo_of_subjects_prints_the_command_of_the_same_fit(jbirl):
     assert jbirl(f"{options} --out study --resume")[0] == 0
 
 
+@pytest.mark.slow
 def test_fit_says_what_it_read_and_gives_the_python_result(jbirl, tmp_path):
     status, output = jbirl(f"{FIT} --ess 4000")
     assert status == 0
@@ -296,6 +297,7 @@ def test_a_file_that_appears_during_a_fit_survives_and_so_does_the_fit(jbirl, mo
     np.testing.assert_array_equal(jb.load_run("run/jbirl-new-1").draws, ferry_posterior().draws)
 
 
+@pytest.mark.slow
 def test_a_folder_without_its_record_resumes_and_loses_no_file(jbirl, no_sampling):
     assert jbirl(FIT)[0] == 0
     os.remove("run/.jbirl-written")

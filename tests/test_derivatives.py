@@ -102,6 +102,7 @@ def test_second_derivatives(mdp, soft):
     assert_derivatives(jax.grad(log_choice), np.full(4, 0.1))
 
 
+@pytest.mark.slow
 def test_the_derivative_for_probabilities():
     mdp, reward = LOCAL, np.random.default_rng(0).normal(size=6)
     toward = np.random.default_rng(1).normal(size=len(mdp.transitions.state))

@@ -249,6 +249,7 @@ def test_each_lane_is_solved_in_its_own_world(kind):
         assert total == pytest.approx(jb.Problem(world, demos, **model).log_likelihood(one[: known.n_states]) + moves)
 
 
+@pytest.mark.slow
 def test_the_force_follows_probabilities_habits_and_regret():
     mdp = dataclasses.replace(cases.ferry(), unknown=True)
     demos = jb.Demonstrations.from_episodes(mdp, [*EPISODES, [("deck", None), ("deck", None), ("shore",)]])

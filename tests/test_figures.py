@@ -145,6 +145,7 @@ def test_a_converged_run_without_a_layout_gets_one_figure_and_changes_no_setting
     assert not any("NOT CONVERGED" in text for text in texts(jb.plot_intervals(cases.ferry_posterior())))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draws", [normal_draws(3, 1), np.ones((4, 20, 3)), np.full((4, 20, 3), np.nan)])
 def test_every_figure_of_an_unconverged_run_says_so(draws, tmp_path):
     mdp = dataclasses.replace(cases.ferry(), layout=np.array([(0, 0), (0, 1), (0, 2)]))

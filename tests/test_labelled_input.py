@@ -19,6 +19,7 @@ def backwards(values):
     return labelled.iloc[::-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "values"),
     [

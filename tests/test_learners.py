@@ -32,6 +32,7 @@ def with_every_setting(variant):
     return problem_of(LOG, agent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 @settings(max_examples=10, deadline=None, derandomize=True)
 @given(seed=st.integers(0, 2**31))

@@ -68,6 +68,7 @@ def test_modes_that_each_hold_mass_are_never_called_converged(lead, seed):
     assert raised.value.posterior.draws.shape[1] < 2000
 
 
+@pytest.mark.slow
 def test_groups_that_tempering_leaves_apart_do_not_converge(monkeypatch):
     """With no stages between prior and posterior, each group ends on copies of its own best start."""
     monkeypatch.setattr(tempering, "KEPT", 0)

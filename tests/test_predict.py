@@ -169,6 +169,7 @@ def without(transitions, state, action):
     return transitions[(transitions.state != state) | (transitions.action != action)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "transitions", "features"),
     [

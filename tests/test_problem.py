@@ -58,6 +58,7 @@ def test_likelihood_matches_dense_sweeps_and_its_gradient_finite_differences(nam
         np.testing.assert_allclose(jax.jit(jax.grad(problem.log_likelihood))(theta), differences, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_gradient_through_the_sparse_direct_solver():
     problem = random_problem(jb.grid_world(17, discount=0.999), features=1, expert=jb.MaxEnt())
     theta, h = np.array([0.3, -0.2, 0.1]), 1e-5 * np.array([1.0, 2.0, -1.0])
@@ -66,6 +67,7 @@ def test_gradient_through_the_sparse_direct_solver():
     assert slope == pytest.approx((problem.log_likelihood(theta + h) - problem.log_likelihood(theta - h)) / 2, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_float32_is_used_only_where_it_is_close_enough():
     world = jb.random_world(jax.random.key(0), 8)
     demos = jb.simulate(

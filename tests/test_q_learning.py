@@ -43,6 +43,7 @@ def test_a_random_world_is_learned_as_the_rate_falls():
     assert np.abs(errors).max() < 0.1
 
 
+@pytest.mark.slow
 def test_starts_and_steps_follow_their_probabilities_and_pay_what_was_sampled():
     chances = np.array([[0, 0, 0.1, 0.2, 0.05, 0.4, 0.25], [0, 0, 0, 0.5, 0.5, 0, 0]])
     p = np.zeros((7, 1, 7))

@@ -58,6 +58,7 @@ def problem_and_answer(kind, edges=STREETS, **expert):
     return jb.Problem(tasks, jb.read_demonstrations(demos, tasks), **model), answer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["stop", "goal", "mixed"])
 @pytest.mark.parametrize("edges", [STREETS, pd.concat([STREETS, DEAD_END])], ids=["streets", "dead end"])
 def test_the_linear_path_is_exact(kind, edges):
@@ -195,6 +196,7 @@ def test_a_polynomial_is_the_density_only_where_it_is_exact(trips, is_confirmed)
         assert (np.diff(far) < 0).all()
 
 
+@pytest.mark.slow
 def test_analyses_of_routes_equal_those_of_the_tasks_glued():
     problem, _ = problem_and_answer("mixed", lapse=0.05)
     draws = THETA + 0.05 * np.random.default_rng(0).normal(size=(2, 8, 2))

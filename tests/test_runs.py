@@ -52,6 +52,7 @@ def test_the_files_open_in_xarray_arviz_and_pandas(run):
         np.testing.assert_allclose(reward.azstats.rhat(), summary["r_hat"], rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "inferred"), [(1, ["lapse"]), (2, ["lapse", "discount"]), (3, ["lapse", "discount"])]
 )

@@ -109,6 +109,7 @@ def test_the_python_settings_make_the_same_problem_with_subjects_or_preferences(
         assert names["problem"].fingerprint == problem.fingerprint
 
 
+@pytest.mark.slow
 def test_the_report_shows_inferred_probabilities_and_how_well_preferences_are_predicted():
     mdp, model = gamble(known=False)
     segments = {"safe": [("start", "take")], "won": [("near", "claim")]}

@@ -24,6 +24,7 @@ def test_a_terminal_state_pays_once_and_earns_no_entropy():
     np.testing.assert_allclose(jb.solve(chain(3, 0.5), [1, 2, 4], alpha=0.1).values, [3, 4, 4])
 
 
+@pytest.mark.slow
 def test_a_discount_of_0_sees_only_the_next_reward():
     solution = jb.solve(ferry(0.0), [1.0, 2.0, 6.0], reward_on="arrival")
     np.testing.assert_allclose(solution.values, [1.7, 5, 0])
@@ -183,6 +184,7 @@ def without_sailing(discount=0.9):
     return reward, jb.MDP.from_dense(p, discount, axes="state action next_state")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("solver", "discount", "alpha"), [(jb.solve, 0.9, 2.0), (jb.solve, 0.999, None), (jb.policy_iteration, 0.9, None)]
 )

@@ -173,6 +173,7 @@ def test_a_missed_response_ends_its_episode_and_shows_where_the_last_decision_le
 TRIAL = st.tuples(st.sampled_from("lr0"), st.sampled_from(["red", "blue"]), st.sampled_from("lr0"), st.integers(0, 5))
 
 
+@pytest.mark.slow
 @given(st.lists(TRIAL, min_size=1, max_size=6))
 def test_stages_are_the_long_file(trials):
     trials = [("l", "red", "r", 1), *trials]

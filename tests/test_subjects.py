@@ -208,6 +208,7 @@ def test_a_run_is_saved_with_its_subjects(tmp_path):
         pd.testing.assert_frame_equal(again.by_subject(), posterior.by_subject())
 
 
+@pytest.mark.slow
 def test_one_subject_and_a_new_one():
     posterior = fitted((0.2, 2.0, 1.0, 0.1, 1.6, 0.5))
     own = posterior.of_subject("e")
@@ -217,6 +218,7 @@ def test_one_subject_and_a_new_one():
     assert stats.kstest((posterior.of_new_subject().flat_draws[:, 0] - typical) / sd, "norm").pvalue > 1e-4
 
 
+@pytest.mark.slow
 def test_the_prior_is_that_of_the_specification():
     features, ages = jb.Features(np.eye(3)[:, :2], ["x", "y"]), np.array([20, 30, 35, 50, 41, 29.0])
     problem = jb.Problem(

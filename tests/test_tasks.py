@@ -236,6 +236,7 @@ def uncertain():
     return posteriors.posterior_of(problem_of(), draws), terms
 
 
+@pytest.mark.slow
 def test_decisions_are_scored_in_their_tasks(monkeypatch):
     monkeypatch.setattr(jbirl.mdp.tasks, "STATES_A_BATCH", 14)
     posterior, terms = uncertain()

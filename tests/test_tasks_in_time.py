@@ -11,6 +11,7 @@ SOME_UNSEEN = DEMOS.assign(action=DEMOS["action"].mask(DEMOS.index % 2 == 0))
 
 
 # Every step costs, so the end of so long a horizon changes no choice.
+@pytest.mark.slow
 @pytest.mark.parametrize("horizon", [None, 100])
 def test_undiscounted_tasks_with_some_actions_unseen(horizon):
     policies, expected = by_hand(feature_reward, discount=1.0), 0.0

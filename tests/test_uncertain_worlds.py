@@ -89,6 +89,7 @@ def test_regret_with_a_horizon():
     assert jb.regret(posterior, POLICY).ravel() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_no_policy_on_a_grid_beats_the_mean_or_the_cvar_policy():
     posterior, *drawn = foggy_ferry("moves")
     deck = [(i, j, 10 - i - j) for i in range(11) for j in range(11 - i)]
@@ -109,6 +110,7 @@ def test_a_rare_long_wait_outweighs_the_mean_world():
     assert jb.mean_policy(posterior, start="quay")[0] == pytest.approx([1, 0, 0])
 
 
+@pytest.mark.slow
 def test_at_discount_1_the_policies_end():
     posterior, *drawn = foggy_ferry(discount=1.0)
     for policy in jb.mean_policy(posterior), jb.cvar_policy(posterior, level=0.9):

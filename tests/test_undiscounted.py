@@ -138,6 +138,7 @@ def test_only_a_lapse_risks_a_state_with_no_sure_end():
         jb.Demonstrations.from_episodes(mdp, [[("pit", "wait")]])
 
 
+@pytest.mark.slow
 def test_analyses_leave_out_what_is_infinite():
     mdp = world([*PIT, "top stroll top 0.5", "top stroll end 0.5"])
     demos = jb.Demonstrations.from_episodes(mdp, [[("top", "leap")], [("top", "walk")]])
@@ -183,6 +184,7 @@ def test_discount_1_needs_a_way_to_end():
         jb.solve(dataclasses.replace(jb.grid_world(3), discount=1.0), np.zeros(9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("successors", [1, 2])
 def test_sweeping_first_changes_no_likelihood(successors):
     """Whole rewards make ties and cycles that pay 0, and some that pay more."""

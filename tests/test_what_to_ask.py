@@ -121,6 +121,7 @@ def test_information_breaks_ties_where_no_answer_changes_the_policy():
     assert list(by_regret) == list(by_information) != PAIRS
 
 
+@pytest.mark.slow
 def test_an_answer_about_the_world_lowers_the_regret():
     # The reward is known, and whether to sail turns on whether the crossing ever ends.
     mdp = dataclasses.replace(cases.ferry(), unknown=True)
@@ -163,6 +164,7 @@ def many_walks(count):
     return posterior, draws.reshape(-1, 16)[:, steps.reshape(count, 5)] @ 0.9 ** np.arange(5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [200, 20_000])
 def test_the_search_among_many_segments(count):
     posterior, returns = many_walks(count)
