@@ -43,6 +43,7 @@ def test_simulate_writes_data_that_fit_reads_and_their_truth_and_spares_a_user_s
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_of_subjects_prints_the_command_of_the_same_fit(jbirl):
     status, output = jbirl("demo --example subjects --out study")
     assert status == 0 and Path("study/subjects.png").read_bytes().startswith(b"\x89PNG")
@@ -173,6 +174,7 @@ def test_solve(jbirl, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_finds_the_treasure_and_its_files_fit_again(jbirl):
     status, output = jbirl("demo --size 5 --out demo")
     assert (status, "0-1 policy loss" in output) == (0, True)

@@ -85,6 +85,7 @@ def test_two_processes_share_one_run(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("size", [9, 17], ids=["dense solves", "sparse solves"])
 def test_direct_solves_on_every_core_do_not_deadlock(size):
     script = f"""

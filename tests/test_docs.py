@@ -54,6 +54,7 @@ def test_pages_reach_a_converged_posterior(run_python, page):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_left_turn_is_worth_half_a_minute(run_python):
     minutes = run_python("docs/routes.md")["minutes"]
     assert abs(minutes.mean() - 0.5) < 4 * minutes.std() < 0.25
@@ -116,6 +117,7 @@ def test_the_files_and_gymnasium_pages(run_python):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_groups_differ_as_they_were_made_to(run_python):
     names = run_python("docs/subjects.md")
     assert abs(names["effect"].mean() - 0.5) < 3 * names["effect"].std() < 0.5

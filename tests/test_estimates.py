@@ -21,6 +21,7 @@ def ferry_mode():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_map_matches_nelder_mead():
     estimate = jb.map_estimate(ferry_problem())
     assert estimate.converged

@@ -97,6 +97,7 @@ def test_a_habit_matches_enumeration_however_many_actions_are_unseen(hidden):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_inferred_habit_agrees_with_quadrature():
     mdp, shore = cases.ferry(), jb.Features(np.eye(3)[:, 2:])
     model = {"reward": shore, "prior": "normal:0,1", "expert": jb.Boltzmann(2.0, repeat="normal:0,1")}

@@ -64,6 +64,7 @@ COLUMNS = st.sampled_from(["previous_state", "previous_action"])
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @settings(max_examples=12)
 @given(st.integers(0, 99), COLUMNS, KEYS)
 def test_the_likelihood_is_that_of_an_expert_who_plans_with_the_past(seed, column, keys):

@@ -60,6 +60,7 @@ def test_every_sampler_tempers(sampler):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("lead", [0, 1], ids=["equal", "one in eight"])
 @pytest.mark.parametrize("seed", range(2))
 def test_modes_that_each_hold_mass_are_never_called_converged(lead, seed):
@@ -114,6 +115,7 @@ def test_draws_without_their_chains_are_kept_only_if_new_chains_bear_them_out(si
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("chains", [None, 3, 4])
 def test_one_mode_is_neither_tempered_nor_copied(chains):
     posterior = fit(jax.random.key(0), ferry_problem(), chains=chains)

@@ -335,6 +335,7 @@ def test_tasks_say_that_they_lack_what_one_world_has():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_demonstrations_cannot_name_too_many_tasks():
     rows = pd.DataFrame({"task": np.arange(500_001), "state": "quay", "action": "wait"})
     with refused("500,001 tasks are more than the limit"):

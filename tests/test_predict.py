@@ -97,6 +97,7 @@ def test_features_and_the_value_agree_for_an_all_but_optimal_expert(on):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_flows_on_a_network_are_those_of_the_plain_path_with_a_link_closed():
     town = jb.random_town(0, 4, trips=30, destinations=3)
     network = jb.read_mdp(town.network, 1)

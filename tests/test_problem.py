@@ -91,6 +91,7 @@ def test_priors_by_name_and_their_support():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_reward_function_is_differentiated():
     problem = ferry_problem(
         reward=jb.RewardFunction(lambda w: jnp.exp(w[0]) * jnp.arange(3.0), ["log_gain"]), prior="normal:0,1"
@@ -158,6 +159,7 @@ def test_impossible_episodes(episode, cause):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_every_public_name_imports_and_changes_no_jax_setting():
     script = "import jax; was = dict(jax.config.values); from jbirl import *; "
     script += "assert was.items() <= jax.config.values.items()"

@@ -23,6 +23,7 @@ def enumerated_q(mdp, reward, on):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("on", ["occupying", "arrival", "pair"])
 def test_a_deterministic_world_is_learned_exactly_from_any_initial_values(on):
     mdp = cases.random_mdp(3, states=6, successors=1)

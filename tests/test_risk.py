@@ -11,6 +11,7 @@ import jbirl as jb
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("kind", KINDS)
 def test_regret_matches_enumeration(kind):
     posterior, rewards, on = uncertain_ferry(kind)

@@ -81,6 +81,7 @@ def test_an_inferred_alpha_matches_quadrature(sampler):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_inferred_alpha_under_a_wide_prior_converges_on_a_grid():
     mdp = jb.grid_world(6)
     policy = jb.Boltzmann(2.0).policy(mdp, np.random.default_rng(0).normal(size=36))
@@ -92,6 +93,7 @@ def test_an_inferred_alpha_under_a_wide_prior_converges_on_a_grid():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_joint_prior_with_fewer_free_coordinates():
     posterior = fit(jb.Problem(ferry(), prior=dist.Dirichlet(np.array([1.0, 2.0, 3.0]))), ess=4000)
     share = np.array([1, 2, 3]) / 6
@@ -110,6 +112,7 @@ def test_features_on_very_different_scales_need_no_rescaling():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_lapse_rate_and_feature_weights_are_recovered():
     world, truth = jb.random_world(KEY, 5), np.array([1.5, -1, -0.5, 0.3, 0.8, 0.1])
     policy = jb.Boltzmann(2.0, 0.1).policy(world.mdp, world.features.values @ truth[:5])

@@ -35,6 +35,7 @@ def test_discounted_return():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("solver", "on", "discount", "seed"),
     [
@@ -98,6 +99,7 @@ def test_momentum_gives_way_on_a_long_cycle():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "mdp", [jb.grid_world(18, discount=0.9999), random_mdp(0, states=300, discount=0.9999, terminal=0)]
 )
@@ -198,6 +200,7 @@ def test_a_reward_of_minus_infinity_makes_an_action_illegal(solver, discount, al
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_no_demonstrator_or_derivative_takes_an_action_of_minus_infinity():
     reward, smaller = without_sailing()
     np.testing.assert_allclose(jb.tutor_policy(ferry(), reward, accuracy=0), jb.uniform_policy(smaller))

@@ -96,6 +96,7 @@ def test_a_varying_weight_beside_a_shared_alpha_agrees_with_nested_quadrature(we
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_moves_together_keep_the_spread_that_a_subjects_own_data_leave():
     # So many decisions fix α × weight, whatever the population is. The sds of the two alone would hide an error in it.
     weights, products = (0.2, 2.0, 1.0, 0.1, 1.6, 0.5), np.linspace(1, 3, 2001)
@@ -251,6 +252,7 @@ def test_the_prior_is_that_of_the_specification():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("states", [3, 11], ids=["exact roots", "spectral roots"])
 def test_the_targets_density_is_the_problems_whatever_the_surrogates_are(states):
     mdp, rng = cases.random_mdp(0, states), np.random.default_rng(0)
@@ -286,6 +288,7 @@ def without_cycles(seed, states):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("make", [functools.partial(cases.random_mdp, actions=2), without_cycles])
 def test_each_subject_solves_only_the_tasks_that_it_did(make):
     worlds = {f"t{at}": make(at, states) for at, states in enumerate([4, 6, 5, 30])}
@@ -307,6 +310,7 @@ def test_each_subject_solves_only_the_tasks_that_it_did(make):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_subjects_combine_with_a_horizon_a_habit_preferences_and_unknown_probabilities():
     mdp = dataclasses.replace(cases.ferry(1.0), unknown=True).with_horizon(4)
     first = [("quay", "sail"), ("deck", "wait"), ("deck", "sail"), ("shore", None)]

@@ -48,6 +48,7 @@ def gradient_and_gradient(target):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("expert", [jb.Boltzmann, jb.MaxEnt])
 @pytest.mark.parametrize("kind", ["occupying", "arrival", "features", "pairs", "function"])
 def test_the_gradient_from_ample_sweeps_is_the_exact_gradient(expert, kind):

@@ -191,6 +191,7 @@ def test_a_clash_names_the_column_that_separates_the_rows():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("on", ["arrival", "moves", "states"])
 def test_tasks_in_turns_equal_tasks_glued(monkeypatch, on):
     monkeypatch.setattr(turns, "MAX_GLUED_PAIRS", 0)

@@ -134,6 +134,7 @@ def test_an_answer_about_the_world_lowers_the_regret():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_pairs_in_one_task_with_a_horizon_are_those_of_its_world_alone(jbirl, tmp_path):  # noqa: F811
     mdp = cases.ferry().with_horizon(3)
     tasks = jb.Tasks.from_worlds({"calm": cases.random_mdp(0, 3).with_horizon(3), "ferry": mdp})
