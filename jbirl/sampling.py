@@ -27,7 +27,7 @@ from jbirl.posterior import Posterior
 from jbirl.problem import Problem
 
 SAMPLERS: dict[str, Sampler] = {sampler.name: sampler for sampler in (HMC(), NUTS(), PolicyWalk())}
-PILOT_DRAWS = 16
+PILOT_DRAWS, PILOT_DECISIONS = 16, 5000
 
 
 def sample(
@@ -87,8 +87,9 @@ def sample(
         starts = None
         if not (earlier or warm) and getattr(targets[0], "needs_pilot", False):
             with display.within("The subjects pooled, as a start"):
-                pooled = _pilot_draws(problem.pooled, seed, explorers_for(chains), display)
-            starts = targets[0].starts_near(seed, pooled)  # type: ignore[attr-defined]
+                pilot = _pilot_of(problem)
+                pooled = _pilot_draws(pilot, seed, explorers_for(chains), display)
+            starts = targets[0].starts_near(seed, pooled, len(pilot.subjects))  # type: ignore[attr-defined]
         with jax.enable_x64(settings.precision == "float64"):
             run = Run(targets, problem.parameters, sampler, settings, limits, on_checkpoint, display)
             run.begin(earlier, warm, starts)
@@ -99,6 +100,15 @@ def sample(
     if not allow_unconverged:
         posterior.require_converged()
     return posterior
+
+
+def _pilot_of(problem: Problem) -> Problem:
+    """The subjects pooled. Where decisions cannot be counted, and so each has a cost, a few subjects are enough."""
+    pooled, table = problem.pooled, problem.demos.table
+    if problem.expert.is_stationary or problem.conditions or problem.preferences is not None or problem.evidence:
+        return pooled
+    every = math.ceil(len(table) / PILOT_DECISIONS)
+    return pooled.replace(demos=problem.demos.among(np.flatnonzero(table.subject % every == table.subject[0] % every)))
 
 
 def _pilot_draws(problem: Problem, seed: list[int], chains: int, display: Progress) -> np.ndarray:

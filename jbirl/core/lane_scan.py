@@ -22,13 +22,15 @@ from jbirl.core.one_kernel import together
 MAX_SMALL_MEMORY = 4 * entrywise.MAX_ENTRIES
 
 OfStep = Callable[[Any, Any, Any], Any]
+Then = Callable[[Any], Any]
 
 
 def scan_lanes(
-    look: OfStep, update: OfStep, memory: Any, fixed: Any, rows: Any, is_real: Bool[Array, "steps lanes"]
+    look: OfStep, then: Then, update: OfStep, memory: Any, fixed: Any, rows: Any, is_real: Bool[Array, "steps lanes"]
 ) -> Any:
-    """Each step's `look(memory, fixed, row)`, as [..., steps, lanes]. After it, `update` gives the next memory.
+    """Each step's `then(look(memory, fixed, row))`, as [..., steps, lanes]. After it, `update` gives the next memory.
 
+    `then` takes many lanes at once, and is for exponentials, which would break up the one loop.
     `memory` and `fixed` end in lanes, and `rows` are [steps, lanes]. Steps that are not real come last.
     """
     first = jax.tree.leaves(_one_lane(memory))
@@ -41,7 +43,7 @@ def scan_lanes(
         kept = jax.tree.map(lambda new, old: jnp.where(is_real, new, old) if _is_small(old) else new, later, memory)
         return kept, result
 
-    return (by_entries if is_small else by_lanes)(step, memory, fixed, rows, is_real)
+    return (by_entries if is_small else by_lanes)(step, then, memory, fixed, rows, is_real)
 
 
 def _after(result: Any, row: Any) -> Any:
@@ -50,7 +52,7 @@ def _after(result: Any, row: Any) -> Any:
     return jax.tree.map(lambda x: jnp.where(is_lost, 0, x) if x.dtype.kind == "i" else x, row)
 
 
-def by_lanes(step: Callable[..., Any], memory: Any, fixed: Any, rows: Any, is_real: Array) -> Any:
+def by_lanes(step: Callable[..., Any], then: Then, memory: Any, fixed: Any, rows: Any, is_real: Array) -> Any:
     """In √steps stretches, which the derivative takes again, so that it never holds a large memory for every step."""
     steps, length = len(is_real), math.isqrt(len(is_real))
     padding = (0, -steps % length), (0, 0)
@@ -61,10 +63,10 @@ def by_lanes(step: Callable[..., Any], memory: Any, fixed: Any, rows: Any, is_re
         results = jax.lax.scan(stretch, memory, jax.tree.map(lambda x: x.reshape(-1, length), rows))[1]
         return jax.tree.map(lambda x: jnp.moveaxis(x.reshape(-1, *x.shape[2:])[:steps], 0, -1), results)
 
-    return jax.vmap(scan, -1, -1)(memory, fixed, rows)
+    return then(jax.vmap(scan, -1, -1)(memory, fixed, rows))
 
 
-def by_entries(step: Callable[..., Any], memory: Any, fixed: Any, *rows: Any) -> Any:
+def by_entries(step: Callable[..., Any], then: Then, memory: Any, fixed: Any, *rows: Any) -> Any:
     one_row = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), rows)
     traced, (_, result) = jax.make_jaxpr(step, return_shape=True)(*_one_lane((memory, fixed)), *one_row)
     memory, fixed = jax.vmap(lambda *trees: [entrywise.split(jax.tree.leaves(one)) for one in trees], -1, -1)(
@@ -76,16 +78,21 @@ def by_entries(step: Callable[..., Any], memory: Any, fixed: Any, *rows: Any) ->
         outputs = together(in_parts(*together(inputs, backward=True), *row))
         return outputs[:size], outputs[size:]
 
-    loop = jax.checkpoint(lambda memory, row: jax.vmap(one_step, -1, -1)(memory + fixed, row), prevent_cse=False)
-    parts = iter(jax.lax.scan(loop, memory, jax.tree.leaves(rows))[1])
+    all_lanes = jax.checkpoint(jax.vmap(one_step, -1, -1), prevent_cse=False)
 
-    def joined(like: Any) -> Array:
-        if not _is_small(like):
-            return jnp.moveaxis(next(parts), 0, -2)
-        entries = jnp.stack([next(parts) for _ in range(like.size)])
-        return entries.reshape(*like.shape, *entries.shape[1:])
+    def advance(memory: list[Array], row: list[Array]) -> tuple[list[Array], Any]:
+        memory, found = all_lanes(memory + fixed, row)
+        parts = iter(found)
 
-    return jax.tree.map(joined, result)
+        def joined(like: Any) -> Array:
+            if not _is_small(like):
+                return next(parts)
+            return jnp.stack([next(parts) for _ in range(like.size)]).reshape(*like.shape, -1)
+
+        return memory, then(jax.tree.map(joined, result))
+
+    found = jax.lax.scan(advance, memory, jax.tree.leaves(rows))[1]
+    return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -2), found)
 
 
 def _one_lane(tree: Any) -> Any:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jbirl.core.logarithm import log_of_moderate
 from jbirl.core.sparse import add_up
 from jbirl.core.tracing import AnyArray, namespace
 
@@ -38,14 +39,14 @@ def inverse_root(matrices: Matrices) -> tuple[Any, Any]:
 
     # By elimination, since LAPACK's calls would cost more than matrices this small do.
     def eliminate(rest: Array, index: Any) -> tuple[Array, tuple[Array, Array]]:
-        scale = rest[index, index] ** -0.5
+        scale = 1 / xp.sqrt(rest[index, index])
         row = scale * rest[index]
         return rest - row[:size, None] * row, (row[size:], scale)
 
     rest = xp.concatenate([matrices, xp.zeros_like(matrices) + identity_like(matrices)], axis=1)
     if xp is jnp:
         rows, scales = jax.lax.scan(eliminate, rest, np.arange(size), unroll=size <= 3)[1]
-        return rows, jnp.log(scales).sum(0)
+        return rows, log_of_moderate(scales).sum(0)
     found = []
     for index in range(size):
         rest, one = eliminate(rest, index)

@@ -6,6 +6,7 @@ operation that may have many results, so they are passed through one that change
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
+
+# Fewer numbers gain less from vectors than a loop loses by launching each of its operations.
+MIN_VECTORISED = 256
 
 _together = Primitive("together")
 _together.multiple_results = True
@@ -31,10 +35,19 @@ def _reduced(*arrays: Array, backward: bool) -> Sequence[Array]:
         alike = [at for at, one in enumerate(arrays) if one.shape == shape]
         # An axis of one would be simplified away.
         twice = [jnp.broadcast_to(arrays[at][..., None], (*shape, 2)) for at in alike]
-        zeros = [np.zeros((), one.dtype) for one in twice]
-        for at, one in zip(alike, lax.reduce(twice, zeros, lambda _, later: later, [len(shape)]), strict=True):
+        unused = [np.zeros((), one.dtype) for one in twice]
+        for at, one in zip(alike, lax.reduce(twice, unused, lambda _, later: later, [len(shape)]), strict=True):
             results[at] = one
+        if math.prod(shape) >= MIN_VECTORISED:
+            results[alike[0]] = _behind_a_sort(results[alike[0]])
     return results
+
+
+def _behind_a_sort(array: Array) -> Array:
+    """The same array. XLA compiles a small loop as a whole, without vectors, unless the loop holds a sort."""
+    flat = array.ravel()
+    low, high = lax.sort(flat[:2], is_stable=False)
+    return flat.at[0].set(jnp.where(low > high, low, flat[0])).reshape(array.shape)
 
 
 def _of_nonzero(arrays: Sequence[Any], backward: bool) -> list[Any]:

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jbirl.core.logarithm import log1p_of_moderate, log_of_moderate
 from jbirl.core.tracing import AnyArray, namespace, pytree, static
 from jbirl.mdp.fixed_point import Solver, Sweeps
 from jbirl.mdp.moves import MAX_UNROLLED_SLOTS, Entries, Moves, PerLane, PerSlot, PerState, choose_moves
@@ -82,8 +83,8 @@ def log_sum(logits: BySlot) -> PerState:
     """log Σ exp, where the largest is 0. With two slots that saves an exponential, which is slow in float64."""
     xp = namespace(*jax.tree.leaves(logits))
     if len(logits) == 2:
-        return xp.log1p(xp.exp(logits[0] + logits[1]))
-    return xp.log(slot_sum(_each_slot(xp.exp, logits)))
+        return log1p_of_moderate(xp.exp(logits[0] + logits[1]))
+    return log_of_moderate(slot_sum(_each_slot(xp.exp, logits)))
 
 
 def odds(q: PerSlot, alpha: PerLane | float) -> PerSlot:

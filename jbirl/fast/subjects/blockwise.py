@@ -1,13 +1,12 @@
 """The default sampler of a hierarchy: how its moves are tuned, and which of them it makes.
 
 Subjects first move alone, since a population that moved before their surrogates were any good would shrink its sds to
-nothing. Later phases measure how far each move carries each parameter. Sampling takes the mixture of moves that
-carries the slowest parameter furthest for its cost.
+nothing. Later phases measure how fast the slowest parameter moves on the surrogates' gradient. If the exact gradient
+promises more for its cost, the chains take that instead.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -37,9 +36,9 @@ PHASES = (
     *[Phase(SUBJECTS, 8, 1.5)] * 3,
     Phase(APPROACH, 10, 1.5),
     Phase(SURROGATES, 30, 0.6),
-    Phase(ROUGH_METRIC, 40, 0.5),
+    Phase(ROUGH_METRIC, 30, 0.5),
     Phase(METRIC, 40, 0.4),
-    Phase(FINE_METRIC, 60, 0.3),
+    Phase(FINE_METRIC, 50, 0.3),
     Phase(STEP_SIZE, 20, 0.2),
 )
 FIRST_STEPS, LONGEST_EARLY_STEP = (0.15, 0.05, 0.1, 0.15, 0.02), 20.0
@@ -47,14 +46,20 @@ MOST_LEAPFROGS = np.array([12, 6, 32, 48, 12])
 # In the posterior's sds. A trajectory of this length forgets its start.
 LENGTH = 1.7
 # A step on the surrogates' gradient that is shorter than this only follows their errors more closely.
-SURROGATE_STEP = 0.4
+SURROGATE_STEP = 0.5
 TURNS, MOST_REFINEMENT = 12, 6
+EXACT_TURNS = np.repeat([ALONE, ALONE_EXACTLY, TOGETHER_EXACTLY], [3, 2, 7])
 # In nats: a proposal that is this much lower says nothing of the posterior.
 WILD = 100.0
 # In multiplications for each of a subject's parameters, what any leapfrog takes; and in values, what a gradient does.
-LEAPFROG_COST, GRADIENT_COST = 400, 3
-# Moves on the exact gradient are tried if this mean squared jump, in so many leapfrogs, would beat the others.
-HOPED_JUMP, HOPED_LEAPFROGS = 1.5, 8
+LEAPFROG_COST, GRADIENT_COST = 500, 2.5
+# What any iteration takes, in multiplications.
+ITERATION_COST = 2e5
+# The rate at which a parameter forgets its past is measured over this many iterations. On the exact gradient it is
+# about this much an iteration, in so many leapfrogs.
+LAG, HOPED_RATE, HOPED_LEAPFROGS = 6, 0.3, 8
+# For each term of a surrogate's correction.
+SAMPLES_A_TERM = 16
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,10 @@ class Blockwise:
     def phases(self, chains: int, target: Any) -> tuple[Phase, ...]:
         """Longer with few chains, or where a surrogate or the metric has much to learn."""
         stretch = np.clip(max(8, len(target.arguments) / 2, metric_width(target) / 8) / chains, 1, 8)
-        return tuple(phase._replace(iterations=math.ceil(stretch * phase.iterations)) for phase in PHASES)
+        terms = 0 if target.surrogates.correction is None else target.surrogates.correction.terms
+        lengths = {phase.name: stretch * phase.iterations for phase in PHASES}
+        lengths[METRIC] = max(lengths[METRIC], SAMPLES_A_TERM * terms / chains)
+        return tuple(phase._replace(iterations=math.ceil(lengths[phase.name])) for phase in PHASES)
 
     def start(self, target: Any, point: Point) -> Ensemble:
         each: Any
@@ -101,9 +109,11 @@ class Blockwise:
         if (is_exact := late.move[0] >= ALONE_EXACTLY).any():
             seen = _proposals(late, is_exact)
             target = target.refitted(seen.theta.T, seen.slopes, seen.levels)
-        if not is_early:
+        # The last fit would have fewer samples than the one before it.
+        if not is_early and (phase.name != FINE_METRIC or is_exact.any()):
             seen = _proposals(trace.state, slice(None))
             target = target.corrected(seen.theta.T, seen.totals, seen.levels)
+        if not is_early:
             tuning = tuning._replace(schedule=_next_schedule(phase, target, tuning, late), widths=_widths(target, late))
             tuning = tuning._replace(refinement=_refinement(target, late))
         return Ensemble(target, tuning, state)
@@ -130,7 +140,11 @@ def _costs(target: Any, leapfrogs: Any) -> Float[np.ndarray, " 4"]:
     """Of each move, in multiplications."""
     steps, is_exact = leapfrogs[:CENTRED] + 1, np.arange(CENTRED) >= ALONE_EXACTLY
     values = np.where(is_exact, GRADIENT_COST * steps, 1)
-    return values * target.cost + steps * LEAPFROG_COST * math.prod(target.population.shape)
+    return values * target.cost + steps * _step_cost(target)
+
+
+def _step_cost(target: Any) -> float:
+    return LEAPFROG_COST * math.prod(target.population.shape)
 
 
 def _proposals(seen: Any, iterations: Any) -> Any:
@@ -154,15 +168,23 @@ def _widths(target: SubjectTarget, seen: BlockState) -> Float[np.ndarray, " subj
 
 
 def _refinement(target: SubjectTarget, seen: BlockState) -> int:
-    """The factor by which an sd may fall below its usual size: three of its own sds, on the log scale."""
-    sds = seen.point.theta[..., : target.population.hyperprior.size][..., target.population.is_sd]
-    return int(np.exp(3 * np.log(sds.clip(1e-30)).std(axis=(0, 1)).max()).clip(1, MOST_REFINEMENT))
+    """How much more tightly the subjects pin a typical value where its sd is three of its own sds lower, in logs."""
+    logs = np.log(target.spread_at(seen.point.theta.reshape(-1, target.size)).sd.clip(1e-30))
+    own = np.diagonal(target.surrogates.curvature)[:, : len(logs)] + 1e-30
+    usual, low = ((own / (1 + own * np.exp(2 * (logs.mean(1) - sds * logs.std(1))))).sum(0) for sds in (0, 3))
+    return round(np.sqrt(low / usual).max().clip(1, MOST_REFINEMENT))
 
 
 def _tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: np.ndarray) -> BlockTuning:
     population, is_early = target.population, phase.name in (SUBJECTS, APPROACH)
-    leapfrogs = np.minimum(np.ceil(LENGTH / np.quantile(steps, 0.05, axis=1).clip(1e-9)), MOST_LEAPFROGS).astype(int)
-    leapfrogs[ALONE] = min(math.ceil(LENGTH * tuning.widths.max() / SURROGATE_STEP), MOST_LEAPFROGS[ALONE])
+    lengths = np.full_like(steps, LENGTH)
+    lengths[[ALONE, ALONE_EXACTLY]] *= tuning.widths
+    lengths[TOGETHER_EXACTLY] *= tuning.widths.max()
+    wanted = np.quantile(lengths / steps.clip(1e-9), 0.95, axis=1)
+    wanted[ALONE] = lengths[ALONE].max() / SURROGATE_STEP
+    # Steps on the surrogates should not cost much more than the one likelihood that follows them.
+    wanted[:ALONE_EXACTLY] = wanted[:ALONE_EXACTLY].clip(0, max(3, (target.cost + ITERATION_COST) / _step_cost(target)))
+    leapfrogs = np.minimum(np.ceil(wanted), MOST_LEAPFROGS).astype(int)
     if is_early or phase.name == SURROGATES:
         # Surrogates say little at first of shared parameters, or of many.
         is_rough = target.surrogates.correction is None or population.shape[0] < population.pooled
@@ -171,8 +193,8 @@ def _tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: 
         leapfrogs[ALONE_EXACTLY:CENTRED] = np.ceil(np.sqrt([population.shape[0], population.hyperprior.size]) / 2)
         leapfrogs[CENTRED] *= phase.name != SUBJECTS
     # Until the last phase, trajectories may yet get by with fewer steps.
-    longest = np.outer(LENGTH / leapfrogs.clip(1) * (1.15 if phase.name == STEP_SIZE else 2), np.ones(len(steps.T)))
-    longest[ALONE] = np.minimum(LENGTH * tuning.widths / leapfrogs[ALONE], SURROGATE_STEP)
+    longest = lengths / leapfrogs.clip(1)[:, None] * (1.15 if phase.name == STEP_SIZE else 2)
+    longest[ALONE] = np.minimum(lengths[ALONE] / leapfrogs[ALONE], SURROGATE_STEP)
     # A stiff subject goes more slowly, so that it does not hold the others back.
     pace = (steps[ALONE_EXACTLY] / np.median(steps[ALONE_EXACTLY])).clip(0, not is_early)
     longest = np.full_like(longest, LONGEST_EARLY_STEP) if is_early else longest
@@ -180,26 +202,24 @@ def _tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: 
 
 
 def _next_schedule(phase: Phase, target: SubjectTarget, tuning: BlockTuning, seen: BlockState) -> np.ndarray:
-    every_move = _turns(ALONE, TOGETHER, ALONE_EXACTLY, TOGETHER_EXACTLY)
+    # Surrogates say nothing of probabilities, and with many parameters a quadratic is never close enough.
+    may_do = target.surrogates.correction is not None and len(target.arguments) == target.population.pooled
     if phase.name == SURROGATES:
-        # Surrogates say nothing of probabilities, and with many parameters a quadratic is never close enough.
-        may_do = target.surrogates.correction is not None and len(target.arguments) == target.population.pooled
-        return _turns(ALONE, TOGETHER) if may_do else every_move
-    schedule, speed = _best_mixture(seen, _costs(target, tuning.leapfrogs))
-    if phase.name == FINE_METRIC:
-        return schedule
-    hoped_for = HOPED_JUMP / _costs(target, np.full(5, HOPED_LEAPFROGS))[TOGETHER_EXACTLY]
-    return every_move if speed < hoped_for else np.asarray(tuning.schedule)
+        return _turns(ALONE, TOGETHER) if may_do else EXACT_TURNS
+    rates, size = _rates(seen), target.population.hyperprior.size
+    cost = _costs(target, tuning.leapfrogs)[tuning.schedule].mean()
+    hoped_for = HOPED_RATE / _costs(target, np.full(5, HOPED_LEAPFROGS))[TOGETHER_EXACTLY]
+    if TOGETHER_EXACTLY in tuning.schedule or (phase.name == METRIC and rates.min() / cost < hoped_for):
+        return EXACT_TURNS
+    if phase.name != FINE_METRIC:
+        return np.asarray(tuning.schedule)
+    # The population needs both kinds of move, and the subjects only their own.
+    together = round(TURNS * np.clip(rates[size:].min() / rates[:size].min() / 3, 1 / 6, 1 / 2))
+    return np.repeat([ALONE, TOGETHER], [TURNS - together, together])
 
 
-def _best_mixture(seen: BlockState, costs: Float[np.ndarray, " 4"]) -> tuple[Int[np.ndarray, " turns"], float]:
-    """Of the moves that were made, and the slowest parameter's mean squared jump under it, for each unit of cost."""
-    values, made = np.concatenate([seen.point.position, seen.point.theta], axis=-1), seen.move[0, 1:]
-    jumps = np.square(np.diff(values, axis=1)).mean(axis=0) / (values.var(axis=(0, 1)) + 1e-300)
-    moves = np.unique(made)
-    by_move = np.array([jumps[made == move].mean(axis=0) for move in moves])
-    # Only with both kinds can every point be reached.
-    turns = [one for one in itertools.combinations_with_replacement(moves, TURNS) if np.ptp(np.array(one) % 2)]
-    shares = np.array([np.bincount(one, minlength=CENTRED)[moves] for one in turns])
-    speeds = np.array([(share @ by_move).min() for share in shares]) / (shares @ costs[moves])
-    return np.array(turns[speeds.argmax()]), float(speeds.max())
+def _rates(seen: BlockState) -> Float[np.ndarray, " parameters"]:
+    """At which each one's autocorrelation falls, an iteration. One jump says little, since the next may undo it."""
+    theta = seen.point.theta
+    unlike = np.square(theta[:, LAG:] - theta[:, :-LAG]).mean(axis=(0, 1)) / (2 * theta.var(axis=(0, 1)) + 1e-300)
+    return -np.log1p(-unlike.clip(1e-9, 0.9)) / LAG

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jbirl.core.matrices import times
-from jbirl.core.tracing import AnyArray, pytree
+from jbirl.core.tracing import AnyArray, namespace, pytree
 from jbirl.fast.polynomials import differentiated, factors_of, terms_at
 
 # For each degree, the most arguments that it is used with.
@@ -63,11 +63,15 @@ class Correction:
             whitening.T, np.einsum("nab,btn->atn", whitening, differentiated(np.vstack(parts).T, factors))
         )
 
+    @property
+    def terms(self) -> int:
+        return math.comb(len(self.whitening) + _degree(len(self.whitening)), len(self.whitening))
+
     def __call__(self, offsets: Float[Any, "arguments subjects lanes"]) -> Float[Any, "arguments subjects lanes"]:
         """Its gradient."""
         standard, size = times(self.whitening, offsets), len(offsets)
         # Far beyond the samples it stays as it is.
-        standard /= ((standard**2).sum(0) / (size + 20 * math.sqrt(size))).clip(1) ** 0.5
+        standard /= namespace(standard).sqrt(((standard**2).sum(0) / (size + 20 * math.sqrt(size))).clip(1))
         return (self.coefficients[..., None] * terms_at(standard, factors_of(size, _degree(size) - 1))).sum(1)
 
 

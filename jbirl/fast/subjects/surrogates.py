@@ -74,7 +74,7 @@ class Surrogates:
             root, log_determinant = inverse_root(precision)
             return Root(root.swapaxes(0, 1), 1.0, (root, precision), log_determinant)
         xp = namespace(spread.sd)
-        scale = (self.stiffness[..., None] + xp.tensordot(self.basis**2, spread.sd**-2, (0, 0))) ** -0.5
+        scale = 1 / xp.sqrt(self.stiffness[..., None] + xp.tensordot(self.basis**2, spread.sd**-2, (0, 0)))
         # The basis is an orthogonal matrix, with each row times a usual sd.
         unscaled = xp.eye(size)[..., None] / (self.basis[..., :1] ** 2).sum(1, keepdims=True)
         return Root(self.basis, scale, (self.basis.swapaxes(0, 1), unscaled), xp.log(scale).sum(0))

@@ -208,6 +208,10 @@ class SubjectTarget(ModelTarget):
         standard = root.standardised(self.surrogates.gradient(expected)[:size], deviations)
         return standard, spread.log_density(deviations) + root.log_determinant
 
+    def spread_at(self, theta: Points) -> Spread:
+        """In the units of the surrogates' arguments."""
+        return self._expected(self.population.split(theta.T)[0])[1]
+
     def unconstrain(self, theta: Points) -> Points:
         hyper = theta[:, : self.population.hyperprior.size].astype(float)
         scaled = self.coordinates.scaled(self.coordinates.prior.unconstrain(hyper), hyper)
@@ -256,18 +260,15 @@ class SubjectTarget(ModelTarget):
         shares_some = self.population.shape[0] < self.population.pooled
         return self.cost > MIN_COST_OF_A_PILOT or shares_some or self.alpha_row is not None
 
-    def starts_near(self, seed: Sequence[int], pooled: Float[np.ndarray, "chains draws pooled"]) -> Points:
-        """From draws of the pooled model, with sds of a few times what one subject's data would leave."""
+    def starts_near(
+        self, seed: Sequence[int], pooled: Float[np.ndarray, "chains draws pooled"], subjects: int
+    ) -> Points:
+        """From draws of so many `subjects` pooled, with sds of a few times what one subject's data would leave."""
         population, sds = self.population, self.population.is_sd
         hyper = population.split(self.sample_prior(seed, len(pooled)).T)[0]
         hyper[: population.pooled] = pooled[:, -1].T
         reach = population.links.linked(pooled.T[population.varying].astype(float)).std(axis=1).mean(axis=1)
-        reach = (
-            START_WIDTH
-            * population.shape[1] ** 0.5
-            * np.bincount(population.sd_of, reach)
-            / np.bincount(population.sd_of)
-        )
+        reach = START_WIDTH * subjects**0.5 * np.bincount(population.sd_of, reach) / np.bincount(population.sd_of)
         reach = reach[population.places[sds] - population.pooled]
         hyper[sds] = np.clip(
             reach[:, None], population.hyperprior.survey().draws[:, sds].min(axis=0)[:, None], hyper[sds]

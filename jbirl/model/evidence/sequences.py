@@ -47,7 +47,7 @@ class Lived(NamedTuple):
 
 
 class Inclinations(NamedTuple):
-    """All that the choice rule needs. It is applied after the scan, since exponentials would break up its loop."""
+    """All that the choice rule needs. It is applied to all lanes at once."""
 
     logits: Float[Array, "actions *decisions"]
     """With any habit, and less the largest."""
@@ -200,7 +200,7 @@ class Sequences(Observations):
         shown = jax.tree.map(lambda x: in_lanes(jnp.expand_dims(x, -len(lanes))), shown)
         rows, is_real = jax.tree.map(lambda x: in_lanes(x[..., None]), (rows, self.counts > 0))
         memory = jax.vmap(first, -1, -1)(shown, jax.tree.map(lambda x: x[0], rows))
-        found = then(scan_lanes(seen, later, memory, shown, rows, is_real))
+        found = scan_lanes(seen, then, later, memory, shown, rows, is_real)
         return jax.tree.map(lambda x: x.reshape(*x.shape[:-2], steps, *lanes), found)
 
     def _moment(self, memory: Memory, shown: Any, row: Any) -> Moment:
