@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jbirl.fast import concave, fitted, menus, planners, regimes, truncated, turns, values
+from jbirl.fast import concave, fitted, menus, planners, regimes, summits, truncated, turns, values
 from jbirl.fast.planners import world_likelihood
 from jbirl.fast.routes import likelihood as routes
 from jbirl.fast.shortcut import remembered
@@ -68,7 +68,7 @@ def targets_of(model: Model, *, follows_gradients: bool) -> list[Target]:
 
         return [subject_target(model, likelihood) or RewardTarget.of(model, likelihood, Gradient(), walled=False)]
     if isinstance(likelihood, TypeLikelihood):
-        return [TypeTarget.of_types(model, likelihood)]
+        return [summits.target(model, plain := TypeTarget.of_types(model, likelihood)) or plain]
     if isinstance(likelihood, ShiftedLikelihood):
         by_regime = regimes.gradient(one_world(model), likelihood) or Gradient()
         by_regime = fitted.gradient(model, likelihood, by_regime) or by_regime

@@ -90,6 +90,10 @@ def sample(
                 pilot = _pilot_of(problem)
                 pooled = _pilot_draws(pilot, seed, explorers_for(chains), display)
             starts = targets[0].starts_near(seed, pooled, len(pilot.subjects))  # type: ignore[attr-defined]
+        elif not (earlier or warm):
+            display.update("Looking for starts")
+            explorers = explorers_for(chains, targets[0].has_false_modes)
+            targets[0], starts = targets[0].searched(seed, explorers)
         with jax.enable_x64(settings.precision == "float64"):
             run = Run(targets, problem.parameters, sampler, settings, limits, on_checkpoint, display)
             run.begin(earlier, warm, starts)

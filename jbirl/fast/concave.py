@@ -12,15 +12,14 @@ from collections.abc import Sequence
 from typing import ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
-from jbirl.core.tracing import in_precision, pytree
+from jbirl.core.tracing import pytree
 from jbirl.fast import fitted
 from jbirl.fast.shortcut import PLAIN_PLANNER, shortcut
+from jbirl.inference.climbing import Climber, Matrix, Summit, Vector
 from jbirl.inference.resources import MIN_CPU_CHAINS
-from jbirl.inference.target import Point, Points, Target, Window
+from jbirl.inference.target import Point, Points, Window
 from jbirl.model.likelihood import Likelihood
 from jbirl.model.model import Model
 from jbirl.model.parameters.priors import Beta, Normal
@@ -29,16 +28,10 @@ from jbirl.targets.gradients import Gradient, TryOut
 from jbirl.targets.neighbours import MAX_DENSE_STATES
 from jbirl.targets.rewards import RewardTarget
 
-MAX_STEPS, STEPS_A_PARAMETER, MAX_HALVINGS = 200, 5, 20
-# In the prior's sds, and in nats.
-DIFFERENCE, SETTLED = 1e-6, 0.01
 STARTS_TRIED = 512
 # Starts are this many times as spread as the posterior, so that R-hat has something to see.
 OVERDISPERSION = 2.0
 SHORT_WARM_UP = 0.25
-
-Vector = Float[np.ndarray, " size"]
-Matrix = Float[np.ndarray, "size size"]
 
 
 @pytree
@@ -72,9 +65,9 @@ class ConcaveTarget(RewardTarget):
         flat = fitted.FittedGradient.around(Gradient(), size, model.scaled_by)
         target = dataclasses.replace(target, of_likelihood=EarlyFittedGradient(**vars(flat)))
         with jax.enable_x64(True):
-            if not _has_one_mode(model) or (found := _Climber(target).climb()) is None:
+            if not _has_one_mode(model) or (found := _summit(target)) is None:
                 return target
-            target = dataclasses.replace(target, mode=found[0], root=found[1])
+            target = dataclasses.replace(target, mode=found.position, root=found.root)
             if not with_gradient:
                 return target
             # With α inferred the posterior is a ridge, which no approximation at its mode covers.
@@ -87,7 +80,7 @@ class ConcaveTarget(RewardTarget):
 
     def _about_mode(self, seed: Sequence[int], count: int, spread: float) -> Point:
         assert self.mode is not None and self.root is not None
-        climber, points = _Climber(self), []
+        climber, points = _climber(self), []
         for offset in spread * np.random.default_rng(list(seed)).standard_normal((count, self.size)) @ self.root.T:
             while not np.isfinite((point := climber.at(self.mode + offset)).log_density):
                 offset = offset / 2
@@ -96,7 +89,7 @@ class ConcaveTarget(RewardTarget):
 
     def _at(self, offsets: Points) -> Point:
         assert self.mode is not None and self.root is not None
-        points = map(_Climber(self).at, self.mode + offsets @ self.root.T)
+        points = map(_climber(self).at, self.mode + offsets @ self.root.T)
         return jax.tree.map(lambda *parts: np.stack(parts), *points)
 
     def _with_quadratic(self) -> ConcaveTarget:
@@ -135,9 +128,9 @@ def of_soft_world(model: Model, likelihood: Likelihood, gradient: Gradient) -> C
     if not (fitted.MAX_PARAMETERS < size == model.space.weights <= MAX_DENSE_STATES and _has_one_mode(model)):
         return None
     target = ConcaveTarget.of(model, likelihood, gradient, walled=False)
-    with jax.enable_x64(True):
-        found = _Climber(target).climb()
-    return None if found is None else dataclasses.replace(target, mode=found[0], root=found[1], share=SHORT_WARM_UP)
+    if (found := _summit(target)) is None:
+        return None
+    return dataclasses.replace(target, mode=found.position, root=found.root, share=SHORT_WARM_UP)
 
 
 def _has_one_mode(model: Model) -> bool:
@@ -150,65 +143,14 @@ def _has_one_mode(model: Model) -> bool:
     return is_concave and "lapse" not in model.space and not isinstance(model.reward, RewardFunction)
 
 
-class _Climber:
-    """The density on the host, one position at a time. Use it with float64 enabled."""
-
-    def __init__(self, target: ConcaveTarget) -> None:
-        self.target = target
-        bare = RewardTarget(target.likelihood, target.coordinates, Gradient())
-        self.density = jax.device_put(in_precision(bare))
-
-    def at(self, position: Vector) -> Point:
-        return jax.device_get(_point(self.density, position))
-
-    def gradient(self, position: Vector) -> Vector:
-        return np.asarray(_gradient(self.density, position))
-
-    def climb(self) -> tuple[Vector, Matrix] | None:
-        target, unit = self.target, self.target.spread
-        draws = target.unconstrain(target.sample_prior([0], STARTS_TRIED))
-        # Mild rewards first: the sums of extreme ones underflow, which is slow to mend.
-        nearest = draws[np.argsort(np.square((draws - np.median(draws, axis=0)) / unit).sum(axis=1))]
-        if (position := next((one for one in nearest if np.isfinite(self.at(one).log_density)), None)) is None:
-            return None
-        level, slope = self.at(position).log_density, unit * self.gradient(position)
-        curvature, is_measured = self._curvature(position, slope), True
-        for _ in range(MAX_STEPS + STEPS_A_PARAMETER * target.size):
-            if not np.isfinite(curvature).all():
-                return None
-            values, vectors = np.linalg.eigh(curvature)
-            root = vectors / np.sqrt(np.maximum(np.abs(values), 0.1))
-            step = root @ (root.T @ slope)
-            if step @ slope < SETTLED and is_measured:
-                return position, unit[:, None] * root
-            if step @ slope < SETTLED / 4:
-                curvature, is_measured = self._curvature(position, slope), True
-                continue
-            step = step / max(1.0, float(np.linalg.norm(step)))
-            for _ in range(MAX_HALVINGS):
-                if (higher := self.at(position + unit * step).log_density) > level:
-                    break
-                step = step / 2
-            else:
-                return None
-            position, level, before = position + unit * step, higher, slope
-            slope, is_measured = unit * self.gradient(position), False
-            # BFGS, since measuring the curvature costs a gradient for each parameter.
-            if (change := before - slope) @ step > 0:
-                expected = curvature @ step
-                curvature = curvature + np.outer(change, change) / (change @ step)
-                curvature -= np.outer(expected, expected) / (expected @ step)
-        return None
-
-    def _curvature(self, position: Vector, slope: Vector) -> Matrix:
-        unit = self.target.spread
-        change = slope - np.array([unit * self.gradient(position + step) for step in np.diag(DIFFERENCE * unit)])
-        return (change + change.T) / (2 * DIFFERENCE)
+def _summit(target: ConcaveTarget) -> Summit | None:
+    climber, draws = _climber(target), target.unconstrain(target.sample_prior([0], STARTS_TRIED))
+    # Mild rewards first: the sums of extreme ones underflow, which is slow to mend.
+    nearest = draws[np.argsort(np.square((draws - np.median(draws, axis=0)) / target.spread).sum(axis=1))]
+    start = next((one for one in nearest if np.isfinite(climber.at(one).log_density)), None)
+    return None if start is None else climber.climb(start)
 
 
-@jax.jit
-def _point(target: Target, position: Float[Array, " size"]) -> Point:
-    return jax.tree.map(lambda x: x[..., 0], target.evaluate(position[:, None], jnp.zeros((target.unknowns, 1))))
-
-
-_gradient = jax.jit(jax.grad(lambda target, position: _point(target, position).log_density, argnums=1))
+def _climber(target: ConcaveTarget) -> Climber:
+    """Without what the target learns, so that it is compiled once."""
+    return Climber(RewardTarget(target.likelihood, target.coordinates, Gradient()))

@@ -20,8 +20,9 @@ PINNED = 1e-4
 Vector = Float[np.ndarray, " size"]
 
 
-def evaluate(target: Target, position: Float[Array, " size"]) -> Point:
-    point = target.evaluate(position[:, None], jnp.zeros((target.unknowns, 1)))
+def evaluate(target: Target, position: Float[Array, " size"], guess: Array | None = None) -> Point:
+    """In a single lane."""
+    point = target.evaluate(position[:, None], (jnp.zeros(target.unknowns) if guess is None else guess)[:, None])
     return jax.tree.map(lambda x: x[..., 0], point)
 
 

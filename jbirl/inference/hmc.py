@@ -102,7 +102,8 @@ class HMC:
         window = Window(seen.theta, seen.log_likelihood, state.point.guess, acceptance, phase.name != APPROACH, speeds)
         probe = whitened_gradients if phase.name in (ROUGH_METRIC, FINE_METRIC) else None
         target = target.adapted(window, probe)
-        if phase.name in (ROUGH_METRIC, METRIC) and (moved := target.recentred(trace.late(0.75).point)):
+        is_due = phase.name in (ROUGH_METRIC, METRIC) or (phase.name == APPROACH and target.recentres_early)
+        if is_due and (moved := target.recentred(trace.late(0.75).point)):
             point = state.point._replace(position=moved.unconstrain(state.point.theta))
             return Ensemble(moved, tuning._replace(metric=diagonal_metric(moved)), state._replace(point=point))
         return Ensemble(target, tuning, state)

@@ -105,6 +105,10 @@ class Target:
     def starts(self, seed: Sequence[int], count: int) -> Points:
         return self.sample_prior(seed, count)
 
+    def searched(self, seed: Sequence[int], count: int) -> tuple[Self, Points | None]:
+        """Before a new run: with what a costly search has found, and any starts that it gives."""
+        return self, None
+
     def made_feasible(self, starts: Points, names: Sequence[str], seed: Sequence[int]) -> Points:
         """With others in place of those whose likelihood is 0."""
         return starts
@@ -134,12 +138,18 @@ class Target:
         """The same posterior in coordinates that suit these points [chains, iterations], if it has others."""
         return None
 
+    @property
+    def recentres_early(self) -> bool:
+        """Whether its gradient is of no use until it has been `recentred`, once its density is no longer `eased`."""
+        return False
+
     def relabelling(
-        self, theta: Points, log_density: Float[np.ndarray, " points"]
+        self, theta: Points, log_density: Float[np.ndarray, " points"], *, in_order: bool = True
     ) -> Callable[[Points], Points] | None:
         """Where parts of θ can trade places at no cost, what puts them in the same places at all these points.
 
-        It serves for their θ, their positions and their gradients alike.
+        It serves for their θ, their positions and their gradients alike. Unless they are to be `in_order`, the highest
+        point's stay where they are.
         """
         return None
 

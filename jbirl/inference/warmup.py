@@ -32,9 +32,9 @@ MIN_CHAINS_TO_FIND_MODES, MIN_CHAINS_AMONG_FALSE_MODES = 8, 24
 MAX_TEMPERINGS = 3
 
 
-def explorers_for(chains: int, least: int = MIN_CHAINS_TO_FIND_MODES) -> int:
+def explorers_for(chains: int, has_false_modes: bool = False) -> int:
     """How many chains approach the posterior, since a few can all miss a mode by chance. They take turns."""
-    return chains * math.ceil(least / chains)
+    return chains * math.ceil((MIN_CHAINS_AMONG_FALSE_MODES if has_false_modes else MIN_CHAINS_TO_FIND_MODES) / chains)
 
 
 class Warmup:
@@ -53,8 +53,7 @@ class Warmup:
     def place(self, target: Target, theta: Float[np.ndarray, "chains parameters"] | None = None) -> None:
         """Put untuned chains at `theta`, or at draws from the prior, wherever the likelihood is above 0."""
         self.counters.target, self.untuned = target.name, target
-        if target.has_false_modes:
-            self.explorers = explorers_for(self.chains.count, MIN_CHAINS_AMONG_FALSE_MODES)
+        self.explorers = explorers_for(self.chains.count, target.has_false_modes)
         theta = target.starts(self.seed, self.explorers) if theta is None else theta
         theta = np.resize(theta, (max(len(theta), self.explorers), target.size))
         theta = target.made_feasible(theta, self.names, self.seed)
@@ -116,7 +115,8 @@ class Warmup:
     def _relabelled(self, window: Trace) -> Trace:
         """With the chains' interchangeable parts in the same places, since they share their tuning."""
         (target, _, state), seen = self.ensemble, window.point
-        if (relabelled := target.relabelling(seen.theta.reshape(-1, target.size), seen.log_density.ravel())) is None:
+        relabelled = target.relabelling(seen.theta.reshape(-1, target.size), seen.log_density.ravel(), in_order=False)
+        if relabelled is None:
             return window
 
         def moved(whole: Any, last: Any, names: Sequence[str]) -> tuple[Any, Any]:

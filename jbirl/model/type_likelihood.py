@@ -115,7 +115,9 @@ class Switching:
             return [one / total for one in joint], total
 
         start = [jnp.zeros_like(one[0]) for one in chances]
-        return jax.lax.scan(advance, start, (chances, self.is_first, self.subject))[1]
+        return jax.lax.scan(jax.checkpoint(advance, prevent_cse=False), start, (chances, self.is_first, self.subject))[
+            1
+        ]
 
     @property
     def size(self) -> int:

@@ -171,7 +171,8 @@ class Centred:
 
         def seen_at(gain: np.ndarray) -> Seen:
             level, slope = (np.median(part.mean(axis=1), axis=0) for part in (gain * weights, slopes / gain))
-            return Seen(typical, float(np.median(gain)), level, slope, _deviations(slopes / gain))
+            draws = np.concatenate(gain * (weights - means))
+            return Seen(typical, float(np.median(gain)), level, slope, _deviations(slopes / gain), draws)
 
         # Both measure the information on the log of the scale, given the positions: the less, the further it can move.
         with_data = np.square(_deviations(((weights - means) * slopes).sum(axis=2, keepdims=True))).sum()

@@ -42,6 +42,7 @@ class Seen(NamedTuple):
     slope: Float[np.ndarray, " weights"]
     deviations: Float[np.ndarray, "draws weights"]
     """A root of the covariance of the log likelihood's gradient, which is about its curvature."""
+    draws: Float[np.ndarray, "draws weights"] | None = None
 
 
 class Factor(NamedTuple):
@@ -103,6 +104,12 @@ class Jointly:
         curvatures = (variances + np.sqrt(variances**2 + 4 * variances)) / 2
         # This is L⁻ᵀ times the directions, less what the data never saw of them.
         observer = seen.deviations[:, order].T @ (whitened @ directions) * np.sqrt(curvatures) / variances
+        if seen.draws is not None:
+            # Between walls the posterior is wider than its gradients say. As for a metric, the geometric mean suits it.
+            excess = (seen.draws[:, order] @ observer).var(axis=0) * (1 + curvatures) / curvatures
+            softened = ((1 + curvatures) / np.sqrt(excess.clip(1)) - 1).clip(curvatures / 100)
+            print(np.c_[curvatures, excess][::-6].round(1).tolist(), flush=True)
+            observer, curvatures = observer * np.sqrt(softened / curvatures), softened
         pull = seen.gain * seen.slope[order] @ factor @ directions / np.sqrt(curvatures)
         observed = seen.weights[order] @ observer + pull
 

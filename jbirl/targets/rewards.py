@@ -40,7 +40,7 @@ class RewardTarget(ModelTarget):
         return cls(likelihood, coordinates, gradient, neighbours=neighbours, loose=loose)
 
     def evaluate(self, position: Position, guess: Guess) -> Point:
-        if (block := centred_block(self.coordinates.prior)) is not None and block.gaussian.has_rough_form:
+        if self.recentres_early:
             # Far from the posterior the rough form's errors meet steep slopes, so until then it is the density too.
             rough, exact = (functools.partial(self._prior, step_size=one) for one in (jnp.ones_like(position[0]), None))
             theta, log_prior = jax.lax.cond(self.coordinates.is_eased, rough, exact, position)
@@ -88,6 +88,10 @@ class RewardTarget(ModelTarget):
         scale[covered[: len(block.learned.names)]] = 1
         coordinates = dataclasses.replace(self.coordinates, prior=prior, scale=scale.astype(float))
         return dataclasses.replace(self, coordinates=coordinates)
+
+    @property
+    def recentres_early(self) -> bool:
+        return (block := centred_block(self.coordinates.prior)) is not None and block.gaussian.has_rough_form
 
     @property
     def first_scale(self) -> Vector:

@@ -48,9 +48,11 @@ class TypeTarget(DriftTarget):
         return True
 
     def relabelling(
-        self, theta: Points, log_density: Float[np.ndarray, " points"]
+        self, theta: Points, log_density: Float[np.ndarray, " points"], *, in_order: bool = True
     ) -> Callable[[Points], Points] | None:
         if len(set(kinds := np.asarray(self.kinds))) == len(kinds):
             return None
         order = numbering(self.likelihood, kinds, theta, log_density)
+        if not in_order:
+            order = order[:, np.argsort(order[np.nan_to_num(log_density, nan=-np.inf).argmax()])]
         return functools.partial(self.likelihood.types.renumbered, order=order)

@@ -37,8 +37,8 @@ class GaussianProcess(dist.Distribution):
         super().__init__(event_shape=(len(inputs),), validate_args=False)
 
     def covariance(self, rows: Int[Array, " rows"], columns: Int[Array, " columns"]) -> Float[Array, "rows columns"]:
-        squares = (self.inputs.T[:, rows, None] - self.inputs.T[:, None, columns]) ** 2
-        distances = jnp.tensordot(self.relevance**2, squares, 1, precision="highest")
+        left, right = (self.inputs[some] * self.relevance for some in (rows, columns))
+        distances = (left**2).sum(1)[:, None] + (right**2).sum(1) - 2 * jnp.matmul(left, right.T, precision="highest")
         return self.scale**2 * (jnp.exp(-distances / 2) + NUGGET * (rows[:, None] == columns))
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:  # type: ignore[override]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
@@ -25,11 +26,15 @@ from jbirl.model.parameters.priors import (
 )
 
 LKJ_SHAPE = 2.0
+KNEE = 5.0
 
 
 @pytree
 class HalfNormal:
-    """Its free coordinates are logs."""
+    """Its free coordinates are about 4·√(value / scale), and logs only within a few thousandths of 0.
+
+    Where the data allow 0, a log has a long tail to it and a wall at the other end, and no one step suits both.
+    """
 
     scale: Vector
 
@@ -38,10 +43,14 @@ class HalfNormal:
         return jnp.where((values >= 0).all(0), inside, -jnp.inf)
 
     def constrain(self, free: Lanes, blur: Lanes | None) -> Constrained:
-        return Constrained(jnp.exp(free), self.log_prob(jnp.exp(free)), free.sum(0))
+        root = jax.nn.softplus(KNEE * free) / (4 * KNEE)
+        values, scale = self.scale[:, None] * root**2, self.scale[:, None]
+        log_slopes = jnp.log(scale * root / 2) + jax.nn.log_sigmoid(KNEE * free)
+        return Constrained(values, self.log_prob(values), log_slopes.sum(0))
 
     def unconstrain(self, values: Draws) -> Draws:
-        return np.log(values.clip(math.exp(-FURTHEST_FREE) * np.asarray(self.scale)))
+        above = 4 * KNEE * np.sqrt((values / np.asarray(self.scale)).clip(math.exp(-FURTHEST_FREE)))
+        return (above + np.log(-np.expm1(-above))) / KNEE
 
     def sample(self, generator: np.random.Generator, count: int) -> PriorDraws:
         scale = np.asarray(self.scale)

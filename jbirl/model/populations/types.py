@@ -63,6 +63,11 @@ class Types:
         after[:, self.effects] = effects - effects[:, :1]
         return np.ascontiguousarray(after[:, : values.shape[1]])
 
+    def alike(self, values: Float[np.ndarray, " size"]) -> Float[np.ndarray, " size"]:
+        """With every type given the mean of them all."""
+        turns = np.array([np.roll(np.arange(len(self.share)), turn) for turn in range(len(self.share))])
+        return self.renumbered(np.tile(values, (len(turns), 1)), turns).mean(axis=0)
+
     def _known(self, theta: Any) -> Any:
         xp = namespace(theta)
         constants = xp.asarray(self.constants, theta.dtype)[:, None]
