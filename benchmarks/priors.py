@@ -18,7 +18,7 @@ def learned_priors(bench: Bench) -> None:
 
 def objectworld(bench: Bench) -> None:
     """32×32 with `smooth`, from eight demonstrations."""
-    world, expert = jb.objectworld(jax.random.key(1)), jb.Boltzmann(5.0)
+    world, expert = jb.objectworld(jax.random.key(1)), jb.MaxEnt(5.0)
     demos = jb.simulate(jax.random.key(0), world.mdp, expert.policy(world.mdp, world.reward), episodes=8, steps=8)
     problem = jb.Problem(world.mdp, demos, prior="normal:0,1", reward=world.features, expert=expert)
     task = tasks.write_task(bench.fresh_folder() / "32×32 Objectworld", problem)
@@ -27,7 +27,7 @@ def objectworld(bench: Bench) -> None:
 
 def small_fits(bench: Bench) -> None:
     """The experiment on the QVIRL paper's 100 grids."""
-    process = bench.run("benchmarks.priors", f"--out={(out := bench.fresh_folder())}")
+    process = bench.run("benchmarks.priors", "--best_end=1", f"--out={(out := bench.fresh_folder())}")
     runs = pd.read_csv(out / "runs.csv")
     counts, coverage = bool(runs["converged"].all()), runs["coverage"].mean()
     bench.record("small fits", {"seconds": process.seconds, "compiling after the first": runs["compiling"][1:].sum()})

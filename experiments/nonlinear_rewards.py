@@ -34,7 +34,7 @@ def sampled(
 ) -> dict[str, float]:
     prior, has_features = METHODS[method]
     reward = world.features if has_features else None
-    problem = jb.Problem(world.mdp, demos, prior=prior, reward=reward, expert=jb.Boltzmann(ALPHA))
+    problem = jb.Problem(world.mdp, demos, prior=prior, reward=reward, expert=jb.MaxEnt(ALPHA))
     posterior = jb.sample(key, problem, ess=400, chains=8, max_draws=most, allow_unconverged=True, progress=False)
     rewards = posterior.flat_draws[:, posterior.part("reward")]
     rewards = rewards @ world.features.values.T if method == "linear" else rewards
@@ -65,7 +65,7 @@ def network(
     reward = jb.RewardFunction(network_on(world.features), names)
     # The search starts at the prior's mean, and at 0 no weight would have a gradient.
     prior = Normal(0.3 * np.asarray(jax.random.normal(key, (len(names),))), 1.0)
-    theta = jb.map_estimate(jb.Problem(world.mdp, demos, prior=prior, reward=reward, expert=jb.Boltzmann(ALPHA))).theta
+    theta = jb.map_estimate(jb.Problem(world.mdp, demos, prior=prior, reward=reward, expert=jb.MaxEnt(ALPHA))).theta
     found = (regret(one, np.asarray(network_on(one.features)(theta))) for one in (world, new))
     return dict(zip(MEASURES, found, strict=True))
 
@@ -99,7 +99,7 @@ def main() -> None:
         for number, episodes in progress([(n, amount) for n in range(worlds) for amount in amounts], name):
             world, new = (make(experiment.key(index, number, side), size) for side in (0, 1))
             demos_key, fit_key = jax.random.split(experiment.key(index, number, 2, episodes))
-            policy = jb.Boltzmann(ALPHA).policy(world.mdp, world.reward)
+            policy = jb.MaxEnt(ALPHA).policy(world.mdp, world.reward)
             demos = jb.simulate(demos_key, world.mdp, policy, episodes=episodes, steps=STEPS)
             methods = ["smooth"] if experiment.quick else METHODS
             found = {method: sampled(fit_key, method, demos, world, new, most) for method in methods}

@@ -62,7 +62,13 @@ CASES: dict[str, tuple[Callable[[], jb.Problem], Quantities]] = {
     "drift": (lambda: walkers(drift="day", vary="none"), named("x", "drift(x)", "drift(y)", f"change(y)[{DAYS - 1}]")),
     "learners with a condition": (
         learners,
-        named("points", "learning_rate:drug[on]", "sd(learning_rate:drug[on])", "learning_rate:drug[on][0]"),
+        named(
+            "points",
+            "learning_rate:drug[on]",
+            "sd(learning_rate)",
+            "sd(learning_rate:drug[on])",
+            "learning_rate:drug[on][0]",
+        ),
     ),
 }
 
@@ -70,9 +76,7 @@ CASES: dict[str, tuple[Callable[[], jb.Problem], Quantities]] = {
 def rank_study(experiment: Experiment, model: jb.Problem, quantities: Quantities, path: tuple[int, int]) -> dict:
     truth = model.sample_prior(experiment.key(0, *path), 1).draws[0]
     problem = model.with_demos(jb.replay(experiment.key(1, *path), model, truth))
-    posterior = jb.sample(
-        experiment.key(2, *path), problem, ess=400, max_draws=1000, allow_unconverged=True, progress=False
-    )
+    posterior = jb.sample(experiment.key(2, *path), problem, ess=400, allow_unconverged=True, progress=False)
     points = pd.DataFrame(np.vstack([truth, few_draws(posterior)]), columns=list(problem.parameters))
     values = {name: of(points).to_numpy() for name, of in quantities.items()}
     values["log likelihood"] = log_densities(problem.log_likelihood, points.to_numpy())
