@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import sys
+import time
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from common import Experiment, draw_band, optimal_policy, over_worlds, progress, recovery
+from common import Experiment, draw_band, optimal_policy, over_worlds, recovery
 from jaxtyping import Array, Float, PRNGKeyArray
 from matplotlib.figure import Figure
 from numpyro.distributions import Normal
@@ -86,31 +89,36 @@ def plot(summary: pd.DataFrame) -> Figure:
     return figure
 
 
+def compare(experiment: Experiment, name: str, number: int, episodes: int) -> list[dict[str, object]]:
+    (size, *_), (most, *_), index = experiment.sizes["size"], experiment.sizes["draws"], list(WORLDS).index(name)
+    world, new = (WORLDS[name](experiment.key(index, number, side), size) for side in (0, 1))
+    demos_key, fit_key = jax.random.split(experiment.key(index, number, 2, episodes))
+    policy = jb.MaxEnt(ALPHA).policy(world.mdp, world.reward)
+    demos, rows = jb.simulate(demos_key, world.mdp, policy, episodes=episodes, steps=STEPS), []
+    methods = [] if experiment.quick else ["linear", "shrink", *["network"] * (name == "Binaryworld")]
+    for method in methods + ["smooth"] * (episodes in experiment.sizes["smooth_demos"]):
+        start = time.process_time()
+        found = network(fit_key, demos, world, new) if method == "network" else None
+        found = found or sampled(fit_key, method, demos, world, new, most)
+        place = {"world": name, "number": number, "demonstrations": episodes, "method": method}
+        rows.append(place | found | {"seconds": time.process_time() - start})
+        print(rows[-1], file=sys.stderr)
+    return rows
+
+
 def main() -> None:
-    sizes = {
-        "worlds": ([4], [1]),
-        "size": ([32], [4]),
-        "demos": ([4, 8, 16, 32, 64, 128], [8]),
-        "draws": ([2000], [20]),
-    }
+    """The results are written after each fit, so a run may be stopped when its time is up."""
+    sizes = {"worlds": ([8], [1]), "size": ([32], [4]), "demos": ([4, 8, 16, 32, 64, 128], [8])}
+    sizes |= {"smooth_demos": ([8, 128], [8]), "draws": ([2000], [20])}
     experiment, rows = Experiment.from_command_line(__file__, __doc__, **sizes), []
-    (worlds, *_), (size, *_), amounts, (most, *_) = experiment.sizes.values()
-    for index, (name, make) in enumerate(list(WORLDS.items())[: 1 if experiment.quick else None]):
-        for number, episodes in progress([(n, amount) for n in range(worlds) for amount in amounts], name):
-            world, new = (make(experiment.key(index, number, side), size) for side in (0, 1))
-            demos_key, fit_key = jax.random.split(experiment.key(index, number, 2, episodes))
-            policy = jb.MaxEnt(ALPHA).policy(world.mdp, world.reward)
-            demos = jb.simulate(demos_key, world.mdp, policy, episodes=episodes, steps=STEPS)
-            methods = ["smooth"] if experiment.quick else METHODS
-            found = {method: sampled(fit_key, method, demos, world, new, most) for method in methods}
-            found |= {"network": network(fit_key, demos, world, new)} if name == "Binaryworld" else {}
-            place = {"world": name, "number": number, "demonstrations": episodes}
-            rows += [place | {"method": method} | one for method, one in found.items()]
-            experiment.save_table("runs", pd.DataFrame(rows), show=False)
-    groups = ["world", "method", "demonstrations"]
-    summary = over_worlds(pd.DataFrame(rows), groups, [*MEASURES, "coverage", "converged"], errors=True)
-    experiment.save_table("summary", summary)
-    experiment.save_figure("nonlinear_rewards", plot(summary))
+    names, amounts = list(WORLDS)[: 1 if experiment.quick else None], experiment.sizes["demos"]
+    for number, name, episodes in itertools.product(range(experiment.sizes["worlds"][0]), names, amounts):
+        runs = pd.DataFrame(rows := rows + compare(experiment, name, number, episodes))
+        groups = ["world", "method", "demonstrations"]
+        summary = over_worlds(runs, groups, [*MEASURES, "coverage", "converged"], errors=True)
+        experiment.save_table("runs", runs, show=False)
+        experiment.save_table("summary", summary, show=False)
+        experiment.save_figure("nonlinear_rewards", plot(summary))
 
 
 if __name__ == "__main__":

@@ -267,3 +267,11 @@ def test_options_that_do_not_go_together_exit_2(command, options, cause):
     Path("long.csv").write_text("episode,state,action\n1,a,x\n1,b,x\n")
     status, output = command(f"fit {options} --out run")
     assert (status, cause in output, Path("run").exists()) == (2, True, False), output
+
+
+def test_a_trial_that_does_not_say_where_its_first_stage_led_is_named(file):
+    trials, agent = file("choice1,planet,choice2,reward / l,red,r,1 / l,,, / r,red,r,0"), jb.Sarsa(outcomes=["points"])
+    with pytest.warns(jb.InputWarning, match="missed"):
+        demos = jb.read_demonstrations(trials, two_step(), stages=STAGES, expert=agent)
+    with refused("row 3: this agent learns from where each decision led"):
+        jb.Problem(two_step(), demos, expert=agent, prior="normal:0,3")

@@ -26,7 +26,7 @@ def _is_slow(x: Any) -> bool:
 
 @jax.custom_jvp
 def _from_float32(x: Array) -> Array:
-    rough = jnp.log(x.astype(jnp.float32)).astype(x.dtype)
+    rough = jnp.log(jnp.asarray(x, jnp.float32)).astype(jnp.float64)
     # What is left is log(1 + miss), of which two terms are enough.
     miss = x * jnp.exp(-rough) - 1
     return rough + jnp.where(jnp.isfinite(miss), miss - miss**2 / 2, 0)

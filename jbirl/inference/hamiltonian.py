@@ -25,7 +25,7 @@ PHASES = (
     Phase(FINE_METRIC, 80, 0.3),
     Phase(STEP_SIZE, 30, 0.2),
 )
-FIRST_STEP_SIZE = 0.1
+FIRST_STEP_SIZE, LEAST_STEP_SHARE = 0.1, 0.2
 DIVERGENT_ENERGY = 1000.0
 
 
@@ -57,7 +57,9 @@ def learn(
     """The last phase tunes only the step size, which depends on the metric."""
     late = trace.late(0.75).state
     if phase.name == STEP_SIZE:
-        return state._replace(step_size=np.full_like(state.step_size, np.exp(np.log(late.step_size).mean()))), metric
+        # Where a chain's gradient is wrong, its step falls without helping it, and must not drag the others' down.
+        steps = late.step_size.clip(np.median(late.step_size) * LEAST_STEP_SHARE)
+        return state._replace(step_size=np.full_like(state.step_size, np.exp(np.log(steps).mean()))), metric
     usable = np.isfinite(late.gradient).all(axis=(1, 2))
     if not usable.any():
         return state, metric

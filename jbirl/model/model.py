@@ -28,6 +28,7 @@ from jbirl.mdp.task_table import Positions, TaskTable
 from jbirl.mdp.tasks import Tasks
 from jbirl.model.agents.agent import Agent
 from jbirl.model.agents.places import Places
+from jbirl.model.agents.world import UnseenMoveError
 from jbirl.model.assembly import in_common_world, used_tasks
 from jbirl.model.dynamics import Dynamics
 from jbirl.model.evidence.choices import Choices
@@ -36,7 +37,7 @@ from jbirl.model.evidence.judges import JUDGES, Judge, Judgements
 from jbirl.model.evidence.moves import ObservedMoves
 from jbirl.model.evidence.observations import Observations
 from jbirl.model.evidence.own import Evidence
-from jbirl.model.evidence.sequences import Sequences, require_readable, shows_moves
+from jbirl.model.evidence.sequences import Sequences, require_readable, shows_moves, unseen_moves
 from jbirl.model.evidence.unseen_actions import UnseenActions
 from jbirl.model.history import require_planning
 from jbirl.model.likelihood import WorldLikelihood, solve_sweeps
@@ -122,7 +123,11 @@ class Model:
             self.observations_of(None, self.preferences)
         if self.has_own_code:
             likelihood = in_precision(self.plain_likelihood)
-            jax.eval_shape(WorldLikelihood.__call__, likelihood, np.zeros((self.space.size, 1)))
+            try:
+                jax.eval_shape(WorldLikelihood.__call__, likelihood, np.zeros((self.space.size, 1)))
+            except UnseenMoveError as error:
+                self.demos.origin.refuse(unseen_moves(self.decisions), str(error))
+                raise
 
     @functools.cached_property
     def uses(self) -> frozenset[str]:

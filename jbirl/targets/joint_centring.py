@@ -23,9 +23,9 @@ from jaxtyping import Array, Float, Int, ScalarLike
 from jbirl.core.tracing import AnyArray, in_precision, pytree
 from jbirl.model.parameters.learned_prior import LearnedBlock, quickly_compiled
 
-EXACT_COLUMNS = 128
+EXACT_COLUMNS = 192
 # Of W, where the factor has more columns than those.
-RANK = 48
+RANK = 32
 # The other states whose variance, given the first, sets the scale of the rest.
 PROBED_STATES = 16
 
@@ -55,7 +55,7 @@ class Factor(NamedTuple):
 
     def times(self, z: Weights) -> Weights:
         if self.between is None:
-            return _product(self.first, z)
+            return _product(z, self._upper)
         leading, later = jnp.split(z, [len(self.first)])
         explained = _product(self.between, solve_triangular(self.first, leading, trans=1, lower=True))
         return jnp.concatenate([_product(self.first, leading), explained + self.scale * _product(self.rest, later)])
@@ -63,10 +63,15 @@ class Factor(NamedTuple):
     def transposed_times(self, columns: Matrix, of_rest: Matrix) -> Matrix:
         """`of_rest` is the transpose of `rest` times the later rows, which is known beforehand."""
         if self.between is None:
-            return _product(columns.T, self.first).T
+            return _product(self._upper, columns)
         leading, later = jnp.split(columns, [len(self.first)])
         explained = solve_triangular(self.first, _product(later.T, self.between).T, lower=True)
         return jnp.concatenate([_product(leading.T, self.first).T + explained, self.scale * of_rest])
+
+    @property
+    def _upper(self) -> Matrix:
+        """LAPACK's own order in memory. XLA would fold the transpose away, and then copy the matrix to undo it."""
+        return jax.lax.optimization_barrier(self.first.T)
 
 
 @pytree
@@ -108,7 +113,6 @@ class Jointly:
             # Between walls the posterior is wider than its gradients say. As for a metric, the geometric mean suits it.
             excess = (seen.draws[:, order] @ observer).var(axis=0) * (1 + curvatures) / curvatures
             softened = ((1 + curvatures) / np.sqrt(excess.clip(1)) - 1).clip(curvatures / 100)
-            print(np.c_[curvatures, excess][::-6].round(1).tolist(), flush=True)
             observer, curvatures = observer * np.sqrt(softened / curvatures), softened
         pull = seen.gain * seen.slope[order] @ factor @ directions / np.sqrt(curvatures)
         observed = seen.weights[order] @ observer + pull
@@ -185,7 +189,7 @@ def _product(left: Any, right: Any) -> Array:
 
 
 def _cholesky(matrix: Matrix) -> Matrix:
-    return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return jax.lax.linalg.cholesky(jax.lax.optimization_barrier(matrix).T, symmetrize_input=False)
 
 
 def covariance_of(distribution: Any, rows: Any, columns: Any) -> Matrix:

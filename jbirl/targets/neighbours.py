@@ -8,6 +8,7 @@ from jaxtyping import Int
 from jbirl.core.sparse import rank_in_group
 from jbirl.mdp.mdp import MDP
 from jbirl.model.model import Model
+from jbirl.targets.joint_centring import EXACT_COLUMNS
 
 MAX_DENSE_STATES = 400
 MAX_DENSE_PARAMETERS = 2000
@@ -21,7 +22,8 @@ def neighbours_of(model: Model) -> Int[np.ndarray, "parameters neighbours"] | No
     size, is_by_state = len(model.parameters), model.reward is None and not model.has_tasks and model.space.held is None
     # The coordinates of a prior that reads inputs are not the states' own.
     is_whitened = model.layout.learned is not None and model.layout.learned.reads_inputs
-    if size - loose_parameters(model) <= (MAX_DENSE_STATES if is_by_state else MAX_DENSE_PARAMETERS):
+    most = EXACT_COLUMNS if is_whitened else MAX_DENSE_STATES if is_by_state else MAX_DENSE_PARAMETERS
+    if size - loose_parameters(model) <= most:
         return None
     if is_whitened or not is_by_state:
         return np.full((size, 0), -1, np.int32)

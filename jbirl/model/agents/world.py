@@ -19,6 +19,10 @@ Number = Float[Array, ""]
 Index = Int[Array, ""]
 
 
+class UnseenMoveError(InputError):
+    """Raised while an agent is traced, where it is not known which row is at fault."""
+
+
 @pytree
 class World:
     """The world and its reward, as JAX arrays. Tables hold 0 for an illegal action.
@@ -164,7 +168,7 @@ class Step:
     def next_place(self) -> Index:
         """The place that it led to."""
         if self.reached is None:
-            raise InputError(
+            raise UnseenMoveError(
                 "this agent learns from where each decision led, and the demonstrations do not always show that; "
                 "add a column 'next_state', or end each episode with the state that it reached"
             )

@@ -266,11 +266,16 @@ def where_each_led(demos: Demonstrations) -> Int[np.ndarray, " rows"]:
     return np.where(reached != UNSEEN, reached, np.where(end - first == 1, moves.next_state[first], following))
 
 
-def shows_moves(demos: Demonstrations) -> bool:
-    """Whether it is known where each decision led, other than each subject's last."""
+def unseen_moves(demos: Demonstrations) -> Bool[np.ndarray, " rows"]:
+    """The decisions of which it is not known where they led, other than each subject's last."""
     table = demos.table
-    order = np.lexsort((table.episode, table.subject))
-    return bool((where_each_led(demos)[order[:-1]] != UNSEEN)[np.diff(table.subject[order]) == 0].all())
+    order, is_unseen = np.lexsort((table.episode, table.subject)), where_each_led(demos) == UNSEEN
+    is_unseen[order[np.diff(table.subject[order], append=-1) != 0]] = False
+    return is_unseen
+
+
+def shows_moves(demos: Demonstrations) -> bool:
+    return not unseen_moves(demos).any()
 
 
 def require_readable(agent: Agent, demos: Any) -> None:
