@@ -109,9 +109,9 @@ def compare(experiment: Experiment, name: str, number: int, episodes: int) -> li
 def main() -> None:
     """The results are written after each fit, so a run may be stopped when its time is up."""
     sizes = {"worlds": ([8], [1]), "size": ([32], [4]), "demos": ([4, 8, 16, 32, 64, 128], [8])}
-    sizes |= {"smooth_demos": ([8, 128], [8]), "draws": ([2000], [20])}
+    sizes |= {"smooth_demos": ([8, 128], [8]), "draws": ([2000], [20]), "kinds": ([0, 1], [0])}
     experiment, rows = Experiment.from_command_line(__file__, __doc__, **sizes), []
-    names, amounts = list(WORLDS)[: 1 if experiment.quick else None], experiment.sizes["demos"]
+    names, amounts = [list(WORLDS)[kind] for kind in experiment.sizes["kinds"]], experiment.sizes["demos"]
     for number, name, episodes in itertools.product(range(experiment.sizes["worlds"][0]), names, amounts):
         runs = pd.DataFrame(rows := rows + compare(experiment, name, number, episodes))
         groups = ["world", "method", "demonstrations"]
