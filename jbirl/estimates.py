@@ -16,8 +16,8 @@ from jbirl.core.errors import InputError
 from jbirl.core.labels import Labels
 from jbirl.core.tracing import key_words
 from jbirl.core.wording import either
+from jbirl.fast.summits import highest_summits, needs_climbs
 from jbirl.inference.annealing import CoolingPolicyWalk, annealed
-from jbirl.inference.climbing import MAX_SIZE, highest_summits
 from jbirl.inference.curvature import rises_for_ever, standard_errors
 from jbirl.inference.optimisation import maximised
 from jbirl.problem import Problem
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAX_STEPS, FEASIBLE_DRAWS, RESTARTS = 2000, 8, 8
-NAMES_SHOWN, MANY = 6, 32
+NAMES_SHOWN = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,12 +147,11 @@ def _maximise(problem: Problem, max_steps: int, *, with_prior: bool) -> PointEst
         middle = target.made_feasible(target.sample_prior([0], FEASIBLE_DRAWS), names, [0]).mean(axis=0, keepdims=True)
         start = target.unconstrain(target.made_feasible(middle, names, [0]))[0]
     # Where all types are alike, as in the middle of their prior, there is a saddle.
-    starts = [start]
-    if problem.mixture and problem.expert.soft and MANY < target.size <= MAX_SIZE and not target.likelihood.may_be_zero:
+    starts = [] if problem.types else [start]
+    if problem.mixture and needs_climbs(problem, target):
         # L-BFGS would take thousands of steps from each start.
-        middle = problem.mixture.chances.alike(start)
-        starts = [one.position for one in highest_summits(target, middle, [0])[:1]] or starts
-    elif problem.types:
+        starts = [one.position for one in highest_summits(target, problem.mixture.chances, [0])[:1]]
+    if problem.types and not starts:
         starts = list(target.unconstrain(target.made_feasible(target.sample_prior([0], RESTARTS), names, [0])))
     climbs = [(start, *maximised(target, start, max_steps)) for start in starts]
     start, best, trace, converged = max(climbs, key=lambda climb: np.nan_to_num(climb[2][-1], nan=-np.inf))

@@ -90,10 +90,6 @@ def sample(
                 pilot = _pilot_of(problem)
                 pooled = _pilot_draws(pilot, seed, explorers_for(chains), display)
             starts = targets[0].starts_near(seed, pooled, len(pilot.subjects))  # type: ignore[attr-defined]
-        elif not (earlier or warm):
-            display.update("Looking for starts")
-            explorers = explorers_for(chains, targets[0].has_false_modes)
-            targets[0], starts = targets[0].searched(seed, explorers)
         with jax.enable_x64(settings.precision == "float64"):
             run = Run(targets, problem.parameters, sampler, settings, limits, on_checkpoint, display)
             run.begin(earlier, warm, starts)
@@ -111,8 +107,9 @@ def _pilot_of(problem: Problem) -> Problem:
     pooled, table = problem.pooled, problem.demos.table
     if problem.expert.is_stationary or problem.conditions or problem.preferences is not None or problem.evidence:
         return pooled
-    every = math.ceil(len(table) / PILOT_DECISIONS)
-    return pooled.replace(demos=problem.demos.among(np.flatnonzero(table.subject % every == table.subject[0] % every)))
+    order = np.random.default_rng(0).permutation(table.subject.max() + 1)
+    chosen = order[: 1 + np.searchsorted(np.bincount(table.subject)[order].cumsum(), PILOT_DECISIONS)]
+    return pooled.replace(demos=problem.demos.among(np.flatnonzero(np.isin(table.subject, chosen))))
 
 
 def _pilot_draws(problem: Problem, seed: list[int], chains: int, display: Progress) -> np.ndarray:

@@ -8,7 +8,7 @@ from scipy.special import erf
 
 from jbirl.core.logarithm import log1p_of_moderate, log_of_moderate
 from jbirl.core.one_kernel import MIN_VECTORISED, together
-from jbirl.model.parameters.spread_priors import HalfNormal
+from jbirl.model.parameters.scales import Scales
 
 
 def test_the_quick_logarithm_is_right_to_rounding():
@@ -28,7 +28,7 @@ def test_arrays_that_are_computed_together_are_unchanged(first):
 
 
 def test_an_sd_s_coordinates_have_its_distribution():
-    block, free = HalfNormal(np.array([3.0])), np.linspace(-3.5, 12, 20_001)
+    block, free = Scales(np.array([3.0])), np.linspace(-3.5, 12, 20_001)
     with jax.enable_x64(True):
         values, log_prior, log_jacobian = map(np.asarray, block.constrain(jnp.asarray(free[None]), None))
     density = np.exp(log_prior + log_jacobian)

@@ -9,6 +9,7 @@ import pytest
 import jbirl as jb
 from jbirl.fast.shortcut import switched_off
 from jbirl.inference.climbing import _updated
+from jbirl.paths import targets_of
 
 
 @functools.cache
@@ -47,3 +48,10 @@ def test_the_posterior_is_that_of_nuts_from_the_prior_and_resumes():
     assert np.array_equal(jb.sample(key, problem, resume=stopped, progress=False).draws[:, :200], ours.draws[:, :200])
     best = jb.map_estimate(problem)
     assert best.converged and best.log_density > max(map(problem.log_density, ours.draws[:, -1]))
+
+
+def test_types_that_cannot_swap_start_from_the_prior():
+    """Each numbering is then a mode with mass of its own, and climbs that agree would hide the others."""
+    unlike = two_kinds().replace(prior={None: "normal:0,1", "share[1]": 0.49})
+    kinds = [type(targets_of(one, follows_gradients=True)[0]).__name__ for one in (two_kinds(), unlike)]
+    assert kinds == ["ClimbedTypes", "TypeTarget"]

@@ -5,7 +5,6 @@ It copes with stiffness that would take L-BFGS thousands of steps, but not with 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,10 +20,6 @@ MAX_STEPS, STEPS_A_PARAMETER, MAX_HALVINGS = 200, 5, 20
 DIFFERENCE, SETTLED = 1e-6, 0.01
 LEAST_CURVATURE = 0.1
 MAX_SIZE = 1000
-# Of the way from the middle of the prior to a draw from it, for each climb of a round.
-SHARES, MAX_ROUNDS = (0.001, 0.001, 0.003, 0.01, 0.03, 0.1), 4
-# In nats. A summit that is so little below another may hold as much mass.
-NEARLY_AS_HIGH = 5.0
 
 Vector = Float[np.ndarray, " size"]
 Matrix = Float[np.ndarray, "size size"]
@@ -88,22 +83,6 @@ class Climber:
             return np.full_like(change, np.nan)
         values, vectors = np.linalg.eigh((change + change.T) / (2 * DIFFERENCE))
         return vectors / np.sqrt(np.maximum(np.abs(values), LEAST_CURVATURE))
-
-
-def highest_summits(target: Target, middle: Vector, seed: Sequence[int]) -> list[Summit]:
-    """Of a mixture, from the highest down: two, and any others that are nearly as high as the second.
-
-    Its parts are alike in the middle of the prior. From close to there they come apart where the data differ most,
-    which mostly leads to the best mode. The starts that are further out look for a better one.
-    """
-    climber, summits = Climber(target), list[Summit]()
-    draws = target.unconstrain(target.sample_prior(seed, 256))
-    for some in draws[: MAX_ROUNDS * len(SHARES)].reshape(MAX_ROUNDS, len(SHARES), -1):
-        found = map(climber.climb, middle + np.array(SHARES)[:, None] * (some - middle))
-        summits = sorted([*summits, *filter(None, found)], key=lambda summit: -summit.level)
-        if not summits or (len(summits) > 1 and summits[1].level > summits[0].level - NEARLY_AS_HIGH):
-            break
-    return [one for one in summits if one.level > summits[:2][-1].level - NEARLY_AS_HIGH]
 
 
 def _updated(inverse: Matrix, step: Vector, change: Vector) -> Matrix:

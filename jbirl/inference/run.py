@@ -19,7 +19,7 @@ from jbirl.inference.progress import Progress
 from jbirl.inference.sampler import Ensemble, Info, Sampler, Trace
 from jbirl.inference.store import DrawStore
 from jbirl.inference.target import Target
-from jbirl.inference.warmup import TEMPER, Warmup
+from jbirl.inference.warmup import TEMPER, Warmup, explorers_for
 
 WATCHED = 8
 CHECKPOINT_SECONDS = 3.0
@@ -70,7 +70,16 @@ class Run:
         self.warmup = warmup = Warmup(self.sampler, self.chains, counters, self.settings.seed, self.names)
         self.deadline = time.perf_counter() + self.limits.seconds
         before = earlier or warm_start
-        self._place(self.targets.get(before.counters.target, self.first) if before else self.first, starts)
+        target = searched = self.targets.get(before.counters.target, self.first) if before else self.first
+        if before is None and starts is None:
+            self.progress.update("Looking for starts")
+            searched, starts = target.searched(
+                self.settings.seed, explorers_for(self.chains.count, target.has_false_modes)
+            )
+            self.deadline = time.perf_counter() + self.limits.seconds
+        self._place(searched, starts)
+        # Tempering starts over from the prior, where what the search found does not hold.
+        warmup.untuned = target
         with self._timed("warm-up"):
             if earlier is not None and self._restore(earlier.arrays):
                 return

@@ -21,7 +21,7 @@ from jbirl.data.conditions import Codes, Condition
 from jbirl.model.parameters.layout import Layout
 from jbirl.model.parameters.prior_text import is_number
 from jbirl.model.parameters.priors import JointPrior, Normal, compact
-from jbirl.model.parameters.spread_priors import HalfNormal
+from jbirl.model.parameters.scales import Scales
 from jbirl.model.parameters.walks import Walks
 from jbirl.model.populations.hierarchy import EFFECT, SD, prior_with_defaults
 from jbirl.model.populations.population import Links, link_scales
@@ -91,7 +91,7 @@ class Shifts(NamedTuple):
 
         of_effects, of_sds = np.array([scale for _, scale in effects.values()]), np.array(list(sds.values()))
         prior = prior_with_defaults([*effects], priors, EFFECT, lambda at: Normal(np.zeros(len(at)), of_effects[at]))
-        prior = prior.extended(prior_with_defaults([*sds], priors, SD, lambda at: HalfNormal(of_sds[at])))
+        prior = prior.extended(prior_with_defaults([*sds], priors, SD, lambda at: Scales(of_sds[at])))
         fixed = {name: float(one) for name, one in priors.items() if is_number(one)}
         names = Labels(name for name in (*effects, *sds) if name not in fixed)
         shifts = Shifts(

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jbirl.core.logarithm import log_of_moderate
 from jbirl.core.sparse import add_up, rank_in_group, take_rows
 from jbirl.core.tracing import AnyArray, pytree, static
 from jbirl.mdp.moves import PerLane, PerState
@@ -91,7 +90,7 @@ class Switching:
         # Each is taken over that under the best type, which cannot underflow.
         best = jax.lax.stop_gradient(logs.max(1))
         ratios = self._forward(self._by_step(jnp.exp(logs - best[:, None])), types, theta)
-        return (log_of_moderate(ratios) + take_rows(best, self.cell)).reshape(-1, logs.shape[-1])[self.position]
+        return (jnp.log(ratios) + take_rows(best, self.cell)).reshape(-1, logs.shape[-1])[self.position]
 
     def memberships(self, logs: ByCell, types: Types, theta: Theta) -> Memberships:
         """The backward pass is the derivative of the forward one."""

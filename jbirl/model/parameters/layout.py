@@ -112,7 +112,7 @@ class Layout(NamedTuple):
             elif name in (*COMMON, *self.declared):
                 raise InputError(f"{name} cannot {purpose}, since it is not inferred; give it a prior")
             else:
-                raise InputError(f"cannot {verb} an {known.unknown(name, 'parameter')}; a setting needs a prior")
+                raise InputError(f"cannot {verb} an {known.unknown(name, 'parameter')}; only one with a prior can")
         return np.unique(chosen).astype(int)
 
 

@@ -167,9 +167,9 @@ def _block_of_forms(forms: Sequence[Form], sizes: Sequence[int], *bounds: float)
     if (family := forms[0].family) in ("normal", "uniform", "beta"):
         return Normal(*columns) if family == "normal" else Beta.of(*columns)
     if family == "halfnormal" and (not bounds or (bounds[0] <= 0 and bounds[1] == math.inf)):
-        from jbirl.model.parameters.spread_priors import HalfNormal
+        from jbirl.model.parameters.scales import Scales
 
-        return HalfNormal(*columns)
+        return Scales(*columns)
     from jbirl.model.parameters.families import Family
 
     return Family.of(family, columns, *bounds)

@@ -15,13 +15,14 @@ from jbirl.core.errors import InputError
 from jbirl.core.labels import Labels, as_label, counted
 from jbirl.core.wording import option
 from jbirl.data.covariates import Covariates, Design
+from jbirl.model.parameters.correlations import Correlations, lkj_partials
 from jbirl.model.parameters.declared import Parameter
 from jbirl.model.parameters.held import Held
 from jbirl.model.parameters.layout import Layout
 from jbirl.model.parameters.prior_text import is_number
 from jbirl.model.parameters.priors import Block, JointPrior, Normal, compact
+from jbirl.model.parameters.scales import Scales
 from jbirl.model.parameters.space import Sections
-from jbirl.model.parameters.spread_priors import Correlations, HalfNormal, lkj_partials
 from jbirl.model.populations.population import Links, Population, link_scales
 
 MAX_CORRELATED_BY_DEFAULT, MAX_CORRELATED = 10, 30
@@ -102,7 +103,7 @@ class Hierarchy(NamedTuple):
                 f"only those with {own[-correlated]!r} can"
             )
 
-        prior = pooled.prior.extended(prior_with_defaults(sds, priors, SD, lambda rest: HalfNormal(sd_scale[rest])))
+        prior = pooled.prior.extended(prior_with_defaults(sds, priors, SD, lambda rest: Scales(sd_scale[rest])))
         if (
             partials := prior_with_defaults(pairs, priors, CORRELATION, lambda rest: lkj_partials(correlated, rest))
         ).size:

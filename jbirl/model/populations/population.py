@@ -16,6 +16,7 @@ from jaxtyping import Bool, Float, Int
 
 from jbirl.core.matrices import inverse_root, times
 from jbirl.core.tracing import AnyArray, namespace, pytree, static
+from jbirl.model.parameters.correlations import symmetric
 from jbirl.model.parameters.held import Held, filled, free_places
 from jbirl.model.parameters.priors import (
     FURTHEST_FREE,
@@ -27,7 +28,6 @@ from jbirl.model.parameters.priors import (
     PriorDraws,
     quartile_sd,
 )
-from jbirl.model.parameters.spread_priors import symmetric
 
 DRAWS_FOR_AN_SD = 4096
 FURTHEST_UNROUNDED = 25.0

@@ -1,11 +1,9 @@
-"""The priors of a population's sds and correlations."""
+"""The priors of a population's correlations."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
@@ -14,7 +12,6 @@ from jbirl.core.matrices import Matrices, inverse_root
 from jbirl.core.tracing import namespace, pytree, static
 from jbirl.model.parameters.held import Held, filled, free_places
 from jbirl.model.parameters.priors import (
-    FURTHEST_FREE,
     Beta,
     Constrained,
     Draws,
@@ -22,44 +19,9 @@ from jbirl.model.parameters.priors import (
     Lanes,
     PerLane,
     PriorDraws,
-    Vector,
 )
 
 LKJ_SHAPE = 2.0
-KNEE = 5.0
-
-
-@pytree
-class HalfNormal:
-    """Its free coordinates are about 4·√(value / scale), and logs only within a few thousandths of 0.
-
-    Where the data allow 0, a log has a long tail to it and a wall at the other end, and no one step suits both.
-    """
-
-    scale: Vector
-
-    def log_prob(self, values: Lanes) -> PerLane:
-        inside = -((values / self.scale[:, None]) ** 2).sum(0) / 2 - jnp.log(self.scale * math.sqrt(math.pi / 2)).sum()
-        return jnp.where((values >= 0).all(0), inside, -jnp.inf)
-
-    def constrain(self, free: Lanes, blur: Lanes | None) -> Constrained:
-        root = jax.nn.softplus(KNEE * free) / (4 * KNEE)
-        values, scale = self.scale[:, None] * root**2, self.scale[:, None]
-        log_slopes = jnp.log(scale * root / 2) + jax.nn.log_sigmoid(KNEE * free)
-        return Constrained(values, self.log_prob(values), log_slopes.sum(0))
-
-    def unconstrain(self, values: Draws) -> Draws:
-        above = 4 * KNEE * np.sqrt((values / np.asarray(self.scale)).clip(math.exp(-FURTHEST_FREE)))
-        return (above + np.log(-np.expm1(-above))) / KNEE
-
-    def sample(self, generator: np.random.Generator, count: int) -> PriorDraws:
-        scale = np.asarray(self.scale)
-        draws = np.abs(generator.normal(0, scale, (count, len(scale))))
-        return PriorDraws(draws, scale * math.sqrt(1 - 2 / math.pi), 0 * scale, np.inf * scale)
-
-    @property
-    def kinds(self) -> Int[np.ndarray, " size"]:
-        return np.unique(self.scale, return_inverse=True)[1]
 
 
 def lkj_partials(parameters: int, chosen: list[int]) -> Beta:
