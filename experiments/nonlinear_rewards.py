@@ -95,8 +95,8 @@ def compare(experiment: Experiment, name: str, number: int, episodes: int) -> li
     demos_key, fit_key = jax.random.split(experiment.key(index, number, 2, episodes))
     policy = jb.MaxEnt(ALPHA).policy(world.mdp, world.reward)
     demos, rows = jb.simulate(demos_key, world.mdp, policy, episodes=episodes, steps=STEPS), []
-    methods = [] if experiment.quick else ["linear", "shrink", *["network"] * (name == "Binaryworld")]
-    for method in methods + ["smooth"] * (episodes in experiment.sizes["smooth_demos"]):
+    methods = [] if experiment.quick else ["linear", *["network"] * (name == "Binaryworld")]
+    for method in methods + [one for one in ("shrink", "smooth") if episodes in experiment.sizes[f"{one}_demos"]]:
         start = time.process_time()
         found = network(fit_key, demos, world, new) if method == "network" else None
         found = found or sampled(fit_key, method, demos, world, new, most)
@@ -109,7 +109,9 @@ def compare(experiment: Experiment, name: str, number: int, episodes: int) -> li
 def main() -> None:
     """The results are written after each fit, so a run may be stopped when its time is up."""
     sizes = {"worlds": ([8], [1]), "size": ([32], [4]), "demos": ([4, 8, 16, 32, 64, 128], [8])}
-    sizes |= {"smooth_demos": ([8, 128], [8]), "draws": ([2000], [20]), "kinds": ([0, 1], [0])}
+    sizes |= {"draws": ([2000], [20]), "kinds": ([0, 1], [0])}
+    # These take minutes a fit.
+    sizes |= {"shrink_demos": ([8, 128], [0]), "smooth_demos": ([8, 128], [8])}
     experiment, rows = Experiment.from_command_line(__file__, __doc__, **sizes), []
     names, amounts = [list(WORLDS)[kind] for kind in experiment.sizes["kinds"]], experiment.sizes["demos"]
     for number, name, episodes in itertools.product(range(experiment.sizes["worlds"][0]), names, amounts):
