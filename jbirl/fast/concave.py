@@ -123,7 +123,7 @@ def of_soft_world(model: Model, likelihood: Likelihood, gradient: Gradient) -> C
     Much data on many weights make a posterior so stiff that chains from the prior would take minutes to reach it.
     """
     mdp, size = model.mdp, model.space.size
-    if not (model.expert.soft and model.reward is not None and len(mdp.transitions.state) == mdp.legal.sum()):
+    if not (model.expert.soft and model.reward is not None and mdp.has_certain_moves):
         return None
     if not (fitted.MAX_PARAMETERS < size == model.space.weights <= MAX_DENSE_STATES and _has_one_mode(model)):
         return None

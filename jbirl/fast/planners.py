@@ -33,7 +33,7 @@ def likelihood(world: Model) -> WorldLikelihood:
     found, mdp = world.likelihood_through(None), world.mdp
     if isinstance(solver := found.kernel.solver, Absorbing) and not found.soft:
         return dataclasses.replace(found, kernel=dataclasses.replace(found.kernel, solver=SweptFirst(**vars(solver))))
-    if not (found.kernel.sweeps and not found.soft and len(mdp.transitions.state) == mdp.legal.sum()):
+    if not (found.kernel.sweeps and not found.soft and mdp.has_certain_moves):
         return found
     return dataclasses.replace(found, kernel=dataclasses.replace(found.kernel, solver=CertainSweeps()))
 

@@ -190,7 +190,7 @@ class ValueTarget(ModelTarget):
 @shortcut(frozenset({"planner", "alpha", "lapse", "discount", "repeat", "unseen actions", "learned prior"}))
 def target(model: Model, likelihood: Likelihood) -> ValueTarget | None:
     mdp, soft = model.mdp, model.expert.soft
-    is_certain = len(mdp.transitions.state) == mdp.legal.sum() and not mdp.hopeless.any()
+    is_certain = mdp.has_certain_moves and not mdp.hopeless.any()
     if model.reward is not None or mdp.discount == 1 or not is_certain:
         return None
     # Soft values hold an entropy bonus over α, a ridge that chains cannot follow as α falls.

@@ -385,6 +385,11 @@ class MDP:
         return self.legal.sum(axis=1) == 0
 
     @property
+    def has_certain_moves(self) -> bool:
+        """Whether every legal action has one successor."""
+        return len(self.transitions.state) == self.legal.sum()
+
+    @property
     def may_not_end(self) -> bool:
         """Whether episodes must end, since the discount is 1, and yet can go round a cycle."""
         return self.discount == 1 and self.horizon is None and self.levels is None
@@ -393,7 +398,7 @@ class MDP:
     def is_large_network(self) -> bool:
         """Whether every move is certain, episodes must end, and the general solver would be slower than `routes`."""
         is_large = self.n_states >= MIN_NETWORK_STATES and self.may_not_end
-        return is_large and len(self.transitions.state) == self.legal.sum()
+        return is_large and self.has_certain_moves
 
     @property
     def hopeless(self) -> Bool[np.ndarray, " states"]:
