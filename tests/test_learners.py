@@ -115,7 +115,9 @@ def test_any_step_gives_the_same_entry_by_entry():
     @functools.partial(jax.jit, static_argnums=1)
     @jax.value_and_grad
     def total(fixed, scan):
-        return jnp.sin(scan(step, (table, np.ones(5, int)), fixed, rows, np.ones((7, 5), bool))).sum()
+        return jnp.sin(
+            scan(step, lambda found: found, (table, np.ones(5, int)), fixed, rows, np.ones((7, 5), bool))
+        ).sum()
 
     with jax.enable_x64(True):
         fast, plain = (np.append(*total(table**2 / 3, scan)) for scan in (lane_scan.by_entries, lane_scan.by_lanes))
