@@ -13,7 +13,7 @@ import jbirl as jb
 
 ALPHA, STEPS, EPISODES_A_CELL = 0.5, 5, 2
 PRIORS = "shrink:8", "sparse:15", "normal:0,8", "uniform:-25,25", "beta:3,5,-20,35"
-MEASURES = {"error": "RMS error of reward differences", "regret": "regret", "loss": "held-out 0-1 loss"}
+MEASURES = {"error": "RMS error", "regret": "regret", "loss": "held-out 0-1 loss"}
 
 
 def measure(key: PRNGKeyArray, size: int, prior: str) -> dict[str, float]:
