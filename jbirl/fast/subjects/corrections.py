@@ -19,7 +19,7 @@ from jbirl.fast.polynomials import differentiated, factors_of, terms_at
 MAX_ARGUMENTS = {4: 5, 3: 8}
 # What holds back the terms of each degree. Those of the fourth are many, and mostly small.
 RIDGES = np.array([1e-6, 1e-6, 1e-6, 0.3, 50])
-SAMPLES_A_TERM, SUBJECTS_AT_A_TIME = 3, 64
+SAMPLES_A_TERM, NUMBERS_AT_A_TIME = 3, 2**19
 
 BySample = Float[np.ndarray, "subjects samples arguments"]
 
@@ -53,7 +53,8 @@ class Correction:
         whitening = axes / np.sqrt(spreads.clip(1e-9))[:, None] / unit.mT
         whitening = np.where(count >= SAMPLES_A_TERM * math.comb(size + 3, 3), whitening, 0)
         factors, parts = factors_of(size, _degree(size)), []
-        for some in np.array_split(np.arange(len(kept)), math.ceil(len(kept) / SUBJECTS_AT_A_TIME)):
+        batches = min(len(kept), math.ceil(kept.size * len(factors) / NUMBERS_AT_A_TIME))
+        for some in np.array_split(np.arange(len(kept)), batches):
             terms = np.moveaxis(
                 kept[some] * terms_at(np.moveaxis(offsets[some] @ whitening[some], -1, 0), factors), 0, 1
             )

@@ -28,7 +28,7 @@ from jbirl.targets.coordinates import Coordinates, centred_for
 from jbirl.targets.neighbours import MAX_DENSE_PARAMETERS, loose_parameters
 from jbirl.targets.target import ModelTarget
 
-SAMPLES_AN_ARGUMENT = 16
+SAMPLES_AN_ARGUMENT, ARGUMENTS_AT_A_TIME = 16, 2**13
 MIN_COST_OF_A_PILOT = 2e6
 START_WIDTH = 2.0
 # The hyperparameters are in units of 1 / α down to this many times less than the usual α.
@@ -228,7 +228,10 @@ class SubjectTarget(ModelTarget):
         if self.surrogates.correction is None:
             return self
         (x, _, spread), values = self._arguments_at(theta.T), np.asarray(self.power) * totals
-        slopes = self.surrogates.corrected(x, values, levels).close_gradient(x)
+        closer = self.surrogates.corrected(x, values, levels)
+        # A few samples at a time, since each has a number for every term and argument.
+        batches = np.array_split(x, min(x.shape[-1], 1 + x.size // ARGUMENTS_AT_A_TIME), axis=-1)
+        slopes = np.concatenate([closer.close_gradient(some) for some in batches], axis=-1)
         surrogates = self.surrogates.refitted(x, slopes, levels, np.median(spread.sd, axis=1))
         return dataclasses.replace(self, surrogates=surrogates.corrected(x, values, levels))
 
