@@ -13,6 +13,7 @@ import numpyro.distributions as dist
 import pandas as pd
 
 import jbirl as jb
+from jbirl.sampling import sample
 
 
 @functools.cache
@@ -37,7 +38,8 @@ def ferry_problem(**options):
 
 @functools.cache
 def ferry_posterior():
-    return jb.sample(jax.random.key(0), ferry_problem(), ess=4000, progress=False)
+    # Not `jb.sample`, which tests replace with a call of this.
+    return sample(jax.random.key(0), ferry_problem(), ess=4000, progress=False)
 
 
 def random_mdp(seed, states=4, actions=3, discount=0.9, successors=2, illegal=0.25, terminal=1):
