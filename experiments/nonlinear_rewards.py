@@ -98,8 +98,10 @@ def compare(experiment: Experiment, name: str, number: int, episodes: int) -> li
     methods = [] if experiment.quick else ["linear", *["network"] * (name == "Binaryworld")]
     for method in methods + [one for one in ("shrink", "smooth") if episodes in experiment.sizes[f"{one}_demos"]]:
         start = time.process_time()
-        found = network(fit_key, demos, world, new) if method == "network" else None
-        found = found or sampled(fit_key, method, demos, world, new, most)
+        if method == "network":
+            found = network(fit_key, demos, world, new)
+        else:
+            found = sampled(fit_key, method, demos, world, new, most)
         place = {"world": name, "number": number, "demonstrations": episodes, "method": method}
         rows.append(place | found | {"seconds": time.process_time() - start})
         print(rows[-1], file=sys.stderr)

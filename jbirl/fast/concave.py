@@ -17,9 +17,9 @@ import numpy as np
 from jbirl.core.tracing import pytree
 from jbirl.fast import fitted
 from jbirl.fast.shortcut import PLAIN_PLANNER, shortcut
-from jbirl.inference.climbing import Climber, Matrix, Summit, Vector
+from jbirl.inference.climbing import Climber, Matrix, Summit
 from jbirl.inference.resources import MIN_CPU_CHAINS
-from jbirl.inference.target import Point, Points, Window
+from jbirl.inference.target import Point, Points, Vector, Window
 from jbirl.model.likelihood import Likelihood
 from jbirl.model.model import Model
 from jbirl.model.parameters.priors import Beta, Normal

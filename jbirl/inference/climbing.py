@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from jbirl.core.tracing import in_precision
 from jbirl.inference.curvature import evaluate
-from jbirl.inference.target import Point, Target
+from jbirl.inference.target import Point, Target, Vector
 
 MAX_STEPS, STEPS_A_PARAMETER, MAX_HALVINGS = 200, 5, 20
 # In the prior's sds, and in nats.
@@ -21,7 +21,6 @@ DIFFERENCE, SETTLED = 1e-6, 0.01
 LEAST_CURVATURE = 0.1
 MAX_SIZE = 1000
 
-Vector = Float[np.ndarray, " size"]
 Matrix = Float[np.ndarray, "size size"]
 
 

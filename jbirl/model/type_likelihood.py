@@ -114,9 +114,8 @@ class Switching:
             return [one / total for one in joint], total
 
         start = [jnp.zeros_like(one[0]) for one in chances]
-        return jax.lax.scan(jax.checkpoint(advance, prevent_cse=False), start, (chances, self.is_first, self.subject))[
-            1
-        ]
+        again = jax.checkpoint(advance, prevent_cse=False)
+        return jax.lax.scan(again, start, (chances, self.is_first, self.subject))[1]
 
     @property
     def size(self) -> int:

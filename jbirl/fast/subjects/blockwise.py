@@ -202,17 +202,20 @@ def _tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: 
 
 
 def _next_schedule(phase: Phase, target: SubjectTarget, tuning: BlockTuning, seen: BlockState) -> np.ndarray:
-    # Surrogates say nothing of probabilities, and with many parameters a quadratic is never close enough.
-    may_do = target.surrogates.correction is not None and len(target.arguments) == target.population.pooled
     if phase.name == SURROGATES:
+        # Surrogates say nothing of probabilities, and with many parameters a quadratic is never close enough.
+        may_do = target.surrogates.correction is not None and len(target.arguments) == target.population.pooled
         return _turns(ALONE, TOGETHER) if may_do else EXACT_TURNS
-    rates, size = _rates(seen), target.population.hyperprior.size
-    cost = _costs(target, tuning.leapfrogs)[tuning.schedule].mean()
-    hoped_for = HOPED_RATE / _costs(target, np.full(5, HOPED_LEAPFROGS))[TOGETHER_EXACTLY]
-    if TOGETHER_EXACTLY in tuning.schedule or (phase.name == METRIC and rates.min() / cost < hoped_for):
+    if TOGETHER_EXACTLY in tuning.schedule:
         return EXACT_TURNS
+    if phase.name == METRIC:
+        cost = _costs(target, tuning.leapfrogs)[tuning.schedule].mean()
+        hoped_for = HOPED_RATE / _costs(target, np.full(5, HOPED_LEAPFROGS))[TOGETHER_EXACTLY]
+        if _rates(seen).min() / cost < hoped_for:
+            return EXACT_TURNS
     if phase.name != FINE_METRIC:
         return np.asarray(tuning.schedule)
+    rates, size = _rates(seen), target.population.hyperprior.size
     # The population needs both kinds of move, and the subjects only their own.
     together = round(TURNS * np.clip(rates[size:].min() / rates[:size].min() / 3, 1 / 6, 1 / 2))
     return np.repeat([ALONE, TOGETHER], [TURNS - together, together])
