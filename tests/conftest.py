@@ -10,7 +10,7 @@ from hypothesis import settings
 
 from jbirl.cli import main
 
-jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 # Tracing makes millions of lasting objects, which the default collector would scan again and again.
 gc.set_threshold(200_000, 20, 20)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

@@ -12,6 +12,7 @@ from scipy.stats import norm
 import jbirl as jb
 from jbirl.fast.subjects import moves
 from jbirl.fast.subjects.blockwise import Blockwise
+from jbirl.fast.subjects.proposals import Proposals
 from jbirl.inference.chains import Chains
 from jbirl.inference.sampler import SAMPLING, unvisited
 from jbirl.paths import targets_of
@@ -82,6 +83,8 @@ def test_each_move_of_a_hierarchy(vary, move):
             target, surrogates=dataclasses.replace(wrong, slope=wrong.slope + 0.5, curvature=curvature)
         )
         tuning = tuning._replace(schedule=0 * tuning.schedule + move, leapfrogs=np.full(5, 3), pace=0.8 * tuning.pace)
+        lopsided = np.random.default_rng(0).exponential(size=(2, 50, target.population.shape[0])) - 0.5
+        tuning = tuning._replace(proposals=Proposals.fitted(lopsided), fresh_share=0.5)
         return ensemble._replace(target=target, tuning=tuning, state=state._replace(steps=0 * state.steps + 0.35))
 
     assert_keeps(Blockwise(), vary, with_wrong_surrogates)

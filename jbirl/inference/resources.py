@@ -14,6 +14,8 @@ from jbirl.inference.metric import metric_width
 from jbirl.inference.target import Target
 
 DRAW_MEMORY_MB = 512
+# A run that needs more draws than this for each effective one loses little by keeping every second. Few are kept whole.
+DRAWS_AN_EFFECTIVE_ONE, FEW_MB = 12, 32
 MIN_CPU_CHAINS, MAX_CPU_CHAINS = 8, 128
 MAX_GPU_CHAINS = 2048
 # Split R-hat reaches 1.01 at about this ESS in each chain, and needs about this many draws even if independent.
@@ -60,7 +62,9 @@ def draw_capacity(target: Target, settings: Settings, ess: float, memory_mb: flo
             f"{chains} chains on this problem need about {total / 1e9:,.1f} GB, "
             f"and this machine has {available / 1e9:,.1f} GB. Use fewer chains"
         )
-    return 2 * int(memory_mb * 1e6 / (chains * parameters * number) / 2)
+    draws_a_mb = 1e6 / (chains * parameters * number)
+    useful = max(DRAWS_AN_EFFECTIVE_ONE * max(ess / chains, MIN_ESS_PER_CHAIN), FEW_MB * draws_a_mb)
+    return 2 * int(min(memory_mb * draws_a_mb, useful) / 2)
 
 
 def _physical_memory() -> float:

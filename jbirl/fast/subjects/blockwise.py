@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jbirl.fast.subjects import exploring
 from jbirl.fast.subjects.moves import (
     ALONE,
     ALONE_EXACTLY,
@@ -25,16 +26,19 @@ from jbirl.fast.subjects.moves import (
     BlockTuning,
     iterate,
 )
+from jbirl.fast.subjects.proposals import Proposals, Samples
 from jbirl.fast.subjects.target import SubjectTarget, Terms
 from jbirl.inference.hamiltonian import FINE_METRIC, METRIC, ROUGH_METRIC, STEP_SIZE, within_chains
 from jbirl.inference.metric import dense_metric, metric_width
 from jbirl.inference.sampler import APPROACH, Ensemble, Info, Phase, StepOnce, Trace
-from jbirl.inference.target import Point
+from jbirl.inference.target import Point, Points
 
-SUBJECTS, SURROGATES = "subjects alone", "surrogates"
+SUBJECTS, MODES, SURROGATES = "subjects alone", "subjects' modes", "surrogates"
+EARLY = SUBJECTS, APPROACH, MODES
 PHASES = (
     *[Phase(SUBJECTS, 8, 1.5)] * 3,
     Phase(APPROACH, 10, 1.5),
+    Phase(MODES, 12, 1.5),
     Phase(SURROGATES, 30, 0.6),
     Phase(ROUGH_METRIC, 30, 0.5),
     Phase(METRIC, 40, 0.4),
@@ -47,8 +51,13 @@ MOST_LEAPFROGS = np.array([12, 6, 32, 48, 12])
 LENGTH = 1.7
 # A step on the surrogates' gradient that is shorter than this only follows their errors more closely.
 SURROGATE_STEP = 0.5
-TURNS, MOST_REFINEMENT = 12, 6
-EXACT_TURNS = np.repeat([ALONE, ALONE_EXACTLY, TOGETHER_EXACTLY], [3, 2, 7])
+# Among many subjects one is always far out, where its surrogate's gradient is wrong. So some moves are fresh draws.
+FRESH_SHARE = 0.4
+TURNS, MOST_REFINEMENT = 60, 6
+# While they are tuned, the exact moves need many turns. After that, each kind has its share of the time.
+EXACT_TURNS = np.repeat([ALONE, ALONE_EXACTLY, TOGETHER_EXACTLY], [TURNS // 2, TURNS // 6, TURNS // 3])
+TIME_SHARES = np.array([0.25, 0, 0.15, 0.6])
+EXPLORING_LEAPFROGS, EARLY_POINTS, MOST_POINTS = 4, 64, 400
 # In nats: a proposal that is this much lower says nothing of the posterior.
 WILD = 100.0
 # In multiplications for each of a subject's parameters, what any leapfrog takes; and in values, what a gradient does.
@@ -57,7 +66,7 @@ LEAPFROG_COST, GRADIENT_COST = 500, 2.5
 ITERATION_COST = 2e5
 # The rate at which a parameter forgets its past is measured over this many iterations. On the exact gradient it is
 # about this much an iteration, in so many leapfrogs.
-LAG, HOPED_RATE, HOPED_LEAPFROGS = 6, 0.3, 8
+LAG, HOPED_RATE, HOPED_LEAPFROGS = 6, 0.9, 8
 # For each term of a surrogate's correction.
 SAMPLES_A_TERM = 16
 
@@ -74,7 +83,8 @@ class Blockwise:
         terms = 0 if target.surrogates.correction is None else target.surrogates.correction.terms
         lengths = {phase.name: stretch * phase.iterations for phase in PHASES}
         lengths[METRIC] = max(lengths[METRIC], SAMPLES_A_TERM * terms / chains)
-        return tuple(phase._replace(iterations=math.ceil(lengths[phase.name])) for phase in PHASES)
+        phases = [phase for phase in PHASES if phase.name != MODES or target.subjects_have_modes]
+        return tuple(phase._replace(iterations=math.ceil(lengths[phase.name])) for phase in phases)
 
     def start(self, target: Any, point: Point) -> Ensemble:
         each: Any
@@ -83,7 +93,10 @@ class Blockwise:
         terms = Terms(point.theta, each[:, 0, 0], each[:, 0] - np.inf, each[:, 0], slopes)
         metric = dense_metric(target.first_scale[:size], size - metric_width(target))
         ones = np.ones_like(steps[0])
-        tuning = BlockTuning(metric, _turns(ALONE), np.zeros(5, int), ones, ones[0], ones[0], np.array(False), 0.0)
+        proposals, early = Proposals.standard(*target.population.shape), np.zeros((EARLY_POINTS, target.size))
+        tuning = BlockTuning(
+            metric, proposals, early, 0.0, _turns(ALONE), np.zeros(5, int), ones, ones[0], ones[0], np.array(False), 0.0
+        )
         state = BlockState(point, terms, terms, np.zeros((len(each), size)), steps, np.zeros(len(each), int))
         return Ensemble(target, tuning, state)
 
@@ -98,12 +111,12 @@ class Blockwise:
     def learn(self, phase: Phase, trace: Trace, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         (target, tuning, state), late = ensemble, trace.late(0.75).state
         assert isinstance(target, SubjectTarget)
-        is_early, size = phase.name in (SUBJECTS, APPROACH), target.population.hyperprior.size
+        is_early, size = phase.name in EARLY, target.population.hyperprior.size
         if not is_early:
             state = state._replace(steps=0 * state.steps + np.exp(np.log(late.steps).mean(axis=(0, 1))))
         if phase.name == STEP_SIZE:
-            return Ensemble(target, tuning, state)
-        if phase.name != SUBJECTS and (usable := np.isfinite(late.gradient).all(axis=(1, 2))).any():
+            return Ensemble(target, tuning._replace(schedule=_final_schedule(target, tuning)), state)
+        if phase.name not in (SUBJECTS, MODES) and (usable := np.isfinite(late.gradient).all(axis=(1, 2))).any():
             moved = within_chains(late.point.position[usable, :, :size]), within_chains(late.gradient[usable])
             tuning = tuning._replace(metric=tuning.metric.updated(*moved, np.zeros(size), arrived=not is_early))
         if (is_exact := late.move[0] >= ALONE_EXACTLY).any():
@@ -113,12 +126,25 @@ class Blockwise:
         if not is_early and (phase.name != FINE_METRIC or is_exact.any()):
             seen = _proposals(trace.state, slice(None))
             target = target.corrected(seen.theta.T, seen.totals, seen.levels)
-        if not is_early:
-            tuning = tuning._replace(schedule=_next_schedule(phase, target, tuning, late), widths=_widths(target, late))
-            tuning = tuning._replace(refinement=_refinement(target, late))
+        if is_early:
+            ensemble = Ensemble(target, tuning, state)
+            return exploring.gathered(ensemble, int(tuning.chains)) if phase.name == MODES else ensemble
+        theta = late.point.theta.reshape(-1, target.size)
+        if phase.name == SURROGATES:
+            tuning = tuning._replace(early=theta[np.arange(EARLY_POINTS) * len(theta) // EARLY_POINTS])
+        standard = _standard(target, np.vstack([tuning.early, theta[:: 1 + len(theta) // MOST_POINTS]]))
+        tuning = tuning._replace(
+            schedule=_next_schedule(phase, target, tuning, late),
+            proposals=Proposals.fitted(standard),
+            widths=_widths(standard[:, EARLY_POINTS:]),
+            refinement=_refinement(target, late),
+        )
         return Ensemble(target, tuning, state)
 
     def prepare(self, phase: Phase, ensemble: Ensemble, step: StepOnce) -> Ensemble:
+        if phase.name == MODES:
+            ensemble = ensemble._replace(tuning=ensemble.tuning._replace(chains=len(ensemble.state.move)))
+            ensemble = exploring.scattered(ensemble, np.array(FIRST_STEPS)[:, None])
         target, tuning, state = ensemble
         assert isinstance(target, SubjectTarget)
         if phase.iterations:
@@ -128,7 +154,7 @@ class Blockwise:
         point = state.point._replace(position=target.unconstrain(state.point.theta))
         terms = state.terms._replace(levels=np.full_like(state.terms.levels, -np.inf))
         blank = state._replace(point=point, terms=terms, steps=np.minimum(state.steps, tuning.longest))
-        still = tuning._replace(schedule=_turns(ALONE), leapfrogs=np.zeros(5, int), gain=0.0)
+        still = tuning._replace(fresh_share=0.0, schedule=_turns(ALONE), leapfrogs=np.zeros(5, int), gain=0.0)
         return Ensemble(target, tuning, step(Ensemble(target, still, blank)))
 
 
@@ -159,12 +185,14 @@ def _proposals(seen: Any, iterations: Any) -> Any:
     return jax.tree.map(lambda *pair: np.where(is_sound, *pair), proposed, kept)
 
 
-def _widths(target: SubjectTarget, seen: BlockState) -> Float[np.ndarray, " subjects"]:
+def _standard(target: SubjectTarget, theta: Points) -> Samples:
+    return np.nan_to_num(target.population.split(target.unconstrain(theta).T)[1].transpose(1, 2, 0))
+
+
+def _widths(standard: Samples) -> Float[np.ndarray, " subjects"]:
     """Each subject's sd in its widest direction. Along a curved ridge that is well above the 1 that is expected."""
-    theta = seen.point.theta.reshape(-1, target.size)
-    standard = target.population.split(target.unconstrain(theta[:: 1 + len(theta) // 256]).T)[1].swapaxes(0, 1)
-    standard = np.nan_to_num(standard - standard.mean(axis=-1, keepdims=True))
-    return (np.linalg.norm(standard, 2, axis=(1, 2)) / math.sqrt(standard.shape[-1])).clip(1)
+    centred = standard - standard.mean(axis=1, keepdims=True)
+    return np.sqrt(np.linalg.eigvalsh(centred.mT @ centred)[:, -1] / standard.shape[1]).clip(1)
 
 
 def _refinement(target: SubjectTarget, seen: BlockState) -> int:
@@ -176,10 +204,10 @@ def _refinement(target: SubjectTarget, seen: BlockState) -> int:
 
 
 def _tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: np.ndarray) -> BlockTuning:
-    population, is_early = target.population, phase.name in (SUBJECTS, APPROACH)
+    population, is_early = target.population, phase.name in EARLY
     lengths = np.full_like(steps, LENGTH)
     lengths[[ALONE, ALONE_EXACTLY]] *= tuning.widths
-    lengths[TOGETHER_EXACTLY] *= tuning.widths.max()
+    lengths[TOGETHER_EXACTLY] *= np.quantile(tuning.widths, 0.9)
     wanted = np.quantile(lengths / steps.clip(1e-9), 0.95, axis=1)
     wanted[ALONE] = lengths[ALONE].max() / SURROGATE_STEP
     # Steps on the surrogates should not cost much more than the one likelihood that follows them.
@@ -192,12 +220,21 @@ def _tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: 
         tuning = tuning._replace(schedule=_turns(ALONE, ALONE_EXACTLY, *together))
         leapfrogs[ALONE_EXACTLY:CENTRED] = np.ceil(np.sqrt([population.shape[0], population.hyperprior.size]) / 2)
         leapfrogs[CENTRED] *= phase.name != SUBJECTS
+    # Where the surrogates' gradient was found wanting, the cheap moves are all fresh draws.
+    is_fresh = TOGETHER_EXACTLY in tuning.schedule and not is_early and target.surrogates.correction is not None
+    if phase.name == MODES:
+        tuning, leapfrogs = (
+            tuning._replace(schedule=_turns(ALONE_EXACTLY)),
+            EXPLORING_LEAPFROGS * (np.arange(5) == ALONE_EXACTLY),
+        )
     # Until the last phase, trajectories may yet get by with fewer steps.
     longest = lengths / leapfrogs.clip(1)[:, None] * (1.15 if phase.name == STEP_SIZE else 2)
     longest[ALONE] = np.minimum(lengths[ALONE] / leapfrogs[ALONE], SURROGATE_STEP)
     # A stiff subject goes more slowly, so that it does not hold the others back.
     pace = (steps[ALONE_EXACTLY] / np.median(steps[ALONE_EXACTLY])).clip(0, not is_early)
     longest = np.full_like(longest, LONGEST_EARLY_STEP) if is_early else longest
+    tuning = tuning._replace(fresh_share=1.0 if is_fresh else 0.5 if is_early else FRESH_SHARE)
+    leapfrogs[ALONE] *= not is_fresh
     return tuning._replace(leapfrogs=leapfrogs, longest=longest, pace=pace, is_climbing=np.array(is_early))
 
 
@@ -219,6 +256,17 @@ def _next_schedule(phase: Phase, target: SubjectTarget, tuning: BlockTuning, see
     # The population needs both kinds of move, and the subjects only their own.
     together = round(TURNS * np.clip(rates[size:].min() / rates[:size].min() / 3, 1 / 6, 1 / 2))
     return np.repeat([ALONE, TOGETHER], [TURNS - together, together])
+
+
+def _final_schedule(target: SubjectTarget, tuning: BlockTuning) -> np.ndarray:
+    if TOGETHER_EXACTLY not in tuning.schedule:
+        return np.asarray(tuning.schedule)
+    # With many parameters, the cheap move achieves little.
+    shares = TIME_SHARES * [0.1 if target.surrogates.correction is None else 1, 1, 1, 1]
+    often = shares / _costs(target, tuning.leapfrogs)
+    turns = np.ceil(TURNS * often / often.sum()).astype(int)
+    turns[ALONE] += TURNS - turns.sum()
+    return np.repeat(np.arange(CENTRED), turns)
 
 
 def _rates(seen: BlockState) -> Float[np.ndarray, " parameters"]:

@@ -17,20 +17,17 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, ScalarLike
 
 from jbirl.core.tracing import AnyArray, lanes_last
+from jbirl.fast.subjects.proposals import UNIFORMS, Proposals
 from jbirl.fast.subjects.surrogates import HOPELESS, HOPELESS_AN_ARGUMENT
 from jbirl.fast.subjects.target import Solved, SubjectTarget, Terms
 from jbirl.inference.hamiltonian import DIVERGENT_ENERGY
 from jbirl.inference.metric import Metric
 from jbirl.inference.sampler import Info, metropolis, normals_and_uniforms
 from jbirl.inference.target import Point, Position
-from jbirl.model.populations.population import BySubject
 from jbirl.model.subject_likelihood import PerSubject
 
 ALONE, TOGETHER, ALONE_EXACTLY, TOGETHER_EXACTLY, CENTRED = range(5)
 ACCEPTANCE = np.array([0.5, 0.5, 0.7, 0.75, 0.8])
-# Among many subjects one is always far out, where its surrogate's gradient is wrong. So some of the moves alone are
-# fresh draws from a Student t with 4 degrees of freedom.
-FRESH_SHARE, HALF_FREEDOM = 0.2, 2
 REFINED_SHARE = 1 / 3
 
 
@@ -47,6 +44,11 @@ class BlockState(NamedTuple):
 
 class BlockTuning(NamedTuple):
     metric: Metric
+    proposals: Proposals
+    early: Float[AnyArray, "points size"]
+    """Where the chains were at first. `proposals` cover these too, so that no mode is forgotten."""
+    fresh_share: ScalarLike
+    """Of the moves alone, those that are draws from `proposals` in place of a trajectory."""
     schedule: Int[AnyArray, " turns"]
     """Moves, of which an iteration takes one."""
     leapfrogs: Int[AnyArray, " 5"]
@@ -62,6 +64,8 @@ class BlockTuning(NamedTuple):
     refinement: ScalarLike = 1
     """Some moves together take this many times as many steps, each as much shorter. Where an sd is small, the subjects
     pin their typical value far more tightly, and a chain that came there with long steps could not leave."""
+    chains: ScalarLike = 0
+    """While there are explorers, how many of them go on."""
 
 
 def iterate(
@@ -71,7 +75,7 @@ def iterate(
     move = jnp.asarray(tuning.schedule)[turn.astype(int)]
     refinement = jnp.where((move == TOGETHER) & (rest < REFINED_SHARE), tuning.refinement, 1)
     tuning = tuning._replace(refinement=refinement)
-    normals, uniforms = normals_and_uniforms(key, 2 * target.size, (4 + HALF_FREEDOM) * subjects)
+    normals, uniforms = normals_and_uniforms(key, 2 * target.size, (4 + UNIFORMS) * subjects)
     return _transition((target, tuning, move), (state, normals.reshape(2, -1), uniforms.reshape(-1, subjects)))
 
 
@@ -95,8 +99,8 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning, Array], lanes: Any) ->
     step_size = _for_each(target, is_together * sizes[0], own_sizes)
     gradient, end, solved, later = _trajectory(target, state, tuning, move, momentum, step_size)
 
-    is_drawn = (move == ALONE) & (sizes > 0) & (freshness < jnp.where(tuning.is_climbing, 0.5, FRESH_SHARE))
-    drawn, correction = _afresh(population.split(state.point.position)[1], spare[1], uniforms[4:])
+    is_drawn = (move == ALONE) & (freshness < tuning.fresh_share)
+    drawn, correction = tuning.proposals.instead_of(population.split(state.point.position)[1], spare[1], uniforms[4:])
     hopeless = HOPELESS + HOPELESS_AN_ARGUMENT * len(drawn)
     correction = jnp.where(tuning.is_climbing, correction.clip(-2 * hopeless), correction)
     hyper, reached = population.split(end)
@@ -179,10 +183,3 @@ def _for_each(target: SubjectTarget, of_hyper: Array, of_subjects: PerSubject) -
     """A number for each coordinate."""
     hyper = jnp.broadcast_to(of_hyper, (target.population.hyperprior.size, *of_hyper.shape))
     return jnp.concatenate([hyper, jnp.repeat(of_subjects, target.population.shape[0], axis=0)])
-
-
-def _afresh(standard: BySubject, normals: BySubject, uniforms: Array) -> tuple[BySubject, PerSubject]:
-    """A draw from a Student t, and the log ratio of its densities at the old point and the new."""
-    freedom = 2 * len(uniforms)
-    drawn = normals * jnp.sqrt(freedom / (-2 * jnp.log(uniforms).sum(0)))
-    return drawn, (freedom + len(drawn)) / 2 * jnp.log((freedom + (drawn**2).sum(0)) / (freedom + (standard**2).sum(0)))

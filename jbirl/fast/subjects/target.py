@@ -72,6 +72,8 @@ class SubjectTarget(ModelTarget):
     # arguments; and those that are then held in units of 1 / the typical α.
     alpha_row: int | None = static()
     is_scaled: tuple[bool, ...] = static()
+    # The same choices can come of a fast learner that dislikes an outcome, and of a slow one that likes it.
+    subjects_have_modes: bool = static()
 
     @property
     def population(self) -> Population:
@@ -321,6 +323,7 @@ def subject_target(model: Model, likelihood: SubjectLikelihood) -> SubjectTarget
         moves_likelihood=_moves_likelihood(population),
         alpha_row=row,
         is_scaled=tuple(is_plain[arguments].tolist()),
+        subjects_have_modes=model.expert.remembers,
         loose=population.size - dense,
     )
 
