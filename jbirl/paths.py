@@ -64,9 +64,12 @@ def targets_of(model: Model, *, follows_gradients: bool) -> list[Target]:
     """The most promising first. Only a sampler that `follows_gradients` of the target's own can reflect at walls."""
     likelihood = dataclasses.replace(likelihood_of(model), error=SOLVE_ERROR)
     if model.hierarchy is not None:
+        from jbirl.fast.subjects.products import in_products
         from jbirl.fast.subjects.target import subject_target
 
-        return [subject_target(model, likelihood) or RewardTarget.of(model, likelihood, Gradient(), walled=False)]
+        if (by_subject := subject_target(model, likelihood)) is None:
+            return [RewardTarget.of(model, likelihood, Gradient(), walled=False)]
+        return [in_products(model, by_subject) or by_subject]
     if isinstance(likelihood, TypeLikelihood):
         return [summits.target(model, plain := TypeTarget.of_types(model, likelihood)) or plain]
     if isinstance(likelihood, ShiftedLikelihood):

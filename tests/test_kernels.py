@@ -13,6 +13,7 @@ import jbirl as jb
 from jbirl.fast.subjects import moves
 from jbirl.fast.subjects.blockwise import Blockwise
 from jbirl.fast.subjects.proposals import Proposals
+from jbirl.fast.subjects.surrogates import Surrogates
 from jbirl.inference.chains import Chains
 from jbirl.inference.sampler import SAMPLING, unvisited
 from jbirl.paths import targets_of
@@ -28,7 +29,10 @@ def with_exact_draws(vary):
         ferry(), ["quay", "quay", "deck", "quay"], ["sail", "sail", "wait", "wait"], subjects=["Al", "Al", "Bo", "Bo"]
     )
     prior = {"fare": "normal:0,1.5", "rest": "uniform:-1,2"}
-    problem = jb.Problem(ferry(), demos, reward=FARE, prior=prior, expert=jb.Boltzmann(2.0), vary=vary)
+    expert = jb.Boltzmann(2.0)
+    if vary == "products":
+        prior, expert, vary = "normal:0,1", jb.Boltzmann("uniform:0.5,4"), ["reward", "alpha"]
+    problem = jb.Problem(ferry(), demos, reward=FARE, prior=prior, expert=expert, vary=vary)
     tried = problem.sample_prior(jax.random.key(0), 30 * DRAWS).draws
     with jax.enable_x64(True):
         logs = np.asarray(jax.lax.map(problem.log_likelihood, tried, batch_size=1024))
@@ -74,14 +78,16 @@ def test_policywalk():
 @pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.parametrize("move", [moves.ALONE, moves.TOGETHER, moves.ALONE_EXACTLY, moves.TOGETHER_EXACTLY])
-@pytest.mark.parametrize("vary", ["reward", "fare"])
+@pytest.mark.parametrize("vary", ["reward", "fare", "products"])
 def test_each_move_of_a_hierarchy(vary, move):
     def with_wrong_surrogates(ensemble):
-        (target, tuning, state), wrong = ensemble, ensemble.target.surrogates
-        curvature = wrong.curvature + 0.7 * np.eye(2)[..., None]
-        target = dataclasses.replace(
-            target, surrogates=dataclasses.replace(wrong, slope=wrong.slope + 0.5, curvature=curvature)
-        )
+        def spoilt(surrogates):
+            curvature = surrogates.curvature + 0.7 * np.eye(2)[..., None]
+            return dataclasses.replace(surrogates, slope=surrogates.slope + 0.5, curvature=curvature)
+
+        target, tuning, state = ensemble
+        wrong = jax.tree.map(spoilt, target.surrogates, is_leaf=lambda part: isinstance(part, Surrogates))
+        target = dataclasses.replace(target, surrogates=wrong)
         tuning = tuning._replace(schedule=0 * tuning.schedule + move, leapfrogs=np.full(5, 3), pace=0.8 * tuning.pace)
         lopsided = np.random.default_rng(0).exponential(size=(2, 50, target.population.shape[0])) - 0.5
         tuning = tuning._replace(proposals=Proposals.fitted(lopsided), fresh_share=0.5)

@@ -15,6 +15,7 @@ from scipy.special import expit, logit
 
 import jbirl as jb
 from jbirl.fast.routes.likelihood import likelihood as route_likelihood
+from jbirl.fast.subjects.products import ProductTarget
 from jbirl.paths import targets_of
 
 NAMES = "abcdef"
@@ -163,7 +164,7 @@ def test_a_varying_alpha_beside_a_shared_weight_agrees_with_nested_quadrature():
         ({"vary": "deck"}, [True, False, True]),
         ({"vary": "deck", "prior": dist.Dirichlet(np.ones(3))}, [True] * 3),
         ({"vary": ["deck", "alpha"], "expert": jb.Boltzmann("uniform:1,3")}, [True, False, True, False]),
-        ({"vary": ["reward", "alpha"], "expert": jb.Boltzmann("uniform:1,3")}, [False] * 4),
+        ({"vary": ["reward", "alpha"], "expert": jb.Boltzmann("uniform:1,3")}, [False, False, False, True]),
     ],
 )
 def test_the_centred_move_holds_every_coordinate_that_a_shared_parameter_depends_on(model, held):
@@ -253,7 +254,7 @@ def test_the_prior_is_that_of_the_specification():
 
 @pytest.mark.slow
 @pytest.mark.long
-@pytest.mark.parametrize("states", [3, 11], ids=["exact roots", "spectral roots"])
+@pytest.mark.parametrize("states", [3, 11], ids=["products", "spectral roots"])
 def test_the_targets_density_is_the_problems_whatever_the_surrogates_are(states):
     mdp, rng = cases.random_mdp(0, states), np.random.default_rng(0)
     demos = study(np.array([counts_of(mdp, jb.uniform_policy(mdp), 5, rng) for _ in range(2)]), mdp)
@@ -269,7 +270,7 @@ def test_the_targets_density_is_the_problems_whatever_the_surrogates_are(states)
     target = targets_of(problem, follows_gradients=True)[0].refitted(
         theta, rng.normal(size=(states + 3, 2, 40)), np.zeros((2, 40))
     )
-    assert target.surrogates.stiffness is None if states == 3 else target.surrogates.stiffness.any()
+    assert isinstance(target, ProductTarget) if states == 3 else target.surrogates.stiffness.any()
     with jax.enable_x64(True):
         positions, target = target.unconstrain(theta[:3]), jax.device_put(target)
         point = jax.jit(target.evaluate)(positions.T, np.zeros((target.unknowns, 3)))

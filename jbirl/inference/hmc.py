@@ -104,6 +104,9 @@ class HMC:
         target = target.adapted(window, probe)
         is_due = phase.name in (ROUGH_METRIC, METRIC) or (phase.name == APPROACH and target.recentres_early)
         if is_due and (moved := target.recentred(trace.late(0.75).point)):
+            if phase.name == APPROACH:
+                # `unconstrain` is the inverse of the exact coordinates, and not of the eased ones.
+                state = _refreshed(Ensemble(target.eased(False), tuning, state), step)
             point = state.point._replace(position=moved.unconstrain(state.point.theta))
             return Ensemble(moved, tuning._replace(metric=diagonal_metric(moved)), state._replace(point=point))
         return Ensemble(target, tuning, state)
@@ -114,7 +117,7 @@ class HMC:
         step_range = np.array((0.0, LONGEST_APPROACH_STEP) if phase.name == APPROACH else target.step_range)
         state = state._replace(step_size=state.step_size.clip(*step_range))
         most = EARLY_LEAPFROGS.get(phase.name, math.inf) * max(1.0, target.size / 100) ** 0.5
-        leapfrogs = min(float(tuning.length / np.median(state.step_size)), most, MAX_LEAPFROGS)
+        leapfrogs = min(float(tuning.length / np.median(state.step_size)), most, target.most_leapfrogs, MAX_LEAPFROGS)
         tuning = tuning._replace(leapfrogs=leapfrogs, gain=phase.gain, step_range=step_range)
         return Ensemble(target, tuning, _refreshed(Ensemble(target, tuning, state), step))
 

@@ -7,6 +7,7 @@ take all lanes at once, on the last axis. The others run on the host, between bl
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -143,6 +144,10 @@ class Target:
         """Whether its gradient is of no use until it has been `recentred`, once its density is no longer `eased`."""
         return False
 
+    def are_near(self, seen: Point) -> bool:
+        """False where these chains [chains, iterations] are too far apart for one gradient to serve them all."""
+        return True
+
     def relabelling(
         self, theta: Points, log_density: Float[np.ndarray, " points"], *, in_order: bool = True
     ) -> Callable[[Points], Points] | None:
@@ -214,6 +219,11 @@ class Target:
     def step_range(self) -> tuple[float, float]:
         """The shortest and the longest leapfrog step that is worth taking with its gradient."""
         return 0.0, (4.0 if self.walls is None else 1.0)
+
+    @property
+    def most_leapfrogs(self) -> float:
+        """Where a trajectory's error does not shrink with its step, more steps only add to the cost."""
+        return math.inf
 
     @property
     def gradient_cost(self) -> float:

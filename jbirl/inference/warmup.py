@@ -172,9 +172,8 @@ class Warmup:
         # One that is still climbing may be on its way to a better mode than the others have.
         is_late = len(counters.levels) >= MAX_APPROACH_WINDOWS
         stuck = hopeless & (approach.have_settled(counters.levels, target.size) | is_late)
-        has_arrived = (
-            steady >= (1 if approach.are_together(window) else WAIT_FOR_THE_REST) and (hopeless == stuck).all()
-        )
+        are_together = approach.are_together(window) and target.are_near(window.point)
+        has_arrived = steady >= (1 if are_together else WAIT_FOR_THE_REST) and (hopeless == stuck).all()
         if steady >= approach.PATIENCE and stuck.any():
             source = approach.replacements(window, stuck)
             is_a_group_lost = (stuck & (source == np.arange(len(source)))).any()

@@ -36,9 +36,10 @@ class LocationScale(NamedTuple):
     distribution: Any
 
     def placed(self, position: Weights, sharpness: Weights) -> tuple[Weights, Array, Array]:
-        unit = self._unit(sharpness)
-        weights = self.distribution.loc + unit * position
-        return weights, self.distribution.log_prob(weights).sum(), jnp.log(unit).sum()
+        unit, given = self._unit(sharpness), self.distribution
+        # Beside the mean a tiny deviation is rounded to 0, where the density is highest, and that would trap a chain.
+        about_zero = type(given)(**{name: getattr(given, name) for name in given.arg_constraints} | {"loc": 0.0})
+        return given.loc + unit * position, about_zero.log_prob(unit * position).sum(), jnp.log(unit).sum()
 
     def position_of(self, weights: Weights, sharpness: Weights) -> Weights:
         return (weights - self.distribution.loc) / self._unit(sharpness)
@@ -60,7 +61,9 @@ def _one_by_one(distribution: Any) -> Any:
 
     if hasattr(distribution := _innermost(distribution), "placed"):
         return distribution
-    has_both = hasattr(distribution, "loc") and hasattr(distribution, "scale")
+    has_both = type(distribution).__module__.startswith("numpyro") and {"loc", "scale"} <= {
+        *distribution.arg_constraints
+    }
     return LocationScale(distribution) if has_both and distribution.support is dist.constraints.real else None
 
 

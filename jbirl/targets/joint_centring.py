@@ -11,6 +11,7 @@ likelihood is most sensitive to, and rescales the rest from the typical L of war
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
-from jaxtyping import Array, Float, Int, ScalarLike
+from jaxtyping import Array, Bool, Float, Int, ScalarLike
 
 from jbirl.core.tracing import AnyArray, in_precision, pytree
 from jbirl.model.parameters.learned_prior import LearnedBlock, quickly_compiled
@@ -28,6 +29,7 @@ EXACT_COLUMNS = 192
 RANK = 32
 # The other states whose variance, given the first, sets the scale of the rest.
 PROBED_STATES = 16
+MOST_INFORMATION = float(__import__("os").environ.get("MI", 0))
 
 Weights = Float[Array, " weights"]
 Matrix = Float[Any, "rows columns"]
@@ -52,6 +54,8 @@ class Factor(NamedTuple):
     between: Matrix | None = None
     rest: Matrix | None = None
     scale: Array | float = 1.0
+    # The transpose of `rest` times the later rows of W, which is known beforehand.
+    rest_observer: Matrix | float = 0.0
 
     def times(self, z: Weights) -> Weights:
         if self.between is None:
@@ -60,13 +64,12 @@ class Factor(NamedTuple):
         explained = _product(self.between, solve_triangular(self.first, leading, trans=1, lower=True))
         return jnp.concatenate([_product(self.first, leading), explained + self.scale * _product(self.rest, later)])
 
-    def transposed_times(self, columns: Matrix, of_rest: Matrix) -> Matrix:
-        """`of_rest` is the transpose of `rest` times the later rows, which is known beforehand."""
+    def transposed_times(self, observer: Matrix) -> Matrix:
         if self.between is None:
-            return _product(self._upper, columns)
-        leading, later = jnp.split(columns, [len(self.first)])
+            return _product(self._upper, observer)
+        leading, later = jnp.split(observer, [len(self.first)])
         explained = solve_triangular(self.first, _product(later.T, self.between).T, lower=True)
-        return jnp.concatenate([_product(leading.T, self.first).T + explained, self.scale * of_rest])
+        return jnp.concatenate([_product(leading.T, self.first).T + explained, self.scale * self.rest_observer])
 
     @property
     def _upper(self) -> Matrix:
@@ -87,6 +90,9 @@ class Jointly:
     rest_observer: Float[AnyArray, "rest rank"]
     # log det R there, which keeps the log density's level from one refit to the next.
     level: ScalarLike
+    # What the data tell of the states in that block, over what the prior does; and whether each step factorises it.
+    information: float
+    renews_rest: Bool[ScalarLike, ""] = False
 
     @staticmethod
     def of(block: LearnedBlock, seen: Seen) -> Jointly:
@@ -119,8 +125,12 @@ class Jointly:
 
         rest = factor[exact:, exact:]
         rest = rest / np.sqrt(np.square(rest[_probed(len(rest))]).sum(axis=1).mean()) if len(rest) else rest
-        level = np.log1p(curvatures).sum() / 2
-        return Jointly(order, np.argsort(order), observer, observed, rest, rest.T @ observer[exact:], level)
+        level, information = np.log1p(curvatures).sum() / 2, np.square(whitened[:, exact:]).sum()
+        if "DEBUG" in __import__("os").environ:
+            print("   information", information)
+        return Jointly(
+            order, np.argsort(order), observer, observed, rest, rest.T @ observer[exact:], level, information
+        )
 
     def suits(self, seen: Seen, scale: float) -> bool:
         """Never so well that a refit is not worth the metric, whose work it does."""
@@ -149,7 +159,7 @@ class Jointly:
 
     def _posterior(self, distribution: Any, factor: Factor, gain: Array) -> tuple[Weights, Matrix, Matrix, Weights]:
         """The prior's mean, V, R, and the mean of z."""
-        mean, seen = distribution.mean[self.order], gain * factor.transposed_times(self.observer, self.rest_observer)
+        mean, seen = distribution.mean[self.order], gain * factor.transposed_times(self.observer)
         root = _cholesky(jnp.eye(seen.shape[1]) + _product(seen.T, seen))
         surprise = self.observed - gain * _product(mean, self.observer)
         return mean, seen, root, _product(seen, cho_solve((root, True), surprise))
@@ -161,7 +171,17 @@ class Jointly:
         first, probed = _cholesky(distribution.covariance(leading, leading)), later[_probed(len(later))]
         explained = solve_triangular(first, distribution.covariance(leading, probed), lower=True)
         scale = jnp.sqrt((distribution.variance[probed] - (explained**2).sum(0)).mean())
-        return Factor(first, distribution.covariance(later, leading), self.rest, scale)
+
+        def renewed(given: Any, scale: Array) -> tuple[Matrix, Matrix]:
+            rest = self._factor(given, roughly=False).first[len(leading) :, len(leading) :] / scale
+            return rest, _product(self.observer[len(leading) :].T, rest).T
+
+        fixed = jax.lax.stop_gradient((distribution, scale))
+        rest, of_rest = jax.lax.cond(self.renews_rest, renewed, lambda *_: (self.rest, self.rest_observer), *fixed)
+        return Factor(first, distribution.covariance(later, leading), rest, scale, of_rest)
+
+    def eased(self, on: bool) -> Jointly:
+        return dataclasses.replace(self, renews_rest=np.array(not on and self.information > MOST_INFORMATION))
 
     @property
     def has_rough_form(self) -> bool:

@@ -23,6 +23,8 @@ from jbirl.targets.target import ModelTarget
 
 # How many of the likelihood's gradients a refit of the coordinates takes, for each weight and at the most.
 SLOPES_A_WEIGHT, MAX_SLOPES = 16, 1024
+# With a rough form: how far a chain may be from the rest, in median deviations, and the steps that are worth taking.
+NEAR, ROUGH_LEAPFROGS = 4.5, 16.0
 
 
 @pytree
@@ -92,6 +94,27 @@ class RewardTarget(ModelTarget):
     @property
     def recentres_early(self) -> bool:
         return (block := centred_block(self.coordinates.prior)) is not None and block.gaussian.has_rough_form
+
+    def eased(self, on: bool) -> Self:
+        target, prior = super().eased(on), self.coordinates.prior
+        if not self.recentres_early:
+            return target
+        block = dataclasses.replace(prior.blocks[0], gaussian=prior.blocks[0].gaussian.eased(on))
+        prior = dataclasses.replace(prior, blocks=(block, *prior.blocks[1:]))
+        return dataclasses.replace(target, coordinates=dataclasses.replace(target.coordinates, prior=prior))
+
+    def are_near(self, seen: Point) -> bool:
+        """The rough form is fitted at the typical parameters of the prior."""
+        if not self.recentres_early:
+            return True
+        prior = self.coordinates.prior
+        hyper = seen.position[..., list(prior.indices[0])[len(prior.blocks[0].learned.names) :]]
+        offsets = hyper - np.median(hyper, axis=(0, 1))
+        return bool((np.abs(offsets.mean(axis=1)) <= NEAR * np.median(np.abs(offsets), axis=(0, 1))).all())
+
+    @property
+    def most_leapfrogs(self) -> float:
+        return ROUGH_LEAPFROGS if self.recentres_early else super().most_leapfrogs
 
     @property
     def first_scale(self) -> Vector:

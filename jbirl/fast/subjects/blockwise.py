@@ -1,8 +1,7 @@
-"""The default sampler of a hierarchy: how its moves are tuned, and which of them it makes.
+"""The default sampler of a hierarchy, and how its moves are tuned.
 
 Subjects first move alone, since a population that moved before their surrogates were any good would shrink its sds to
-nothing. Later phases measure how fast the slowest parameter moves on the surrogates' gradient. If the exact gradient
-promises more for its cost, the chains take that instead.
+nothing.
 """
 
 from __future__ import annotations
@@ -13,7 +12,7 @@ from typing import Any, ClassVar
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jbirl.fast.subjects import exploring
 from jbirl.fast.subjects.moves import (
@@ -27,6 +26,7 @@ from jbirl.fast.subjects.moves import (
     iterate,
 )
 from jbirl.fast.subjects.proposals import Proposals, Samples
+from jbirl.fast.subjects.schedule import ITERATION_COST, costs_of, final_schedule, in_turn, next_schedule, step_cost
 from jbirl.fast.subjects.target import SubjectTarget, Terms
 from jbirl.inference.hamiltonian import FINE_METRIC, METRIC, ROUGH_METRIC, STEP_SIZE, within_chains
 from jbirl.inference.metric import dense_metric, metric_width
@@ -46,27 +46,17 @@ PHASES = (
     Phase(STEP_SIZE, 20, 0.2),
 )
 FIRST_STEPS, LONGEST_EARLY_STEP = (0.15, 0.05, 0.1, 0.15, 0.02), 20.0
-MOST_LEAPFROGS = np.array([12, 6, 32, 48, 12])
+MOST_LEAPFROGS = np.array([12, 24, 32, 48, 12])
 # In the posterior's sds. A trajectory of this length forgets its start.
 LENGTH = 1.7
 # A step on the surrogates' gradient that is shorter than this only follows their errors more closely.
 SURROGATE_STEP = 0.5
 # Among many subjects one is always far out, where its surrogate's gradient is wrong. So some moves are fresh draws.
 FRESH_SHARE = 0.4
-TURNS, MOST_REFINEMENT = 60, 6
-# While they are tuned, the exact moves need many turns. After that, each kind has its share of the time.
-EXACT_TURNS = np.repeat([ALONE, ALONE_EXACTLY, TOGETHER_EXACTLY], [TURNS // 2, TURNS // 6, TURNS // 3])
-TIME_SHARES = np.array([0.25, 0, 0.15, 0.6])
+MOST_REFINEMENT = 6
 EXPLORING_LEAPFROGS, EARLY_POINTS, MOST_POINTS = 4, 64, 400
 # In nats: a proposal that is this much lower says nothing of the posterior.
 WILD = 100.0
-# In multiplications for each of a subject's parameters, what any leapfrog takes; and in values, what a gradient does.
-LEAPFROG_COST, GRADIENT_COST = 500, 2.5
-# What any iteration takes, in multiplications.
-ITERATION_COST = 2e5
-# The rate at which a parameter forgets its past is measured over this many iterations. On the exact gradient it is
-# about this much an iteration, in so many leapfrogs.
-LAG, HOPED_RATE, HOPED_LEAPFROGS = 6, 0.9, 8
 # For each term of a surrogate's correction.
 SAMPLES_A_TERM = 16
 
@@ -95,7 +85,17 @@ class Blockwise:
         ones = np.ones_like(steps[0])
         proposals, early = Proposals.standard(*target.population.shape), np.zeros((EARLY_POINTS, target.size))
         tuning = BlockTuning(
-            metric, proposals, early, 0.0, _turns(ALONE), np.zeros(5, int), ones, ones[0], ones[0], np.array(False), 0.0
+            metric,
+            proposals,
+            early,
+            0.0,
+            in_turn(ALONE),
+            np.zeros(5, int),
+            ones,
+            ones[0],
+            ones[0],
+            np.array(False),
+            0.0,
         )
         state = BlockState(point, terms, terms, np.zeros((len(each), size)), steps, np.zeros(len(each), int))
         return Ensemble(target, tuning, state)
@@ -106,7 +106,7 @@ class Blockwise:
         return iterate(target, tuning, state, key, share)
 
     def work(self, ensemble: Ensemble) -> float:
-        return float(_costs(ensemble.target, ensemble.tuning.leapfrogs)[ensemble.tuning.schedule].mean())
+        return float(costs_of(ensemble.target, ensemble.tuning.leapfrogs)[ensemble.tuning.schedule].mean())
 
     def learn(self, phase: Phase, trace: Trace, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         (target, tuning, state), late = ensemble, trace.late(0.75).state
@@ -115,7 +115,7 @@ class Blockwise:
         if not is_early:
             state = state._replace(steps=0 * state.steps + np.exp(np.log(late.steps).mean(axis=(0, 1))))
         if phase.name == STEP_SIZE:
-            return Ensemble(target, tuning._replace(schedule=_final_schedule(target, tuning)), state)
+            return Ensemble(target, tuning._replace(schedule=final_schedule(target, tuning)), state)
         if phase.name not in (SUBJECTS, MODES) and (usable := np.isfinite(late.gradient).all(axis=(1, 2))).any():
             moved = within_chains(late.point.position[usable, :, :size]), within_chains(late.gradient[usable])
             tuning = tuning._replace(metric=tuning.metric.updated(*moved, np.zeros(size), arrived=not is_early))
@@ -134,7 +134,7 @@ class Blockwise:
             tuning = tuning._replace(early=theta[np.arange(EARLY_POINTS) * len(theta) // EARLY_POINTS])
         standard = _standard(target, np.vstack([tuning.early, theta[:: 1 + len(theta) // MOST_POINTS]]))
         tuning = tuning._replace(
-            schedule=_next_schedule(phase, target, tuning, late),
+            schedule=next_schedule(phase, target, tuning, late),
             proposals=Proposals.fitted(standard),
             widths=_widths(standard[:, EARLY_POINTS:]),
             refinement=_refinement(target, late),
@@ -154,23 +154,8 @@ class Blockwise:
         point = state.point._replace(position=target.unconstrain(state.point.theta))
         terms = state.terms._replace(levels=np.full_like(state.terms.levels, -np.inf))
         blank = state._replace(point=point, terms=terms, steps=np.minimum(state.steps, tuning.longest))
-        still = tuning._replace(fresh_share=0.0, schedule=_turns(ALONE), leapfrogs=np.zeros(5, int), gain=0.0)
+        still = tuning._replace(fresh_share=0.0, schedule=in_turn(ALONE), leapfrogs=np.zeros(5, int), gain=0.0)
         return Ensemble(target, tuning, step(Ensemble(target, still, blank)))
-
-
-def _turns(*moves: int) -> Int[np.ndarray, " turns"]:
-    return np.sort(np.resize(moves, TURNS))
-
-
-def _costs(target: Any, leapfrogs: Any) -> Float[np.ndarray, " 4"]:
-    """Of each move, in multiplications."""
-    steps, is_exact = leapfrogs[:CENTRED] + 1, np.arange(CENTRED) >= ALONE_EXACTLY
-    values = np.where(is_exact, GRADIENT_COST * steps, 1)
-    return values * target.cost + steps * _step_cost(target)
-
-
-def _step_cost(target: Any) -> float:
-    return LEAPFROG_COST * math.prod(target.population.shape)
 
 
 def _proposals(seen: Any, iterations: Any) -> Any:
@@ -211,66 +196,28 @@ def _tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: 
     wanted = np.quantile(lengths / steps.clip(1e-9), 0.95, axis=1)
     wanted[ALONE] = lengths[ALONE].max() / SURROGATE_STEP
     # Steps on the surrogates should not cost much more than the one likelihood that follows them.
-    wanted[:ALONE_EXACTLY] = wanted[:ALONE_EXACTLY].clip(0, max(3, (target.cost + ITERATION_COST) / _step_cost(target)))
+    wanted[:ALONE_EXACTLY] = wanted[:ALONE_EXACTLY].clip(0, max(3, (target.cost + ITERATION_COST) / step_cost(target)))
     leapfrogs = np.minimum(np.ceil(wanted), MOST_LEAPFROGS).astype(int)
     if is_early or phase.name == SURROGATES:
         # Surrogates say little at first of shared parameters, or of many.
         is_rough = target.surrogates.correction is None or population.shape[0] < population.pooled
         together = () if phase.name == SUBJECTS else (TOGETHER_EXACTLY if is_rough else TOGETHER,)
-        tuning = tuning._replace(schedule=_turns(ALONE, ALONE_EXACTLY, *together))
+        tuning = tuning._replace(schedule=in_turn(ALONE, ALONE_EXACTLY, *together))
         leapfrogs[ALONE_EXACTLY:CENTRED] = np.ceil(np.sqrt([population.shape[0], population.hyperprior.size]) / 2)
         leapfrogs[CENTRED] *= phase.name != SUBJECTS
     # Where the surrogates' gradient was found wanting, the cheap moves are all fresh draws.
     is_fresh = TOGETHER_EXACTLY in tuning.schedule and not is_early and target.surrogates.correction is not None
     if phase.name == MODES:
         tuning, leapfrogs = (
-            tuning._replace(schedule=_turns(ALONE_EXACTLY)),
+            tuning._replace(schedule=in_turn(ALONE_EXACTLY)),
             EXPLORING_LEAPFROGS * (np.arange(5) == ALONE_EXACTLY),
         )
     # Until the last phase, trajectories may yet get by with fewer steps.
     longest = lengths / leapfrogs.clip(1)[:, None] * (1.15 if phase.name == STEP_SIZE else 2)
-    longest[ALONE] = np.minimum(lengths[ALONE] / leapfrogs[ALONE], SURROGATE_STEP)
+    longest[ALONE] = np.minimum(lengths[ALONE] / max(leapfrogs[ALONE], 1), SURROGATE_STEP)
     # A stiff subject goes more slowly, so that it does not hold the others back.
     pace = (steps[ALONE_EXACTLY] / np.median(steps[ALONE_EXACTLY])).clip(0, not is_early)
     longest = np.full_like(longest, LONGEST_EARLY_STEP) if is_early else longest
     tuning = tuning._replace(fresh_share=1.0 if is_fresh else 0.5 if is_early else FRESH_SHARE)
     leapfrogs[ALONE] *= not is_fresh
     return tuning._replace(leapfrogs=leapfrogs, longest=longest, pace=pace, is_climbing=np.array(is_early))
-
-
-def _next_schedule(phase: Phase, target: SubjectTarget, tuning: BlockTuning, seen: BlockState) -> np.ndarray:
-    if phase.name == SURROGATES:
-        # Surrogates say nothing of probabilities, and with many parameters a quadratic is never close enough.
-        may_do = target.surrogates.correction is not None and len(target.arguments) == target.population.pooled
-        return _turns(ALONE, TOGETHER) if may_do else EXACT_TURNS
-    if TOGETHER_EXACTLY in tuning.schedule:
-        return EXACT_TURNS
-    if phase.name == METRIC:
-        cost = _costs(target, tuning.leapfrogs)[tuning.schedule].mean()
-        hoped_for = HOPED_RATE / _costs(target, np.full(5, HOPED_LEAPFROGS))[TOGETHER_EXACTLY]
-        if _rates(seen).min() / cost < hoped_for:
-            return EXACT_TURNS
-    if phase.name != FINE_METRIC:
-        return np.asarray(tuning.schedule)
-    rates, size = _rates(seen), target.population.hyperprior.size
-    # The population needs both kinds of move, and the subjects only their own.
-    together = round(TURNS * np.clip(rates[size:].min() / rates[:size].min() / 3, 1 / 6, 1 / 2))
-    return np.repeat([ALONE, TOGETHER], [TURNS - together, together])
-
-
-def _final_schedule(target: SubjectTarget, tuning: BlockTuning) -> np.ndarray:
-    if TOGETHER_EXACTLY not in tuning.schedule:
-        return np.asarray(tuning.schedule)
-    # With many parameters, the cheap move achieves little.
-    shares = TIME_SHARES * [0.1 if target.surrogates.correction is None else 1, 1, 1, 1]
-    often = shares / _costs(target, tuning.leapfrogs)
-    turns = np.ceil(TURNS * often / often.sum()).astype(int)
-    turns[ALONE] += TURNS - turns.sum()
-    return np.repeat(np.arange(CENTRED), turns)
-
-
-def _rates(seen: BlockState) -> Float[np.ndarray, " parameters"]:
-    """At which each one's autocorrelation falls, an iteration. One jump says little, since the next may undo it."""
-    theta = seen.point.theta
-    unlike = np.square(theta[:, LAG:] - theta[:, :-LAG]).mean(axis=(0, 1)) / (2 * theta.var(axis=(0, 1)) + 1e-300)
-    return -np.log1p(-unlike.clip(1e-9, 0.9)) / LAG

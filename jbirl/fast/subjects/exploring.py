@@ -6,16 +6,15 @@ chains then go on from places that are far apart.
 
 from __future__ import annotations
 
-import dataclasses
+import math
 from typing import Any
 
 import numpy as np
 
-from jbirl.fast.subjects.surrogates import Surrogates
 from jbirl.inference.groups import copied, spread_out
 from jbirl.inference.sampler import Ensemble
 
-EXPLORERS, WIDENING = 40, 1.3
+EXPLORERS, WIDENING = 32, 1.3
 # An explorer this many nats below a subject's best, and one more for each parameter, has found nothing.
 FRUITLESS = 5.0
 
@@ -25,17 +24,18 @@ def scattered(ensemble: Ensemble, steps: Any) -> Ensemble:
     target: Any
     target, tuning, state = ensemble
     population, chains = target.population, len(state.move)
-    target = dataclasses.replace(target, surrogates=Surrogates.flat(len(target.arguments), *population.shape))
     # The chains' own last digits are as random as the run's key, and are the same when it is resumed.
     generator = np.random.default_rng(np.frombuffer(state.point.theta[:, 0].tobytes(), np.uint32))
-    state = copied(state, np.arange(chains * -(-EXPLORERS // chains)) % chains)
+    state = copied(state, np.arange(chains * (1 + math.ceil(EXPLORERS / chains))) % chains)
     theta = np.array(state.point.theta)
     hyper = population.split(theta[chains:].T)[0]
     normals = WIDENING * generator.standard_normal((*population.shape, hyper.shape[1]))
     linked = population.centres(hyper) + population.spread(hyper).sd[:, None] * normals
     theta[chains:] = population.joined(hyper, population.links.unlinked(linked)).T
     return Ensemble(
-        target, tuning, state._replace(point=state.point._replace(theta=theta), steps=0 * state.steps + steps)
+        target.flattened(),
+        tuning,
+        state._replace(point=state.point._replace(theta=theta), steps=0 * state.steps + steps),
     )
 
 

@@ -33,6 +33,11 @@ class Root(NamedTuple):
     inverse: tuple[Any, Any]
     log_determinant: Float[Any, "subjects lanes"]
 
+    @staticmethod
+    def of(precision: Any) -> Root:
+        root, log_determinant = inverse_root(precision)
+        return Root(root.swapaxes(0, 1), 1.0, (root, precision), log_determinant)
+
     def placed(self, pull: BySubject, standard: BySubject) -> BySubject:
         """The point that is `standard` from the mean, which the surrogate's `pull` moves from 0."""
         return times(self.matrix, self.scale * (self.scale * times(self.matrix.swapaxes(0, 1), pull) + standard))
@@ -70,9 +75,7 @@ class Surrogates:
         """Exact for few parameters, and for many that share one sd. Any other only makes chains slower."""
         size = len(spread.sd)
         if self.basis is None or self.stiffness is None:
-            precision = self.curvature[:size, :size, :, None] + spread.precision[:, :, None]
-            root, log_determinant = inverse_root(precision)
-            return Root(root.swapaxes(0, 1), 1.0, (root, precision), log_determinant)
+            return Root.of(self.curvature[:size, :size, :, None] + spread.precision[:, :, None])
         xp = namespace(spread.sd)
         scale = 1 / xp.sqrt(self.stiffness[..., None] + xp.tensordot(self.basis**2, spread.sd**-2, (0, 0)))
         # The basis is an orthogonal matrix, with each row times a usual sd.

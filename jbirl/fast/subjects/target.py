@@ -225,6 +225,10 @@ class SubjectTarget(ModelTarget):
         surrogates = self.surrogates.refitted(x, slopes, levels, np.median(spread.sd, axis=1))
         return dataclasses.replace(self, surrogates=surrogates)
 
+    def flattened(self) -> Self:
+        """With surrogates that know nothing."""
+        return dataclasses.replace(self, surrogates=Surrogates.flat(len(self.arguments), *self.population.shape))
+
     def corrected(self, theta: Points, totals: PerSample, levels: PerSample) -> Self:
         """As `refitted`, from values alone."""
         if self.surrogates.correction is None:
