@@ -18,6 +18,18 @@ def subjects(bench: Bench) -> None:
     bench.target("mazes: share of the truth in the 90% intervals", ours["coverage"], 0.82, 0.97, counts=ours["counts"])
 
 
+def own_alphas(bench: Bench) -> None:
+    """In `mazes`, choices then fix only the products of each subject's α and weights."""
+    task, alphas = (
+        bench.reference("mazes"),
+        ["--vary=reward", "--vary=discount", "--vary=alpha", "--alpha=uniform:0.1,10"],
+    )
+    plain, ours = bench.fit(task, repeat=False), bench.fit(task, *alphas, repeat=False)
+    bench.target(
+        "mazes with α varying too: time ÷ without", ours["total"] / plain["total"], high=2, counts=ours["counts"]
+    )
+
+
 def against_nuts_on_subjects(bench: Bench) -> None:
     task, work = bench.reference("balloons100"), "balloons100: the population's ESS/s"
     ours, plain = bench.fit(task, repeat=False), bench.job("plain_hierarchy", task).result

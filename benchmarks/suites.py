@@ -184,10 +184,10 @@ def evidence(bench: Bench) -> None:
     log = tasks.copy_of(bench.reference("mouse"), bench.fresh_folder() / "mouse from its log", "transitions.csv")
     (log / "task.json").write_text(json.dumps(json.loads((log / "task.json").read_text()) | {"offered": "seen"}))
     judged = [
-        tasks.write_preferences(bench.fresh_folder() / f"10,000 preferences, {one}", one)
-        for one in ("return", "regret")
+        tasks.write_preferences(bench.fresh_folder() / f"10,000 preferences, {one}{', γ 1' * ends}", one, ends=ends)
+        for one, ends in (("return", False), ("regret", False), ("regret", True))
     ]
-    for task, most in zip((unknown, log, *judged), (0.4, 1, 0.3, 0.6), strict=True):
+    for task, most in zip((unknown, log, *judged), (0.4, 1, 0.3, 0.6, 0.4), strict=True):
         bench.fit_within(bench.fit(task, repeat=False), most)
 
 
@@ -219,6 +219,7 @@ USUAL = (
     routes,
     many_tasks,
     studies.subjects,
+    studies.own_alphas,
     studies.against_nuts_on_subjects,
     studies.small_studies,
     studies.commands,

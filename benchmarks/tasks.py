@@ -60,11 +60,21 @@ def copy_of(task: Path, folder: Path, *left_out: str) -> Path:
     return folder
 
 
-def write_preferences(folder: Path, judge: str, count: int = 10_000, steps: int = 10) -> Path:
-    """Each judgement is of two random walks of its own, in a slippery 10×10 grid with six features."""
-    problem, truth = grid_problem(10, 10, features=6)
+def write_preferences(folder: Path, judge: str, *, ends: bool = False, count: int = 10_000, steps: int = 10) -> Path:
+    """Each judgement is of two random walks of its own, in a slippery 10×10 grid with six features.
+
+    If it `ends`, that is in its last cell, nothing is discounted, and the features are costs.
+    """
+    (problem, truth), start = grid_problem(10, 10, features=6), None
+    if ends:
+        mdp = jb.read_mdp(jb.transitions_table(problem.mdp).query("state != '99'"), 1)
+        costs, truth = jb.Features(np.abs(problem.reward.values), problem.reward.names), -np.abs(truth)
+        # Too far from the end for any walk to reach it.
+        start = np.array([sum(divmod(int(cell), 10)) < 18 - steps for cell in mdp.states], float)
+        demos = jb.simulate(jax.random.key(0), mdp, jb.uniform_policy(mdp), episodes=1, steps=1)
+        problem, start = jb.Problem(mdp, demos, prior="normal:0,1", reward=costs), start / start.sum()
     mdp, reward = problem.mdp, problem.reward.values @ truth
-    walks = jb.simulate(jax.random.key(0), mdp, jb.uniform_policy(mdp), episodes=2 * count, steps=steps)
+    walks = jb.simulate(jax.random.key(0), mdp, jb.uniform_policy(mdp), episodes=2 * count, steps=steps, start=start)
     _, state, action, next_state = (part.reshape(-1, steps) for part in walks.steps)
     q, values = (getattr(jb.solve(mdp, reward), name) for name in ("q", "values"))
     terms = q[state, action] - values[state] if judge == "regret" else reward[np.hstack([state, next_state[:, -1:]])]

@@ -25,11 +25,13 @@ from jbirl.core.tracing import AnyArray, in_precision, pytree
 from jbirl.model.parameters.learned_prior import LearnedBlock, quickly_compiled
 
 EXACT_COLUMNS = 192
-# Of W, where the factor has more columns than those.
-RANK = 32
+# With more states than that: the least and the most columns of W, and the factor's exact ones for each.
+RANKS, COLUMNS_A_RANK = (32, 96), 3
 # The other states whose variance, given the first, sets the scale of the rest.
 PROBED_STATES = 16
-MOST_INFORMATION = float(__import__("os").environ.get("MI", 0))
+# The typical factor puts a trajectory's energy out by about a third of the root of the information on the rest. Beyond
+# this much, each step factorises it anew, at three times the cost, and only its slope by the prior's parameters is rough.
+MOST_INFORMATION = 4.0
 
 Weights = Float[Array, " weights"]
 Matrix = Float[Any, "rows columns"]
@@ -95,18 +97,26 @@ class Jointly:
     renews_rest: Bool[ScalarLike, ""] = False
 
     @staticmethod
-    def of(block: LearnedBlock, seen: Seen) -> Jointly:
+    def of(block: LearnedBlock, seen: Seen, rank: int | None = None) -> Jointly:
+        """Without a `rank`, it is about twice the number of directions in which the data tell more than the prior."""
         from scipy.linalg import eigh, lapack
 
         with jax.enable_x64(True):
             covariance = np.asarray(_whole_covariance(in_precision(block), seen.hyper.astype(float)))
         size, order = len(covariance), np.arange(len(covariance))
-        exact = min(size, EXACT_COLUMNS) if block.read(lambda given: hasattr(given, "covariance")) else size
+        if size <= EXACT_COLUMNS:
+            rank = exact = size
+        else:
+            if rank is None:
+                told = np.linalg.eigvalsh(seen.gain**2 * seen.deviations @ covariance @ seen.deviations.T)
+                rank = int(np.clip(16 * math.ceil((told > 1).sum() / 8), *RANKS))
+            has_parts = block.read(lambda given: hasattr(given, "covariance"))
+            exact = min(COLUMNS_A_RANK * rank, EXACT_COLUMNS) if has_parts else size
         if exact < size:
             sensitivity = np.linalg.norm(seen.deviations, axis=0)
             sensitivity += 0.01 * sensitivity.mean() + 1e-30
             order = lapack.dpstrf(covariance * np.outer(sensitivity, sensitivity), tol=0, lower=1)[1] - 1
-        factor, rank = np.linalg.cholesky(covariance[np.ix_(order, order)]), size if size <= EXACT_COLUMNS else RANK
+        factor = np.linalg.cholesky(covariance[np.ix_(order, order)])
 
         whitened = seen.gain * seen.deviations[:, order] @ factor
         variances, directions = eigh(whitened.T @ whitened, subset_by_index=(size - rank, size - 1))
@@ -126,8 +136,6 @@ class Jointly:
         rest = factor[exact:, exact:]
         rest = rest / np.sqrt(np.square(rest[_probed(len(rest))]).sum(axis=1).mean()) if len(rest) else rest
         level, information = np.log1p(curvatures).sum() / 2, np.square(whitened[:, exact:]).sum()
-        if "DEBUG" in __import__("os").environ:
-            print("   information", information)
         return Jointly(
             order, np.argsort(order), observer, observed, rest, rest.T @ observer[exact:], level, information
         )
@@ -137,7 +145,7 @@ class Jointly:
         return False
 
     def refitted(self, block: LearnedBlock, seen: Seen) -> Jointly:
-        return Jointly.of(block, seen)
+        return Jointly.of(block, seen, len(self.observed))
 
     def placed(self, distribution: Any, position: Weights, gain: Array, roughly: bool) -> tuple[Weights, Array, Array]:
         """The weights, their log prior density, and the log Jacobian."""
