@@ -164,7 +164,7 @@ def test_a_time_limit_in_warm_up_leaves_the_rest_of_it_to_a_resume():
 
 
 def test_draws_are_thinned_into_the_budget():
-    options = {"sampler": jb.PolicyWalk(), "ess": 100, "max_draws": 900, "allow_unconverged": True}
+    options = {"sampler": jb.PolicyWalk(), "ess": 100, "chains": 32, "max_draws": 900, "allow_unconverged": True}
     problem = ferry_problem().with_demos(jb.Demonstrations.from_counts(ferry(), 30 * ferry_problem().demos.counts))
     whole, thinned = fit(problem, **options), fit(problem, draw_memory_mb=0.08, **options)
     step = thinned.checkpoint.counters.thinning

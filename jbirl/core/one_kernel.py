@@ -35,12 +35,18 @@ def _reduced(*arrays: Array, backward: bool) -> Sequence[Array]:
         alike = [at for at, one in enumerate(arrays) if one.shape == shape]
         # An axis of one would be simplified away.
         twice = [jnp.broadcast_to(arrays[at][..., None], (*shape, 2)) for at in alike]
-        unused = [np.zeros((), one.dtype) for one in twice]
-        for at, one in zip(alike, lax.reduce(twice, unused, lambda _, later: later, [len(shape)]), strict=True):
+        twice.append(jnp.ones((*shape, 2), bool))
+        reduced = lax.reduce(twice, [np.zeros((), one.dtype) for one in twice], _either, [len(shape)])
+        for at, one in zip(alike, reduced[:-1], strict=True):
             results[at] = one
         if math.prod(shape) >= MIN_VECTORISED:
             results[alike[0]] = _behind_a_sort(results[alike[0]])
     return results
+
+
+def _either(first: Sequence[Array], second: Sequence[Array]) -> list[Array]:
+    """XLA may combine in any order, so the last of each says whether the rest are more than the initial values."""
+    return [lax.select(second[-1], other, one) for one, other in zip(first, second, strict=True)]
 
 
 def _behind_a_sort(array: Array) -> Array:
@@ -57,7 +63,8 @@ def _of_nonzero(arrays: Sequence[Any], backward: bool) -> list[Any]:
 
 _together.def_impl(lambda *arrays, backward: arrays)
 _together.def_abstract_eval(lambda *arrays, backward: arrays)
-mlir.register_lowering(_together, mlir.lower_fun(_reduced))
+mlir.register_lowering(_together, lambda _, *arrays, backward: arrays)
+mlir.register_lowering(_together, mlir.lower_fun(_reduced), platform="cpu")
 ad.primitive_jvps[_together] = lambda arrays, tangents, backward: (
     together(arrays, backward=backward),
     _of_nonzero(tangents, backward),

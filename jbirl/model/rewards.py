@@ -91,7 +91,9 @@ class RewardFunction:
         listed = list(names)
         self.names = Labels.of(listed, len(listed), "parameter")
         self._function = function
-        self._traced = jax.make_jaxpr(function)(np.zeros(len(listed)))
+        # A GPU would otherwise round the factors of a matrix product to three digits.
+        with jax.default_matmul_precision("highest"):
+            self._traced = jax.make_jaxpr(function)(np.zeros(len(listed)))
         if len(self._traced.out_avals) != 1:
             raise InputError("the function must return one array")
         self.shape: tuple[int, ...] = self._traced.out_avals[0].shape

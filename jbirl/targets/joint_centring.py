@@ -25,8 +25,8 @@ from jbirl.core.tracing import AnyArray, in_precision, pytree
 from jbirl.model.parameters.learned_prior import LearnedBlock, quickly_compiled
 
 EXACT_COLUMNS = 192
-# With more states than that: the least and the most columns of W, and the factor's exact ones for each.
-RANKS, COLUMNS_A_RANK = (32, 96), 3
+# With more states than that: the least and the most columns of W.
+RANKS = 32, 96
 # The other states whose variance, given the first, sets the scale of the rest.
 PROBED_STATES = 16
 # The typical factor puts a trajectory's energy out by about a third of the root of the information on the rest. Beyond
@@ -104,14 +104,10 @@ class Jointly:
         with jax.enable_x64(True):
             covariance = np.asarray(_whole_covariance(in_precision(block), seen.hyper.astype(float)))
         size, order = len(covariance), np.arange(len(covariance))
-        if size <= EXACT_COLUMNS:
-            rank = exact = size
-        else:
-            if rank is None:
-                told = np.linalg.eigvalsh(seen.gain**2 * seen.deviations @ covariance @ seen.deviations.T)
-                rank = int(np.clip(16 * math.ceil((told > 1).sum() / 8), *RANKS))
-            has_parts = block.read(lambda given: hasattr(given, "covariance"))
-            exact = min(COLUMNS_A_RANK * rank, EXACT_COLUMNS) if has_parts else size
+        exact = min(size, EXACT_COLUMNS) if block.read(lambda given: hasattr(given, "covariance")) else size
+        if rank is None:
+            told = np.linalg.eigvalsh(seen.gain**2 * seen.deviations @ covariance @ seen.deviations.T) > 1
+            rank = size if size <= EXACT_COLUMNS else int(np.clip(16 * math.ceil(told.sum() / 8), *RANKS))
         if exact < size:
             sensitivity = np.linalg.norm(seen.deviations, axis=0)
             sensitivity += 0.01 * sensitivity.mean() + 1e-30
@@ -189,7 +185,11 @@ class Jointly:
         return Factor(first, distribution.covariance(later, leading), rest, scale, of_rest)
 
     def eased(self, on: bool) -> Jointly:
-        return dataclasses.replace(self, renews_rest=np.array(not on and self.information > MOST_INFORMATION))
+        return dataclasses.replace(self, renews_rest=np.array(not on and self.is_informed))
+
+    @property
+    def is_informed(self) -> bool:
+        return bool(self.information > MOST_INFORMATION)
 
     @property
     def has_rough_form(self) -> bool:

@@ -24,7 +24,7 @@ from jbirl.targets.target import ModelTarget
 # How many of the likelihood's gradients a refit of the coordinates takes, for each weight and at the most.
 SLOPES_A_WEIGHT, MAX_SLOPES = 16, 1024
 # With a rough form: how far a chain may be from the rest, in median deviations, and the steps that are worth taking.
-NEAR, ROUGH_LEAPFROGS = 4.5, 16.0
+NEAR, ROUGH_LEAPFROGS = 4.5, 24.0
 
 
 @pytree
@@ -104,10 +104,10 @@ class RewardTarget(ModelTarget):
         return dataclasses.replace(target, coordinates=dataclasses.replace(target.coordinates, prior=prior))
 
     def are_near(self, seen: Point) -> bool:
-        """The rough form is fitted at the typical parameters of the prior."""
-        if not self.recentres_early:
-            return True
+        """The rough form is fitted at the typical parameters of the prior, which matters with much data."""
         prior = self.coordinates.prior
+        if not (self.recentres_early and prior.blocks[0].gaussian.is_informed):
+            return True
         hyper = seen.position[..., list(prior.indices[0])[len(prior.blocks[0].learned.names) :]]
         offsets = hyper - np.median(hyper, axis=(0, 1))
         return bool((np.abs(offsets.mean(axis=1)) <= NEAR * np.median(np.abs(offsets), axis=(0, 1))).all())
