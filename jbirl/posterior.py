@@ -379,7 +379,6 @@ class NotConvergedError(RuntimeError):
         shortfall = posterior.diagnostics.shortfall(posterior.target_ess)
         suggested = int(max(2000, posterior.checkpoint.counters.sampled * np.clip(2 * shortfall, 2, 20)))
         sampler = "" if posterior.checkpoint.settings.sampler == "hmc" else "the hmc sampler, "
-        return (
-            f"Extend it: {how_to_extend.format(suggested)}. "
-            f"If R-hat does not fall, try {sampler}a narrower prior or a fixed alpha."
-        )
+        alpha = " or a fixed alpha" * ("alpha" in posterior.parameters)
+        remedies = f"{sampler}a narrower prior{alpha}"
+        return f"Extend it: {how_to_extend.format(suggested)}. If R-hat does not fall, try {remedies}."

@@ -73,11 +73,12 @@ def fitted(
         raise typer.Exit(options.INTERRUPTED) from None
     arguments = [argument for argument in sys.argv[1:] if argument not in ("--resume", "--overwrite")]
     posterior = dataclasses.replace(posterior, command=shlex.join(["jbirl", *arguments]))
-    if posterior.converged:
-        _print_posterior(posterior)
     with folder.writing(posterior) as scratch:
         yield posterior, scratch
         written = sorted(file.name for file in scratch.iterdir())
+    # Only now, since a reader such as `head` may have closed the output.
+    if posterior.converged:
+        _print_posterior(posterior)
     print(f"Wrote {', '.join(written)} to {folder.path}")
     others = (name for name in (*ANALYSES, *FIGURES, INFERRED_WORLD, SKIPPED) if name not in written)
     stale = [name for name in others if (folder.path / name).exists() and not folder.is_input(name)]

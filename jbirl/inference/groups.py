@@ -47,7 +47,7 @@ def floor_of(window: Trace) -> float:
 
 def reach_of(window: Trace) -> Float[np.ndarray, " size"]:
     """The sd of each coordinate within a chain."""
-    return np.sqrt(window.point.position.var(axis=1, dtype=float).mean(axis=0)) + 1e-300
+    return np.sqrt(window.point.position.var(axis=1, dtype=float).mean(axis=0)) + 1e-30
 
 
 def spread_out(

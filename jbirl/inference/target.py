@@ -129,6 +129,11 @@ class Target:
         """Of the usual iterations. A target that starts its chains in the posterior needs fewer."""
         return 1.0
 
+    @property
+    def keeps_tuning(self) -> bool:
+        """Whether that of a run on other data nearly suits it."""
+        return True
+
     # What warm-up may change
 
     def adapted(self, window: Window, probe: Probe | None) -> Self:

@@ -91,7 +91,8 @@ class Warmup:
         theta[groups_of(len(theta))[-1]] = fresh.point.theta[groups_of(len(theta))[-1]]
         self.place(target, theta)
         self.ensemble = Ensemble(target, tuning, state._replace(point=self.ensemble.state.point))
-        self.begin([APPROACH, *self.tuning_phases[-2:]])
+        phases = self.tuning_phases
+        self.begin([APPROACH, *phases[-2:]] if target.keeps_tuning else phases[phases.index(APPROACH) :])
 
     def begin_tempering(self, levels: Float[np.ndarray, " chains"]) -> None:
         target, _, state = self.ensemble

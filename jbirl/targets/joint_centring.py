@@ -30,7 +30,7 @@ RANKS = 32, 96
 # The other states whose variance, given the first, sets the scale of the rest.
 PROBED_STATES = 16
 # The typical factor puts a trajectory's energy out by about a third of the root of the information on the rest. Beyond
-# this much, each step factorises it anew, at three times the cost, and only its slope by the prior's parameters is rough.
+# this much, each step factorises it anew, at three times the cost.
 MOST_INFORMATION = 4.0
 
 Weights = Float[Array, " weights"]

@@ -83,19 +83,20 @@ class Blockwise:
         terms = Terms(point.theta, each[:, 0, 0], each[:, 0] - np.inf, each[:, 0], slopes)
         metric = dense_metric(target.first_scale[:size], size - metric_width(target))
         ones = np.ones_like(steps[0])
-        proposals, early = Proposals.standard(*target.population.shape), np.zeros((EARLY_POINTS, target.size))
         tuning = BlockTuning(
-            metric,
-            proposals,
-            early,
-            0.0,
-            in_turn(ALONE),
-            np.zeros(5, int),
-            ones,
-            ones[0],
-            ones[0],
-            np.array(False),
-            0.0,
+            metric=metric,
+            proposals=Proposals.standard(*target.population.shape),
+            early=np.zeros((EARLY_POINTS, target.size)),
+            fresh_share=0.0,
+            schedule=in_turn(ALONE),
+            leapfrogs=np.zeros(5, int),
+            longest=ones,
+            pace=ones[0],
+            widths=ones[0],
+            is_climbing=np.array(False),
+            gain=0.0,
+            refinement=np.array(1),
+            chains=np.array(0),
         )
         state = BlockState(point, terms, terms, np.zeros((len(each), size)), steps, np.zeros(len(each), int))
         return Ensemble(target, tuning, state)
@@ -137,16 +138,18 @@ class Blockwise:
             schedule=next_schedule(phase, target, tuning, late),
             proposals=Proposals.fitted(standard),
             widths=_widths(standard[:, EARLY_POINTS:]),
-            refinement=_refinement(target, late),
+            refinement=np.array(_refinement(target, late)),
         )
         return Ensemble(target, tuning, state)
 
     def prepare(self, phase: Phase, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         if phase.name == MODES:
-            ensemble = ensemble._replace(tuning=ensemble.tuning._replace(chains=len(ensemble.state.move)))
+            ensemble = ensemble._replace(tuning=ensemble.tuning._replace(chains=np.array(len(ensemble.state.move))))
             ensemble = exploring.scattered(ensemble, np.array(FIRST_STEPS)[:, None])
         target, tuning, state = ensemble
         assert isinstance(target, SubjectTarget)
+        if phase.name in (*EARLY, SURROGATES):
+            tuning = tuning._replace(schedule=_first_schedule(phase, target))
         if phase.iterations:
             tuning = _tuned_for(phase, target, tuning, np.median(state.steps, axis=0))
         tuning = tuning._replace(gain=phase.gain)
@@ -188,36 +191,43 @@ def _refinement(target: SubjectTarget, seen: BlockState) -> int:
     return round(np.sqrt(low / usual).max().clip(1, MOST_REFINEMENT))
 
 
-def _tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: np.ndarray) -> BlockTuning:
-    population, is_early = target.population, phase.name in EARLY
-    lengths = np.full_like(steps, LENGTH)
-    lengths[[ALONE, ALONE_EXACTLY]] *= tuning.widths
-    lengths[TOGETHER_EXACTLY] *= np.quantile(tuning.widths, 0.9)
-    wanted = np.quantile(lengths / steps.clip(1e-9), 0.95, axis=1)
+def _first_schedule(phase: Phase, target: SubjectTarget) -> np.ndarray:
+    if phase.name == MODES:
+        return in_turn(ALONE_EXACTLY)
+    # Surrogates say little at first of shared parameters, or of many.
+    is_rough = target.surrogates.correction is None or target.population.shape[0] < target.population.pooled
+    together = () if phase.name == SUBJECTS else (TOGETHER_EXACTLY if is_rough else TOGETHER,)
+    return in_turn(ALONE, ALONE_EXACTLY, *together)
+
+
+def _leapfrogs(phase: Phase, target: SubjectTarget, lengths: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    if phase.name == MODES:
+        return EXPLORING_LEAPFROGS * (np.arange(5) == ALONE_EXACTLY)
+    population, wanted = target.population, np.quantile(lengths / steps.clip(1e-9), 0.95, axis=1)
     wanted[ALONE] = lengths[ALONE].max() / SURROGATE_STEP
     # Steps on the surrogates should not cost much more than the one likelihood that follows them.
     wanted[:ALONE_EXACTLY] = wanted[:ALONE_EXACTLY].clip(0, max(3, (target.cost + ITERATION_COST) / step_cost(target)))
-    leapfrogs = np.minimum(np.ceil(wanted), MOST_LEAPFROGS).astype(int)
-    if is_early or phase.name == SURROGATES:
-        # Surrogates say little at first of shared parameters, or of many.
-        is_rough = target.surrogates.correction is None or population.shape[0] < population.pooled
-        together = () if phase.name == SUBJECTS else (TOGETHER_EXACTLY if is_rough else TOGETHER,)
-        tuning = tuning._replace(schedule=in_turn(ALONE, ALONE_EXACTLY, *together))
-        leapfrogs[ALONE_EXACTLY:CENTRED] = np.ceil(np.sqrt([population.shape[0], population.hyperprior.size]) / 2)
-        leapfrogs[CENTRED] *= phase.name != SUBJECTS
-    # Where the surrogates' gradient was found wanting, the cheap moves are all fresh draws.
-    is_fresh = TOGETHER_EXACTLY in tuning.schedule and not is_early and target.surrogates.correction is not None
-    if phase.name == MODES:
-        tuning, leapfrogs = (
-            tuning._replace(schedule=in_turn(ALONE_EXACTLY)),
-            EXPLORING_LEAPFROGS * (np.arange(5) == ALONE_EXACTLY),
-        )
+    if phase.name in (*EARLY, SURROGATES):
+        wanted[ALONE_EXACTLY:CENTRED] = np.sqrt([population.shape[0], population.hyperprior.size]) / 2
+        wanted[CENTRED] *= phase.name != SUBJECTS
+    return np.minimum(np.ceil(wanted), MOST_LEAPFROGS).astype(int)
+
+
+def _tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: np.ndarray) -> BlockTuning:
+    is_early, lengths = phase.name in EARLY, np.full_like(steps, LENGTH)
+    lengths[[ALONE, ALONE_EXACTLY]] *= tuning.widths
+    lengths[TOGETHER_EXACTLY] *= np.quantile(tuning.widths, 0.9)
+    leapfrogs = _leapfrogs(phase, target, lengths, steps)
     # Until the last phase, trajectories may yet get by with fewer steps.
     longest = lengths / leapfrogs.clip(1)[:, None] * (1.15 if phase.name == STEP_SIZE else 2)
     longest[ALONE] = np.minimum(lengths[ALONE] / max(leapfrogs[ALONE], 1), SURROGATE_STEP)
+    longest = np.full_like(longest, LONGEST_EARLY_STEP) if is_early else longest
     # A stiff subject goes more slowly, so that it does not hold the others back.
     pace = (steps[ALONE_EXACTLY] / np.median(steps[ALONE_EXACTLY])).clip(0, not is_early)
-    longest = np.full_like(longest, LONGEST_EARLY_STEP) if is_early else longest
-    tuning = tuning._replace(fresh_share=1.0 if is_fresh else 0.5 if is_early else FRESH_SHARE)
-    leapfrogs[ALONE] *= not is_fresh
-    return tuning._replace(leapfrogs=leapfrogs, longest=longest, pace=pace, is_climbing=np.array(is_early))
+    fresh_share = 0.5 if is_early else FRESH_SHARE * (len(tuning.proposals.weight) > 1)
+    if TOGETHER_EXACTLY in tuning.schedule and not is_early and target.surrogates.correction is not None:
+        # The surrogates' gradient was found wanting, so the cheap moves are all fresh draws.
+        fresh_share, leapfrogs[ALONE] = 1.0, 0
+    return tuning._replace(
+        leapfrogs=leapfrogs, longest=longest, pace=pace, fresh_share=fresh_share, is_climbing=np.array(is_early)
+    )

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jbirl.inference.groups import copied, spread_out
+from jbirl.inference.groups import copied, groups_of, spread_out
 from jbirl.inference.sampler import Ensemble
 
 EXPLORERS, WIDENING = 32, 1.3
@@ -40,13 +40,16 @@ def scattered(ensemble: Ensemble, steps: Any) -> Ensemble:
 
 
 def gathered(ensemble: Ensemble, chains: int) -> Ensemble:
+    """Each group chooses among its own members, so that the groups stay independent."""
     target: Any
     target, tuning, state = ensemble
     population, (hyper, own) = target.population, target.population.split(state.point.theta.T)
-    standard, chosen = population.split(state.point.position.T)[1], []
-    for subject, levels in enumerate(np.nan_to_num(state.terms.levels.T, nan=-np.inf)):
-        found = np.flatnonzero(levels >= levels.max() - FRUITLESS - len(own))
-        chosen.append(found[spread_out(standard[:, subject, found].T, levels[found], chains)])
-    theta = population.joined(hyper[:, :chains], np.take_along_axis(own, np.array(chosen)[None], axis=-1)).T
+    standard, chosen = population.split(state.point.position.T)[1], np.empty((own.shape[1], chains), int)
+    for places, group in zip(groups_of(chains), groups_of(chains, len(state.move) // chains), strict=True):
+        for subject, levels in enumerate(np.nan_to_num(state.terms.levels[group].T, nan=-np.inf)):
+            found = np.flatnonzero(levels >= levels.max() - FRUITLESS - len(own))
+            apart = spread_out(standard[:, subject, group[found]].T, levels[found], len(places))
+            chosen[subject, places] = group[found[apart]]
+    theta = population.joined(hyper[:, :chains], np.take_along_axis(own, chosen[None], axis=-1)).T
     state = copied(state, np.arange(chains))
     return Ensemble(target, tuning, state._replace(point=state.point._replace(theta=theta)))

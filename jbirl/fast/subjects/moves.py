@@ -61,10 +61,10 @@ class BlockTuning(NamedTuple):
     """Whether the population takes any higher point, since far from the posterior the surrogates promise too much; and
     a subject any so much higher that its own could hold no mass."""
     gain: ScalarLike
-    refinement: ScalarLike = 1
+    refinement: Int[AnyArray, ""]
     """Some moves together take this many times as many steps, each as much shorter. Where an sd is small, the subjects
     pin their typical value far more tightly, and a chain that came there with long steps could not leave."""
-    chains: ScalarLike = 0
+    chains: Int[AnyArray, ""]
     """While there are explorers, how many of them go on."""
 
 

@@ -25,6 +25,7 @@ FITTED, ROUNDS = 4, 10
 STANDARD_WEIGHT, LEAST_WEIGHT = 0.1, 0.05
 # A component's scatter starts from so many samples of the pooled one.
 PRIOR_SAMPLES = 10.0
+NUMBERS_AT_A_TIME = 2**19
 
 Samples = Float[np.ndarray, "subjects samples varying"]
 
@@ -51,6 +52,9 @@ class Proposals:
         subjects, count, size = samples.shape
         if not (components := _fitted_components(size)):
             return Proposals.standard(size, subjects)
+        if subjects > 1 and samples.size * size > NUMBERS_AT_A_TIME:
+            halves = map(Proposals.fitted, np.array_split(samples, 2))
+            return jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *halves)
         # With a 1 before each sample, one matrix holds a component's count, sum and scatter.
         padded = np.concatenate([np.ones((subjects, count, 1)), samples], axis=-1)
         products = (padded[..., None] * padded[..., None, :]).reshape(subjects, count, -1)

@@ -80,7 +80,7 @@ def final_schedule(target: SubjectTarget, tuning: BlockTuning) -> np.ndarray:
     shares = TIME_SHARES * [0.1 if target.surrogates.correction is None else 1, 1, 1, 1]
     often = shares / costs_of(target, tuning.leapfrogs)
     turns = np.ceil(TURNS * often / often.sum()).astype(int)
-    turns[ALONE] += TURNS - turns.sum()
+    turns[turns.argmax()] += TURNS - turns.sum()
     return np.repeat(np.arange(CENTRED), turns)
 
 

@@ -293,6 +293,10 @@ class SubjectTarget(ModelTarget):
         return np.asarray(self.scale)
 
     @property
+    def keeps_tuning(self) -> bool:
+        return False
+
+    @property
     def is_small(self) -> bool:
         return True
 

@@ -46,7 +46,7 @@ class Hierarchy(NamedTuple):
         if len(subjects) < 2:
             raise InputError(
                 f"parameters vary between subjects, and the data name {counted(len(subjects), 'subject')}; "
-                "add a column 'subject'"
+                + (f"pool with {option('vary', 'none')}, or add more" if subjects else "add a column 'subject'")
             )
         for kind in (kind for kind, names in named if not names):
             raise InputError(
