@@ -108,6 +108,7 @@ class Bench:
             agrees = tasks.agrees(task, *summary[["mean", "sd", "ess_bulk"]].to_numpy().T) if is_own else None
             row |= {"converged": posterior.converged, "agrees": agrees}
             rows.append(row | {"coverage": tasks.coverage(task, posterior), "folder": out})
+            print(f"  seed {seed}: {process.seconds:.1f} s", flush=True)
             rows[-1]["population ESS/s"] = summary["ess_bulk"].min() / posterior.seconds["sampling"]
             if self.beside is not None and not warm:
                 other = self.run(*command[:-1], f"--out={self.fresh_folder()}", cores=cores, checkout=self.beside)

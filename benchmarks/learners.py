@@ -53,7 +53,7 @@ def learners(bench: Bench) -> None:
     decks = bench.fit(folder := bench.reference("decks"))
     bench.fit_within(decks, 1, 1)
     bench.fit_within(bench.fit(bench.reference("twostep"), repeat=False), 2, 1.5)
-    bench.fit_within(bench.fit(write_iowa(bench.fresh_folder() / "iowa"), repeat=False), 3)
+    bench.fit_within(bench.fit(write_iowa(bench.fresh_folder() / "iowa")), 3)
     options = tasks.fit_options(folder, f"--expert={__file__}:OwnLearner")
     own = bench.run("jbirl", "fit", *options, f"--out={bench.fresh_folder()}")
     bench.target("decks by a user's own agent: time ÷ the built-in one's", own.seconds / decks["total"], high=1.5)
