@@ -19,9 +19,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
-from jaxtyping import Array, Bool, Float, Int, ScalarLike
+from jaxtyping import Array, Float, Int, ScalarLike
 
-from jbirl.core.tracing import AnyArray, in_precision, pytree
+from jbirl.core.tracing import AnyArray, in_precision, pytree, static
 from jbirl.model.parameters.learned_prior import LearnedBlock, quickly_compiled
 
 EXACT_COLUMNS = 192
@@ -94,7 +94,7 @@ class Jointly:
     level: ScalarLike
     # What the data tell of the states in that block, over what the prior does; and whether each step factorises it.
     information: float
-    renews_rest: Bool[ScalarLike, ""] = False
+    renews_rest: bool = static(default=False)
 
     @staticmethod
     def of(block: LearnedBlock, seen: Seen, rank: int | None = None) -> Jointly:
@@ -175,17 +175,15 @@ class Jointly:
         first, probed = _cholesky(distribution.covariance(leading, leading)), later[_probed(len(later))]
         explained = solve_triangular(first, distribution.covariance(leading, probed), lower=True)
         scale = jnp.sqrt((distribution.variance[probed] - (explained**2).sum(0)).mean())
-
-        def renewed(given: Any, scale: Array) -> tuple[Matrix, Matrix]:
-            rest = self._factor(given, roughly=False).first[len(leading) :, len(leading) :] / scale
-            return rest, _product(self.observer[len(leading) :].T, rest).T
-
-        fixed = jax.lax.stop_gradient((distribution, scale))
-        rest, of_rest = jax.lax.cond(self.renews_rest, renewed, lambda *_: (self.rest, self.rest_observer), *fixed)
+        rest, of_rest = self.rest, self.rest_observer
+        if self.renews_rest:
+            whole = self._factor(jax.lax.stop_gradient(distribution), roughly=False).first
+            rest = whole[len(leading) :, len(leading) :] / jax.lax.stop_gradient(scale)
+            of_rest = _product(self.observer[len(leading) :].T, rest).T
         return Factor(first, distribution.covariance(later, leading), rest, scale, of_rest)
 
     def eased(self, on: bool) -> Jointly:
-        return dataclasses.replace(self, renews_rest=np.array(not on and self.is_informed))
+        return dataclasses.replace(self, renews_rest=not on and self.is_informed)
 
     @property
     def is_informed(self) -> bool:
