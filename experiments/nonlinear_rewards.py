@@ -112,8 +112,8 @@ def main() -> None:
     """The results are written after each fit, so a run may be stopped when its time is up."""
     sizes = {"worlds": ([8], [1]), "size": ([32], [4]), "demos": ([4, 8, 16, 32, 64, 128], [8])}
     sizes |= {"draws": ([2000], [20]), "kinds": ([0, 1], [0])}
-    # These take minutes a fit.
-    sizes |= {"shrink_demos": ([8, 128], [0]), "smooth_demos": ([8, 128], [8])}
+    # At 32×32, `smooth` takes minutes a fit with few demonstrations, and far longer with many.
+    sizes |= {"shrink_demos": ([4, 8, 32, 128], [0]), "smooth_demos": ([8], [8])}
     experiment, rows = Experiment.from_command_line(__file__, __doc__, **sizes), []
     names, amounts = [list(WORLDS)[kind] for kind in experiment.sizes["kinds"]], experiment.sizes["demos"]
     for number, name, episodes in itertools.product(range(experiment.sizes["worlds"][0]), names, amounts):

@@ -27,6 +27,12 @@ def test_arrays_that_are_computed_together_are_unchanged(first):
     np.testing.assert_array_equal(jax.jit(together)([x, -x]), [x, -x])
 
 
+def test_only_a_cpu_takes_them_through_a_reduction():
+    traced = jax.jit(together).trace([np.ones(4), np.ones(4)])
+    programs = (traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cpu", "cuda"))
+    assert ["stablehlo.reduce" in program for program in programs] == [True, False]
+
+
 def test_an_sd_s_coordinates_have_its_distribution():
     block, free = Scales(np.array([3.0])), np.linspace(-3.5, 12, 20_001)
     with jax.enable_x64(True):
