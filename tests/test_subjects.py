@@ -254,8 +254,10 @@ def test_the_prior_is_that_of_the_specification():
 
 @pytest.mark.slow
 @pytest.mark.long
-@pytest.mark.parametrize("states", [3, 11], ids=["products", "spectral roots"])
-def test_the_targets_density_is_the_problems_whatever_the_surrogates_are(states):
+@pytest.mark.parametrize(("states", "kind"), [(3, "exact roots"), (3, "products"), (11, "spectral roots")])
+def test_the_targets_density_is_the_problems_whatever_the_surrogates_are(states, kind, monkeypatch):
+    if kind == "exact roots":
+        monkeypatch.setattr("jbirl.fast.subjects.products.in_products", lambda *_: None)
     mdp, rng = cases.random_mdp(0, states), np.random.default_rng(0)
     demos = study(np.array([counts_of(mdp, jb.uniform_policy(mdp), 5, rng) for _ in range(2)]), mdp)
     expert = jb.Boltzmann("uniform:1,3", "beta:1,9,0,1")
@@ -270,7 +272,10 @@ def test_the_targets_density_is_the_problems_whatever_the_surrogates_are(states)
     target = targets_of(problem, follows_gradients=True)[0].refitted(
         theta, rng.normal(size=(states + 3, 2, 40)), np.zeros((2, 40))
     )
-    assert isinstance(target, ProductTarget) if states == 3 else target.surrogates.stiffness.any()
+    if kind == "products":
+        assert isinstance(target, ProductTarget)
+    else:
+        assert target.surrogates.stiffness is None if states == 3 else target.surrogates.stiffness.any()
     with jax.enable_x64(True):
         positions, target = target.unconstrain(theta[:3]), jax.device_put(target)
         point = jax.jit(target.evaluate)(positions.T, np.zeros((target.unknowns, 3)))

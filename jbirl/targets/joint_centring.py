@@ -105,9 +105,11 @@ class Jointly:
             covariance = np.asarray(_whole_covariance(in_precision(block), seen.hyper.astype(float)))
         size, order = len(covariance), np.arange(len(covariance))
         exact = min(size, EXACT_COLUMNS) if block.read(lambda given: hasattr(given, "covariance")) else size
-        if rank is None:
+        if size <= EXACT_COLUMNS:
+            rank = size
+        elif rank is None:
             told = np.linalg.eigvalsh(seen.gain**2 * seen.deviations @ covariance @ seen.deviations.T) > 1
-            rank = size if size <= EXACT_COLUMNS else int(np.clip(16 * math.ceil(told.sum() / 8), *RANKS))
+            rank = int(np.clip(16 * math.ceil(told.sum() / 8), *RANKS))
         if exact < size:
             sensitivity = np.linalg.norm(seen.deviations, axis=0)
             sensitivity += 0.01 * sensitivity.mean() + 1e-30

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jbirl.inference.target import Guess, PerLane, Point, Points, Position, Prob
 from jbirl.model.likelihood import Likelihood
 from jbirl.model.model import Model
 from jbirl.model.parameters.learned_prior import quickly_compiled
-from jbirl.targets.centring import centred_block
+from jbirl.targets.centring import Centred, centred_block
 from jbirl.targets.coordinates import Coordinates
 from jbirl.targets.gradients import Gradient
 from jbirl.targets.neighbours import loose_parameters, neighbours_of
@@ -85,23 +85,25 @@ class RewardTarget(ModelTarget):
             return None
         if (block := block.refitted(theta[usable][..., covered], slopes[usable][..., covered])) is None:
             return None
-        prior = dataclasses.replace(prior, blocks=(block, *prior.blocks[1:]))
         scale = np.median(seen.position.std(axis=1), axis=0).clip(1e-3 * self.first_scale)
         scale[covered[: len(block.learned.names)]] = 1
-        coordinates = dataclasses.replace(self.coordinates, prior=prior, scale=scale.astype(float))
-        return dataclasses.replace(self, coordinates=coordinates)
+        return self._with_block(block, scale=scale.astype(float))
+
+    def _with_block(self, block: Centred, **changes: Any) -> Self:
+        """`changes` are of the coordinates."""
+        prior = dataclasses.replace(self.coordinates.prior, blocks=(block, *self.coordinates.prior.blocks[1:]))
+        return dataclasses.replace(self, coordinates=dataclasses.replace(self.coordinates, prior=prior, **changes))
 
     @property
     def recentres_early(self) -> bool:
         return (block := centred_block(self.coordinates.prior)) is not None and block.gaussian.has_rough_form
 
     def eased(self, on: bool) -> Self:
-        target, prior = super().eased(on), self.coordinates.prior
+        target = super().eased(on)
         if not self.recentres_early:
             return target
-        block = dataclasses.replace(prior.blocks[0], gaussian=prior.blocks[0].gaussian.eased(on))
-        prior = dataclasses.replace(prior, blocks=(block, *prior.blocks[1:]))
-        return dataclasses.replace(target, coordinates=dataclasses.replace(target.coordinates, prior=prior))
+        block = self.coordinates.prior.blocks[0]
+        return target._with_block(dataclasses.replace(block, gaussian=block.gaussian.eased(on)))
 
     def are_near(self, seen: Point) -> bool:
         """The rough form is fitted at the typical parameters of the prior, which matters with much data."""

@@ -66,7 +66,7 @@ class SubjectTarget(ModelTarget):
     links: Links
     # The posterior's sd in each coordinate, as far as it is known.
     scale: Float[AnyArray, " parameters"]
-    # The hyperparameters' coordinates on which something that the subjects share depends.
+    # The hyperparameters' coordinates that the centred move holds, such as those on which a shared parameter depends.
     moves_likelihood: Bool[AnyArray, " hyper"]
     # Choices fix α × weight, a ridge that no quadratic follows. So where α is inferred, its place among the
     # arguments; and those that are then held in units of 1 / the typical α.
