@@ -29,6 +29,8 @@ from jbirl.targets.types import TypeTarget
 M = TypeVar("M", bound=Model)
 # In nats, if the errors of all decisions were as large as they can be and of one sign.
 SOLVE_ERROR = 0.01
+# In grids, HMC in values is the faster at 256 states and patches are at 484. HMC's metric over values is dense.
+MIN_PATCHED_STATES, MAX_DENSE_VALUES = 300, 1100
 
 
 def one_world(model: M) -> M:
@@ -84,7 +86,12 @@ def targets_of(model: Model, *, follows_gradients: bool) -> list[Target]:
     from_mode = concave.of_soft_world(world, likelihood, gradient) if isinstance(likelihood, WorldLikelihood) else None
     general = from_mode or RewardTarget.of(world, likelihood, gradient, walled=follows_gradients)
     in_values = values.target(world, likelihood) if follows_gradients else None
-    return [general] if in_values is None else [in_values, general]
+    if in_values is not None and in_values.size >= MIN_PATCHED_STATES:
+        from jbirl.fast import patchwise
+
+        if (in_patches := patchwise.target(world, in_values)) is not None:
+            return [in_patches]
+    return [general] if in_values is None or in_values.size > MAX_DENSE_VALUES else [in_values, general]
 
 
 def float32_error_of(model: Model) -> float:

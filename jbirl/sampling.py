@@ -64,10 +64,8 @@ def sample(
     with progress_display(progress) as display:
         precision = "float64" if needs_float64(problem) else "float32"
         targets = targets_of(problem, follows_gradients=sampler.follows_gradients)
-        if isinstance(sampler, HMC) and targets[0].name == "subjects":
-            from jbirl.fast.subjects.blockwise import Blockwise
-
-            sampler = Blockwise()
+        if isinstance(sampler, HMC):
+            sampler = targets[0].own_sampler or sampler
         if chains is None and (before := earlier or warm) is not None:
             chains = before.settings.chains
         elif chains is None:

@@ -32,8 +32,8 @@ from jbirl.targets.target import ModelTarget
 from jbirl.targets.walls import WalledBeta
 
 TIE_BLUR = 0.7
-# The metric over values is dense, and a soft expert's Jacobian is a dense determinant.
-MAX_STATES, MAX_SOFT_STATES = 1100, 300
+# A soft expert's Jacobian is a dense determinant.
+MAX_SOFT_STATES = 300
 
 
 @pytree
@@ -194,7 +194,7 @@ def target(model: Model, likelihood: Likelihood) -> ValueTarget | None:
     if model.reward is not None or mdp.discount == 1 or not is_certain:
         return None
     # Soft values hold an entropy bonus over α, a ridge that chains cannot follow as α falls.
-    if mdp.n_states > (MAX_SOFT_STATES if soft else MAX_STATES) or (soft and "alpha" in model.space.inferred):
+    if soft and (mdp.n_states > MAX_SOFT_STATES or "alpha" in model.space.inferred):
         return None
     if not has_no_funnel(model, likelihood):
         return None

@@ -34,8 +34,9 @@ from jbirl.inference.sampler import (
 from jbirl.inference.target import Point, Target, Window
 
 TARGET_ACCEPTANCE = 0.7
-TARGET_CORRELATION = 0.05
-FIRST_LENGTH = 1.6
+FIRST_LENGTH, LENGTH_FACTORS = 1.6, np.geomspace(0.6, 2, 30)
+# R-hat is noisy, so the chance that a parameter's is the highest grows about as this power of its autocorrelation time.
+NORM_OF_TIMES = 8
 MAX_LEAPFROGS = 512.0
 # Until there is a metric, long trajectories are wasted. These are for up to 100 parameters.
 EARLY_LEAPFROGS = {APPROACH: 6.0, ROUGH_METRIC: 24.0}
@@ -69,7 +70,7 @@ class HMC:
     def step(
         self, target: Target, tuning: HMCTuning, state: HamiltonianState, key: PRNGKeyArray, share: Float[Array, ""]
     ) -> tuple[HamiltonianState, Info]:
-        leapfrogs = jnp.maximum(1, jnp.round(tuning.leapfrogs * (0.6 + 0.8 * share))).astype(jnp.int32)
+        leapfrogs = jnp.maximum(1, jnp.round(tuning.leapfrogs * _jitter(share))).astype(jnp.int32)
         return _transition((target, tuning, leapfrogs), (state, *normals_and_uniforms(key, target.size, 2)))
 
     def work(self, ensemble: Ensemble) -> float:
@@ -80,7 +81,7 @@ class HMC:
         state, metric = hamiltonian.learn(phase, trace, target, state, tuning.metric)
         tuning = tuning._replace(metric=metric)
         if phase.name in (METRIC, FINE_METRIC, STEP_SIZE):
-            tuning = tuning._replace(length=_decorrelating_length(trace.state, tuning.leapfrogs))
+            tuning = tuning._replace(length=_best_length(trace.state, tuning.leapfrogs))
         if phase.name == STEP_SIZE:
             return Ensemble(target, tuning, state)
 
@@ -178,8 +179,11 @@ def _transition(shared: tuple[Target, HMCTuning, Array], lanes: Any) -> tuple[Ha
     return state, Info(acceptance, diverged, kinetic - point.log_density)
 
 
-def _decorrelating_length(states: HamiltonianState, leapfrogs: float) -> float:
-    """The trajectory length at which the slowest parameter forgets its start, if it swings like a Gaussian's."""
+def _best_length(states: HamiltonianState, leapfrogs: float) -> float:
+    """The trajectory length that brings the highest R-hat down soonest, if each parameter swings like a Gaussian's.
+
+    One that suits the slowest parameter can swing the rest to their mirror images, which the folded R-hat sees through.
+    """
     position = states.point.position
     jumps = np.diff(position, axis=1)
     moved = jumps.any(axis=-1)
@@ -187,6 +191,15 @@ def _decorrelating_length(states: HamiltonianState, leapfrogs: float) -> float:
     if moved.sum() < 10:
         return length
     correlation = 1 - np.square(jumps[moved]).mean(axis=0) / (2 * position.var(axis=(0, 1)))
-    # The largest of many noisy estimates overstates the slowest parameter.
-    slowest = correlation.max() - math.sqrt(2 * math.log(len(correlation)) / moved.sum())
-    return length * float(np.clip(np.arccos(TARGET_CORRELATION) / np.arccos(np.clip(slowest, -0.9, 0.9)), 0.6, 2.0))
+    angles = np.arccos(correlation.clip(-0.9, 0.9)) * _jitter(np.linspace(0.1, 0.9, 5))[:, None]
+
+    def cost(factor: float) -> float:
+        cosines = np.cos(factor * angles)
+        times = 2 / (TARGET_ACCEPTANCE * (1 - np.mean([cosines, cosines**2], axis=1))) - 1
+        return factor * np.linalg.norm(times.ravel(), NORM_OF_TIMES)
+
+    return length * min(LENGTH_FACTORS, key=cost)
+
+
+def _jitter(share: Any) -> Any:
+    return 0.6 + 0.8 * share

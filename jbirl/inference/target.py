@@ -101,6 +101,11 @@ class Target:
         """Roughly the multiplications in one `evaluate` of one chain."""
         raise NotImplementedError
 
+    @property
+    def own_sampler(self) -> Any:
+        """One that knows how the density is made up, to take the default's place. Such a target has no rivals."""
+        return None
+
     # Where chains start
 
     def starts(self, seed: Sequence[int], count: int) -> Points:

@@ -64,14 +64,18 @@ def slot_sum(x: BySlot) -> PerState:
 
 def best_slot(q: PerSlot) -> PerSlot:
     """One-hot of the first best slot. `q == q.max()` can be false everywhere once XLA has fused the two."""
-    if len(q) > MAX_UNROLLED_SLOTS:
-        index = q.argmax(0)
-    else:
-        index, best = jnp.zeros(q.shape[1:], jnp.int32), q[0]
-        for slot in range(1, len(q)):
-            better = q[slot] > best
-            index, best = jnp.where(better, slot, index), jnp.where(better, q[slot], best)
-    return (index == jnp.arange(len(q), dtype=index.dtype)[:, None, None]).astype(q.dtype)
+    slots = jnp.arange(len(q), dtype=jnp.int32)[:, None, None]
+    index = q.argmax(0) if len(q) > MAX_UNROLLED_SLOTS else at_best_slot(q, slots)
+    return (index == slots).astype(q.dtype)
+
+
+def at_best_slot(q: PerSlot, table: Array) -> Array:
+    """Each state's entry in the first best slot."""
+    entry, best = jnp.broadcast_to(table[0], q.shape[1:]), q[0]
+    for slot in range(1, len(q)):
+        better = q[slot] > best
+        entry, best = jnp.where(better, table[slot], entry), jnp.where(better, q[slot], best)
+    return entry
 
 
 def log_softmax(q: PerSlot, alpha: PerLane) -> PerSlot:

@@ -51,6 +51,9 @@ class WalledBeta:
     def log_prob(self, values: Lanes) -> PerLane:
         return self.beta.log_prob(values)
 
+    def log_terms(self, values: Lanes) -> Lanes:
+        return self.beta.log_terms(values)
+
     def constrain(self, free: Lanes, blur: Lanes | None) -> Constrained:
         beta, box = self.beta, self.box
         values, log_distances, log_jacobian = free, [], jnp.zeros_like(free)

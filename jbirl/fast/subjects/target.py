@@ -79,6 +79,12 @@ class SubjectTarget(ModelTarget):
     def population(self) -> Population:
         return self.likelihood.population
 
+    @property
+    def own_sampler(self) -> Any:
+        from jbirl.fast.subjects.blockwise import Blockwise
+
+        return Blockwise()
+
     def evaluate(self, position: Position, guess: Guess) -> Point:
         terms, guess = self.terms_at(position, jax.lax.stop_gradient(guess))
         return self.point(position, terms, guess)

@@ -10,7 +10,7 @@ from jbirl.core.tracing import AnyArray, pytree
 from jbirl.data.demonstrations import Demonstrations
 from jbirl.mdp.kernel import log_sum, slot_max, slot_sum
 from jbirl.mdp.mdp import MDP
-from jbirl.mdp.moves import PerLane, PerSlot
+from jbirl.mdp.moves import PerLane, PerSlot, PerState
 from jbirl.model.agents.choice_rule import log_choices
 from jbirl.model.evidence.observations import Behaviour, Observations
 
@@ -31,12 +31,13 @@ class Choices(Observations):
         return log_choices(q, behaviour.alpha, behaviour.log_lapse, self.log_uniform[:, None])
 
     def total(self, q: PerSlot, behaviour: Behaviour) -> PerLane:
+        return self.by_state(q, behaviour).sum(0) if behaviour.log_lapse is None else super().total(q, behaviour)
+
+    def by_state(self, q: PerSlot, behaviour: Behaviour) -> PerState:
         """Without lapses a state's choices share one normaliser, which XLA would otherwise compute for each."""
-        if behaviour.log_lapse is not None:
-            return super().total(q, behaviour)
         counts, logits = jnp.asarray(self.counts)[..., None], behaviour.alpha * (q - slot_max(q))
         visits, baseline = slot_sum(counts), slot_sum(counts * self.baseline[..., None])
-        return jnp.where(visits > 0, slot_sum(counts * logits) - visits * log_sum(logits) - baseline, 0).sum(0)
+        return jnp.where(visits > 0, slot_sum(counts * logits) - visits * log_sum(logits) - baseline, 0)
 
 
 def log_uniform_of(mdp: MDP) -> Float[np.ndarray, " states"]:

@@ -64,9 +64,12 @@ class Normal:
     mean: Vector
     sd: Vector
 
+    def log_terms(self, values: Lanes) -> Lanes:
+        """Each parameter's log density, up to a constant."""
+        return -(((values - self.mean[:, None]) / self.sd[:, None]) ** 2) / 2
+
     def log_prob(self, values: Lanes) -> PerLane:
-        standard = (values - self.mean[:, None]) / self.sd[:, None]
-        return -(standard**2).sum(0) / 2 - jnp.log(self.sd * math.sqrt(2 * math.pi)).sum()
+        return self.log_terms(values).sum(0) - jnp.log(self.sd * math.sqrt(2 * math.pi)).sum()
 
     def constrain(self, free: Lanes, blur: Lanes | None) -> Constrained:
         return Constrained(free, self.log_prob(free), jnp.zeros_like(free[0]))
@@ -103,12 +106,15 @@ class Beta:
         """From the logs of the distances to the bounds: with a or b below 1, much mass lies where values round."""
         return ((self.a[:, None] - 1) * log_above + (self.b[:, None] - 1) * log_below).sum(0) - self.log_normaliser
 
-    def log_prob(self, values: Lanes) -> PerLane:
+    def log_terms(self, values: Lanes) -> Lanes:
         above, below = values - self.low[:, None], self.high[:, None] - values
         inside = (above >= 0) & (below >= 0)
         log_above = jnp.log(jnp.where(inside & (self.a[:, None] != 1), above, 1))
         log_below = jnp.log(jnp.where(inside & (self.b[:, None] != 1), below, 1))
-        return jnp.where(inside.all(0), self.log_prob_at(log_above, log_below), -jnp.inf)
+        return jnp.where(inside, (self.a[:, None] - 1) * log_above + (self.b[:, None] - 1) * log_below, -jnp.inf)
+
+    def log_prob(self, values: Lanes) -> PerLane:
+        return self.log_terms(values).sum(0) - self.log_normaliser
 
     def constrain(self, free: Lanes, blur: Lanes | None) -> Constrained:
         width = (self.high - self.low)[:, None]
@@ -222,6 +228,10 @@ class JointPrior:
 
     def log_prob(self, theta: Lanes) -> PerLane:
         return add_up([block.log_prob(theta[rows]) for block, rows in self._rows()] or [theta.sum(0)])
+
+    def log_terms(self, theta: Lanes) -> Lanes:
+        """If each block has them."""
+        return jnp.concatenate([block.log_terms(theta[rows]) for block, rows in self._rows()])[self._order()]  # type: ignore[attr-defined]
 
     def constrain(self, free: Lanes, blur: Lanes | None = None) -> Constrained:
         if not self.blocks:
