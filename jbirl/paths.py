@@ -66,9 +66,12 @@ def targets_of(model: Model, *, follows_gradients: bool) -> list[Target]:
     """The most promising first. Only a sampler that `follows_gradients` of the target's own can reflect at walls."""
     likelihood = dataclasses.replace(likelihood_of(model), error=SOLVE_ERROR)
     if model.hierarchy is not None:
+        from jbirl.fast.routes import polynomials
         from jbirl.fast.subjects.products import in_products
         from jbirl.fast.subjects.target import subject_target
 
+        if follows_gradients:
+            likelihood = polynomials.fitted(model, likelihood) or likelihood
         if (by_subject := subject_target(model, likelihood)) is None:
             return [RewardTarget.of(model, likelihood, Gradient(), walled=False)]
         return [in_products(model, by_subject) or by_subject]

@@ -84,12 +84,15 @@ class SparseMatrix:
             columns, weights, row[~fits].astype(np.int32), column[~fits].astype(np.int32), weight[~fits]
         )
 
+    def padded_product(self, x: Float[Array, "columns lanes"], rows: slice) -> Float[Array, "rows lanes"]:
+        """Without the overflow."""
+        columns, weights = self.columns[:, rows], self.weights[:, rows]
+        if len(columns) > MAX_UNROLLED_WIDTH:
+            return (take_rows(x, columns) * by_lane(weights, 2)).sum(0)
+        return add_up(take_rows(x, columns[k]) * by_lane(weights[k], 1) for k in range(len(columns)))
+
     def __matmul__(self, x: Float[Array, "columns lanes"]) -> Float[Array, "rows lanes"]:
-        width = len(self.columns)
-        if width <= MAX_UNROLLED_WIDTH:
-            product = add_up(take_rows(x, self.columns[k]) * by_lane(self.weights[k], 1) for k in range(width))
-        else:
-            product = (take_rows(x, self.columns) * by_lane(self.weights, 2)).sum(0)
+        product = self.padded_product(x, slice(None))
         if not len(self.overflow_rows):
             return product
         extra = take_rows(x, self.overflow_columns) * by_lane(self.overflow_weights, 1)

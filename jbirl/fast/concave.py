@@ -71,7 +71,7 @@ class ConcaveTarget(RewardTarget):
             if not with_gradient:
                 return target
             # With α inferred the posterior is a ridge, which no approximation at its mode covers.
-            if size == model.space.weights and (polynomial := confirmed_polynomial(likelihood, target._at)):
+            if size == model.space.weights and (polynomial := confirmed_polynomial(likelihood, target.at)):
                 return dataclasses.replace(target, likelihood=polynomial, of_likelihood=Gradient())
             return target._with_quadratic()
 
@@ -87,7 +87,8 @@ class ConcaveTarget(RewardTarget):
             points.append(point)
         return jax.tree.map(lambda *parts: np.stack(parts), *points)
 
-    def _at(self, offsets: Points) -> Point:
+    def at(self, offsets: Points) -> Point:
+        """From the mode, in the sds of the Gaussian there."""
         assert self.mode is not None and self.root is not None
         points = map(_climber(self).at, self.mode + offsets @ self.root.T)
         return jax.tree.map(lambda *parts: np.stack(parts), *points)

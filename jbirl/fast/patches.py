@@ -38,7 +38,7 @@ class Patches:
         # Choices tie the values of a state's successors to one another, and the prior ties them to its own.
         of_prior = diags_array(1.0 * matters) @ moves
         ties = moves.T @ diags_array(alpha**2 * visits) @ moves + of_prior + of_prior.T
-        moved, felt = [], []
+        moved, felt = list[np.ndarray](), list[np.ndarray]()
         for members in _levels(ties):
             readers = (moves + eye_array(mdp.n_states)) @ members
             if (colours := _colours(readers, MAX_TURNS - len(moved))) is None:
@@ -53,7 +53,7 @@ class Patches:
 
 
 def _levels(ties: csr_array) -> Iterator[csr_array]:
-    """Which states [states, patches] are in each patch, by Borůvka's rounds. One that has stopped growing is left out."""
+    """Each patch's states [states, patches], by Borůvka's rounds. One that has stopped growing is left out."""
     yield (members := eye_array(ties.shape[0], format="csr"))
     while True:
         between = members.T @ ties @ members

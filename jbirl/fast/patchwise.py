@@ -150,11 +150,11 @@ def _transition(shared: tuple[PatchTarget, PatchTuning], lanes: Any) -> tuple[Pa
     patches, blank = target.patches, jnp.zeros((*target.patches.sizes.shape, momenta.shape[-1]), momenta.dtype)
     steps = blank.at[tuning.places].set(tuning.first_steps[:, None] * state.stretch)
 
-    def one_round(carry: tuple[Array, ...], uniforms: Array) -> tuple[tuple[Array, ...], None]:
+    def one_round(carry: Any, uniforms: Array) -> tuple[Any, None]:
         values, heights, momenta, taken = carry
         heights, of_jacobian = target.with_new_heights(values, heights, uniforms)
 
-        def one_turn(here: tuple[Array, Array], turn: tuple[Array, ...]) -> tuple[tuple[Array, ...], ...]:
+        def one_turn(here: tuple[Array, Array], turn: Any) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
             (values, energies), (moved, felt, step, momentum) = here, turn
             direction = jnp.where(momentum > 0, 1, -1)
             proposed = values + take_rows(direction * step, moved)

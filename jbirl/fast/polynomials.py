@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from typing import Any
@@ -14,6 +15,7 @@ from jbirl.core.tracing import namespace
 Factors = Int[np.ndarray, "terms degree"]
 
 
+@functools.cache
 def factors_of(size: int, degree: int) -> Factors:
     """Of each term: 0 stands for 1, and k for the kth argument."""
     return np.array(list(itertools.combinations_with_replacement(range(size + 1), degree)))

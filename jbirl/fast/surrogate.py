@@ -5,6 +5,7 @@ A log-concave posterior of a few parameters is pinned down by a few hundred valu
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,80 +17,110 @@ from scipy.special import chdtri
 
 from jbirl.core.tracing import AnyArray, namespace, pytree, static
 from jbirl.fast.polynomials import factors_of, terms_at
-from jbirl.inference.target import Point
+from jbirl.inference.target import Point, Points
 from jbirl.mdp.moves import PerLane, PerState
 from jbirl.model.likelihood import Likelihood, Theta
 
-DEGREES, POINTS_A_TERM, MAX_POINTS = (3, 4, 5, 6), 1.5, 1000
-# Fitted points are this many times as spread as the posterior.
-SPREAD = 1.5
-# The share of the posterior that lies beyond the points which check the tails.
+DEGREES, POINTS_A_TERM, MAX_POINTS = range(3, 9), 2, 1000
+# The share of the posterior that lies beyond the ball in which a polynomial is fitted and checked.
 BEYOND_TAILS = 1e-4
-CHECKS_IN_BULK, CHECKS_IN_TAILS = 30, 20
+CHECKS_INSIDE, CHECKS_AT_EDGE = 30, 20
+
+# From offsets in the unit ball, to θ there and the log likelihoods [points, ...].
+At = Callable[[Points], tuple[Points, np.ndarray]]
+
+
+@pytree
+class Polynomial:
+    """One or several, over the ball that `whitening` takes to the unit one."""
+
+    centre: Float[AnyArray, " parameters"]
+    whitening: Float[AnyArray, "parameters parameters"]
+    coefficients: Float[AnyArray, "*several terms"]
+    degree: int = static()
+
+    @staticmethod
+    def confirmed(at: At, size: int, error: Any) -> Polynomial | None:
+        """The lowest degree that is within `error` of fresh values, if any is."""
+        generator, needed = np.random.default_rng(0), functools.partial(_points_needed, size)
+        if not (affordable := [degree for degree in DEGREES if needed(degree) <= MAX_POINTS]):
+            return None
+        checked, exact = at(np.vstack([_in_ball(generator, CHECKS_INSIDE, size), at_edge(size)]))
+        centre, *units = at(np.vstack([np.zeros(size), np.eye(size) / reach_of(size)]))[0]
+        whitening = np.linalg.inv((np.array(units) - centre).T * reach_of(size))
+        theta, values = checked[:0], exact[:0]
+        for degree in affordable:
+            more = at(_in_ball(generator, needed(degree) - len(values), size))
+            theta, values = np.vstack([theta, more[0]]), np.concatenate([values, more[1]])
+            if not (np.isfinite(exact).all() and np.isfinite(values).all()):
+                return None
+            terms = Polynomial(centre, whitening, np.zeros(0), degree).terms
+            coefficients = np.linalg.lstsq(terms(theta.T).T, values, rcond=None)[0]
+            if (np.abs(terms(checked.T).T @ coefficients - exact) <= error).all():
+                return Polynomial(centre, whitening, coefficients.T, degree)
+        return None
+
+    def offsets(self, theta: Any) -> Any:
+        return (self.whitening[..., None] * (theta - self.centre[:, None])).sum(1)
+
+    def terms(self, theta: Any) -> Any:
+        """Beyond the ball, those above the second degree stay as they are, so that the density goes on falling."""
+        offsets, factors = self.offsets(theta), factors_of(len(theta), self.degree)
+        inside, low = offsets / (offsets**2).sum(0).clip(1) ** 0.5, (factors > 0).sum(axis=1) <= 2
+        parts = terms_at(offsets, factors[low, -2:]), terms_at(inside, factors[~low])
+        return namespace(theta).concatenate(parts)
 
 
 @pytree
 class PolynomialLikelihood(Likelihood):
-    centre: Float[AnyArray, " parameters"]
-    whitening: Float[AnyArray, "parameters parameters"]
-    coefficients: Float[AnyArray, " terms"]
-    degree: int = static()
+    polynomial: Polynomial
 
     def __call__(self, theta: Theta, guess: PerState | None = None) -> tuple[PerLane, PerState]:
-        total = jnp.matmul(self.coefficients, self.terms(theta), precision="highest")
+        total = jnp.matmul(self.polynomial.coefficients, self.polynomial.terms(theta), precision="highest")
         return total, jnp.zeros_like(total)[None]
-
-    def terms(self, theta: Any) -> Any:
-        """Beyond the tails, those above the second degree stay as they are, so that the density goes on falling."""
-        xp, factors = namespace(theta), factors_of(len(theta), self.degree)
-        standard = (self.whitening[..., None] * (theta - self.centre[:, None])).sum(1)
-        inside = standard / ((standard**2).sum(0) / chdtri(len(theta), BEYOND_TAILS)).clip(1) ** 0.5
-        return xp.where((factors > 0).sum(axis=1)[:, None] > 2, terms_at(inside, factors), terms_at(standard, factors))
 
     @property
     def cost(self) -> float:
-        return 4.0 * len(self.coefficients) * self.degree
+        return float(self.memory * self.polynomial.degree)
 
     @property
     def memory(self) -> int:
-        return 4 * len(self.coefficients)
+        return 4 * len(self.polynomial.coefficients)
 
     @property
     def lanes(self) -> int:
         return 16
 
 
-def confirmed_polynomial(exact: Likelihood, at: Callable[[np.ndarray], Point]) -> PolynomialLikelihood | None:
-    """The lowest degree that is within `exact.error` of fresh values, if any is.
+def confirmed_polynomial(exact: Likelihood, at: Callable[[Points], Point]) -> PolynomialLikelihood | None:
+    """`at` gives exact points at offsets from the mode, in the sds of its Gaussian approximation."""
+    size, reach = exact.space.size, reach_of(exact.space.size)
 
-    `at` gives exact points at offsets [points, parameters] from the mode, in the sds of its Gaussian approximation.
-    """
-    size, generator = exact.space.size, np.random.default_rng(0)
-    affordable = [degree for degree in DEGREES if POINTS_A_TERM * math.comb(size + degree, size) <= MAX_POINTS]
-    if not affordable:
-        return None
-    offsets = generator.standard_normal((CHECKS_IN_BULK + CHECKS_IN_TAILS, size))
-    is_tail, reach = np.arange(len(offsets)) >= CHECKS_IN_BULK, chdtri(size, BEYOND_TAILS)
-    offsets[is_tail] *= np.sqrt(reach / np.square(offsets[is_tail]).sum(axis=1, keepdims=True))
-    checks, (mode, *units) = at(offsets), at(np.vstack([np.zeros(size), np.eye(size)])).theta
+    def in_ball(offsets: Points) -> tuple[Points, np.ndarray]:
+        return (points := at(reach * offsets)).theta, points.log_likelihood
+
     # The posterior must fall off about as its approximation does, or mass would lie beyond all the checks.
-    falls = checks.log_density.max() - checks.log_density[is_tail]
-    if not np.isfinite(checks.log_density).all() or falls.min() < reach / 3:
+    top, *edge = at(reach * np.vstack([np.zeros(size), at_edge(size)])).log_density
+    if top - max(edge) < reach**2 / 3 or not (polynomial := Polynomial.confirmed(in_ball, size, exact.error)):
         return None
-    whitening, theta, values = np.linalg.inv((np.array(units) - mode).T), np.empty((0, size)), np.empty(0)
-    for degree in affordable:
-        more = math.ceil(POINTS_A_TERM * math.comb(size + degree, size)) - len(values)
-        seen = at(SPREAD * generator.standard_normal((more, size)))
-        theta, values = np.vstack([theta, seen.theta]), np.append(values, seen.log_likelihood)
-        if not np.isfinite(values).all():
-            return None
-        blank = PolynomialLikelihood(exact.space, mode, whitening, np.zeros(0), degree)
-        coefficients = np.linalg.lstsq(_plain_terms(blank, theta), values, rcond=None)[0]
-        errors = np.abs(coefficients @ blank.terms(checks.theta.T) - checks.log_likelihood)
-        if (errors <= exact.error).all():
-            return PolynomialLikelihood(exact.space, mode, whitening, coefficients, degree)
-    return None
+    return PolynomialLikelihood(exact.space, polynomial)
 
 
-def _plain_terms(like: PolynomialLikelihood, theta: Float[np.ndarray, "points parameters"]) -> np.ndarray:
-    return terms_at(np.asarray(like.whitening) @ (theta - like.centre).T, factors_of(theta.shape[1], like.degree)).T
+def reach_of(size: int) -> float:
+    """The radius, in sds, that holds all but the tails of a Gaussian."""
+    return math.sqrt(chdtri(size, BEYOND_TAILS))
+
+
+def at_edge(size: int) -> Points:
+    normals = np.random.default_rng(1).standard_normal((CHECKS_AT_EDGE, size))
+    return normals / np.linalg.norm(normals, axis=1, keepdims=True)
+
+
+def _in_ball(generator: np.random.Generator, count: int, size: int) -> Points:
+    """Denser towards the edge, as Chebyshev's points are."""
+    normals = generator.standard_normal((count, size + 1))
+    return normals[:, :size] / np.linalg.norm(normals, axis=1, keepdims=True)
+
+
+def _points_needed(size: int, degree: int) -> int:
+    return POINTS_A_TERM * math.comb(size + degree, size)

@@ -134,7 +134,7 @@ class Warmup:
         """Give the target the density that the present phase calls for."""
         name = next(iter(self.counters.phases), SAMPLING.name)
         target = self.ensemble.target.at_power(self.counters.power).with_outlier_term(SCOUT not in self.counters.phases)
-        self.ensemble = self.ensemble._replace(target=target.eased(name in (SCOUT, APPROACH)))
+        self.ensemble = self.ensemble._replace(target=target.eased(APPROACH in self.counters.phases and name != TEMPER))
 
     def _prepare(self) -> None:
         self.set_density()

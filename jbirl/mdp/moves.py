@@ -111,7 +111,13 @@ class SparseMoves:
     def expect(self, values: PerState) -> PerSlot:
         return (self.forward @ values).reshape(-1, *values.shape)
 
-    expect_by_slot = expect
+    def expect_by_slot(self, values: PerState) -> PerSlot | list[PerState]:
+        """Into a single gather of all slots XLA would fuse the sweep before, and so repeat it for each."""
+        (width, pairs), states = self.forward.columns.shape, len(values)
+        slots = pairs // states
+        if len(self.forward.overflow_rows) or slots > MAX_UNROLLED_SLOTS or slots * width > MAX_UNROLLED_TERMS:
+            return self.expect(values)
+        return [self.forward.padded_product(values, slice(first, first + states)) for first in range(0, pairs, states)]
 
     def carrier(self, policy: PerSlot) -> Operator:
         return lambda mass: self.backward @ (policy * mass).reshape(-1, mass.shape[-1])

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, ScalarLike
 
 from jbirl.core.labels import Labels
 from jbirl.core.sparse import add_up
@@ -44,6 +44,8 @@ class SubjectLikelihood(Likelihood):
     population: Population
     # Each is called as `Blocks` is, and has its properties.
     groups: tuple[Any, ...]
+    # On the chains' way to the posterior, a group may give rough values.
+    is_eased: Bool[ScalarLike, ""] = False
 
     def by_subject(self, theta: ThetaBySubject, guess: PerState) -> tuple[PerSubject, PerState]:
         *guesses, spare = jnp.split(guess, np.cumsum([group.unknowns for group in self.groups]))

@@ -40,7 +40,9 @@ Vector = Float[np.ndarray, " size"]
 class Trips:
     """The observed moves, and their log likelihood on the host."""
 
-    def __init__(self, payments: Payments, demos: TaskDemonstrations, *, has_lapses: bool) -> None:
+    def __init__(
+        self, payments: Payments, demos: TaskDemonstrations, *, has_lapses: bool, is_reused: bool = True
+    ) -> None:
         # Loaded here, since other fits should not wait for SciPy.
         from jbirl.fast.routes.values import RouteValues
 
@@ -66,8 +68,9 @@ class Trips:
                 words = {"place": tasks.describe_place(task[at], state[at]), "action": tasks.actions[action[at]]}
                 demos.origin.refuse(faulty[which], f"at discount 1 {cause.format(**words)}", np.argmax(faulty[which]))
         needed = (self.balance != 0) | has_lapses
-        self.balance, question = self.balance[needed], (payments, tasks.places(keys[needed]), demos.visited)
-        self._values = functools.partial(RouteValues, *question, is_reused=not has_lapses)
+        self.balance, self.keys = self.balance[needed], keys[needed]
+        question = payments, tasks.places(self.keys), demos.visited
+        self._values = functools.partial(RouteValues, *question, is_reused=is_reused and not has_lapses)
 
     @functools.cached_property
     def values(self) -> RouteValues:
@@ -83,8 +86,7 @@ class Trips:
             return np.append(np.bincount(self.row, meant, len(paid)) + sums.pull_back(by_value), by_lapse)
 
         if not self.has_lapses:
-            total = self.count @ paid[self.row] + self.balance @ sums.values
-            return total, lambda: gradient(self.count, self.balance, 0.0)
+            return self.total(paid, sums.values), lambda: gradient(self.count, self.balance, 0.0)
         log_choice = paid[self.row] + sums.values[self.after] - sums.values[self.before]
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             terms = np.logaddexp(np.log1p(-lapse) + log_choice, np.log(lapse * self.uniform))
@@ -93,6 +95,10 @@ class Trips:
         places = len(sums.values)
         by_value = np.bincount(self.after, meant, places) - np.bincount(self.before, meant, places)
         return self.count @ terms, lambda: gradient(meant, by_value, by_lapse)
+
+    def total(self, paid: Vector, values: Vector) -> float:
+        """Without lapses, from the values at `keys`."""
+        return self.count @ paid[self.row] + self.balance @ values
 
     def with_gradient(self, inputs: Vector) -> Vector:
         total, gradient = self(inputs)

@@ -59,5 +59,7 @@ def on_routes(pooled: Model) -> tuple[RouteGroup] | None:
     if (likelihood := routes.likelihood(pooled)) is None:
         return None
     model, has_lapses = pooled.in_tasks, likelihood.trips.has_lapses
-    each = [Trips(model.payments, model.demos.of_subject(name), has_lapses=has_lapses) for name in model.subjects]
+    # A planned elimination for each subject would take too much memory.
+    own = (model.demos.of_subject(name) for name in model.subjects)
+    each = [Trips(model.payments, demos, has_lapses=has_lapses, is_reused=False) for demos in own]
     return (RouteGroup(likelihood, TripsBySubject(each)),)

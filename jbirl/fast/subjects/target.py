@@ -85,6 +85,10 @@ class SubjectTarget(ModelTarget):
 
         return Blockwise()
 
+    def eased(self, on: bool) -> Self:
+        likelihood = dataclasses.replace(self.likelihood, is_eased=np.array(on))
+        return dataclasses.replace(super().eased(on), likelihood=likelihood)
+
     def evaluate(self, position: Position, guess: Guess) -> Point:
         terms, guess = self.terms_at(position, jax.lax.stop_gradient(guess))
         return self.point(position, terms, guess)
