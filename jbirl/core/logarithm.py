@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jbirl.core.tracing import namespace
 
+MANTISSA_BITS, LOWEST, DEGREE = 52, math.sqrt(0.5), 18
+
 
 def log_of_moderate(x: Any) -> Any:
-    """For numbers within float32's range. The error is that of rounding, beside 1 or the result."""
-    return _from_float32(x) if _is_slow(x) else namespace(x).log(x)
+    """For numbers that are not subnormal. The error is that of rounding, beside 1 or the result."""
+    return _by_polynomial(x) if _is_slow(x) else namespace(x).log(x)
 
 
 def log1p_of_moderate(x: Any) -> Any:
-    return _from_float32(1 + x) if _is_slow(x) else namespace(x).log1p(x)
+    return _by_polynomial(1 + x) if _is_slow(x) else namespace(x).log1p(x)
 
 
 def _is_slow(x: Any) -> bool:
@@ -25,11 +29,25 @@ def _is_slow(x: Any) -> bool:
 
 
 @jax.custom_jvp
-def _from_float32(x: Array) -> Array:
-    rough = jnp.log(jnp.asarray(x, jnp.float32)).astype(jnp.float64)
-    # What is left is log(1 + miss), of which two terms are enough.
-    miss = x * jnp.exp(-rough) - 1
-    return rough + jnp.where(jnp.isfinite(miss), miss - miss**2 / 2, 0)
+@jax.jit
+def _by_polynomial(x: Array) -> Array:
+    """x is a power of 2 times 1 + t. There is no division, at which XLA would split the loop."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.int64)
+    exponent = (bits - np.float64(LOWEST).view(np.int64)) >> MANTISSA_BITS
+    power = t = jax.lax.bitcast_convert_type(bits - (exponent << MANTISSA_BITS), jnp.float64) - 1
+    terms = _coefficients()
+    # Estrin's scheme, whose products do not wait for one another.
+    while len(terms) > 1:
+        terms = [low + high * power for low, high in zip(terms[::2], terms[1::2], strict=False)] + terms[len(terms) & ~1 :]
+        power = power * power
+    at_edges = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
+    return jnp.where((x > 0) & (x < jnp.inf), exponent * math.log(2) + t * terms[0], at_edges)
 
 
-_from_float32.defjvps(lambda change, _, x: change / x)
+_by_polynomial.defjvps(lambda change, _, x: change / x)
+
+
+def _coefficients() -> list[Any]:
+    """Of log(1 + t) / t."""
+    series = np.polynomial.Chebyshev.interpolate(lambda t: np.log1p(t) / t, DEGREE, [LOWEST - 1, 2 * LOWEST - 1])
+    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
