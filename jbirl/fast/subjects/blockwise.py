@@ -18,23 +18,18 @@ from jbirl.fast.subjects import exploring
 from jbirl.fast.subjects.moves import (
     ALONE,
     ALONE_EXACTLY,
-    CENTRED,
-    TOGETHER,
-    TOGETHER_EXACTLY,
     BlockState,
     BlockTuning,
     iterate,
 )
 from jbirl.fast.subjects.proposals import Proposals, Samples
-from jbirl.fast.subjects.schedule import ITERATION_COST, costs_of, final_schedule, in_turn, next_schedule, step_cost
+from jbirl.fast.subjects.schedule import EARLY, MODES, SUBJECTS, SURROGATES, costs_of, in_turn, next_schedule, tuned_for
 from jbirl.fast.subjects.target import SubjectTarget, Terms
 from jbirl.inference.hamiltonian import FINE_METRIC, METRIC, ROUGH_METRIC, STEP_SIZE, within_chains
 from jbirl.inference.metric import dense_metric, metric_width
 from jbirl.inference.sampler import APPROACH, Ensemble, Info, Phase, StepOnce, Trace
 from jbirl.inference.target import Point, Points
 
-SUBJECTS, MODES, SURROGATES = "subjects alone", "subjects' modes", "surrogates"
-EARLY = SUBJECTS, APPROACH, MODES
 PHASES = (
     *[Phase(SUBJECTS, 8, 1.5)] * 3,
     Phase(APPROACH, 10, 1.5),
@@ -45,16 +40,8 @@ PHASES = (
     Phase(FINE_METRIC, 50, 0.3),
     Phase(STEP_SIZE, 20, 0.2),
 )
-FIRST_STEPS, LONGEST_EARLY_STEP = (0.15, 0.05, 0.1, 0.15, 0.02), 20.0
-MOST_LEAPFROGS = np.array([12, 24, 32, 48, 12])
-# In the posterior's sds. A trajectory of this length forgets its start.
-LENGTH = 1.7
-# A step on the surrogates' gradient that is shorter than this only follows their errors more closely.
-SURROGATE_STEP = 0.5
-# Among many subjects one is always far out, where its surrogate's gradient is wrong. So some moves are fresh draws.
-FRESH_SHARE = 0.4
-MOST_REFINEMENT = 6
-EXPLORING_LEAPFROGS, EARLY_POINTS, MOST_POINTS = 4, 64, 400
+FIRST_STEPS = 0.15, 0.05, 0.1, 0.15, 0.02
+MOST_REFINEMENT, EARLY_POINTS, MOST_POINTS = 6, 64, 400
 # In nats: a proposal that is this much lower says nothing of the posterior.
 WILD = 100.0
 # For each term of a surrogate's correction.
@@ -116,7 +103,7 @@ class Blockwise:
         if not is_early:
             state = state._replace(steps=0 * state.steps + np.exp(np.log(late.steps).mean(axis=(0, 1))))
         if phase.name == STEP_SIZE:
-            return Ensemble(target, tuning._replace(schedule=final_schedule(target, tuning)), state)
+            return Ensemble(target, tuning._replace(schedule=next_schedule(phase, target, tuning, late)), state)
         if phase.name not in (SUBJECTS, MODES) and (usable := np.isfinite(late.gradient).all(axis=(1, 2))).any():
             moved = within_chains(late.point.position[usable, :, :size]), within_chains(late.gradient[usable])
             tuning = tuning._replace(metric=tuning.metric.updated(*moved, np.zeros(size), arrived=not is_early))
@@ -148,10 +135,8 @@ class Blockwise:
             ensemble = exploring.scattered(ensemble, np.array(FIRST_STEPS)[:, None])
         target, tuning, state = ensemble
         assert isinstance(target, SubjectTarget)
-        if phase.name in (*EARLY, SURROGATES):
-            tuning = tuning._replace(schedule=_first_schedule(phase, target))
         if phase.iterations:
-            tuning = _tuned_for(phase, target, tuning, np.median(state.steps, axis=0))
+            tuning = tuned_for(phase, target, tuning, np.median(state.steps, axis=0))
         tuning = tuning._replace(gain=phase.gain)
         # The density or the coordinates may have changed, so a move that goes nowhere finds the levels anew.
         point = state.point._replace(position=target.unconstrain(state.point.theta))
@@ -189,45 +174,3 @@ def _refinement(target: SubjectTarget, seen: BlockState) -> int:
     own = np.diagonal(target.surrogates.curvature)[:, : len(logs)] + 1e-30
     usual, low = ((own / (1 + own * np.exp(2 * (logs.mean(1) - sds * logs.std(1))))).sum(0) for sds in (0, 3))
     return round(np.sqrt(low / usual).max().clip(1, MOST_REFINEMENT))
-
-
-def _first_schedule(phase: Phase, target: SubjectTarget) -> np.ndarray:
-    if phase.name == MODES:
-        return in_turn(ALONE_EXACTLY)
-    # Surrogates say little at first of shared parameters, or of many.
-    is_rough = target.surrogates.correction is None or target.population.shape[0] < target.population.pooled
-    together = () if phase.name == SUBJECTS else (TOGETHER_EXACTLY if is_rough else TOGETHER,)
-    return in_turn(ALONE, ALONE_EXACTLY, *together)
-
-
-def _leapfrogs(phase: Phase, target: SubjectTarget, lengths: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    if phase.name == MODES:
-        return EXPLORING_LEAPFROGS * (np.arange(5) == ALONE_EXACTLY)
-    population, wanted = target.population, np.quantile(lengths / steps.clip(1e-9), 0.95, axis=1)
-    wanted[ALONE] = lengths[ALONE].max() / SURROGATE_STEP
-    # Steps on the surrogates should not cost much more than the one likelihood that follows them.
-    wanted[:ALONE_EXACTLY] = wanted[:ALONE_EXACTLY].clip(0, max(3, (target.cost + ITERATION_COST) / step_cost(target)))
-    if phase.name in (*EARLY, SURROGATES):
-        wanted[ALONE_EXACTLY:CENTRED] = np.sqrt([population.shape[0], population.hyperprior.size]) / 2
-        wanted[CENTRED] *= phase.name != SUBJECTS
-    return np.minimum(np.ceil(wanted), MOST_LEAPFROGS).astype(int)
-
-
-def _tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: np.ndarray) -> BlockTuning:
-    is_early, lengths = phase.name in EARLY, np.full_like(steps, LENGTH)
-    lengths[[ALONE, ALONE_EXACTLY]] *= tuning.widths
-    lengths[TOGETHER_EXACTLY] *= np.quantile(tuning.widths, 0.9)
-    leapfrogs = _leapfrogs(phase, target, lengths, steps)
-    # Until the last phase, trajectories may yet get by with fewer steps.
-    longest = lengths / leapfrogs.clip(1)[:, None] * (1.15 if phase.name == STEP_SIZE else 2)
-    longest[ALONE] = np.minimum(lengths[ALONE] / max(leapfrogs[ALONE], 1), SURROGATE_STEP)
-    longest = np.full_like(longest, LONGEST_EARLY_STEP) if is_early else longest
-    # A stiff subject goes more slowly, so that it does not hold the others back.
-    pace = (steps[ALONE_EXACTLY] / np.median(steps[ALONE_EXACTLY])).clip(0, not is_early)
-    fresh_share = 0.5 if is_early else FRESH_SHARE * (len(tuning.proposals.weight) > 1)
-    if TOGETHER_EXACTLY in tuning.schedule and not is_early and target.surrogates.correction is not None:
-        # The surrogates' gradient was found wanting, so the cheap moves are all fresh draws.
-        fresh_share, leapfrogs[ALONE] = 1.0, 0
-    return tuning._replace(
-        leapfrogs=leapfrogs, longest=longest, pace=pace, fresh_share=fresh_share, is_climbing=np.array(is_early)
-    )

@@ -2,8 +2,8 @@
 
 The trajectory follows the surrogates' gradient or the exact one, and is tested by the exact density. Either the
 subjects move alone, and then each accepts or rejects for itself, since given the population they are independent. Or
-the hyperparameters move, carrying the subjects along, and there is one test for all. With the exact gradient the
-subjects then move too, which is plain Hamiltonian Monte Carlo on everything.
+all move together, which is plain Hamiltonian Monte Carlo on everything, with one test for all. Where that test would
+add up the errors of too many surrogates, the hyperparameters only carry the subjects along.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from jbirl.inference.target import Point, Position
 from jbirl.model.subject_likelihood import PerSubject
 
 ALONE, TOGETHER, ALONE_EXACTLY, TOGETHER_EXACTLY, CENTRED = range(5)
-ACCEPTANCE = np.array([0.5, 0.5, 0.7, 0.75, 0.8])
+ACCEPTANCE = np.array([0.5, 0.6, 0.7, 0.75, 0.8])
 REFINED_SHARE = 1 / 3
 
 
@@ -54,7 +54,7 @@ class BlockTuning(NamedTuple):
     leapfrogs: Int[AnyArray, " 5"]
     longest: Float[AnyArray, "5 subjects"]
     pace: Float[AnyArray, " subjects"]
-    """In an exact move together, each one's step over the hyperparameters'. At 0 it is only carried."""
+    """In a move together, each one's step over the hyperparameters'. At 0 it is only carried."""
     widths: Float[AnyArray, " subjects"]
     """Of each one's posterior, which sets the length of its moves alone."""
     is_climbing: Bool[ScalarLike, ""]
@@ -95,7 +95,7 @@ def _transition(shared: tuple[SubjectTarget, BlockTuning, Array], lanes: Any) ->
     state = jax.lax.cond(tuning.leapfrogs[CENTRED] > 0, centred, lambda state: state, state)
 
     sizes = state.steps[move] * jitter * (tuning.leapfrogs[move] > 0) / tuning.refinement
-    own_sizes = jnp.where(is_together, is_exact * tuning.pace[:, None] * sizes[0], sizes)
+    own_sizes = jnp.where(is_together, tuning.pace[:, None] * sizes[0], sizes)
     step_size = _for_each(target, is_together * sizes[0], own_sizes)
     gradient, end, solved, later = _trajectory(target, state, tuning, move, momentum, step_size)
 

@@ -1,4 +1,4 @@
-"""Which moves a hierarchy's chains make, and how often.
+"""Which moves a hierarchy's chains make, how often, and with how many steps.
 
 Warm-up measures how fast the slowest parameter moves on the surrogates' gradient. If the exact gradient promises more
 for its cost, the chains take that instead.
@@ -22,13 +22,17 @@ from jbirl.fast.subjects.moves import (
     BlockTuning,
 )
 from jbirl.fast.subjects.target import SubjectTarget
-from jbirl.inference.hamiltonian import FINE_METRIC, METRIC, ROUGH_METRIC
-from jbirl.inference.sampler import Phase
+from jbirl.inference.hamiltonian import FINE_METRIC, METRIC, STEP_SIZE
+from jbirl.inference.sampler import APPROACH, Phase
 
+SUBJECTS, MODES, SURROGATES = "subjects alone", "subjects' modes", "surrogates"
+EARLY = SUBJECTS, APPROACH, MODES
 TURNS = 60
 # While they are tuned, the exact moves need many turns. After that, each kind has its share of the time.
 EXACT_TURNS = np.repeat([ALONE, ALONE_EXACTLY, TOGETHER_EXACTLY], [TURNS // 2, TURNS // 6, TURNS // 3])
 TIME_SHARES = np.array([0.25, 0, 0.15, 0.6])
+# On the surrogates, 15 or 27 subjects mix three times as fast if they move with the population, and 100 no faster.
+MIN_CARRIED_SUBJECTS = 100
 # In multiplications for each of a subject's parameters, what any leapfrog takes; and in values, what a gradient does.
 LEAPFROG_COST, GRADIENT_COST = 500, 2.5
 # What any iteration takes, in multiplications.
@@ -36,9 +40,18 @@ ITERATION_COST = 2e5
 # The rate at which a parameter forgets its past is measured over this many iterations. On the exact gradient it is
 # about this much an iteration, in so many leapfrogs.
 LAG, HOPED_RATE, HOPED_LEAPFROGS = 6, 0.9, 8
+MOST_LEAPFROGS, EXPLORING_LEAPFROGS, LONGEST_EARLY_STEP = np.array([12, 24, 32, 48, 12]), 4, 20.0
+# In the posterior's sds. A trajectory of this length forgets its start.
+LENGTH = 1.7
+# A step on the surrogates' gradient that is shorter than this only follows their errors more closely.
+SURROGATE_STEP = 0.5
+# Among many subjects one is always far out, where its surrogate's gradient is wrong. So some moves are fresh draws.
+FRESH_SHARE = 0.4
+
+Schedule = Int[np.ndarray, " turns"]
 
 
-def in_turn(*moves: int) -> Int[np.ndarray, " turns"]:
+def in_turn(*moves: int) -> Schedule:
     return np.sort(np.resize(moves, TURNS))
 
 
@@ -46,42 +59,88 @@ def costs_of(target: Any, leapfrogs: Any) -> Float[np.ndarray, " 4"]:
     """Of each move, in multiplications."""
     steps, is_exact = leapfrogs[:CENTRED] + 1, np.arange(CENTRED) >= ALONE_EXACTLY
     values = np.where(is_exact, GRADIENT_COST * steps, 1)
-    return values * target.cost + steps * step_cost(target)
+    return values * target.cost + steps * _step_cost(target)
 
 
-def step_cost(target: Any) -> float:
-    return LEAPFROG_COST * math.prod(target.population.shape)
-
-
-def next_schedule(phase: Phase, target: SubjectTarget, tuning: BlockTuning, seen: BlockState) -> np.ndarray:
-    if phase.name not in (ROUGH_METRIC, METRIC, FINE_METRIC):
+def next_schedule(phase: Phase, target: SubjectTarget, tuning: BlockTuning, seen: BlockState) -> Schedule:
+    """After a phase that is not early."""
+    costs, is_carried = costs_of(target, tuning.leapfrogs), target.population.shape[1] >= MIN_CARRIED_SUBJECTS
+    if phase.name == SURROGATES:
         # Surrogates say nothing of probabilities, and with many parameters a quadratic is never close enough.
-        may_do = target.surrogates.correction is not None and len(target.arguments) == target.population.pooled
-        return in_turn(ALONE, TOGETHER) if may_do else EXACT_TURNS
-    if TOGETHER_EXACTLY in tuning.schedule:
-        return EXACT_TURNS
-    if phase.name == METRIC:
-        cost = costs_of(target, tuning.leapfrogs)[tuning.schedule].mean()
-        hoped_for = HOPED_RATE / costs_of(target, np.full(5, HOPED_LEAPFROGS))[TOGETHER_EXACTLY]
-        if _rates(seen).min() / cost < hoped_for:
+        if target.surrogates.correction is None or len(target.arguments) < target.population.pooled:
             return EXACT_TURNS
-    if phase.name != FINE_METRIC:
-        return np.asarray(tuning.schedule)
-    rates, size = _rates(seen), target.population.hyperprior.size
-    # The population needs both kinds of move, and the subjects only their own.
-    together = round(TURNS * np.clip(rates[size:].min() / rates[:size].min() / 3, 1 / 6, 1 / 2))
-    return np.repeat([ALONE, TOGETHER], [TURNS - together, together])
+        return in_turn(ALONE, *[TOGETHER] * (1 if is_carried else 4))
+    if phase.name == STEP_SIZE and TOGETHER_EXACTLY in tuning.schedule:
+        # With many parameters, the cheap move achieves little.
+        often = TIME_SHARES * [0.1 if target.surrogates.correction is None else 1, 1, 1, 1] / costs
+        turns = np.ceil(TURNS * often / often.sum()).astype(int)
+        turns[turns.argmax()] += TURNS - turns.sum()
+        return np.repeat(np.arange(CENTRED), turns)
+    if phase.name == METRIC and TOGETHER in tuning.schedule:
+        hoped_for = HOPED_RATE / costs_of(target, np.full(5, HOPED_LEAPFROGS))[TOGETHER_EXACTLY]
+        if _rates(seen).min() / costs[tuning.schedule].mean() < hoped_for:
+            return EXACT_TURNS
+    if phase.name == FINE_METRIC and TOGETHER in tuning.schedule and is_carried:
+        rates, size = _rates(seen), target.population.hyperprior.size
+        # The population needs both kinds of move, and the subjects only their own.
+        together = round(TURNS * np.clip(rates[size:].min() / rates[:size].min() / 3, 1 / 6, 1 / 2))
+        return np.repeat([ALONE, TOGETHER], [TURNS - together, together])
+    return np.asarray(tuning.schedule)
 
 
-def final_schedule(target: SubjectTarget, tuning: BlockTuning) -> np.ndarray:
-    if TOGETHER_EXACTLY not in tuning.schedule:
-        return np.asarray(tuning.schedule)
-    # With many parameters, the cheap move achieves little.
-    shares = TIME_SHARES * [0.1 if target.surrogates.correction is None else 1, 1, 1, 1]
-    often = shares / costs_of(target, tuning.leapfrogs)
-    turns = np.ceil(TURNS * often / often.sum()).astype(int)
-    turns[turns.argmax()] += TURNS - turns.sum()
-    return np.repeat(np.arange(CENTRED), turns)
+def tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: np.ndarray) -> BlockTuning:
+    """`steps` [moves, subjects] are the usual chain's."""
+    is_early, is_first = phase.name in EARLY, phase.name in (*EARLY, SURROGATES)
+    schedule = _first_schedule(phase, target) if is_first else tuning.schedule
+    is_exact, lengths = TOGETHER_EXACTLY in schedule, np.full_like(steps, LENGTH)
+    joins = not is_early if is_exact else not is_first and target.population.shape[1] < MIN_CARRIED_SUBJECTS
+    lengths[[ALONE, ALONE_EXACTLY]] *= tuning.widths
+    lengths[[TOGETHER, TOGETHER_EXACTLY]] *= np.quantile(tuning.widths, 0.9) if joins else 1
+    leapfrogs = _leapfrogs(phase, target, lengths, steps)
+    # Until the last phase, trajectories may yet get by with fewer steps.
+    longest = lengths / leapfrogs.clip(1)[:, None] * (1.15 if phase.name == STEP_SIZE else 2)
+    longest[ALONE] = np.minimum(lengths[ALONE] / max(leapfrogs[ALONE], 1), SURROGATE_STEP)
+    fresh_share = 0.5 if is_early else FRESH_SHARE * (len(tuning.proposals.weight) > 1)
+    if is_exact and not is_early and target.surrogates.correction is not None:
+        # The surrogates' gradient was found wanting, so the cheap moves are all fresh draws.
+        fresh_share, leapfrogs[ALONE] = 1.0, 0
+    # A stiff subject goes more slowly, so that it does not hold the others back.
+    own = steps[ALONE_EXACTLY if is_exact else ALONE]
+    return tuning._replace(
+        schedule=schedule,
+        leapfrogs=leapfrogs,
+        longest=np.full_like(longest, LONGEST_EARLY_STEP) if is_early else longest,
+        pace=(own / np.median(own)).clip(0, joins),
+        fresh_share=fresh_share,
+        is_climbing=np.array(is_early),
+    )
+
+
+def _first_schedule(phase: Phase, target: SubjectTarget) -> Schedule:
+    if phase.name == MODES:
+        return in_turn(ALONE_EXACTLY)
+    # Surrogates say little at first of shared parameters, or of many.
+    is_rough = target.surrogates.correction is None or target.population.shape[0] < target.population.pooled
+    together = () if phase.name == SUBJECTS else (TOGETHER_EXACTLY if is_rough else TOGETHER,)
+    return in_turn(ALONE, ALONE_EXACTLY, *together)
+
+
+def _leapfrogs(phase: Phase, target: SubjectTarget, lengths: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    if phase.name == MODES:
+        return EXPLORING_LEAPFROGS * (np.arange(5) == ALONE_EXACTLY)
+    population, wanted = target.population, np.quantile(lengths / steps.clip(1e-9), 0.95, axis=1)
+    wanted[ALONE] = lengths[ALONE].max() / SURROGATE_STEP
+    # Steps on the surrogates should not cost much more than the one likelihood that follows them.
+    affordable = max(3, (target.cost + ITERATION_COST) / _step_cost(target))
+    wanted[:ALONE_EXACTLY] = wanted[:ALONE_EXACTLY].clip(0, affordable)
+    if phase.name in (*EARLY, SURROGATES):
+        wanted[ALONE_EXACTLY:CENTRED] = np.sqrt([population.shape[0], population.hyperprior.size]) / 2
+        wanted[CENTRED] *= phase.name != SUBJECTS
+    return np.minimum(np.ceil(wanted), MOST_LEAPFROGS).astype(int)
+
+
+def _step_cost(target: Any) -> float:
+    return LEAPFROG_COST * math.prod(target.population.shape)
 
 
 def _rates(seen: BlockState) -> Float[np.ndarray, " parameters"]:
