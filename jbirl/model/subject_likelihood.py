@@ -198,9 +198,8 @@ class Blocks:
             own = dataclasses.replace(own, space=whole.space.plain, lapse_scale=whole.lapse_scale, evidence=evidence)
             reached = None if reached is None else jnp.repeat(reached, lanes, axis=-1)
             error = whole.error * own.observations / (whole.observations + 1)
-            total, found = dataclasses.replace(own, reached=reached, error=error)(
-                theta, guess if self.guessed else None
-            )
+            own = dataclasses.replace(own, reached=reached, error=error)
+            total, found = _in_block(theta, own, guess if self.guessed else None)
             return total, jnp.where(jnp.abs(found) < WILDEST_GUESS, found, 0) if self.guessed else guess
 
         by_place = theta[:, self.subject] if self.regimes is None else self.regimes(theta[:, self.subject, None])
@@ -210,6 +209,20 @@ class Blocks:
         totals = totals.reshape(count, width, self.room, -1).sum(2)
         by_subject = jnp.zeros(theta.shape[1:], theta.dtype).at[self.subject].add(totals)
         return by_subject, guess.reshape(self.unknowns, theta.shape[-1])
+
+
+@jax.custom_jvp
+def _in_block(theta: Theta, likelihood: WorldLikelihood, guess: PerState | None) -> tuple[PerLane, PerState]:
+    return likelihood(theta, guess)
+
+
+@_in_block.defjvp
+def _by_theta(primals: Any, tangents: Any) -> Any:
+    """Lanes are independent, so one pass gives each one's gradient. Autodiff would store every block's tables."""
+    theta, likelihood, guess = primals
+    total, pull_back, found = jax.vjp(lambda theta: likelihood(theta, guess), theta, has_aux=True)
+    change = (pull_back(jnp.ones_like(total))[0] * tangents[0]).sum(0)
+    return (total, found), (change, jnp.zeros_like(found))
 
 
 def without_data(likelihood: WorldLikelihood) -> WorldLikelihood:

@@ -29,7 +29,8 @@ from jbirl.targets.neighbours import MAX_DENSE_PARAMETERS, loose_parameters
 from jbirl.targets.target import ModelTarget
 
 SAMPLES_AN_ARGUMENT, ARGUMENTS_AT_A_TIME = 16, 2**13
-MIN_COST_OF_A_PILOT = 2e6
+# At discount 1 a pilot takes four times as long to compile, and solves are seldom as dear as their `cost` allows for.
+MIN_COST_OF_A_PILOT, MIN_COST_AT_DISCOUNT_1 = 2e6, 1e9
 START_WIDTH = 2.0
 # The hyperparameters are in units of 1 / α down to this many times less than the usual α.
 ALPHA_GAIN = 10.0
@@ -277,7 +278,8 @@ class SubjectTarget(ModelTarget):
     def needs_pilot(self) -> bool:
         """Whether the way from the prior is long enough to be worth a fit of the pooled model first."""
         shares_some = self.population.shape[0] < self.population.pooled
-        return self.cost > MIN_COST_OF_A_PILOT or shares_some or self.alpha_row is not None
+        least = MIN_COST_AT_DISCOUNT_1 if self.likelihood.may_be_zero else MIN_COST_OF_A_PILOT
+        return self.cost > least or shares_some or self.alpha_row is not None
 
     def starts_near(
         self, seed: Sequence[int], pooled: Float[np.ndarray, "chains draws pooled"], subjects: int
