@@ -27,6 +27,8 @@ from jbirl.posterior import Posterior
 from jbirl.problem import Problem
 
 SAMPLERS: dict[str, Sampler] = {sampler.name: sampler for sampler in (HMC(), NUTS(), PolicyWalk())}
+# A second mode that chains visit now and then can take this many times the draws of any healthy run.
+REPRIEVE = 5
 PILOT_DRAWS, PILOT_DECISIONS = 16, 5000
 
 
@@ -81,6 +83,7 @@ def sample(
             max_draws or math.ceil(sampler.draws_an_effective_sample * max(resources.MIN_ESS_PER_CHAIN, ess / chains)),
             math.inf if max_seconds is None else max_seconds,
             draw_memory_mb or resources.DRAW_MEMORY_MB,
+            1 if max_draws else REPRIEVE,
         )
         starts = None
         if not (earlier or warm) and getattr(targets[0], "needs_pilot", False):

@@ -31,7 +31,7 @@ from jbirl.model.evidence.sequences import life_of_each_row
 from jbirl.model.regimes import laid_out, padded
 from jbirl.posterior import Posterior
 
-VALUES_AT_ONCE, NOT_WORTH_COMPILING = 2**19, 2**21
+VALUES_AT_ONCE, NOT_WORTH_COMPILING, SWEEPS_OF_A_SOLVE = 2**19, 2**21, 100
 
 LogOutcomes = Float[np.ndarray, "draws situations outcomes"]
 
@@ -143,7 +143,8 @@ class Forecast(Pointwise):
         is_plain = not (
             isinstance(self.part.problem, Menus) or scenarios.dynamics or _has_infinite_values(scenarios.mdp)
         )
-        if not is_plain or (len(self.members) == 1 and self.tolerance is None):
+        is_large = scenarios.mdp.legal.size * SWEEPS_OF_A_SOLVE > NOT_WORTH_COMPILING
+        if not is_plain or (is_large and len(self.members) == 1 and self.tolerance is None):
             return np.array([scenarios.mean_optimum(own, as_expert=True) for own in draws])
         rewards, discounts = (np.array(list(map(of, draws))) for of in (scenarios.mean_reward, scenarios.mean_discount))
         return solve_in_numpy(scenarios.mdp, rewards, scenarios.problem.reward_on, discounts)

@@ -21,6 +21,7 @@ from scipy.special import gammaln
 from jbirl import paths
 from jbirl.analysis.batches import Draws
 from jbirl.analysis.choices import log_sum
+from jbirl.core.compiling import small_program
 from jbirl.core.tracing import in_precision
 from jbirl.posterior import Posterior
 
@@ -114,6 +115,6 @@ def _standardised(deviations: Points, root: Matrices) -> tuple[np.ndarray, np.nd
     return squares, np.log(np.diagonal(root, axis1=-2, axis2=-1)).sum(axis=-1)
 
 
-@jax.jit
+@small_program
 def _by_subject(likelihood: Any, theta: Float[Array, "pooled subjects lanes"], guess: Any) -> tuple[Array, Array]:
     return likelihood.by_subject(theta, guess)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jbirl.analysis.batches import Draws
 from jbirl.core import limits
+from jbirl.core.compiling import small_program
 from jbirl.core.tracing import in_precision
 from jbirl.mdp.kernel import BARRED
 from jbirl.mdp.mdp import MDP
@@ -40,7 +41,7 @@ class Planner:
             return np.asarray(_q(self._likelihood, chunk.T))
 
 
-@jax.jit
+@small_program
 def _q(likelihood: WorldLikelihood, theta: Float[Array, "pooled lanes"]) -> Float[Array, "lanes states actions"]:
     behaviour = likelihood.behaviour(theta)
     if "discount" in likelihood.space.inferred:

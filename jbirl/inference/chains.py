@@ -17,6 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, UInt32
 
+from jbirl.core.compiling import compiler_options
 from jbirl.core.tracing import in_precision
 from jbirl.inference.sampler import Ensemble, Info, Sampler, State, Trace, Tuning
 from jbirl.inference.target import Target
@@ -108,17 +109,5 @@ def _program(sampler: Sampler, mesh: Mesh, is_small: bool) -> Callable[..., tupl
 
     specs, out_specs = (SHARED, SHARED, BY_CHAIN, BY_CHAIN, SHARED, SHARED), (BY_CHAIN, PartitionSpec(None, "chains"))
     sharded = jax.shard_map(run_block, mesh=mesh, in_specs=specs, out_specs=out_specs, check_vma=False)
-    options = _cpu_options(is_small) if mesh.devices.flat[0].platform == "cpu" else {}
+    options = compiler_options(is_small=is_small)
     return jax.jit(sharded, in_shardings=NamedSharding(mesh, SHARED), compiler_options=options)
-
-
-def _cpu_options(is_small: bool) -> dict[str, Any]:
-    # XLA keeps to 256-bit vectors by default; where there are wider ones, sweeps gain a third.
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-    if is_small and jax.__version_info__ < (0, 11):
-        # XLA's older code generator takes half as long. Its code is slower on large arrays, and in exact solves.
-        options["xla_cpu_use_fusion_emitters"] = False
-        # And its library of reductions is slower than plain loops on arrays this small.
-        options["xla_cpu_experimental_ynn_fusion_type"] = ""
-        options["xla_cpu_parallel_codegen_split_count"] = jax.local_device_count()
-    return options

@@ -60,8 +60,8 @@ def diagnose(draws: Float[np.ndarray, "chains draws parameters"]) -> Diagnostics
     return Diagnostics(*results)
 
 
-def has_several_modes(draws: Float[np.ndarray, "chains draws parameters"]) -> bool:
-    """Whether, in some parameter, chains that each mix well where they are leave a gap between them."""
+def has_several_modes(draws: Float[np.ndarray, "chains draws parameters"], *, may_creep: bool = False) -> bool:
+    """Whether chains leave a gap between them in some parameter, and unless they `may_creep`, each mixes well in it."""
     if draws.shape[1] < MIN_DRAWS_FOR_MODES:
         return False
     mean, sd = (np.array([summary(chain, axis=0, dtype=float) for chain in draws]) for summary in (np.mean, np.std))
@@ -70,7 +70,7 @@ def has_several_modes(draws: Float[np.ndarray, "chains draws parameters"]) -> bo
     for index in np.flatnonzero((low[1:] > np.maximum.accumulate(high)[:-1]).any(axis=0)):
         # A chain that only creeps has not shown that anything holds it.
         jumps = np.square(np.diff(draws[..., index], axis=1)).mean(axis=1)
-        if (jumps > MIN_JUMP * sd[:, index] ** 2).all():
+        if may_creep or (jumps > MIN_JUMP * sd[:, index] ** 2).all():
             return True
     return False
 

@@ -34,6 +34,11 @@ class Limits:
     draws: int
     seconds: float
     memory_mb: float
+    reprieve: int = 1
+    """A run goes on beyond `draws` while it looks set to converge within this many times as many."""
+
+    def end_after(self, sampled: int) -> int:
+        return self.draws if sampled < self.draws else self.reprieve * self.draws
 
 
 class Run:
@@ -131,13 +136,12 @@ class Run:
         counters, status, ess = self.counters, "Sampling", self.limits.ess
         counters.next_check = counters.next_check or counters.sampled + self._expected_draws()
         while True:
-            while counters.sampled < min(counters.next_check, self.limits.draws) and not (
-                counters.sampled and self._time_is_up()
-            ):
+            end = min(counters.next_check, self.limits.end_after(counters.sampled))
+            while counters.sampled < end and not (counters.sampled and self._time_is_up()):
                 if self._switches_to(race.during_trial(counters)):
                     return None
                 self._offer_checkpoint()
-                left = min(counters.next_check, self.limits.draws) - counters.sampled
+                left = end - counters.sampled
                 self.progress.update(status, counters.iteration, left)
                 with self._timed("sampling"):
                     self._keep(self._advance(left))
@@ -146,10 +150,12 @@ class Run:
             if not self.store.confirm_inherited():
                 counters.next_check = self._expected_draws()
                 continue
-            is_last = counters.sampled >= self.limits.draws or self._time_is_up()
+            most_draws = self.limits.end_after(counters.sampled)
+            is_last = counters.sampled >= most_draws or self._time_is_up()
             with self._timed("diagnostics"):
                 diagnostics = self._check(everything=is_last)
             shortfall = diagnostics.shortfall(ess)
+            is_last |= counters.sampled >= self.limits.draws and shortfall * counters.sampled > most_draws
             if counters.several_modes and not counters.temperings and not is_last:
                 with self._timed("warm-up"):
                     self.warmup.begin_tempering(self.store.log_density[:, -20:].mean(axis=1))
@@ -178,7 +184,9 @@ class Run:
             if (few := diagnose(worst)).shortfall(ess) > 1 and not has_several_modes(worst):
                 return few
         diagnostics = diagnose(draws)
-        counters.several_modes = has_several_modes(draws) or has_several_modes(self.store.log_density[..., None])
+        # A chain that has stayed this long at another level is held there, however slowly it moves.
+        by_level = has_several_modes(self.store.log_density[..., None], may_creep=counters.sampled >= DRAWS_TO_CROSS)
+        counters.several_modes = by_level or has_several_modes(draws)
         if draws.shape[-1] > 2 * WATCHED:
             counters.watched = np.argsort(-diagnostics.shortfalls(ess))[:WATCHED].tolist()
         return diagnostics

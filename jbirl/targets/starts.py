@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jbirl.core.compiling import small_program
 from jbirl.core.errors import InputError
 from jbirl.core.tracing import in_precision
 from jbirl.inference.target import Points
@@ -74,6 +75,6 @@ def _advice(likelihood: Likelihood, sample_prior: SamplePrior, names: Sequence[s
     return f"Move the prior: {', or '.join(way for _, way in sorted(ways)[:WAYS_NAMED])}"
 
 
-@jax.jit
+@small_program
 def _log_likelihood(likelihood: Likelihood, theta: Float[Array, "parameters lanes"]) -> Float[Array, " lanes"]:
     return likelihood(theta)[0]
