@@ -10,6 +10,8 @@ from cases import ferry
 from scipy.stats import norm
 
 import jbirl as jb
+from jbirl import paths
+from jbirl.fast.patchwise import Patchwise
 from jbirl.fast.subjects import moves
 from jbirl.fast.subjects.blockwise import Blockwise
 from jbirl.fast.subjects.proposals import Proposals
@@ -25,6 +27,21 @@ FARE = jb.Features(np.array([[0.0, 1], [1, 0], [0.5, 0]]), ["fare", "rest"])
 @functools.cache
 def with_exact_draws(vary):
     """By rejection from the prior."""
+    problem = in_a_certain_grid() if vary == "certain" else on_the_ferry(vary)
+    tried = problem.sample_prior(jax.random.key(0), 30 * DRAWS).draws
+    with jax.enable_x64(True):
+        logs = np.asarray(jax.lax.map(problem.log_likelihood, tried, batch_size=1024))
+    draws = tried[np.log(np.random.default_rng(0).random(len(tried))) < logs - logs.max()][:DRAWS]
+    assert len(draws) == DRAWS
+    return problem, draws
+
+
+def in_a_certain_grid():
+    mdp = jb.grid_world(2, slip=0, discount=0.8)
+    return jb.Problem(mdp, jb.simulate(jax.random.key(0), mdp, jb.uniform_policy(mdp), episodes=2, steps=1))
+
+
+def on_the_ferry(vary):
     demos = jb.Demonstrations.from_arrays(
         ferry(), ["quay", "quay", "deck", "quay"], ["sail", "sail", "wait", "wait"], subjects=["Al", "Al", "Bo", "Bo"]
     )
@@ -32,13 +49,7 @@ def with_exact_draws(vary):
     expert = jb.Boltzmann(2.0)
     if vary == "products":
         prior, expert, vary = "normal:0,1", jb.Boltzmann("uniform:0.5,4"), ["reward", "alpha"]
-    problem = jb.Problem(ferry(), demos, reward=FARE, prior=prior, expert=expert, vary=vary)
-    tried = problem.sample_prior(jax.random.key(0), 30 * DRAWS).draws
-    with jax.enable_x64(True):
-        logs = np.asarray(jax.lax.map(problem.log_likelihood, tried, batch_size=1024))
-    draws = tried[np.log(np.random.default_rng(0).random(len(tried))) < logs - logs.max()][:DRAWS]
-    assert len(draws) == DRAWS
-    return problem, draws
+    return jb.Problem(ferry(), demos, reward=FARE, prior=prior, expert=expert, vary=vary)
 
 
 def assert_keeps(sampler, vary, tuned):
@@ -73,6 +84,18 @@ def test_hamiltonian_kernels(name):
 
 def test_policywalk():
     assert_keeps(jb.PolicyWalk(), "none", lambda ensemble: ensemble)
+
+
+def test_patches(monkeypatch):
+    def with_settled_heights(ensemble):
+        """Given the values, which stand still meanwhile."""
+        still = ensemble._replace(tuning=ensemble.tuning._replace(first_steps=0 * ensemble.tuning.first_steps))
+        for step in range(STEPS):
+            still = still._replace(state=Chains(Patchwise(), CHAINS, 1, [2]).advance(still, step, 1)[0])
+        return ensemble._replace(state=still.state)
+
+    monkeypatch.setattr(paths, "MIN_PATCHED_STATES", 0)
+    assert_keeps(Patchwise(), "certain", with_settled_heights)
 
 
 @pytest.mark.slow

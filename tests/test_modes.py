@@ -206,4 +206,5 @@ def test_chains_that_only_creep_are_not_taken_for_modes():
     apart = 100 * (np.arange(8) == 3)[:, None, None]
     assert has_several_modes(noise + apart)
     assert not has_several_modes(noise)
-    assert not has_several_modes(0.1 * noise.cumsum(axis=1) + apart)
+    assert not has_several_modes(creeping := 0.1 * noise.cumsum(axis=1) + apart)
+    assert has_several_modes(creeping, may_creep=True)

@@ -21,7 +21,10 @@ from cases import (
 
 import jbirl as jb
 from jbirl.fast import truncated
+from jbirl.inference import hmc
+from jbirl.inference.hamiltonian import HamiltonianState
 from jbirl.inference.resources import default_chains
+from jbirl.inference.target import Point
 from jbirl.paths import targets_of
 from jbirl.targets import neighbours
 
@@ -281,3 +284,22 @@ def test_divergences_are_reported():
     walled = ferry_problem(reward=jb.RewardFunction(lambda w: jax.numpy.sqrt(w + 1.5), "abc"), prior="normal:0,1")
     assert "diverged" in " ".join(fit(walled, jb.PolicyWalk(), allow_unconverged=True, max_draws=50).cautions())
     assert not ferry_posterior().cautions()
+
+
+@pytest.mark.parametrize(("slowest", "low", "high"), [(1.0, 1.3, 1.7), (2.0, 1.4, 2.1), (8.0, 3.3, 4.0)])
+def test_one_slow_parameter_among_many_lengthens_trajectories_only_if_it_is_far_slower(slowest, low, high):
+    """Exact trajectories of length 2 in a Gaussian, all of whose other sds are 1. At π they would only change sign."""
+    generator, sds = np.random.default_rng(0), np.append(slowest, np.ones(300))
+    positions = [generator.normal(size=(64, 301)) * sds]
+    for _ in range(60):
+        positions.append(positions[-1] * np.cos(2 / sds) + generator.normal(size=(64, 301)) * sds * np.sin(2 / sds))
+    point = Point(np.stack(positions, axis=1), *[None] * 4)
+    assert low <= hmc._best_length(HamiltonianState(point, None, 0.25), 8.0) <= high
+
+
+@pytest.mark.parametrize(("ess", "converges"), [(3200, True), (400_000, False)])
+def test_by_default_only_a_run_that_is_nearly_there_goes_beyond_its_draws(ess, converges, monkeypatch):
+    monkeypatch.setattr(jb.HMC, "draws_an_effective_sample", 100 / max(100, ess / 32))
+    posterior = jb.sample(jax.random.key(0), ferry_problem(), ess=ess, chains=32, allow_unconverged=True)
+    assert posterior.converged == converges
+    assert (posterior.checkpoint.counters.sampled > 101) == converges
