@@ -179,13 +179,13 @@ class Run:
     def _check(self, *, everything: bool) -> Diagnostics:
         """Diagnose all parameters, unless the few that were worst last time already show that it is too soon."""
         counters, draws, ess = self.counters, self.store.draws, self.limits.ess
-        if counters.watched and not everything and not counters.several_modes:
+        # A chain that has stayed this long at another level is held there, however slowly it moves.
+        by_level = has_several_modes(self.store.log_density[..., None], may_creep=counters.sampled >= DRAWS_TO_CROSS)
+        if counters.watched and not (everything or counters.several_modes or by_level):
             worst = draws[..., list(counters.watched)]
             if (few := diagnose(worst)).shortfall(ess) > 1 and not has_several_modes(worst):
                 return few
         diagnostics = diagnose(draws)
-        # A chain that has stayed this long at another level is held there, however slowly it moves.
-        by_level = has_several_modes(self.store.log_density[..., None], may_creep=counters.sampled >= DRAWS_TO_CROSS)
         counters.several_modes = by_level or has_several_modes(draws)
         if draws.shape[-1] > 2 * WATCHED:
             counters.watched = np.argsort(-diagnostics.shortfalls(ess))[:WATCHED].tolist()
