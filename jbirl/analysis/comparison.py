@@ -44,7 +44,7 @@ EVEN_WEIGHTS = 0.01
 # With draws thinned to a few hundred, some of thousands of estimates of k are high by chance, so more count as even.
 EVEN_WEIGHTS_IF_THINNED = 1.0
 # The multiplications that integrating over subjects' own parameters may take, which is some tens of seconds.
-MARGINAL_WORK, MARGINAL_DRAWS = 3e10, 500
+MARGINAL_WORK, MARGINAL_DRAWS = 3e10, 750
 
 By = Literal["decision", "episode", "subject"]
 

@@ -25,7 +25,8 @@ from jbirl.core.compiling import small_program
 from jbirl.core.tracing import in_precision
 from jbirl.posterior import Posterior
 
-TRIES = 12
+# As many as a fit has chains, for which blocks of subjects are sized.
+TRIES = 8
 # Most tries come from a Student t with these degrees of freedom. A share comes from the population, for skewed ones.
 FREEDOM, FROM_POPULATION = 7, 0.15
 VALUES_AT_ONCE = 2**21

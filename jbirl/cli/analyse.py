@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 import jbirl as jb
 from jbirl.cli import options
+from jbirl.cli.fitting import set_up_jax
 from jbirl.cli.options import Overwrite
 
 QUERIES_SHOWN = 10
@@ -176,7 +177,7 @@ def report(
 
 
 def load(run: Path, agents: list[str] | None) -> jb.Posterior:
-    jb.use_compilation_cache()
+    set_up_jax()
     try:
         return jb.load_run(run, expert=[options.agent(text) for text in agents or ()])
     except jb.NotConvergedError as error:
