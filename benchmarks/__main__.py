@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import tempfile
 from pathlib import Path
 
 import jax
 
+import jbirl
 from benchmarks.harness import Bench, MissingDataError
 from benchmarks.output import write_results
 from benchmarks.suites import SUITES, USUAL
@@ -22,6 +24,8 @@ def main() -> None:
     options = parser.parse_args()
     # This process only prepares tasks, and must leave a GPU's memory to those that it measures.
     jax.config.update("jax_platforms", "cpu")
+    # As an install leaves it, even where Python is told to write no bytecode.
+    compileall.compile_dir(Path(jbirl.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch), options.repeats, options.beside)
         for suite in [SUITES[name] for name in options.only] if options.only else USUAL:

@@ -132,10 +132,13 @@ def a_reward_a_cell(bench: Bench) -> None:
     bench.fit_within(bench.fit(bench.grid("64×64, a reward a cell", 64, 4 * 64**2), repeat=False), 2.5, 2)
 
 
+def taxi(bench: Bench) -> None:
+    """A reward for each state, from 200 optimal episodes."""
+    bench.fit_within(bench.fit(tasks.write_task(bench.fresh_folder() / "Taxi", tasks.taxi_problem())), 5, 2)
+
+
 def hardest(bench: Bench) -> None:
-    """A reward for each state of Taxi, from 200 optimal episodes, and for each cell of a 100×100 grid."""
-    bench.fit(tasks.write_task(bench.fresh_folder() / "Taxi", tasks.taxi_problem()), "--max-draws=2000", repeat=False)
-    bench.fit(bench.grid("100×100, a reward a cell", 100, 4 * 100**2), repeat=False)
+    bench.fit_within(bench.fit(bench.grid("100×100, a reward a cell", 100, 4 * 100**2), repeat=False), 15, 2)
 
 
 def stopping(bench: Bench) -> None:
@@ -213,6 +216,7 @@ USUAL = (
     large,
     scale,
     a_reward_a_cell,
+    taxi,
     stopping,
     horizons,
     roads,
@@ -220,6 +224,7 @@ USUAL = (
     many_tasks,
     studies.subjects,
     studies.own_alphas,
+    studies.drivers,
     studies.against_nuts_on_subjects,
     studies.small_studies,
     studies.commands,

@@ -244,6 +244,11 @@ class Posterior:
             )
         if counters.temperings and self.converged:
             cautions.append("Tempering from the prior looked for separate modes, in groups that shared no chain.")
+        if counters.bridges and self.converged:
+            cautions.append(
+                "Some chains settled apart, so jumps between them were added. The posterior may have several modes, "
+                "which its means and sds would hide: look at the marginals."
+            )
         if counters.may_share_ancestors:
             cautions.append(
                 f"Warm-up replaced {counters.restarts} of these chains by copies of any others, so their agreement is "

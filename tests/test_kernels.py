@@ -52,7 +52,7 @@ def on_the_ferry(vary):
     return jb.Problem(ferry(), demos, reward=FARE, prior=prior, expert=expert, vary=vary)
 
 
-def assert_keeps(sampler, vary, tuned):
+def assert_keeps(sampler, vary, tuned, then=lambda ensemble: ensemble):
     problem, draws = with_exact_draws(vary)
     with jax.enable_x64(True):
         target, chains = (
@@ -60,7 +60,7 @@ def assert_keeps(sampler, vary, tuned):
             Chains(sampler, CHAINS, 1, [1]),
         )
         ensemble = sampler.prepare(SAMPLING, tuned(sampler.start(target, unvisited(target, draws))), chains.step)
-        before = ensemble.state.point.theta
+        before, ensemble = ensemble.state.point.theta, then(ensemble)
         for step in range(STEPS):
             ensemble = ensemble._replace(state=chains.advance(ensemble, 1 + step, 1)[0])
     after = ensemble.state.point.theta
@@ -80,6 +80,14 @@ def with_long_steps(ensemble):
 @pytest.mark.parametrize("name", ["hmc", pytest.param("nuts", marks=pytest.mark.slow)])
 def test_hamiltonian_kernels(name):
     assert_keeps(jb.SAMPLERS[name], "none", with_long_steps)
+
+
+def test_jumps():
+    def with_any_jumps(ensemble):
+        jumps = np.random.default_rng(0).exponential(0.5, ensemble.tuning.jumps.shape)
+        return ensemble._replace(tuning=ensemble.tuning._replace(jumps=jumps))
+
+    assert_keeps(jb.HMC(), "none", with_long_steps, with_any_jumps)
 
 
 def test_policywalk():

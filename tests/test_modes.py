@@ -60,13 +60,29 @@ def test_every_sampler_tempers(sampler):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 @pytest.mark.parametrize("lead", [0, 1], ids=["equal", "one in eight"])
 @pytest.mark.parametrize("seed", range(2))
-def test_modes_that_each_hold_mass_are_never_called_converged(lead, seed):
-    with pytest.raises(jb.NotConvergedError, match=r"several modes.*'2'") as raised:
-        fit(jax.random.key(seed), gates([60, 60, lead, 60]))
+def test_jumps_give_two_modes_their_weights(lead, seed):
+    posterior = fit(jax.random.key(seed), gates(leads := [60, 60, lead, 60]))
+    assert "jumps" in " ".join(posterior.cautions())
+    assert_agrees(posterior, *np.array([gate_moments(one) for one in leads])[..., 0].T)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize(("leads", "chains"), [([60, 60, 0, 0], 8), ([0] * GATES, 32)])
+@pytest.mark.parametrize("seed", range(2))
+def test_more_modes_than_the_chains_can_vouch_for_are_never_called_converged(leads, chains, seed):
+    with pytest.raises(jb.NotConvergedError, match="several modes") as raised:
+        fit(jax.random.key(seed), gates(leads), chains=chains)
     assert raised.value.posterior.draws.shape[1] < 2000
+
+
+def test_a_run_resumes_exactly_among_jumps():
+    run = functools.partial(fit, jax.random.key(0), gates([60, 60, 0, 60]), allow_unconverged=True)
+    broken = run(max_draws=300)
+    assert broken.checkpoint.counters.bridges == 1 and not broken.converged
+    np.testing.assert_array_equal(run(resume=broken).draws[:, :500], run().draws[:, :500])
 
 
 @pytest.mark.slow
@@ -74,6 +90,7 @@ def test_groups_that_tempering_leaves_apart_do_not_converge(monkeypatch):
     """With no stages between prior and posterior, each group ends on copies of its own best start."""
     monkeypatch.setattr(tempering, "KEPT", 0)
     monkeypatch.setattr(tempering, "MAX_PARTICLES", 0)
+    monkeypatch.setattr("jbirl.inference.run.MAX_BRIDGES", 0)
     posterior = fit(jax.random.key(0), gates([60] * GATES), allow_unconverged=True)
     assert "several modes" in posterior.verdict()
 

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
-
-T = TypeVar("T")
-P = ParamSpec("P")
 
 
 def compiler_options(*, is_small: bool) -> dict[str, Any]:
@@ -26,7 +23,7 @@ def compiler_options(*, is_small: bool) -> dict[str, Any]:
     return options
 
 
-def small_program(function: Callable[P, T]) -> Callable[P, T]:
+def small_program(function: Callable[..., Any]) -> Callable[..., Any]:
     """`jit` for a function of small arrays that is never called inside another. JAX starts only at the first call."""
     compiled = functools.cache(lambda: jax.jit(function, compiler_options=compiler_options(is_small=True)))
     return functools.wraps(function)(lambda *args, **kwargs: compiled()(*args, **kwargs))

@@ -154,7 +154,7 @@ def _transition(shared: tuple[PatchTarget, PatchTuning], lanes: Any) -> tuple[Pa
         values, heights, momenta, taken = carry
         heights, of_jacobian = target.with_new_heights(values, heights, uniforms)
 
-        def one_turn(here: tuple[Array, Array], turn: Any) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        def one_turn(here: tuple[Array, Array], turn: Any) -> tuple[Any, Any]:
             (values, energies), (moved, felt, step, momentum) = here, turn
             direction = jnp.where(momentum > 0, 1, -1)
             proposed = values + take_rows(direction * step, moved)

@@ -53,6 +53,7 @@ class Counters:
     power: float = 1.0
     """Of the likelihood. It is below 1 only while tempering."""
     temperings: int = 0
+    bridges: int = 0
     restarts: int = 0
     """The chains that were replaced by a copy of another, outside tempering."""
     may_share_ancestors: bool = False

@@ -18,6 +18,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, ScalarLike
 
 from jbirl.core.tracing import AnyArray, lanes_last
 from jbirl.inference import hamiltonian, reflection
+from jbirl.inference.bridges import JUMP_SHARE, JUMPS
 from jbirl.inference.hamiltonian import FINE_METRIC, METRIC, ROUGH_METRIC, STEP_SIZE, HamiltonianState
 from jbirl.inference.metric import DenseMetric, Metric, diagonal_metric
 from jbirl.inference.sampler import (
@@ -52,6 +53,8 @@ class HMCTuning(NamedTuple):
     """The mean number of steps, or 0 to stay in place and only recompute the density and the gradient."""
     gain: ScalarLike
     step_range: Float[AnyArray, " 2"]
+    jumps: Float[AnyArray, "jumps size"]
+    """Between modes, and 0 while only one is known."""
 
 
 @dataclass(frozen=True)
@@ -65,13 +68,16 @@ class HMC:
 
     def start(self, target: Target, point: Point) -> Ensemble:
         state, metric = hamiltonian.start(target, point)
-        return Ensemble(target, HMCTuning(metric, FIRST_LENGTH, 0.0, 0.0, np.array(target.step_range)), state)
+        jumps = np.zeros((JUMPS, target.size))
+        return Ensemble(target, HMCTuning(metric, FIRST_LENGTH, 0.0, 0.0, np.array(target.step_range), jumps), state)
 
     def step(
         self, target: Target, tuning: HMCTuning, state: HamiltonianState, key: PRNGKeyArray, share: Float[Array, ""]
     ) -> tuple[HamiltonianState, Info]:
-        leapfrogs = jnp.maximum(1, jnp.round(tuning.leapfrogs * _jitter(share))).astype(jnp.int32)
-        return _transition((target, tuning, leapfrogs), (state, *normals_and_uniforms(key, target.size, 2)))
+        of_jumps = JUMP_SHARE * jnp.any(tuning.jumps != 0)
+        leapfrogs = jnp.round(tuning.leapfrogs * _jitter((share - of_jumps) / (1 - of_jumps))) * (share >= of_jumps)
+        shared = target, tuning, jnp.maximum(1, leapfrogs).astype(jnp.int32), share < of_jumps
+        return _transition(shared, (state, *normals_and_uniforms(key, target.size, 2)))
 
     def work(self, ensemble: Ensemble) -> float:
         return ensemble.target.cost + float(ensemble.tuning.leapfrogs) * ensemble.target.gradient_cost
@@ -119,7 +125,7 @@ class HMC:
         state = state._replace(step_size=state.step_size.clip(*step_range))
         most = EARLY_LEAPFROGS.get(phase.name, math.inf) * max(1.0, target.size / 100) ** 0.5
         leapfrogs = min(float(tuning.length / np.median(state.step_size)), most, target.most_leapfrogs, MAX_LEAPFROGS)
-        tuning = tuning._replace(leapfrogs=leapfrogs, gain=phase.gain, step_range=step_range)
+        tuning = tuning._replace(leapfrogs=leapfrogs, gain=phase.gain, step_range=step_range, jumps=0 * tuning.jumps)
         return Ensemble(target, tuning, _refreshed(Ensemble(target, tuning, state), step))
 
 
@@ -135,11 +141,13 @@ def _like_a_transition(lanes: Any) -> tuple[HamiltonianState, Info]:
 
 
 @functools.partial(lanes_last, like=_like_a_transition)
-def _transition(shared: tuple[Target, HMCTuning, Array], lanes: Any) -> tuple[HamiltonianState, Info]:
-    (target, tuning, leapfrogs), (state, momentum, (jitter, uniform)) = shared, lanes
+def _transition(shared: tuple[Target, HMCTuning, Array, Array], lanes: Any) -> tuple[HamiltonianState, Info]:
+    (target, tuning, leapfrogs, is_jump), (state, momentum, (jitter, uniform)) = shared, lanes
     metric, moving = tuning.metric, jnp.asarray(tuning.leapfrogs) > 0
     # Now and then a much shorter step frees a chain from a place that is stiffer than the rest.
-    step_size = moving * state.step_size * jnp.minimum(0.85 + 0.3 * jitter, 0.1 + 15 * jitter)
+    step_size = (moving & ~is_jump) * state.step_size * jnp.minimum(0.85 + 0.3 * jitter, 0.1 + 15 * jitter)
+    # A jump is one leapfrog that only finds the gradient where it lands.
+    jump = is_jump * jnp.concatenate([tuning.jumps, -tuning.jumps]).T[:, (2 * JUMPS * jitter).astype(jnp.int32)]
 
     def leapfrog(index: Array, flight: tuple[Array, ...]) -> tuple[Array, ...]:
         position, momentum, _, guess = flight
@@ -148,7 +156,7 @@ def _transition(shared: tuple[Target, HMCTuning, Array], lanes: Any) -> tuple[Ha
         else:
             assert isinstance(metric, DenseMetric)
             position, impulse = reflection.drift(metric, target.walls, position, metric.velocity(momentum), step_size)
-        gradient, guess = target.gradient(position, guess, state.step_size)
+        gradient, guess = target.gradient(position := position + jump, guess, state.step_size)
         kick = step_size * jnp.where(index == leapfrogs - 1, 0.5, 1.0) * gradient
         return position, momentum + metric.whiten(kick + impulse), gradient, guess
 
@@ -176,7 +184,7 @@ def _transition(shared: tuple[Target, HMCTuning, Array], lanes: Any) -> tuple[Ha
     )
     # A proposal beyond a soft wall is refused in the ordinary way.
     diverged = jnp.isnan(log_ratio) | (jnp.isfinite(log_ratio) & (log_ratio < -hamiltonian.DIVERGENT_ENERGY))
-    return state, Info(acceptance, diverged, kinetic - point.log_density)
+    return state, Info(acceptance, diverged & ~is_jump, kinetic - point.log_density)
 
 
 def _best_length(states: HamiltonianState, leapfrogs: float) -> float:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jbirl.inference import race, resources
+from jbirl.inference.bridges import bridged
 from jbirl.inference.chains import Chains, without_guesses
 from jbirl.inference.checkpoint import Checkpoint, Counters, Settings, named_arrays, restored
 from jbirl.inference.diagnostics import Diagnostics, diagnose, has_several_modes
@@ -26,6 +27,7 @@ CHECKPOINT_SECONDS = 3.0
 CHECKPOINT_SHARE = 0.05
 # The draws a chain after which modes that no chain has left end the run.
 DRAWS_TO_CROSS = 800
+R_HAT_OF_MODES, MAX_BRIDGES = 1.02, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +94,7 @@ class Run:
                 warmup.begin_warm(warm_start)
             else:
                 counters.inherited = counters.iteration = counters.sampled
-                counters.restarts = counters.temperings = 0
+                counters.restarts = counters.temperings = counters.bridges = 0
                 counters.may_share_ancestors = counters.several_modes = False
                 warmup.begin_afresh()
 
@@ -162,6 +164,8 @@ class Run:
                 self.store.clear()
                 counters.several_modes = False
                 return None
+            if not is_last and diagnostics.r_hat.max() > R_HAT_OF_MODES and self._bridges():
+                continue
             if is_last or (counters.sampled >= DRAWS_TO_CROSS if counters.several_modes else shortfall <= 1):
                 return diagnose(self.store.draws) if len(diagnostics.r_hat) < self.first.size else diagnostics
             # A target is judged by what a default run needs, however high the ESS that is asked for.
@@ -172,6 +176,18 @@ class Run:
             most = 4 if diagnostics.r_hat.max() < 1.05 else 2
             counters.next_check = math.ceil(counters.sampled * min(max(1.01 * shortfall, 1.07), most))
             status = f"Sampling (R-hat {diagnostics.r_hat.max():.3f}, ESS {diagnostics.ess_bulk.min():,.0f})"
+
+    def _bridges(self) -> bool:
+        """Start sampling again with jumps between the chains' modes, if there are any."""
+        counters = self.counters
+        if counters.bridges >= MAX_BRIDGES or (ensemble := bridged(self.warmup.ensemble, self.store.draws)) is None:
+            return False
+        self.warmup.ensemble = ensemble
+        self.store.clear()
+        counters.bridges, counters.several_modes = counters.bridges + 1, False
+        # The first of them go to settling each mode's share of the chains, which R-hat must see past.
+        counters.next_check = 2 * self._expected_draws()
+        return True
 
     def _expected_draws(self) -> int:
         return math.ceil(max(2 * resources.MIN_ESS_PER_CHAIN, self.limits.ess / self.settings.chains / 2))
