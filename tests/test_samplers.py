@@ -294,7 +294,7 @@ def test_one_slow_parameter_among_many_lengthens_trajectories_only_if_it_is_far_
     for _ in range(60):
         positions.append(positions[-1] * np.cos(2 / sds) + generator.normal(size=(64, 301)) * sds * np.sin(2 / sds))
     point = Point(np.stack(positions, axis=1), *[None] * 4)
-    assert low <= hmc._best_length(HamiltonianState(point, None, 0.25), 8.0) <= high
+    assert low <= hmc._best_length(HamiltonianState(point, None, 0.25), 8.0, 0.0) <= high
 
 
 @pytest.mark.parametrize(("ess", "converges"), [(3200, True), (400_000, False)])

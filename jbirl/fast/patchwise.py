@@ -25,12 +25,12 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, ScalarLike
 
 from jbirl.core.sparse import add_up, take_rows
-from jbirl.core.tracing import AnyArray, lanes_last, pytree
+from jbirl.core.tracing import AnyArray, pytree
 from jbirl.fast.patches import Patches
 from jbirl.fast.shortcut import shortcut
 from jbirl.fast.values import ValueTarget
 from jbirl.inference.hamiltonian import STEP_SIZE
-from jbirl.inference.sampler import APPROACH, Ensemble, Info, Phase, StepOnce, Trace, normals_and_uniforms
+from jbirl.inference.sampler import APPROACH, Ensemble, Info, Phase, StepOnce, Trace, in_lanes, normals_and_uniforms
 from jbirl.inference.target import Point, Position, Target
 from jbirl.mdp.kernel import at_best_slot, slot_max
 from jbirl.mdp.moves import PerSlot, PerState
@@ -139,12 +139,7 @@ class Patchwise:
         return ensemble._replace(tuning=ensemble.tuning._replace(gain=phase.gain))
 
 
-def _like_a_transition(lanes: Any) -> tuple[PatchState, Info]:
-    number = lanes[0].point.log_density
-    return lanes[0], Info(number, number > 0, number)
-
-
-@functools.partial(lanes_last, like=_like_a_transition)
+@in_lanes
 def _transition(shared: tuple[PatchTarget, PatchTuning], lanes: Any) -> tuple[PatchState, Info]:
     (target, tuning), (state, momenta, uniforms) = shared, lanes
     patches, blank = target.patches, jnp.zeros((*target.patches.sizes.shape, momenta.shape[-1]), momenta.dtype)

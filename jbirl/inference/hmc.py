@@ -6,7 +6,6 @@ gradient, and the Metropolis test uses its exact density.
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -16,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, ScalarLike
 
-from jbirl.core.tracing import AnyArray, lanes_last
+from jbirl.core.tracing import AnyArray
 from jbirl.inference import hamiltonian, reflection
 from jbirl.inference.bridges import JUMP_SHARE, JUMPS
 from jbirl.inference.hamiltonian import FINE_METRIC, METRIC, ROUGH_METRIC, STEP_SIZE, HamiltonianState
@@ -29,6 +28,7 @@ from jbirl.inference.sampler import (
     StepOnce,
     Trace,
     forgetting_density,
+    in_lanes,
     metropolis,
     normals_and_uniforms,
 )
@@ -87,7 +87,9 @@ class HMC:
         state, metric = hamiltonian.learn(phase, trace, target, state, tuning.metric)
         tuning = tuning._replace(metric=metric)
         if phase.name in (METRIC, FINE_METRIC, STEP_SIZE):
-            tuning = tuning._replace(length=_best_length(trace.state, tuning.leapfrogs))
+            tuning = tuning._replace(
+                length=_best_length(trace.state, tuning.leapfrogs, target.cost / (target.gradient_cost + target.size))
+            )
         if phase.name == STEP_SIZE:
             return Ensemble(target, tuning, state)
 
@@ -135,12 +137,7 @@ def _refreshed(ensemble: Ensemble, step: StepOnce) -> HamiltonianState:
     return step(Ensemble(target, tuning._replace(leapfrogs=0.0), blank))
 
 
-def _like_a_transition(lanes: Any) -> tuple[HamiltonianState, Info]:
-    state = lanes[0]
-    return state, Info(state.step_size, state.step_size > 0, state.step_size)
-
-
-@functools.partial(lanes_last, like=_like_a_transition)
+@in_lanes
 def _transition(shared: tuple[Target, HMCTuning, Array, Array], lanes: Any) -> tuple[HamiltonianState, Info]:
     (target, tuning, leapfrogs, is_jump), (state, momentum, (jitter, uniform)) = shared, lanes
     metric, moving = tuning.metric, jnp.asarray(tuning.leapfrogs) > 0
@@ -187,10 +184,11 @@ def _transition(shared: tuple[Target, HMCTuning, Array, Array], lanes: Any) -> t
     return state, Info(acceptance, diverged & ~is_jump, kinetic - point.log_density)
 
 
-def _best_length(states: HamiltonianState, leapfrogs: float) -> float:
+def _best_length(states: HamiltonianState, leapfrogs: float, overhead: float) -> float:
     """The trajectory length that brings the highest R-hat down soonest, if each parameter swings like a Gaussian's.
 
     One that suits the slowest parameter can swing the rest to their mirror images, which the folded R-hat sees through.
+    `overhead` is what the exact density at its end costs, in leapfrogs.
     """
     position = states.point.position
     jumps = np.diff(position, axis=1)
@@ -204,7 +202,7 @@ def _best_length(states: HamiltonianState, leapfrogs: float) -> float:
     def cost(factor: float) -> float:
         cosines = np.cos(factor * angles)
         times = 2 / (TARGET_ACCEPTANCE * (1 - np.mean([cosines, cosines**2], axis=1))) - 1
-        return factor * np.linalg.norm(times.ravel(), NORM_OF_TIMES)
+        return (factor * max(leapfrogs, 1) + overhead) * np.linalg.norm(times.ravel(), NORM_OF_TIMES)
 
     return length * min(LENGTH_FACTORS, key=cost)
 

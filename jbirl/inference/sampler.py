@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jbirl.core.tracing import lanes_last
 from jbirl.inference.target import Point, Target
 
 T = TypeVar("T")
@@ -94,6 +95,16 @@ class Sampler(Protocol):
 
     def prepare(self, phase: Phase, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         """For the next phase, whose target may have another density."""
+
+
+def in_lanes(transition: Callable[[Any, Any], tuple[T, Info]]) -> Callable[[Any, Any], tuple[T, Info]]:
+    """`lanes_last` for a function of what chains share, and of a tuple that begins with their state."""
+
+    def like(lanes: Any) -> tuple[T, Info]:
+        number = lanes[0].point.log_density
+        return lanes[0], Info(number, number > 0, number)
+
+    return lanes_last(transition, like)
 
 
 def metropolis(current: T, proposed: T, log_density: Array, log_ratio: Array, uniform: Array) -> tuple[T, Array]:

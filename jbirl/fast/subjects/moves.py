@@ -16,13 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, ScalarLike
 
-from jbirl.core.tracing import AnyArray, lanes_last
+from jbirl.core.tracing import AnyArray
 from jbirl.fast.subjects.proposals import UNIFORMS, Proposals
 from jbirl.fast.subjects.surrogates import HOPELESS, HOPELESS_AN_ARGUMENT
 from jbirl.fast.subjects.target import Solved, SubjectTarget, Terms
 from jbirl.inference.hamiltonian import DIVERGENT_ENERGY
 from jbirl.inference.metric import Metric
-from jbirl.inference.sampler import Info, metropolis, normals_and_uniforms
+from jbirl.inference.sampler import Info, in_lanes, metropolis, normals_and_uniforms
 from jbirl.inference.target import Point, Position
 from jbirl.model.subject_likelihood import PerSubject
 
@@ -79,12 +79,7 @@ def iterate(
     return _transition((target, tuning, move), (state, normals.reshape(2, -1), uniforms.reshape(-1, subjects)))
 
 
-def _like_a_transition(lanes: Any) -> tuple[BlockState, Info]:
-    number = lanes[0].point.log_density
-    return lanes[0], Info(number, number > 0, number)
-
-
-@functools.partial(lanes_last, like=_like_a_transition)
+@in_lanes
 def _transition(shared: tuple[SubjectTarget, BlockTuning, Array], lanes: Any) -> tuple[BlockState, Info]:
     (target, tuning, move), (state, (momentum, spare), uniforms) = shared, lanes
     population, is_together, is_exact = target.population, move % 2 == TOGETHER, move >= ALONE_EXACTLY
@@ -154,7 +149,7 @@ def _trajectory(
 def _centred(
     target: SubjectTarget, tuning: BlockTuning, momentum: Position, jitter: Array, uniform: Array, state: BlockState
 ) -> BlockState:
-    is_shared, leapfrogs = target.moves_likelihood[:, None], tuning.leapfrogs[CENTRED]
+    is_shared, leapfrogs = target.is_held[:, None], tuning.leapfrogs[CENTRED]
     step_size = jitter * state.steps[CENTRED, 0]
 
     def leapfrog(index: Array, flight: tuple[Array, ...]) -> tuple[Array, ...]:

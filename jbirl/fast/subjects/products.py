@@ -126,5 +126,5 @@ def in_products(model: Model, target: SubjectTarget) -> ProductTarget | None:
     population, width = target.population, target.population.design.shape[1]
     effects = population.first_effect + width * target.alpha_row + np.arange(width)
     is_held = np.isin(population.places, [target.arguments[target.alpha_row], *effects])
-    target = dataclasses.replace(target, moves_likelihood=target.moves_likelihood | is_held)
+    target = dataclasses.replace(target, is_held=target.is_held | is_held)
     return ProductTarget(**vars(target)).flattened()

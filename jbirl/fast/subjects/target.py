@@ -68,7 +68,7 @@ class SubjectTarget(ModelTarget):
     # The posterior's sd in each coordinate, as far as it is known.
     scale: Float[AnyArray, " parameters"]
     # The hyperparameters' coordinates that the centred move holds, such as those on which a shared parameter depends.
-    moves_likelihood: Bool[AnyArray, " hyper"]
+    is_held: Bool[AnyArray, " hyper"]
     # Choices fix α × weight, a ridge that no quadratic follows. So where α is inferred, its place among the
     # arguments; and those that are then held in units of 1 / the typical α.
     alpha_row: int | None = static()
@@ -143,7 +143,7 @@ class SubjectTarget(ModelTarget):
         """Shared weights keep their values while the typical α changes their units. And the log Jacobian of that."""
         if self.alpha_row is None or self.alpha_row >= self.population.shape[0]:
             return scaled, 0.0
-        index, gain = self.coordinates.alpha_index, (self.moves_likelihood * self.coordinates.alpha_gain)[:, None]  # type: ignore[operator]
+        index, gain = self.coordinates.alpha_index, (self.is_held * self.coordinates.alpha_gain)[:, None]  # type: ignore[operator]
         alpha = self.coordinates.prior.constrain(scaled).values[index]
         ratio = jnp.hypot(1, alpha * gain) / jnp.hypot(1, theta[index] * gain)
         return scaled * ratio, jnp.log(ratio).sum(0)
@@ -340,7 +340,7 @@ def subject_target(model: Model, likelihood: SubjectLikelihood) -> SubjectTarget
         arguments=arguments,
         links=Links.of(survey.low[arguments], survey.high[arguments]),
         scale=spread,
-        moves_likelihood=_moves_likelihood(population),
+        is_held=_is_shared(population),
         alpha_row=row,
         is_scaled=tuple(is_plain[arguments].tolist()),
         subjects_have_modes=model.expert.remembers,
@@ -348,7 +348,7 @@ def subject_target(model: Model, likelihood: SubjectLikelihood) -> SubjectTarget
     )
 
 
-def _moves_likelihood(population: Population) -> Bool[np.ndarray, " hyper"]:
+def _is_shared(population: Population) -> Bool[np.ndarray, " hyper"]:
     is_shared = np.arange(population.hyperprior.size) < population.pooled
     is_shared[population.varying] = False
     for block, indices in zip(population.hyperprior.blocks, population.hyperprior.indices, strict=True):
