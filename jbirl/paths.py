@@ -89,12 +89,14 @@ def targets_of(model: Model, *, follows_gradients: bool) -> list[Target]:
     from_mode = concave.of_soft_world(world, likelihood, gradient) if isinstance(likelihood, WorldLikelihood) else None
     general = from_mode or RewardTarget.of(world, likelihood, gradient, walled=follows_gradients)
     in_values = values.target(world, likelihood) if follows_gradients else None
-    if in_values is not None and in_values.size >= MIN_PATCHED_STATES:
+    if in_values is None:
+        return [general]
+    in_patches = None
+    if in_values.size >= MIN_PATCHED_STATES:
         from jbirl.fast import patchwise
 
-        if (in_patches := patchwise.target(world, in_values)) is not None:
-            return [in_patches]
-    return [general] if in_values is None or in_values.size > MAX_DENSE_VALUES else [in_values, general]
+        in_patches = patchwise.target(world, in_values)
+    return [*filter(None, [in_patches, in_values.size <= MAX_DENSE_VALUES and in_values]), general]
 
 
 def float32_error_of(model: Model) -> float:

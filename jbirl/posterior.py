@@ -244,7 +244,7 @@ class Posterior:
             )
         if counters.temperings and self.converged:
             cautions.append("Tempering from the prior looked for separate modes, in groups that shared no chain.")
-        if counters.bridges and self.converged:
+        if counters.has_jumps and self.converged:
             cautions.append(
                 "Some chains settled apart, so jumps between them were added. The posterior may have several modes, "
                 "which its means and sds would hide: look at the marginals."

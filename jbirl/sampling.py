@@ -20,6 +20,7 @@ from jbirl.inference.policywalk import PolicyWalk
 from jbirl.inference.progress import Progress, progress_display
 from jbirl.inference.run import Limits, Run
 from jbirl.inference.sampler import Sampler
+from jbirl.inference.target import Target
 from jbirl.inference.warmup import explorers_for
 from jbirl.model.possible import require_possible
 from jbirl.paths import needs_float64, targets_of
@@ -51,7 +52,8 @@ def sample(
     """Draw from the posterior until the chains agree and every parameter has a bulk ESS of `ess`.
 
     If `max_draws` a chain or `max_seconds` after compilation come first, or the chains stay in separate modes, it
-    raises `NotConvergedError`, unless `allow_unconverged`. Draws are thinned to stay within `draw_memory_mb`.
+    raises `NotConvergedError`, unless `allow_unconverged`. By default a run that is nearly there goes on for longer.
+    Draws are thinned to stay within `draw_memory_mb`.
     `resume` goes on with a run of the same problem and key, and `on_checkpoint` is given something to resume from
     every few seconds. `warm_start` begins from the chains and tuning of a run on the same model with other
     demonstrations.
@@ -66,8 +68,7 @@ def sample(
     with progress_display(progress) as display:
         precision = "float64" if needs_float64(problem) else "float32"
         targets = targets_of(problem, follows_gradients=sampler.follows_gradients)
-        if isinstance(sampler, HMC):
-            sampler = targets[0].own_sampler or sampler
+        sampler_for = _own_or(sampler)
         if chains is None and (before := earlier or warm) is not None:
             chains = before.settings.chains
         elif chains is None:
@@ -80,7 +81,10 @@ def sample(
             _require_same_model(warm_start, problem, settings)
         limits = Limits(
             ess,
-            max_draws or math.ceil(sampler.draws_an_effective_sample * max(resources.MIN_ESS_PER_CHAIN, ess / chains)),
+            max_draws
+            or math.ceil(
+                sampler_for(targets[0]).draws_an_effective_sample * max(resources.MIN_ESS_PER_CHAIN, ess / chains)
+            ),
             math.inf if max_seconds is None else max_seconds,
             draw_memory_mb or resources.DRAW_MEMORY_MB,
             1 if max_draws else REPRIEVE,
@@ -92,7 +96,7 @@ def sample(
                 pooled = _pilot_draws(pilot, seed, explorers_for(chains), display)
             starts = targets[0].starts_near(seed, pooled, len(pilot.subjects))  # type: ignore[attr-defined]
         with jax.enable_x64(settings.precision == "float64"):
-            run = Run(targets, problem.parameters, sampler, settings, limits, on_checkpoint, display)
+            run = Run(targets, problem.parameters, sampler_for, settings, limits, on_checkpoint, display)
             run.begin(earlier, warm, starts)
             checkpoint, diagnostics = run.finish()
     prior_sd = problem.joint_prior.survey().sd
@@ -101,6 +105,11 @@ def sample(
     if not allow_unconverged:
         posterior.require_converged()
     return posterior
+
+
+def _own_or(sampler: Sampler) -> Callable[[Target], Sampler]:
+    """The default gives way to a target's own."""
+    return lambda target: (isinstance(sampler, HMC) and target.own_sampler) or sampler
 
 
 def _pilot_of(problem: Problem) -> Problem:
@@ -118,7 +127,13 @@ def _pilot_draws(problem: Problem, seed: list[int], chains: int, display: Progre
     limits = Limits(1, PILOT_DRAWS, math.inf, resources.DRAW_MEMORY_MB)
     with jax.enable_x64(settings.precision == "float64"):
         run = Run(
-            targets_of(problem, follows_gradients=True), problem.parameters, HMC(), settings, limits, None, display
+            targets_of(problem, follows_gradients=True),
+            problem.parameters,
+            _own_or(HMC()),
+            settings,
+            limits,
+            None,
+            display,
         )
         run.begin(None, None)
         return run.finish()[0].draws

@@ -47,6 +47,9 @@ def test_each_drivers_polynomial_is_right_inside_its_ball_and_gives_way_beyond_i
     np.testing.assert_allclose(slopes, exact_slopes, atol=0.02 * np.abs(exact_slopes).max())
     assert 0.1 < np.mean(np.abs(ours - exact) < 1e-9) < 0.9
     assert np.abs(eased - exact).max() > 0.01
+    for ball in (ball for own in balls for ball in own):
+        far = ball.centre[:, None] + np.linalg.solve(ball.whitening, 100 * offsets)
+        assert ball(far).max() < ball(ball.centre[:, None])[0] - 100
 
 
 def test_nuts_and_an_inferred_alpha_take_no_polynomial():

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import assert_agrees, ferry_problem, midpoints, moments
@@ -78,11 +79,33 @@ def test_more_modes_than_the_chains_can_vouch_for_are_never_called_converged(lea
     assert raised.value.posterior.draws.shape[1] < 2000
 
 
-def test_a_run_resumes_exactly_among_jumps():
-    run = functools.partial(fit, jax.random.key(0), gates([60, 60, 0, 60]), allow_unconverged=True)
-    broken = run(max_draws=300)
-    assert broken.checkpoint.counters.bridges == 1 and not broken.converged
-    np.testing.assert_array_equal(run(resume=broken).draws[:, :500], run().draws[:, :500])
+@pytest.mark.slow
+def test_a_run_resumes_exactly_among_jumps_and_is_not_converged_while_they_settle(monkeypatch):
+    monkeypatch.setattr("jbirl.inference.run.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("jbirl.inference.run.CHECKPOINT_SHARE", np.inf)
+    checkpoints, run = [], functools.partial(fit, jax.random.key(0), gates([60, 60, 0, 60]), ess=100)
+    unbroken = run(on_checkpoint=checkpoints.append)
+    last = [checkpoint for checkpoint in checkpoints if checkpoint.counters.is_settling][-1]
+    np.testing.assert_array_equal(run(resume=last).draws, unbroken.draws)
+    stopped = run(resume=last, max_draws=last.counters.next_check, allow_unconverged=True)
+    assert stopped.diagnostics.r_hat.max() <= 1.01 and not stopped.converged
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_the_way_out_of_a_narrow_mode_is_not_kept(seed):
+    """Two modes are equally high, and the one below 0 has an 8,000th of the other's volume."""
+
+    def reward(theta):
+        gaps = jnp.concatenate([theta[:1] ** 2 - 1, theta[1:] * jnp.where(theta[0] < 0, 20, 1), jnp.zeros(1)])
+        return jnp.stack([gaps, 0 * gaps], axis=1)
+
+    p = np.zeros((5, 2, 5))
+    p[:4, :, 4] = 1
+    mdp = jb.MDP.from_dense(p, 0.9)
+    demos = jb.Demonstrations.from_counts(mdp, [[5000, 5000]] * 4 + [[0, 0]])
+    posterior = fit(jax.random.key(seed), jb.Problem(mdp, demos, reward=jb.RewardFunction(reward, list("abcd"))))
+    assert (posterior.draws[..., 0] < 0).mean() < 0.001
 
 
 @pytest.mark.slow
@@ -90,7 +113,7 @@ def test_groups_that_tempering_leaves_apart_do_not_converge(monkeypatch):
     """With no stages between prior and posterior, each group ends on copies of its own best start."""
     monkeypatch.setattr(tempering, "KEPT", 0)
     monkeypatch.setattr(tempering, "MAX_PARTICLES", 0)
-    monkeypatch.setattr("jbirl.inference.run.MAX_BRIDGES", 0)
+    monkeypatch.setattr("jbirl.inference.bridges.MOST_JUMPS", 0)
     posterior = fit(jax.random.key(0), gates([60] * GATES), allow_unconverged=True)
     assert "several modes" in posterior.verdict()
 

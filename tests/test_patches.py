@@ -25,7 +25,7 @@ def walks_in(mdp, episodes, **model):
 @pytest.mark.parametrize(("seed", "on"), [(0, "occupying"), (1, "arrival"), (2, "occupying")])
 def test_a_turn_changes_each_term_through_one_patch_and_the_terms_make_up_the_density(seed, on):
     mdp, generator = random_mdp(seed, states=30, successors=1, terminal=2), np.random.default_rng(seed)
-    (target,) = paths.targets_of(walks_in(mdp, 5, reward_on=on), follows_gradients=True)
+    target = paths.targets_of(walks_in(mdp, 5, reward_on=on), follows_gradients=True)[0]
     moved, felt, sizes = target.patches.moved, target.patches.felt, target.patches.sizes
     assert (np.take_along_axis(sizes, moved, axis=1) == 1).any(axis=0).all() and sizes.max() > 2
     values, blank = generator.normal(size=(30, 1)), np.zeros((*target.successors.state.shape, 1))
@@ -73,5 +73,24 @@ def test_patches_agree_with_nuts_and_resume(model, tmp_path):
     np.testing.assert_array_equal(ours.draws, jb.sample(key, problem, progress=False).draws[:, : ours.draws.shape[1]])
     theirs = jb.sample(key, problem, jb.NUTS(), ess=3000, progress=False)
     assert_agrees(ours, theirs.mean, theirs.sd, theirs.sd / np.sqrt(theirs.diagnostics.ess_bulk))
-    more = problem.with_demos(walks_in(problem.mdp, 9).demos)
-    assert jb.sample(key, more, warm_start=ours, progress=False).converged
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("patches_at_any_size")
+def test_a_warm_start_takes_the_patches_of_its_own_data():
+    few, more = (walks_in(jb.grid_world(5, slip=0, discount=0.8), episodes) for episodes in (1, 30))
+    earlier = jb.sample(jax.random.key(0), few, progress=False)
+    warm = jb.sample(jax.random.key(0), more, warm_start=earlier, progress=False)
+    patches = len(paths.targets_of(more, follows_gradients=True)[0].patches.places[0])
+    assert earlier.checkpoint.arrays["state.stretch"].shape[1] != patches
+    assert warm.checkpoint.arrays["state.stretch"].shape[1] == patches
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_patches_give_way_at_a_discount_near_1():
+    """Where a loop pays, values are then a hundred times as wide as elsewhere."""
+    mdp, expert = jb.grid_world(18, slip=0, discount=0.99), jb.Boltzmann(5.0)
+    policy = expert.policy(mdp, np.random.default_rng(0).normal(size=mdp.n_states))
+    problem = jb.Problem(mdp, jb.simulate(jax.random.key(0), mdp, policy, episodes=100, steps=10), expert=expert)
+    assert "patches" in jb.sample(jax.random.key(0), problem, chains=8, progress=False).checkpoint.counters.forecasts

@@ -168,9 +168,7 @@ def test_a_varying_alpha_beside_a_shared_weight_agrees_with_nested_quadrature():
     ],
 )
 def test_the_centred_move_holds_every_coordinate_that_a_shared_parameter_depends_on(model, held):
-    found = targets_of(jb.Problem(cases.ferry(), study(ferry_counts()), **model), follows_gradients=True)[
-        0
-    ].is_held
+    found = targets_of(jb.Problem(cases.ferry(), study(ferry_counts()), **model), follows_gradients=True)[0].is_held
     assert found[: len(held)].tolist() == held and not found[len(held) :].any()
 
 

@@ -27,6 +27,8 @@ class Patches:
     felt: Int[AnyArray, "turns states"]
     # The states in each patch. 0 is for padding, and the last number in each turn, which stands for none.
     sizes: Float[AnyArray, "turns patches"]
+    # The turn and the number of each patch that there is.
+    places: tuple[Int[AnyArray, " all"], ...]
 
     @staticmethod
     def of(model: Model, matters: Bool[np.ndarray, " states"], alpha: float) -> Patches | None:
@@ -49,7 +51,7 @@ class Patches:
                 felt.append((readers > 0) @ numbers - 1)
         width = np.max(moved) + 2
         sizes = np.array([np.bincount(turn[turn >= 0], minlength=width) for turn in moved], float)
-        return Patches(np.mod(moved, width), np.mod(felt, width), sizes)
+        return Patches(np.mod(moved, width), np.mod(felt, width), sizes, np.nonzero(sizes))
 
 
 def _levels(ties: csr_array) -> Iterator[csr_array]:

@@ -92,8 +92,6 @@ class PatchState(NamedTuple):
 
 class PatchTuning(NamedTuple):
     first_steps: Float[AnyArray, " patches"]
-    places: Any
-    """Of the patches, in a table of turns and numbers."""
     gain: ScalarLike
 
 
@@ -107,8 +105,8 @@ class Patchwise:
         return PHASES
 
     def start(self, target: Any, point: Point) -> Ensemble:
-        sizes = target.patches.sizes[places := np.nonzero(target.patches.sizes)]
-        tuning = PatchTuning(FIRST_STEP * np.median(target.spread) / sizes**0.25, places, 0.0)
+        sizes = target.patches.sizes[target.patches.places]
+        tuning = PatchTuning(FIRST_STEP * np.median(target.spread) / sizes**0.25, 0.0)
         # From equal heights no move is followed.
         state = PatchState(point, np.ones_like(point.position), np.ones((len(point.position), len(sizes))))
         return Ensemble(target, tuning, state)
@@ -143,7 +141,7 @@ class Patchwise:
 def _transition(shared: tuple[PatchTarget, PatchTuning], lanes: Any) -> tuple[PatchState, Info]:
     (target, tuning), (state, momenta, uniforms) = shared, lanes
     patches, blank = target.patches, jnp.zeros((*target.patches.sizes.shape, momenta.shape[-1]), momenta.dtype)
-    steps = blank.at[tuning.places].set(tuning.first_steps[:, None] * state.stretch)
+    steps = blank.at[patches.places].set(tuning.first_steps[:, None] * state.stretch)
 
     def one_round(carry: Any, uniforms: Array) -> tuple[Any, None]:
         values, heights, momenta, taken = carry
@@ -164,9 +162,9 @@ def _transition(shared: tuple[PatchTarget, PatchTuning], lanes: Any) -> tuple[Pa
         (values, _), (momenta, goes) = jax.lax.scan(one_turn, (values, target.energies(values, of_jacobian)), turns)
         return (values, heights, momenta, taken + goes), None
 
-    start = state.point.position, state.heights, blank.at[tuning.places].set(momenta), blank
+    start = state.point.position, state.heights, blank.at[patches.places].set(momenta), blank
     values, heights, _, taken = jax.lax.scan(one_round, start, uniforms)[0]
-    acceptance = taken[tuning.places] / ROUNDS
+    acceptance = taken[patches.places] / ROUNDS
     stretch = state.stretch * jnp.exp(tuning.gain * (acceptance - TARGET_ACCEPTANCE))
     point = target.evaluate(values, state.point.guess)
     nothing = jnp.full_like(point.log_density, jnp.nan)

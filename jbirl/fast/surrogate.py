@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import chdtri
 
-from jbirl.core.tracing import AnyArray, namespace, pytree, static
+from jbirl.core.tracing import AnyArray, pytree, static
 from jbirl.fast.polynomials import factors_of, terms_at
 from jbirl.inference.target import Point, Points
 from jbirl.mdp.moves import PerLane, PerState
@@ -64,11 +64,14 @@ class Polynomial:
         return (self.whitening[..., None] * (theta - self.centre[:, None])).sum(1)
 
     def terms(self, theta: Any) -> Any:
-        """Beyond the ball, those above the second degree stay as they are, so that the density goes on falling."""
-        offsets, factors = self.offsets(theta), factors_of(len(theta), self.degree)
-        inside, low = offsets / (offsets**2).sum(0).clip(1) ** 0.5, (factors > 0).sum(axis=1) <= 2
-        parts = terms_at(offsets, factors[low, -2:]), terms_at(inside, factors[~low])
-        return namespace(theta).concatenate(parts)
+        """At the nearest point of the ball."""
+        offsets = self.offsets(theta)
+        return terms_at(offsets / (offsets**2).sum(0).clip(1) ** 0.5, factors_of(len(theta), self.degree))
+
+    def __call__(self, theta: Float[Any, "parameters lanes"]) -> Float[Any, "*several lanes"]:
+        """Beyond the ball it falls as the Gaussian that the ball was drawn for, since the polynomial might rise."""
+        beyond = (self.offsets(theta) ** 2).sum(0).clip(1) - 1
+        return (self.coefficients[..., None] * self.terms(theta)).sum(-2) - reach_of(len(theta)) ** 2 / 2 * beyond
 
 
 @pytree
@@ -76,7 +79,7 @@ class PolynomialLikelihood(Likelihood):
     polynomial: Polynomial
 
     def __call__(self, theta: Theta, guess: PerState | None = None) -> tuple[PerLane, PerState]:
-        total = jnp.matmul(self.polynomial.coefficients, self.polynomial.terms(theta), precision="highest")
+        total = self.polynomial(theta)
         return total, jnp.zeros_like(total)[None]
 
     @property
@@ -106,6 +109,7 @@ def confirmed_polynomial(exact: Likelihood, at: Callable[[Points], Point]) -> Po
     return PolynomialLikelihood(exact.space, polynomial)
 
 
+@functools.cache
 def reach_of(size: int) -> float:
     """The radius, in sds, that holds all but the tails of a Gaussian."""
     return math.sqrt(chdtri(size, BEYOND_TAILS))

@@ -35,7 +35,7 @@ class Chains:
         self.count, self.block = count, block
         self._words = np.random.SeedSequence(list(seed)).generate_state(2)
         self._padded = -(-count // len(devices)) * len(devices)
-        self._sampler, self._mesh = sampler, mesh
+        self.sampler, self._mesh = sampler, mesh
         self._everywhere = NamedSharding(mesh, SHARED)
         self._uploaded: dict[int, tuple[Any, Array]] = {}
 
@@ -44,7 +44,7 @@ class Chains:
         target, tuning = self._on_devices((ensemble.target, ensemble.tuning))
         state, shares = in_precision(ensemble.state), (first + np.arange(self.block)) * GOLDEN_RATIO % 1
         program, turns = (
-            _program(self._sampler, self._mesh, self._sampler.follows_gradients and ensemble.target.is_small),
+            _program(self.sampler, self._mesh, self.sampler.follows_gradients and ensemble.target.is_small),
             [],
         )
         for lowest in range(0, len(state.point.position), self.count):

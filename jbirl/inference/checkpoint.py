@@ -53,7 +53,6 @@ class Counters:
     power: float = 1.0
     """Of the likelihood. It is below 1 only while tempering."""
     temperings: int = 0
-    bridges: int = 0
     restarts: int = 0
     """The chains that were replaced by a copy of another, outside tempering."""
     may_share_ancestors: bool = False
@@ -70,6 +69,9 @@ class Counters:
     watched: Sequence[int] = ()
     """The parameters that were furthest from convergence at the last full check."""
     several_modes: bool = False
+    has_jumps: bool = False
+    is_settling: bool = False
+    """Whether the draws began with new jumps, so that they will be dropped once the chains agree."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from jbirl.inference import race, resources
 from jbirl.inference.bridges import bridged
 from jbirl.inference.chains import Chains, without_guesses
 from jbirl.inference.checkpoint import Checkpoint, Counters, Settings, named_arrays, restored
-from jbirl.inference.diagnostics import Diagnostics, diagnose, has_several_modes
+from jbirl.inference.diagnostics import MAX_R_HAT, Diagnostics, diagnose, has_several_modes
 from jbirl.inference.progress import Progress
 from jbirl.inference.sampler import Ensemble, Info, Sampler, Trace
 from jbirl.inference.store import DrawStore
@@ -27,7 +27,7 @@ CHECKPOINT_SECONDS = 3.0
 CHECKPOINT_SHARE = 0.05
 # The draws a chain after which modes that no chain has left end the run.
 DRAWS_TO_CROSS = 800
-R_HAT_OF_MODES, MAX_BRIDGES = 1.02, 2
+R_HAT_OF_MODES = 1.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Run:
         self,
         targets: Sequence[Target],
         names: Sequence[str],
-        sampler: Sampler,
+        sampler_for: Callable[[Target], Sampler],
         settings: Settings,
         limits: Limits,
         on_checkpoint: Callable[[Checkpoint], None] | None,
@@ -58,7 +58,8 @@ class Run:
     ) -> None:
         self.targets, self.settings, self.limits = {target.name: target for target in targets}, settings, limits
         self.on_checkpoint, self.progress, self.checkpoint_due = on_checkpoint, progress, 0.0
-        self.sampler, self.first, self.names = sampler, targets[0], names
+        self.sampler_for, self.first, self.names = sampler_for, targets[0], names
+        sampler = sampler_for(self.first)
         longest = max(phase.iterations for phase in sampler.phases(settings.chains, self.first))
         self.capacity = resources.draw_capacity(self.first, settings, limits.ess, limits.memory_mb, longest)
         block = resources.block_length(self.first, settings.chains)
@@ -74,7 +75,7 @@ class Run:
         if earlier is not None and counters.sampled:
             draws, stats = earlier.draws, earlier.stats
         self.store = DrawStore(counters, self.capacity, draws, stats)
-        self.warmup = warmup = Warmup(self.sampler, self.chains, counters, self.settings.seed, self.names)
+        self.warmup = warmup = Warmup(self.chains, counters, self.settings.seed, self.names)
         self.deadline = time.perf_counter() + self.limits.seconds
         before = earlier or warm_start
         target = searched = self.targets.get(before.counters.target, self.first) if before else self.first
@@ -94,7 +95,7 @@ class Run:
                 warmup.begin_warm(warm_start)
             else:
                 counters.inherited = counters.iteration = counters.sampled
-                counters.restarts = counters.temperings = counters.bridges = 0
+                counters.restarts = counters.temperings = 0
                 counters.may_share_ancestors = counters.several_modes = False
                 warmup.begin_afresh()
 
@@ -102,6 +103,7 @@ class Run:
         self.progress.update("Compiling")
         before = self.seconds["compilation"]
         with self._timed("compilation"):
+            self.chains.sampler = self.sampler_for(target)
             self.warmup.place(target, theta)
             self.chains.advance(self.warmup.ensemble, 0, 0)
         self.deadline += self.seconds["compilation"] - before
@@ -158,14 +160,18 @@ class Run:
                 diagnostics = self._check(everything=is_last)
             shortfall = diagnostics.shortfall(ess)
             is_last |= counters.sampled >= self.limits.draws and shortfall * counters.sampled > most_draws
-            if counters.several_modes and not counters.temperings and not is_last:
+            is_held = counters.sampled >= DRAWS_TO_CROSS and diagnostics.r_hat.max() > R_HAT_OF_MODES and not is_last
+            with_jumps = bridged(self.warmup.ensemble, self.store.draws) if is_held else None
+            if (counters.several_modes or with_jumps) and not counters.temperings and not is_last:
                 with self._timed("warm-up"):
                     self.warmup.begin_tempering(self.store.log_density[:, -20:].mean(axis=1))
                 self.store.clear()
                 counters.several_modes = False
                 return None
-            if not is_last and diagnostics.r_hat.max() > R_HAT_OF_MODES and self._bridges():
+            if with_jumps or (counters.is_settling and diagnostics.r_hat.max() <= MAX_R_HAT and not is_last):
+                self._sample_anew(with_jumps)
                 continue
+            counters.several_modes |= counters.is_settling and is_last
             if is_last or (counters.sampled >= DRAWS_TO_CROSS if counters.several_modes else shortfall <= 1):
                 return diagnose(self.store.draws) if len(diagnostics.r_hat) < self.first.size else diagnostics
             # A target is judged by what a default run needs, however high the ESS that is asked for.
@@ -177,17 +183,13 @@ class Run:
             counters.next_check = math.ceil(counters.sampled * min(max(1.01 * shortfall, 1.07), most))
             status = f"Sampling (R-hat {diagnostics.r_hat.max():.3f}, ESS {diagnostics.ess_bulk.min():,.0f})"
 
-    def _bridges(self) -> bool:
-        """Start sampling again with jumps between the chains' modes, if there are any."""
+    def _sample_anew(self, with_jumps: Ensemble | None) -> None:
+        """With new jumps, or once they have spread the chains over the modes. Ranks would hide that from R-hat."""
         counters = self.counters
-        if counters.bridges >= MAX_BRIDGES or (ensemble := bridged(self.warmup.ensemble, self.store.draws)) is None:
-            return False
-        self.warmup.ensemble = ensemble
+        self.warmup.ensemble = with_jumps or self.warmup.ensemble
         self.store.clear()
-        counters.bridges, counters.several_modes = counters.bridges + 1, False
-        # The first of them go to settling each mode's share of the chains, which R-hat must see past.
-        counters.next_check = 2 * self._expected_draws()
-        return True
+        counters.has_jumps, counters.is_settling, counters.several_modes = True, with_jumps is not None, False
+        counters.next_check = self._expected_draws()
 
     def _expected_draws(self) -> int:
         return math.ceil(max(2 * resources.MIN_ESS_PER_CHAIN, self.limits.ess / self.settings.chains / 2))
@@ -217,7 +219,10 @@ class Run:
         return Checkpoint(self.settings, dataclasses.replace(self.counters), arrays, draws, stats)
 
     def _is_tuned(self, other: Checkpoint) -> bool:
-        return not other.counters.phases and restored("tuning", self.warmup.ensemble.tuning, other.arrays) is not None
+        own = self.warmup.ensemble.tuning
+        if other.counters.phases or (theirs := restored("tuning", own, other.arrays)) is None:
+            return False
+        return jax.tree.all(jax.tree.map(lambda *pair: np.shape(pair[0]) == np.shape(pair[1]), own, theirs))
 
     def _restore(self, arrays: dict[str, np.ndarray]) -> bool:
         """False if the chains were not saved, or were those of another kind of sampler."""
@@ -250,7 +255,7 @@ class Run:
     def _work(self) -> float:
         """Of one iteration."""
         ensemble = self.warmup.ensemble
-        return len(ensemble.state.point.position) * self.sampler.work(ensemble)
+        return len(ensemble.state.point.position) * self.chains.sampler.work(ensemble)
 
     def _switches_to(self, name: str) -> bool:
         """Warm up again on the target of that name, unless it is the present one."""

@@ -103,7 +103,7 @@ class Target:
 
     @property
     def own_sampler(self) -> Any:
-        """One that knows how the density is made up, to take the default's place. Such a target has no rivals."""
+        """One that knows how the density is made up, to take the default's place."""
         return None
 
     # Where chains start

@@ -40,15 +40,16 @@ def explorers_for(chains: int, has_false_modes: bool = False) -> int:
 class Warmup:
     """The chains and their tuning. All else that it knows is in `counters` and `settled`, for a checkpoint to hold."""
 
-    def __init__(
-        self, sampler: Sampler, chains: Chains, counters: Counters, seed: Sequence[int], names: Sequence[str]
-    ) -> None:
-        self.sampler, self.chains, self.counters, self.seed = sampler, chains, counters, seed
-        self.names = names
+    def __init__(self, chains: Chains, counters: Counters, seed: Sequence[int], names: Sequence[str]) -> None:
+        self.chains, self.counters, self.seed, self.names = chains, counters, seed, names
         self.ensemble: Ensemble
         self.settled: State | None = None
         """While tempering, the chains as they were before, with their levels as their log densities."""
         self.explorers = explorers_for(chains.count)
+
+    @property
+    def sampler(self) -> Sampler:
+        return self.chains.sampler
 
     def place(self, target: Target, theta: Float[np.ndarray, "chains parameters"] | None = None) -> None:
         """Put untuned chains at `theta`, or at draws from the prior, wherever the likelihood is above 0."""
@@ -74,6 +75,7 @@ class Warmup:
             target, _, state = self.ensemble
             self.ensemble = self.ensemble._replace(state=state._replace(point=target.within_walls(state.point)))
         self.counters.phases, self.counters.levels = list(phases), ()
+        self.counters.has_jumps = self.counters.is_settling = False
         self._prepare()
 
     def begin_afresh(self) -> None:

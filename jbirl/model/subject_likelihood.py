@@ -218,7 +218,10 @@ def _in_block(theta: Theta, likelihood: WorldLikelihood, guess: PerState | None)
 
 @_in_block.defjvp
 def _by_theta(primals: Any, tangents: Any) -> Any:
-    """Lanes are independent, so one pass gives each one's gradient. Autodiff would store every block's tables."""
+    """Lanes are independent, so one pass gives each one's gradient. Autodiff would store every block's tables.
+
+    The likelihood holds only data, by which nothing is differentiated.
+    """
     theta, likelihood, guess = primals
     total, pull_back, found = jax.vjp(lambda theta: likelihood(theta, guess), theta, has_aux=True)
     change = (pull_back(jnp.ones_like(total))[0] * tangents[0]).sum(0)

@@ -54,8 +54,7 @@ class FittedTrips(TripsBySubject):
         if (polynomial := next(covering, None)) is None:
             total, gradient = self.each[subject](self.base + theta @ self.slopes)
             return total, lambda: np.append(self.slopes @ gradient(), [0, 0])
-        total = polynomial.coefficients @ polynomial.terms(theta[:, None])[:, 0]
-        return total, lambda: np.append(_gradient(polynomial, theta), [0, 0])
+        return polynomial(theta[:, None])[0], lambda: np.append(_gradient(polynomial, theta), [0, 0])
 
     def fit_to_all(self, pooled: Model, centre: Vector, root: Matrix, error: float) -> Polynomial | None:
         keys = np.unique(np.concatenate([trips.keys for trips in self.each]))
@@ -142,5 +141,5 @@ def _radius(polynomial: Polynomial, theta: Vector) -> float:
 def _gradient(polynomial: Polynomial, theta: Vector) -> Any:
     """By central differences, as [parameters, ...]."""
     steps = DIFFERENCE / np.linalg.norm(polynomial.whitening, axis=0)
-    up, down = (polynomial.terms(theta[:, None] + sign * np.diag(steps)) for sign in (1, -1))
-    return ((up - down) / (2 * steps)).T @ polynomial.coefficients.T
+    up, down = (polynomial(theta[:, None] + sign * np.diag(steps)) for sign in (1, -1))
+    return ((up - down) / (2 * steps)).T

@@ -23,7 +23,17 @@ from jbirl.fast.subjects.moves import (
     iterate,
 )
 from jbirl.fast.subjects.proposals import Proposals, Samples
-from jbirl.fast.subjects.schedule import EARLY, MODES, SUBJECTS, SURROGATES, costs_of, in_turn, next_schedule, tuned_for
+from jbirl.fast.subjects.schedule import (
+    CHOICE,
+    EARLY,
+    MODES,
+    SUBJECTS,
+    SURROGATES,
+    costs_of,
+    in_turn,
+    rescheduled,
+    tuned_for,
+)
 from jbirl.fast.subjects.target import SubjectTarget, Terms
 from jbirl.inference.hamiltonian import FINE_METRIC, METRIC, ROUGH_METRIC, STEP_SIZE, within_chains
 from jbirl.inference.metric import dense_metric, metric_width
@@ -37,6 +47,7 @@ PHASES = (
     Phase(SURROGATES, 30, 0.6),
     Phase(ROUGH_METRIC, 30, 0.5),
     Phase(METRIC, 40, 0.4),
+    Phase(CHOICE, 30, 0.3),
     Phase(FINE_METRIC, 50, 0.3),
     Phase(STEP_SIZE, 20, 0.2),
 )
@@ -60,7 +71,8 @@ class Blockwise:
         terms = 0 if target.surrogates.correction is None else target.surrogates.correction.terms
         lengths = {phase.name: stretch * phase.iterations for phase in PHASES}
         lengths[METRIC] = max(lengths[METRIC], SAMPLES_A_TERM * terms / chains)
-        phases = [phase for phase in PHASES if phase.name != MODES or target.subjects_have_modes]
+        is_needed = {MODES: target.subjects_have_modes, CHOICE: terms > 0}
+        phases = [phase for phase in PHASES if is_needed.get(phase.name, True)]
         return tuple(phase._replace(iterations=math.ceil(lengths[phase.name])) for phase in phases)
 
     def start(self, target: Any, point: Point) -> Ensemble:
@@ -83,6 +95,7 @@ class Blockwise:
             is_climbing=np.array(False),
             gain=0.0,
             refinement=np.array(1),
+            when_carried=np.zeros(2),
             chains=np.array(0),
         )
         state = BlockState(point, terms, terms, np.zeros((len(each), size)), steps, np.zeros(len(each), int))
@@ -103,15 +116,15 @@ class Blockwise:
         if not is_early:
             state = state._replace(steps=0 * state.steps + np.exp(np.log(late.steps).mean(axis=(0, 1))))
         if phase.name == STEP_SIZE:
-            return Ensemble(target, tuning._replace(schedule=next_schedule(phase, target, tuning, late)), state)
+            return rescheduled(phase, Ensemble(target, tuning, state), late)
         if phase.name not in (SUBJECTS, MODES) and (usable := np.isfinite(late.gradient).all(axis=(1, 2))).any():
             moved = within_chains(late.point.position[usable, :, :size]), within_chains(late.gradient[usable])
             tuning = tuning._replace(metric=tuning.metric.updated(*moved, np.zeros(size), arrived=not is_early))
         if (is_exact := late.move[0] >= ALONE_EXACTLY).any():
             seen = _proposals(late, is_exact)
             target = target.refitted(seen.theta.T, seen.slopes, seen.levels)
-        # The last fit would have fewer samples than the one before it.
-        if not is_early and (phase.name != FINE_METRIC or is_exact.any()):
+        # The last fits would have fewer samples than the one before them.
+        if not is_early and (phase.name not in (CHOICE, FINE_METRIC) or is_exact.any()):
             seen = _proposals(trace.state, slice(None))
             target = target.corrected(seen.theta.T, seen.totals, seen.levels)
         if is_early:
@@ -122,12 +135,11 @@ class Blockwise:
             tuning = tuning._replace(early=theta[np.arange(EARLY_POINTS) * len(theta) // EARLY_POINTS])
         standard = _standard(target, np.vstack([tuning.early, theta[:: 1 + len(theta) // MOST_POINTS]]))
         tuning = tuning._replace(
-            schedule=next_schedule(phase, target, tuning, late),
             proposals=Proposals.fitted(standard),
             widths=_widths(standard[:, EARLY_POINTS:]),
             refinement=np.array(_refinement(target, late)),
         )
-        return Ensemble(target, tuning, state)
+        return rescheduled(phase, Ensemble(target, tuning, state), late)
 
     def prepare(self, phase: Phase, ensemble: Ensemble, step: StepOnce) -> Ensemble:
         if phase.name == MODES:

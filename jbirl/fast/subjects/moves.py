@@ -27,7 +27,7 @@ from jbirl.inference.target import Point, Position
 from jbirl.model.subject_likelihood import PerSubject
 
 ALONE, TOGETHER, ALONE_EXACTLY, TOGETHER_EXACTLY, CENTRED = range(5)
-ACCEPTANCE = np.array([0.5, 0.6, 0.7, 0.75, 0.8])
+ACCEPTANCE = np.array([0.5, 0.5, 0.7, 0.75, 0.8])
 REFINED_SHARE = 1 / 3
 
 
@@ -64,6 +64,8 @@ class BlockTuning(NamedTuple):
     refinement: Int[AnyArray, ""]
     """Some moves together take this many times as many steps, each as much shorter. Where an sd is small, the subjects
     pin their typical value far more tightly, and a chain that came there with long steps could not leave."""
+    when_carried: Float[AnyArray, " 2"]
+    """While subjects try moving with the population: the slowest rate of mixing, and the step, from before."""
     chains: Int[AnyArray, ""]
     """While there are explorers, how many of them go on."""
 

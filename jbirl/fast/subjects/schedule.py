@@ -1,7 +1,8 @@
 """Which moves a hierarchy's chains make, how often, and with how many steps.
 
 Warm-up measures how fast the slowest parameter moves on the surrogates' gradient. If the exact gradient promises more
-for its cost, the chains take that instead.
+for its cost, the chains take that instead. Otherwise a few subjects then try moving with the population, in place of
+being carried, and go on so if that is faster.
 """
 
 from __future__ import annotations
@@ -22,14 +23,15 @@ from jbirl.fast.subjects.moves import (
     BlockTuning,
 )
 from jbirl.fast.subjects.target import SubjectTarget
-from jbirl.inference.hamiltonian import FINE_METRIC, METRIC, STEP_SIZE
-from jbirl.inference.sampler import APPROACH, Phase
+from jbirl.inference.hamiltonian import FINE_METRIC, STEP_SIZE
+from jbirl.inference.sampler import APPROACH, Ensemble, Phase
 
-SUBJECTS, MODES, SURROGATES = "subjects alone", "subjects' modes", "surrogates"
+SUBJECTS, MODES, SURROGATES, CHOICE = "subjects alone", "subjects' modes", "surrogates", "choice of moves"
 EARLY = SUBJECTS, APPROACH, MODES
 TURNS = 60
 # While they are tuned, the exact moves need many turns. After that, each kind has its share of the time.
 EXACT_TURNS = np.repeat([ALONE, ALONE_EXACTLY, TOGETHER_EXACTLY], [TURNS // 2, TURNS // 6, TURNS // 3])
+JOINT_TURNS = np.repeat([ALONE, TOGETHER], [TURNS // 5, TURNS - TURNS // 5])
 TIME_SHARES = np.array([0.25, 0, 0.15, 0.6])
 # On the surrogates, 15 or 27 subjects mix three times as fast if they move with the population, and 100 no faster.
 MIN_CARRIED_SUBJECTS = 100
@@ -62,30 +64,46 @@ def costs_of(target: Any, leapfrogs: Any) -> Float[np.ndarray, " 4"]:
     return values * target.cost + steps * _step_cost(target)
 
 
-def next_schedule(phase: Phase, target: SubjectTarget, tuning: BlockTuning, seen: BlockState) -> Schedule:
+def rescheduled(phase: Phase, ensemble: Ensemble, seen: BlockState) -> Ensemble:
     """After a phase that is not early."""
-    costs, is_carried = costs_of(target, tuning.leapfrogs), target.population.shape[1] >= MIN_CARRIED_SUBJECTS
+    (target, tuning, state), rates = ensemble, _rates(seen)
+    if phase.name == CHOICE:
+        tuning = tuning._replace(when_carried=np.array([rates.min(), state.steps[0, TOGETHER, 0]]))
+    schedule = _next_schedule(phase, target, tuning, rates)
+    if _is_joint(tuning.schedule) and not _is_joint(schedule):
+        state = state._replace(steps=np.where(np.arange(5)[:, None] == TOGETHER, tuning.when_carried[1], state.steps))
+    return Ensemble(target, tuning._replace(schedule=schedule), state)
+
+
+def _next_schedule(phase: Phase, target: Any, tuning: BlockTuning, rates: np.ndarray) -> Schedule:
+    costs, schedule = costs_of(target, tuning.leapfrogs), np.asarray(tuning.schedule)
     if phase.name == SURROGATES:
         # Surrogates say nothing of probabilities, and with many parameters a quadratic is never close enough.
-        if target.surrogates.correction is None or len(target.arguments) < target.population.pooled:
-            return EXACT_TURNS
-        return in_turn(ALONE, *[TOGETHER] * (1 if is_carried else 4))
-    if phase.name == STEP_SIZE and TOGETHER_EXACTLY in tuning.schedule:
+        may_do = target.surrogates.correction is not None and len(target.arguments) == target.population.pooled
+        return in_turn(ALONE, TOGETHER) if may_do else EXACT_TURNS
+    if phase.name == STEP_SIZE and TOGETHER_EXACTLY in schedule:
         # With many parameters, the cheap move achieves little.
         often = TIME_SHARES * [0.1 if target.surrogates.correction is None else 1, 1, 1, 1] / costs
         turns = np.ceil(TURNS * often / often.sum()).astype(int)
         turns[turns.argmax()] += TURNS - turns.sum()
         return np.repeat(np.arange(CENTRED), turns)
-    if phase.name == METRIC and TOGETHER in tuning.schedule:
+    if phase.name == CHOICE and TOGETHER in schedule:
         hoped_for = HOPED_RATE / costs_of(target, np.full(5, HOPED_LEAPFROGS))[TOGETHER_EXACTLY]
-        if _rates(seen).min() / costs[tuning.schedule].mean() < hoped_for:
+        if rates.min() / costs[schedule].mean() < hoped_for:
             return EXACT_TURNS
-    if phase.name == FINE_METRIC and TOGETHER in tuning.schedule and is_carried:
-        rates, size = _rates(seen), target.population.hyperprior.size
+        return JOINT_TURNS if target.population.shape[1] < MIN_CARRIED_SUBJECTS else schedule
+    if phase.name == FINE_METRIC and _is_joint(schedule):
+        return schedule if rates.min() > tuning.when_carried[0] else in_turn(ALONE, TOGETHER)
+    if phase.name == FINE_METRIC and TOGETHER in schedule:
         # The population needs both kinds of move, and the subjects only their own.
-        together = round(TURNS * np.clip(rates[size:].min() / rates[:size].min() / 3, 1 / 6, 1 / 2))
+        hyper, own = np.split(rates, [target.population.hyperprior.size])
+        together = round(TURNS * np.clip(own.min() / hyper.min() / 3, 1 / 6, 1 / 2))
         return np.repeat([ALONE, TOGETHER], [TURNS - together, together])
-    return np.asarray(tuning.schedule)
+    return schedule
+
+
+def _is_joint(schedule: Any) -> bool:
+    return np.array_equal(schedule, JOINT_TURNS)
 
 
 def tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: np.ndarray) -> BlockTuning:
@@ -93,13 +111,15 @@ def tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: n
     is_early, is_first = phase.name in EARLY, phase.name in (*EARLY, SURROGATES)
     schedule = _first_schedule(phase, target) if is_first else tuning.schedule
     is_exact, lengths = TOGETHER_EXACTLY in schedule, np.full_like(steps, LENGTH)
-    joins = not is_early if is_exact else not is_first and target.population.shape[1] < MIN_CARRIED_SUBJECTS
+    joins = (is_exact and not is_early) or _is_joint(schedule)
     lengths[[ALONE, ALONE_EXACTLY]] *= tuning.widths
     lengths[[TOGETHER, TOGETHER_EXACTLY]] *= np.quantile(tuning.widths, 0.9) if joins else 1
-    leapfrogs = _leapfrogs(phase, target, lengths, steps)
+    leapfrogs = _leapfrogs(phase, target, lengths, steps, is_joint=_is_joint(schedule))
     # Until the last phase, trajectories may yet get by with fewer steps.
     longest = lengths / leapfrogs.clip(1)[:, None] * (1.15 if phase.name == STEP_SIZE else 2)
     longest[ALONE] = np.minimum(lengths[ALONE] / max(leapfrogs[ALONE], 1), SURROGATE_STEP)
+    if _is_joint(schedule):
+        longest[TOGETHER] = lengths[TOGETHER] / leapfrogs[TOGETHER]
     fresh_share = 0.5 if is_early else FRESH_SHARE * (len(tuning.proposals.weight) > 1)
     if is_exact and not is_early and target.surrogates.correction is not None:
         # The surrogates' gradient was found wanting, so the cheap moves are all fresh draws.
@@ -125,11 +145,14 @@ def _first_schedule(phase: Phase, target: SubjectTarget) -> Schedule:
     return in_turn(ALONE, ALONE_EXACTLY, *together)
 
 
-def _leapfrogs(phase: Phase, target: SubjectTarget, lengths: np.ndarray, steps: np.ndarray) -> np.ndarray:
+def _leapfrogs(
+    phase: Phase, target: SubjectTarget, lengths: np.ndarray, steps: np.ndarray, *, is_joint: bool
+) -> np.ndarray:
     if phase.name == MODES:
         return EXPLORING_LEAPFROGS * (np.arange(5) == ALONE_EXACTLY)
     population, wanted = target.population, np.quantile(lengths / steps.clip(1e-9), 0.95, axis=1)
     wanted[ALONE] = lengths[ALONE].max() / SURROGATE_STEP
+    wanted[TOGETHER] = np.inf if is_joint else wanted[TOGETHER]
     # Steps on the surrogates should not cost much more than the one likelihood that follows them.
     affordable = max(3, (target.cost + ITERATION_COST) / _step_cost(target))
     wanted[:ALONE_EXACTLY] = wanted[:ALONE_EXACTLY].clip(0, affordable)
