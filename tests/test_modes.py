@@ -104,8 +104,9 @@ def test_the_way_out_of_a_narrow_mode_is_not_kept(seed):
     p[:4, :, 4] = 1
     mdp = jb.MDP.from_dense(p, 0.9)
     demos = jb.Demonstrations.from_counts(mdp, [[5000, 5000]] * 4 + [[0, 0]])
-    posterior = fit(jax.random.key(seed), jb.Problem(mdp, demos, reward=jb.RewardFunction(reward, list("abcd"))))
-    assert (posterior.draws[..., 0] < 0).mean() < 0.001
+    problem = jb.Problem(mdp, demos, reward=jb.RewardFunction(reward, list("abcd")), prior="normal:0,1")
+    posterior = fit(jax.random.key(seed), problem)
+    assert posterior.checkpoint.counters.has_jumps and (posterior.draws[:, 0, 0] > 0).all()
 
 
 @pytest.mark.slow

@@ -17,14 +17,19 @@ MAX_DRAWS = 3000
 MAX_SHORTFALL = 100
 
 
-def after_check(counters: Counters, names: Sequence[str], shortfall: float, work_an_iteration: float) -> str:
-    """The target to go on with, given how many times as many draws the present one needs."""
+def after_check(
+    counters: Counters, names: Sequence[str], shortfall: float, work_an_iteration: float, *, is_favourite: bool = False
+) -> str:
+    """The target to go on with, given how many times as many draws the present one needs.
+
+    A favourite is kept for as long as its chains mix at all.
+    """
     if counters.target in counters.forecasts or len(names) == 1 or shortfall <= 1:
         return counters.target
     draws = min(shortfall, MAX_SHORTFALL) * counters.sampled
     forecast = draws * work_an_iteration + (SLOW if draws > MAX_DRAWS else 0)
     untried = [name for name in names if name not in (*counters.forecasts, counters.target)]
-    if untried and forecast < SLOW:
+    if untried and (forecast < SLOW or (is_favourite and draws <= MAX_DRAWS)):
         return counters.target
     counters.forecasts = {**counters.forecasts, counters.target: forecast}
     return untried[0] if untried else _best(counters)

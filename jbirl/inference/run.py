@@ -176,7 +176,10 @@ class Run:
                 return diagnose(self.store.draws) if len(diagnostics.r_hat) < self.first.size else diagnostics
             # A target is judged by what a default run needs, however high the ESS that is asked for.
             usual = diagnostics.shortfall(min(ess, resources.MIN_ESS_PER_CHAIN * self.chains.count))
-            if self._switches_to(race.after_check(counters, list(self.targets), usual, self._work())):
+            is_favourite = self.warmup.ensemble.target.own_sampler is not None
+            if self._switches_to(
+                race.after_check(counters, list(self.targets), usual, self._work(), is_favourite=is_favourite)
+            ):
                 return None
             # Far from convergence, the estimate of what is missing cannot be trusted far.
             most = 4 if diagnostics.r_hat.max() < 1.05 else 2

@@ -65,7 +65,7 @@ class BlockTuning(NamedTuple):
     """Some moves together take this many times as many steps, each as much shorter. Where an sd is small, the subjects
     pin their typical value far more tightly, and a chain that came there with long steps could not leave."""
     when_carried: Float[AnyArray, " 2"]
-    """While subjects try moving with the population: the slowest rate of mixing, and the step, from before."""
+    """From before a trial of other moves: the speed of mixing, and the step of the move together."""
     chains: Int[AnyArray, ""]
     """While there are explorers, how many of them go on."""
 

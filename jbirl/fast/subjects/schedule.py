@@ -1,8 +1,8 @@
 """Which moves a hierarchy's chains make, how often, and with how many steps.
 
-Warm-up measures how fast the slowest parameter moves on the surrogates' gradient. If the exact gradient promises more
-for its cost, the chains take that instead. Otherwise a few subjects then try moving with the population, in place of
-being carried, and go on so if that is faster.
+Warm-up measures how fast the slowest parameter moves, for its cost, while the population carries the subjects on the
+surrogates' gradient. Then it tries the exact gradient if that promises more, or else a few subjects try moving with the
+population. A trial that proves slower is undone.
 """
 
 from __future__ import annotations
@@ -29,10 +29,13 @@ from jbirl.inference.sampler import APPROACH, Ensemble, Phase
 SUBJECTS, MODES, SURROGATES, CHOICE = "subjects alone", "subjects' modes", "surrogates", "choice of moves"
 EARLY = SUBJECTS, APPROACH, MODES
 TURNS = 60
+CARRIED_TURNS = np.repeat([ALONE, TOGETHER], TURNS // 2)
+JOINT_TURNS = np.repeat([ALONE, TOGETHER], [TURNS // 4, TURNS - TURNS // 4])
 # While they are tuned, the exact moves need many turns. After that, each kind has its share of the time.
 EXACT_TURNS = np.repeat([ALONE, ALONE_EXACTLY, TOGETHER_EXACTLY], [TURNS // 2, TURNS // 6, TURNS // 3])
-JOINT_TURNS = np.repeat([ALONE, TOGETHER], [TURNS // 5, TURNS - TURNS // 5])
 TIME_SHARES = np.array([0.25, 0, 0.15, 0.6])
+# So in their trial they seem up to this many times slower than they will be.
+EXACT_MARGIN = 4
 # On the surrogates, 15 or 27 subjects mix three times as fast if they move with the population, and 100 no faster.
 MIN_CARRIED_SUBJECTS = 100
 # In multiplications for each of a subject's parameters, what any leapfrog takes; and in values, what a gradient does.
@@ -41,7 +44,7 @@ LEAPFROG_COST, GRADIENT_COST = 500, 2.5
 ITERATION_COST = 2e5
 # The rate at which a parameter forgets its past is measured over this many iterations. On the exact gradient it is
 # about this much an iteration, in so many leapfrogs.
-LAG, HOPED_RATE, HOPED_LEAPFROGS = 6, 0.9, 8
+LAG, HOPED_RATE, HOPED_LEAPFROGS = 6, 1.2, 8
 MOST_LEAPFROGS, EXPLORING_LEAPFROGS, LONGEST_EARLY_STEP = np.array([12, 24, 32, 48, 12]), 4, 20.0
 # In the posterior's sds. A trajectory of this length forgets its start.
 LENGTH = 1.7
@@ -67,39 +70,44 @@ def costs_of(target: Any, leapfrogs: Any) -> Float[np.ndarray, " 4"]:
 def rescheduled(phase: Phase, ensemble: Ensemble, seen: BlockState) -> Ensemble:
     """After a phase that is not early."""
     (target, tuning, state), rates = ensemble, _rates(seen)
-    if phase.name == CHOICE:
-        tuning = tuning._replace(when_carried=np.array([rates.min(), state.steps[0, TOGETHER, 0]]))
-    schedule = _next_schedule(phase, target, tuning, rates)
-    if _is_joint(tuning.schedule) and not _is_joint(schedule):
+    schedule, speed = tuning.schedule, rates.min() / costs_of(target, tuning.leapfrogs)[tuning.schedule].mean()
+    is_exact = TOGETHER_EXACTLY in schedule
+    if phase.name == SURROGATES:
+        schedule = CARRIED_TURNS if _may_use_surrogates(target) else EXACT_TURNS
+    elif phase.name == CHOICE and not is_exact:
+        schedule = _trial(target, speed)
+        tuning = tuning._replace(when_carried=np.array([speed, state.steps[0, TOGETHER, 0]]))
+    elif phase.name == FINE_METRIC and np.array_equal(schedule, CARRIED_TURNS):
+        # The population needs both kinds of move, and the subjects only their own.
+        hyper, own = np.split(rates, [seen.gradient.shape[-1]])
+        together = round(TURNS * np.clip(own.min() / hyper.min() / 3, 1 / 6, 1 / 2))
+        schedule = np.repeat([ALONE, TOGETHER], [TURNS - together, together])
+    elif phase.name == FINE_METRIC and speed * (EXACT_MARGIN if is_exact else 1) < tuning.when_carried[0]:
+        schedule = CARRIED_TURNS
         state = state._replace(steps=np.where(np.arange(5)[:, None] == TOGETHER, tuning.when_carried[1], state.steps))
+    elif phase.name == STEP_SIZE and is_exact:
+        schedule = _by_shares_of_time(target, tuning)
     return Ensemble(target, tuning._replace(schedule=schedule), state)
 
 
-def _next_schedule(phase: Phase, target: Any, tuning: BlockTuning, rates: np.ndarray) -> Schedule:
-    costs, schedule = costs_of(target, tuning.leapfrogs), np.asarray(tuning.schedule)
-    if phase.name == SURROGATES:
-        # Surrogates say nothing of probabilities, and with many parameters a quadratic is never close enough.
-        may_do = target.surrogates.correction is not None and len(target.arguments) == target.population.pooled
-        return in_turn(ALONE, TOGETHER) if may_do else EXACT_TURNS
-    if phase.name == STEP_SIZE and TOGETHER_EXACTLY in schedule:
-        # With many parameters, the cheap move achieves little.
-        often = TIME_SHARES * [0.1 if target.surrogates.correction is None else 1, 1, 1, 1] / costs
-        turns = np.ceil(TURNS * often / often.sum()).astype(int)
-        turns[turns.argmax()] += TURNS - turns.sum()
-        return np.repeat(np.arange(CENTRED), turns)
-    if phase.name == CHOICE and TOGETHER in schedule:
-        hoped_for = HOPED_RATE / costs_of(target, np.full(5, HOPED_LEAPFROGS))[TOGETHER_EXACTLY]
-        if rates.min() / costs[schedule].mean() < hoped_for:
-            return EXACT_TURNS
-        return JOINT_TURNS if target.population.shape[1] < MIN_CARRIED_SUBJECTS else schedule
-    if phase.name == FINE_METRIC and _is_joint(schedule):
-        return schedule if rates.min() > tuning.when_carried[0] else in_turn(ALONE, TOGETHER)
-    if phase.name == FINE_METRIC and TOGETHER in schedule:
-        # The population needs both kinds of move, and the subjects only their own.
-        hyper, own = np.split(rates, [target.population.hyperprior.size])
-        together = round(TURNS * np.clip(own.min() / hyper.min() / 3, 1 / 6, 1 / 2))
-        return np.repeat([ALONE, TOGETHER], [TURNS - together, together])
-    return schedule
+def _may_use_surrogates(target: Any) -> bool:
+    """They say nothing of probabilities, and with many parameters a quadratic is never close enough."""
+    return target.surrogates.correction is not None and len(target.arguments) == target.population.pooled
+
+
+def _trial(target: Any, speed: float) -> Schedule:
+    if speed < HOPED_RATE / costs_of(target, np.full(5, HOPED_LEAPFROGS))[TOGETHER_EXACTLY]:
+        return EXACT_TURNS
+    return JOINT_TURNS if target.population.shape[1] < MIN_CARRIED_SUBJECTS else CARRIED_TURNS
+
+
+def _by_shares_of_time(target: Any, tuning: BlockTuning) -> Schedule:
+    # With many parameters, the cheap move achieves little.
+    shares = TIME_SHARES * [0.1 if target.surrogates.correction is None else 1, 1, 1, 1]
+    often = shares / costs_of(target, tuning.leapfrogs)
+    turns = np.ceil(TURNS * often / often.sum()).astype(int)
+    turns[turns.argmax()] += TURNS - turns.sum()
+    return np.repeat(np.arange(CENTRED), turns)
 
 
 def _is_joint(schedule: Any) -> bool:
