@@ -38,8 +38,8 @@ TIME_SHARES = np.array([0.25, 0, 0.15, 0.6])
 EXACT_MARGIN = 4
 # On the surrogates, 15 or 27 subjects mix three times as fast if they move with the population, and 100 no faster.
 MIN_CARRIED_SUBJECTS = 100
-# In multiplications for each of a subject's parameters, what any leapfrog takes; and in values, what a gradient does.
-LEAPFROG_COST, GRADIENT_COST = 500, 2.5
+# In multiplications for each of a subject's parameters, what any leapfrog takes.
+LEAPFROG_COST = 500
 # What any iteration takes, in multiplications.
 ITERATION_COST = 2e5
 # The rate at which a parameter forgets its past is measured over this many iterations. On the exact gradient it is
@@ -63,8 +63,7 @@ def in_turn(*moves: int) -> Schedule:
 def costs_of(target: Any, leapfrogs: Any) -> Float[np.ndarray, " 4"]:
     """Of each move, in multiplications."""
     steps, is_exact = leapfrogs[:CENTRED] + 1, np.arange(CENTRED) >= ALONE_EXACTLY
-    values = np.where(is_exact, GRADIENT_COST * steps, 1)
-    return values * target.cost + steps * _step_cost(target)
+    return np.where(is_exact, steps * target.gradient_cost, target.cost) + steps * _step_cost(target)
 
 
 def rescheduled(phase: Phase, ensemble: Ensemble, seen: BlockState) -> Ensemble:

@@ -309,6 +309,11 @@ class SubjectTarget(ModelTarget):
         return False
 
     @property
+    def gradient_cost(self) -> float:
+        """As measured for learners, whose scan is run backwards, and for planners, who solve a second system."""
+        return (2.5 if self.subjects_have_modes else 4) * self.cost
+
+    @property
     def is_small(self) -> bool:
         return True
 
