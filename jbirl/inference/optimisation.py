@@ -49,7 +49,9 @@ def _scale(target: Target, position: np.ndarray, reach: np.ndarray, widest: np.n
     offsets = np.random.default_rng(0).normal(size=(SCALE_PROBES, len(position)))
     for _ in range(4):
         slopes = np.array([point_and_slope(target, position + reach * offset)[1] for offset in offsets])
-        reach = np.fmin(np.sqrt(reach / (slopes.std(axis=0) + 1e-300)), widest)
+        before, reach = reach, np.fmin(np.sqrt(reach / (slopes.std(axis=0) + 1e-300)), widest)
+        if np.allclose(reach, before, rtol=0.5, atol=0):
+            break
     return reach
 
 
