@@ -62,8 +62,9 @@ def test_nuts_and_an_inferred_alpha_take_no_polynomial():
 @pytest.mark.slow
 @pytest.mark.long
 def test_drivers_agree_with_their_exact_likelihood(monkeypatch):
-    problem = drivers(1200, 4).replace(population="independent")
+    """With only a few drivers the population has tails too heavy for its sds to be compared."""
+    problem = drivers(3000, 10).replace(population="independent")
     ours = jb.sample(jax.random.key(0), problem, ess=4000, progress=False)
     monkeypatch.setattr("jbirl.fast.routes.polynomials.fitted", lambda *_: None)
-    exact = jb.sample(jax.random.key(1), problem, progress=False)
+    exact = jb.sample(jax.random.key(1), problem, ess=4000, progress=False)
     assert_agrees(ours, exact.mean, exact.sd, exact.sd / np.sqrt(exact.diagnostics.ess_bulk))
