@@ -41,6 +41,8 @@ SWEEPS_COST, ONE_PASS_COST, SEQUENCE_COST, TYPE_COST = 10, 5, 2, 8
 NARROW_MENU = 16
 # Every member who did any task of a world solves them all. That may cost this many times the need, plus so many pairs.
 MAX_WASTE, FREE_PAIRS = 3, 2**14
+# On routes each member of a batch costs a factorisation, beside which further destinations cost little.
+MAX_WASTE_ON_ROUTES = 30
 # More worlds than this are solved in NumPy, to this error in the logits, since each would cost a compilation.
 MAX_COMPILED, LOGIT_TOLERANCE = 4, 1e-8
 
@@ -217,11 +219,12 @@ class Decisions:
             return [(used, int(sizes[used].sum()) * len(np.unique(self.member)))]
         task, member = np.divmod(np.unique(self.demos.task * count + self.member), count)
         who = dict(zip(used.tolist(), np.split(member, np.searchsorted(task, used[1:])), strict=False))
+        waste = MAX_WASTE_ON_ROUTES if self.is_linear else MAX_WASTE
         for large in [used] if self.is_linear and len(used) else tasks.batches(used):
             batch, members, size, need = list[int](), set[int](), 0, 0
             for one in sorted(large.tolist(), key=lambda one: who[one][0]):
                 more, own = members.union(who[one].tolist()), sizes[one] * len(who[one])
-                if len(more) * (size + sizes[one]) > MAX_WASTE * (need + own) + FREE_PAIRS:
+                if len(more) * (size + sizes[one]) > waste * (need + own) + FREE_PAIRS:
                     batches.append((np.sort(batch), len(members) * size))
                     batch, more, size, need = [], set(who[one].tolist()), 0, 0
                 batch.append(one)
