@@ -96,7 +96,8 @@ def targets_of(model: Model, *, follows_gradients: bool) -> list[Target]:
         from jbirl.fast import patchwise
 
         in_patches = patchwise.target(world, in_values)
-    return [*filter(None, [in_patches, in_values.size <= MAX_DENSE_VALUES and in_values]), general]
+    rivals = in_patches, in_values if in_values.size <= MAX_DENSE_VALUES else None, general
+    return [one for one in rivals if one is not None]
 
 
 def float32_error_of(model: Model) -> float:
