@@ -38,10 +38,8 @@ def _by_polynomial(x: Array) -> Array:
     terms = _coefficients()
     # Estrin's scheme, whose products do not wait for one another.
     while len(terms) > 1:
-        terms = [low + high * power for low, high in zip(terms[::2], terms[1::2], strict=False)] + terms[
-            len(terms) & ~1 :
-        ]
-        power = power * power
+        pairs = [low + high * power for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, power = pairs + terms[2 * len(pairs) :], power * power
     at_edges = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
     return jnp.where((x > 0) & (x < jnp.inf), exponent * math.log(2) + t * terms[0], at_edges)
 

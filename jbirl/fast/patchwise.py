@@ -116,10 +116,8 @@ class Patchwise:
     ) -> tuple[PatchState, Info]:
         patches = len(state.stretch)
         uniforms = normals_and_uniforms(key, 0, patches + 2 * ROUNDS * target.size)[1]
-        centred, tuning = (
-            2 * uniforms[:patches] - 1,
-            tuning._replace(first_steps=tuning.first_steps * (0.7 + 0.6 * share)),
-        )
+        tuning = tuning._replace(first_steps=tuning.first_steps * (0.7 + 0.6 * share))
+        centred = 2 * uniforms[:patches] - 1
         momenta = jnp.sign(centred) * -jnp.log(jnp.abs(centred))
         return _transition((target, tuning), (state, momenta, uniforms[patches:].reshape(ROUNDS, 2, -1)))
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Float
 
+from jbirl.inference.diagnostics import chain_moments
 from jbirl.inference.sampler import Ensemble
 
 # The table has room for one, two or three jumps, each as often as the others.
@@ -48,7 +49,7 @@ def bridged(ensemble: Ensemble, draws: Draws) -> Ensemble | None:
 
 def _offsets(draws: Draws) -> Float[np.ndarray, "chains parameters"]:
     """Of each chain's mean from the usual one."""
-    means, sds = (np.array([summary(chain, axis=0, dtype=float) for chain in draws]) for summary in (np.mean, np.std))
+    means, sds = chain_moments(draws)
     return (means - np.sort(means, axis=0)[len(means) // 2]) / (np.median(sds, axis=0) + 1e-300)
 
 

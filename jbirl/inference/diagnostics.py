@@ -60,11 +60,16 @@ def diagnose(draws: Float[np.ndarray, "chains draws parameters"]) -> Diagnostics
     return Diagnostics(*results)
 
 
+def chain_moments(draws: Float[np.ndarray, "chains draws parameters"]) -> Float[np.ndarray, "2 chains parameters"]:
+    """Each chain's means and sds. One chain at a time, since `std` copies its input in float64."""
+    return np.array([[summary(chain, axis=0, dtype=float) for chain in draws] for summary in (np.mean, np.std)])
+
+
 def has_several_modes(draws: Float[np.ndarray, "chains draws parameters"], *, may_creep: bool = False) -> bool:
     """Whether chains leave a gap between them in some parameter, and unless they `may_creep`, each mixes well in it."""
     if draws.shape[1] < MIN_DRAWS_FOR_MODES:
         return False
-    mean, sd = (np.array([summary(chain, axis=0, dtype=float) for chain in draws]) for summary in (np.mean, np.std))
+    mean, sd = chain_moments(draws)
     order = np.argsort(mean - 2 * sd, axis=0)
     low, high = (np.take_along_axis(end, order, axis=0) for end in (mean - 2 * sd, mean + 2 * sd))
     for index in np.flatnonzero((low[1:] > np.maximum.accumulate(high)[:-1]).any(axis=0)):

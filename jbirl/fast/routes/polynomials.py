@@ -93,11 +93,8 @@ class FittedTrips(TripsBySubject):
         steps = np.linalg.inv(whitening).T / reach_of(len(centre))
         falls = np.array([_gradient(shared, centre - step) - _gradient(shared, centre + step) for step in steps])
         curvatures = np.linalg.solve(2 * steps, falls.transpose(2, 0, 1))
-        curvatures, means, precision = (
-            (curvatures + curvatures.mT) / 2,
-            np.tile(centre, (count, 1)),
-            whitening.T @ whitening,
-        )
+        curvatures = (curvatures + curvatures.mT) / 2
+        means, precision = np.tile(centre, (count, 1)), whitening.T @ whitening
         for _ in range(ROUNDS):
             covariances = np.linalg.inv(curvatures + precision)
             slopes = np.array([self(np.append(mean, [0, subject]))[1]()[:-2] for subject, mean in enumerate(means)])

@@ -109,23 +109,19 @@ def _by_shares_of_time(target: Any, tuning: BlockTuning) -> Schedule:
     return np.repeat(np.arange(CENTRED), turns)
 
 
-def _is_joint(schedule: Any) -> bool:
-    return np.array_equal(schedule, JOINT_TURNS)
-
-
 def tuned_for(phase: Phase, target: SubjectTarget, tuning: BlockTuning, steps: np.ndarray) -> BlockTuning:
     """`steps` [moves, subjects] are the usual chain's."""
     is_early, is_first = phase.name in EARLY, phase.name in (*EARLY, SURROGATES)
     schedule = _first_schedule(phase, target) if is_first else tuning.schedule
-    is_exact, lengths = TOGETHER_EXACTLY in schedule, np.full_like(steps, LENGTH)
-    joins = (is_exact and not is_early) or _is_joint(schedule)
+    is_exact, is_joint = TOGETHER_EXACTLY in schedule, np.array_equal(schedule, JOINT_TURNS)
+    joins, lengths = (is_exact and not is_early) or is_joint, np.full_like(steps, LENGTH)
     lengths[[ALONE, ALONE_EXACTLY]] *= tuning.widths
     lengths[[TOGETHER, TOGETHER_EXACTLY]] *= np.quantile(tuning.widths, 0.9) if joins else 1
-    leapfrogs = _leapfrogs(phase, target, lengths, steps, is_joint=_is_joint(schedule))
+    leapfrogs = _leapfrogs(phase, target, lengths, steps, is_joint=is_joint)
     # Until the last phase, trajectories may yet get by with fewer steps.
     longest = lengths / leapfrogs.clip(1)[:, None] * (1.15 if phase.name == STEP_SIZE else 2)
     longest[ALONE] = np.minimum(lengths[ALONE] / max(leapfrogs[ALONE], 1), SURROGATE_STEP)
-    if _is_joint(schedule):
+    if is_joint:
         longest[TOGETHER] = lengths[TOGETHER] / leapfrogs[TOGETHER]
     fresh_share = 0.5 if is_early else FRESH_SHARE * (len(tuning.proposals.weight) > 1)
     if is_exact and not is_early and target.surrogates.correction is not None:
